@@ -1,0 +1,1 @@
+"""Commands, the order among them, and the engines that run them."""

@@ -1,0 +1,314 @@
+"""A command's life: it waits for others, starts, and ends.
+
+The device never waits for another engine or for the host. A command is appended early only to the
+list that holds all that it still waits for; otherwise it is held here until those have ended.
+
+A command that is withdrawn or skipped is done for its awaiters at once. But later commands were
+ordered behind it in place of earlier ones, so it stays on as an empty node until those have ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from .._errors import DependencyError, WithdrawnError
+from .._loop.poller import Sleepers, wake
+from .._memory.region import Region
+from . import validity
+from .engines import ENDED, QUEUED, RUNNING, WAITING, Job, Lane
+from .failures import Failure
+from .order import QueueState
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+
+class Command(Job):
+    __slots__ = (
+        "ahead",
+        "code",
+        "dependents",
+        "done",
+        "dropped",
+        "earlier",
+        "failure",
+        "home",
+        "instruction",
+        "keep",
+        "lane",
+        "needs",
+        "position",
+        "queue",
+        "reads",
+        "scheduler",
+        "serial",
+        "sleepers",
+        "value",
+        "writes",
+    )
+
+    title = "command"
+    overwrites = True
+    """Whether it replaces what it writes, without reading it."""
+    is_barrier = False
+
+    scheduler: Scheduler
+    queue: QueueState
+    serial: int
+    position: int
+    code: CodeType
+    instruction: int
+
+    def __init__(
+        self, reads: Sequence[Region], writes: Sequence[Region], home: Lane | None, keep: Any
+    ) -> None:
+        """`home` is the lane of a command that is one append. The regions are not empty."""
+        self.reads = reads
+        self.writes = writes
+        self.home = home
+        self.keep = keep
+        self.state = WAITING
+        self.done = self.dropped = False
+        self.earlier: list[Command] = []
+        """What must end first."""
+        self.needs: list[Command] | None = None
+        """What must also succeed."""
+        self.ahead: Command | None = None
+        """The latest of those that is on a lane, and that this command may follow there."""
+        self.dependents: list[Command] | None = None
+        self.sleepers: Sleepers | None = None
+        self.lane: Lane | None = None
+        self.failure: Failure | None = None
+        self.value: Any = None
+
+    def begin(self) -> None:
+        """Start a command that is not one append. All that it waited for has ended."""
+        self.fired(None)
+
+    def may_follow(self, earlier: Command) -> bool:
+        """Whether being behind `earlier` on a lane is as good as its having ended."""
+        return self.home is not None
+
+    def suits(self, lane: Lane) -> bool:
+        """Whether it is short enough to run on a lane that is not its own."""
+        return False
+
+    def writes_to(self, region: Region) -> bool:
+        return any(map(region.overlaps, self.writes))
+
+    def advance(self) -> None:
+        """Start if nothing stands in the way, or else wait for one thing that does."""
+        if self.state != WAITING:
+            return
+        needs = self.needs
+        while needs:
+            other = needs[-1]
+            if other.failure is not None:
+                self.skip((other.failure,))
+                return
+            if not other.done and not self._get_behind(other):
+                return
+            needs.pop()
+        earlier = self.earlier
+        while earlier:
+            other = earlier[-1]
+            if other.state != ENDED and not self._get_behind(other):
+                return
+            earlier.pop()
+        lane, ahead = self.home, self.ahead
+        if ahead is not None and ahead.state != ENDED and ahead.lane is not lane:
+            lane = ahead.lane
+            assert lane is not None
+            # Anything between the two would be unrelated work to wait for.
+            if self.done or lane.running[-1] is not ahead or lane.backlog or not self.suits(lane):
+                self._wait_for(ahead)
+                return
+        if self.done:
+            wake(self.sleepers or {})
+            self._end()
+        elif (self.queue.halt is not None or self.scheduler.domain.damaged) and self._is_skipped():
+            pass
+        elif lane is not None:
+            lane.submit(self)
+        else:
+            self.state = RUNNING
+            self.begin()
+
+    def _get_behind(self, other: Command) -> bool:
+        ahead = self.ahead
+        if other.lane is not None and other.scheduler is self.scheduler and self.may_follow(other):
+            if ahead is None or ahead.state == ENDED:
+                self.ahead = other
+                return True
+            if ahead.lane is other.lane:
+                if other.position > ahead.position:
+                    self.ahead = other
+                return True
+        self._wait_for(other)
+        return False
+
+    def _wait_for(self, other: Command) -> None:
+        if other.dependents is None:
+            other.dependents = [self]
+        else:
+            other.dependents.append(self)
+
+    def _is_skipped(self) -> bool:
+        if parents := self.queue.halted_for(self.serial):
+            self.skip(parents)
+            return True
+        for region in self.reads if self.overwrites else (*self.reads, *self.writes):
+            damaged = region.allocation is not None and region.allocation.damage
+            if damaged and (failure := validity.spoiler(region)):
+                self.skip((failure,))
+                return True
+        if self.overwrites:
+            for region in self.writes:
+                if region.allocation is not None and region.allocation.damage:
+                    validity.repair(region)
+        return False
+
+    def appended(self, lane: Lane) -> None:
+        self.lane = lane
+        self.position = lane.appends = lane.appends + 1
+        if self.dependents is not None:
+            self._wake_dependents()
+
+    def fired(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._fail(self.scheduler.failures.add(error, self.queue))
+        self._announce()
+        self._end()
+
+    def skip(self, parents: tuple[Failure, ...]) -> None:
+        root = parents[0].root
+        error = DependencyError(f"{self.title} was skipped after an earlier failure: {root!r}")
+        error.__cause__ = root
+        self.abort(self.scheduler.failures.add(error, self.queue, parents))
+
+    def withdraw(self, reason: str) -> bool:
+        if self.done or self.state > QUEUED:
+            return False
+        error = WithdrawnError(f"{self.title} was withdrawn{reason}")
+        self.abort(self.scheduler.failures.add_withdrawal(error))
+        return True
+
+    def abort(self, failure: Failure) -> None:
+        """Fail without having started."""
+        self._fail(failure)
+        self._announce()
+        self.state = WAITING
+        self.home = self.needs = None
+        self.earlier = [other for other in self.earlier if self._stands_in_for(other)]
+        self.advance()
+
+    def _stands_in_for(self, other: Command) -> bool:
+        if (
+            self.is_barrier
+            or other.is_barrier
+            or (other.queue is self.queue and self.queue.ordered)
+        ):
+            return True
+        return any(
+            mine.overlaps(theirs)
+            for mine in (*self.writes, *(region for region in self.reads if region.exclusive))
+            for theirs in (*other.reads, *other.writes)
+        )
+
+    def _fail(self, failure: Failure) -> None:
+        self.failure, self.value = failure, None
+        line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
+        failure.error.add_note(
+            f"The {self.title} was submitted at {self.code.co_filename}:{line}, "
+            f"in {self.code.co_name}"
+        )
+        if self.dropped:
+            failure.log.drop(failure)
+
+    def _announce(self) -> None:
+        self.keep = None
+        self.done = True
+        self.scheduler.unfinished -= 1
+        if self.sleepers:
+            wake(self.sleepers)
+        if self.dependents is not None:
+            self._wake_dependents()
+
+    def _wake_dependents(self) -> None:
+        dependents, self.dependents = self.dependents or (), None
+        poller = self.scheduler.poller
+        for dependent in dependents:
+            poller.ready.append(dependent.advance if self.failure is None else dependent.alert())
+        poller.kick()
+
+    def alert(self) -> Callable[[], None]:
+        """`advance`, counted until it has run, so that a report of the failure waits for it."""
+        domain = self.scheduler.domain
+        domain.unsettled += 1
+
+        def advance() -> None:
+            domain.unsettled -= 1
+            self.advance()
+
+        return advance
+
+    def _end(self) -> None:
+        self.state = ENDED
+        self.ahead = self.lane = None
+        scheduler, queue, failure = self.scheduler, self.queue, self.failure
+        if failure is not None:
+            self._leave_damage(failure)
+        for region in (*self.writes, *self.reads):
+            allocation = region.allocation
+            if allocation is None:
+                scheduler.domain.host.remove(self, region.low, region.high)
+                continue
+            allocation.ledger.remove(self, region.low, region.high)
+            allocation.holds -= 1
+            if allocation.dropped and not allocation.holds:
+                allocation.owner.release(allocation)
+        self.reads = self.writes = ()
+        if queue.last is self:
+            queue.last = None
+        if self.dependents is not None:
+            self._wake_dependents()
+        del scheduler.pending[self]
+        queue.pending.pop(self, None)
+        if scheduler.on_idle is not None and not scheduler.pending:
+            scheduler.poller.soon(scheduler.on_idle)
+
+    def _leave_damage(self, failure: Failure) -> None:
+        if self.queue.ordered and failure.queue is not None:  # not for a withdrawal
+            self.queue.note_failure(failure, self.serial)
+        for region in self.writes:
+            if region.allocation is not None:
+                self.scheduler.domain.damaged = True
+                validity.spoil(region, failure)
+
+
+class Nothing(Command):
+    """An empty copy, fill or launch. It only waits its turn."""
+
+    __slots__ = ("title",)
+
+    def __init__(self, title: str) -> None:
+        super().__init__((), (), None, None)
+        self.title = title
+
+
+class Barrier(Command):
+    __slots__ = ("covers_earlier",)
+
+    title = "barrier"
+    is_barrier = True
+
+    def __init__(self, pending: dict[Command, None] | None, queue: QueueState) -> None:
+        """Wait for all of `pending`, or with None for nothing but `after`."""
+        super().__init__((), (), None, None)
+        self.covers_earlier = pending is not None
+        for other in reversed(pending or {}):
+            self.earlier.append(other)
+            if isinstance(other, Barrier) and other.covers_earlier and other.queue is queue:
+                break

@@ -1,0 +1,169 @@
+"""Makes sure that every failure reaches the user: by an await, by a drain, or by a report."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from .._errors import WithdrawnError
+from .._loop.poller import Poller
+
+if TYPE_CHECKING:
+    from .order import Domain, QueueState
+
+_log = logging.getLogger("aioze")
+_KEPT = 100
+
+
+class Failure:
+    """It lives apart from its operation, so that the operation can be dropped."""
+
+    __slots__ = (
+        "error",
+        "holders",
+        "log",
+        "orphaned",
+        "parents",
+        "queue",
+        "reported",
+        "root",
+        "seen_at",
+        "traceback",
+    )
+
+    def __init__(
+        self,
+        error: BaseException,
+        log: FailureLog,
+        queue: QueueState | None,
+        parents: tuple[Failure, ...] = (),
+    ) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.log = log
+        self.queue = queue
+        self.parents = parents
+        """The failures that this one was skipped for. Seeing it counts as seeing them."""
+        self.root: BaseException = parents[0].root if parents else error
+        self.seen_at = math.inf
+        """The serial number of the last command that was submitted before it was seen."""
+        self.holders = 1
+        """The ways in which it can still be seen: its operation, and each child's."""
+        self.orphaned = False
+        self.reported = False
+        for parent in parents:
+            parent.holders += 1
+
+    def see(self) -> BaseException:
+        """Note that the user is being given the error, and return it."""
+        chain = [self]
+        while chain:
+            failure = chain.pop()
+            if failure.seen_at == math.inf:
+                failure.log.forget(failure)
+                chain += failure.parents
+                failure.parents = ()
+        return self.error.with_traceback(self.traceback)
+
+
+def group(message: str, failures: Iterable[Failure]) -> BaseExceptionGroup[BaseException]:
+    return BaseExceptionGroup(message, [failure.see() for failure in list(failures)])
+
+
+class FailureLog:
+    """One device's failures that have not been seen."""
+
+    def __init__(
+        self, poller: Poller, domain: Domain, on_error: Callable[[BaseException], object] | None
+    ) -> None:
+        self._poller = poller
+        self._domain = domain
+        self._on_error = on_error
+        self._unreported: dict[Failure, None] = {}
+        self._dropped: deque[Failure] = deque()
+        self.kept: dict[Failure, None] = {}
+
+    def add(
+        self, error: BaseException, queue: QueueState | None, parents: tuple[Failure, ...] = ()
+    ) -> Failure:
+        failure = Failure(error, self, queue, parents)
+        self._unreported[failure] = None
+        if queue is not None and queue.drains_failures:
+            queue.unseen[failure] = None
+        return failure
+
+    def add_withdrawal(self, error: WithdrawnError) -> Failure:
+        """One that is never reported."""
+        return Failure(error, self, None)
+
+    def forget(self, failure: Failure) -> None:
+        failure.seen_at = self._domain.serial
+        self._unreported.pop(failure, None)
+        self.kept.pop(failure, None)
+        if failure.queue is not None:
+            failure.queue.unseen.pop(failure, None)
+
+    def drop(self, failure: Failure) -> None:
+        """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
+        if failure.seen_at == math.inf:
+            self._dropped.append(failure)
+            self._poller.post(self._flush_when_quiet)
+
+    def _flush_when_quiet(self) -> None:
+        # A command that is about to be skipped for the failure is one more way to see it.
+        if self._domain.unsettled:
+            self._poller.post(self._flush_when_quiet)
+        else:
+            self.flush()
+
+    def flush(self) -> None:
+        """Report the failures that can no longer be seen, causes first."""
+        while self._dropped:
+            failure = self._dropped.popleft()
+            if failure.orphaned:
+                continue
+            failure.orphaned = True
+            chain, lost = [failure], []
+            while chain:
+                failure = chain.pop()
+                failure.holders -= 1
+                if not failure.holders and not failure.reported:
+                    lost.append(failure)
+                    chain += failure.parents
+            for failure in reversed(lost):
+                if failure.queue is None or not failure.queue.draining:
+                    failure.log.report(failure)
+
+    def report_left_by(self, queue: QueueState) -> None:
+        """Report what was held back for a drain that did not finish."""
+        for failure in [each for each in queue.unseen if not each.holders]:
+            self.report(failure)
+
+    def report_all(self) -> None:
+        for failure in list(self._unreported):
+            self.report(failure)
+
+    def report_error(self, error: BaseException) -> None:
+        """Report something that went wrong outside any operation."""
+        self.report(self.add(error, None))
+
+    def report(self, failure: Failure) -> None:
+        if failure not in self._unreported:
+            return
+        del self._unreported[failure]
+        failure.reported = True
+        queue = failure.queue
+        if queue is not None and len(queue.unseen) > _KEPT and failure is not queue.halt:
+            queue.unseen.pop(failure, None)
+        if self._on_error is None:
+            _log.error("an operation failed, and nothing awaited it", exc_info=failure.error)
+            if len(self.kept) < _KEPT:
+                self.kept[failure] = None
+            return
+        try:
+            self._on_error(failure.error)
+        except Exception:
+            _log.exception("on_error raised an exception while it was given %r", failure.error)

@@ -1,0 +1,64 @@
+"""The state that orders commands: one `Domain` for each loop, one `QueueState` for each queue."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .hazards import Ledger
+
+if TYPE_CHECKING:
+    from .command import Command
+    from .failures import Failure
+
+
+class Domain:
+    """What the devices of one loop share."""
+
+    def __init__(self) -> None:
+        self.host: Ledger[Command] = Ledger()
+        self.serial = 0
+        self.unsettled = 0
+        """How many commands were woken by a failure, and have yet to look at it."""
+        self.host_tasks = 0
+        """How many coroutine host tasks are running."""
+        self.damaged = False
+        """Whether a failure has ever spoiled a buffer. Until then, no command checks."""
+
+
+class QueueState:
+    __slots__ = (
+        "draining",
+        "drains_failures",
+        "halt",
+        "last",
+        "latest_skip",
+        "ordered",
+        "pending",
+        "unseen",
+    )
+
+    def __init__(self, ordered: bool, drains_failures: bool = True) -> None:
+        self.ordered = ordered
+        self.drains_failures = drains_failures
+        self.pending: dict[Command, None] = {}
+        self.last: Command | None = None
+        """What the next command follows: the latest one if ordered, else the latest barrier."""
+        self.unseen: dict[Failure, None] = {}
+        self.draining = 0
+        self.halt: Failure | None = None
+        """The failure that makes an ordered queue skip its commands."""
+        self.latest_skip: Failure | None = None
+
+    def halted_for(self, serial: int) -> tuple[Failure, ...]:
+        """The failures that skip the command with this serial number."""
+        halt, latest = self.halt, self.latest_skip
+        if halt is None or halt.seen_at < serial:
+            self.halt = self.latest_skip = None
+            return ()
+        return (halt,) if latest is None else (halt, latest)
+
+    def note_failure(self, failure: Failure, serial: int) -> None:
+        if self.halted_for(serial):
+            self.latest_skip = failure
+        else:
+            self.halt = failure

@@ -1,0 +1,224 @@
+"""Takes one device's commands, and finds what each must wait for."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from .._errors import ClosedError, DeviceLostError, OverloadedError
+from .._loop.poller import Poller
+from .._loop.workers import Workers
+from .._memory.allocator import Allocator
+from .._memory.copier import Copier
+from .._memory.region import Region
+from .._memory.staging import Ring
+from .._ze.context import Context
+from .command import Command
+from .engines import ENDED, QUEUED, Engines
+from .failures import FailureLog
+from .hazards import Ledger
+from .host_task import HostTask, enclosing_tasks
+from .operation import Operation
+from .order import Domain, QueueState
+
+_HOST_TASK_THREADS = 256
+_PATIENCE_NS = 30_000
+_HURRIED_BACKLOG = 4
+
+
+class Scheduler:
+    """It is made in a worker thread, and from then on touched only by its loop."""
+
+    def __init__(
+        self,
+        context: Context,
+        poller: Poller,
+        memory_limit: int | None,
+        max_pending: int,
+        on_error: Callable[[BaseException], object] | None,
+    ) -> None:
+        self.poller = poller
+        self.domain = poller.shared(Domain)
+        self.failures = FailureLog(poller, self.domain, on_error)
+        self.threads = Workers(poller, "aioze-driver", 8)
+        self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
+        self.engines = Engines(context, poller, self.threads, self._lost)
+        self.allocator = Allocator(
+            context, poller, memory_limit, self.check_usable, self.failures.report_error
+        )
+        self.upload_ring = Ring(self.allocator.pool, poller)
+        self.download_ring = Ring(self.allocator.pool, poller)
+        self.copier = Copier(poller)
+        self.pending: dict[Command, None] = {}
+        """In the order of submission, with the empty nodes that aborted commands leave."""
+        self.unfinished = 0
+        self.own_queue = QueueState(ordered=False, drains_failures=False)
+        self.own_queue.pending = self.pending
+        self.closing = False
+        self.on_idle: Callable[[], None] | None = None
+        self._max_pending = max_pending
+        self._admitted = max_pending
+        """`max_pending`, or zero once every command is refused."""
+        self._unhurried = 0
+
+    def check_usable(self) -> None:
+        if self.closing:
+            raise ClosedError("the device is closed")
+        if self.engines.lost is not None:
+            raise DeviceLostError(*self.engines.lost.args)
+
+    def admit(self) -> None:
+        """Raise unless a command may be submitted now."""
+        poller = self.poller
+        if poller.current() is not poller.identity or self.unfinished >= self._admitted:
+            poller.check_loop()
+            self.check_usable()
+            raise OverloadedError(
+                f"{self.unfinished} operations are pending, which is the device's max_pending; "
+                "await some before submitting more"
+            )
+
+    def submit(
+        self,
+        command: Command,
+        queue: QueueState,
+        after: Iterable[Operation[Any]] | None,
+        frame: FrameType | None = None,
+    ) -> Operation[Any]:
+        """`frame` is the user's code; by default, the caller of the method that calls this."""
+        domain, earlier = self.domain, command.earlier
+        if after is not None:
+            command.needs = self._commands_of(after)
+            self.admit()  # The iterable may have run user code.
+        if queue.last is not None:
+            earlier.append(queue.last)
+        if (barrier := self.own_queue.last) is not None and queue is not self.own_queue:
+            earlier.append(barrier)
+        if domain.host_tasks:
+            conflicts = self.conflicts(command.reads, command.writes)
+            self.refuse_deadlock([*earlier, *(command.needs or ()), *conflicts], command.title)
+        frame = frame or sys._getframe(2)
+        command.code, command.instruction = frame.f_code, frame.f_lasti
+        command.scheduler, command.queue = self, queue
+        command.serial = domain.serial = domain.serial + 1
+        for region in command.writes:
+            self._record(command, region, True, not command.overwrites)
+        for region in command.reads:
+            self._record(command, region, region.exclusive, True)
+        if queue.ordered or command.is_barrier:
+            queue.last = command
+        self.pending[command] = queue.pending[command] = None
+        self.unfinished += 1
+        operation: Operation[Any] = Operation(command)
+        lane = command.home
+        command.advance()
+        if lane is not None and lane.backlog:
+            # A long run of submissions must not leave the device idle until the loop's next turn.
+            self._retire(lane.retire)
+        return operation
+
+    def _commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
+        if isinstance(after, Operation):
+            raise TypeError("after takes an iterable of operations: write after=[operation]")
+        commands = []
+        for operation in after:
+            if not isinstance(operation, Operation):
+                raise TypeError(f"after takes operations, not {type(operation).__name__}")
+            if operation._command.scheduler.poller.identity is not self.poller.identity:
+                raise RuntimeError("after names an operation of another event loop")
+            commands.append(operation._command)
+        commands.reverse()
+        return commands
+
+    def _record(self, command: Command, region: Region, writes: bool, reads: bool) -> None:
+        allocation = region.allocation
+        if allocation is not None:
+            if allocation.ledger is None:
+                allocation.ledger = Ledger()
+            allocation.holds += 1
+            allocation.ledger.add(command, region.low, region.high, writes, command.earlier)
+            return
+        earlier, count = command.earlier, len(command.earlier)
+        self.domain.host.add(command, region.low, region.high, writes, earlier)
+        if reads and len(earlier) > count:
+            # A host array keeps no record of a failed write, so only its waiting readers are told.
+            sources = [each for each in earlier[count:] if not each.done and each.writes_to(region)]
+            command.needs = (command.needs or []) + sources
+
+    def conflicts(self, reads: Iterable[Region], writes: Iterable[Region]) -> list[Command]:
+        """What a command with these accesses would wait for."""
+        found: list[Command] = []
+        for regions, written in ((reads, False), (writes, True)):
+            for region in regions:
+                allocation = region.allocation
+                ledger = self.domain.host if allocation is None else allocation.ledger
+                if ledger is not None:
+                    found += ledger.conflicts(region.low, region.high, written or region.exclusive)
+        return found
+
+    def refuse_deadlock(self, awaited: list[Command], what: str) -> None:
+        """Raise if the caller is inside a host task that one of these commands waits for."""
+        tasks = enclosing_tasks()
+        if not tasks:
+            return
+        oldest, visited, awaited = min(task.serial for task in tasks), set(), awaited.copy()
+        while awaited:
+            command = awaited.pop()
+            if command in tasks:
+                raise RuntimeError(
+                    f"{what} would wait for the host task that it is called from; "
+                    "do it after that task, or do not give the task those buffers or that queue"
+                )
+            if command.serial > oldest and command.state != ENDED and command not in visited:
+                visited.add(command)
+                awaited += *command.earlier, *(command.needs or ())
+
+    def _retire(self, retire: Callable[..., bool], *patience: int) -> bool:
+        """Retire from one lane outside the poller's turn."""
+        poller = self.poller
+        if poller.armed is not None:
+            poller.disarm()
+            poller.kick()
+        progress = retire(*patience)
+        if poller.ready:
+            poller.run_ready()
+        return progress
+
+    def hurry(self, command: Command) -> None:
+        """Poll in place for a command that may be microseconds from its end.
+
+        Suspending costs two turns of the loop, which is more than a small kernel takes. This is for
+        a task that is alone in aioze, and it rests for a while each time that it does not pay.
+        """
+        if command.lane is None or self.unfinished > _HURRIED_BACKLOG:
+            return
+        if self._unhurried:
+            self._unhurried -= 1
+            return
+        while (lane := command.lane) is not None:
+            if not self._retire(lane.retire, _PATIENCE_NS):
+                self._unhurried = 8
+                return
+
+    def refuse_commands(self) -> None:
+        self.closing = True
+        self._admitted = 0
+        self.allocator.interrupt()
+
+    def withdraw_all(self) -> None:
+        # Latest first, or a withdrawal would let the commands behind it start, or skip them.
+        for command in reversed(list(self.pending)):
+            if not command.withdraw(" as the device closed") and isinstance(command, HostTask):
+                command.cancel()
+
+    def _lost(self) -> None:
+        lost = self.engines.lost
+        assert lost is not None
+        self._admitted = 0
+        self.allocator.pool.frozen = True
+        self.allocator.interrupt()
+        for command in reversed(list(self.pending)):
+            if not command.done and command.state <= QUEUED:
+                command.abort(self.failures.add(DeviceLostError(*lost.args), command.queue))

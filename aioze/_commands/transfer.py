@@ -1,0 +1,183 @@
+"""Copies that take many steps: large, strided, file-backed or overlapping ones.
+
+A transfer is a series of phases, and a phase is a stream of pieces that may run together. A piece
+is a generator: it yields a function that starts one step, and is resumed when that step has ended.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from .._loop.adapter import Finished
+from .._loop.poller import Poller
+from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan
+from .._memory.region import Region, packed_strides
+from .._memory.staging import CHUNK, CHUNKS
+from .._ze.library import Handle
+from .appends import append_box, migrates
+from .command import Command
+from .engines import Job, Lane
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+Piece: TypeAlias = Generator[Callable[[Finished], None], Any, None]
+Phase: TypeAlias = Iterator[Piece]
+
+_SMALLEST_CHUNK = 256 << 10
+WHOLE = 1 << 62
+"""As a limit on a box: none."""
+
+
+class Transfer(Command):
+    __slots__ = ("_active", "_error", "_pieces", "title")
+
+    def __init__(
+        self, title: str, dst: Region, src: Region, phases: Iterator[Phase], keep: object
+    ) -> None:
+        reads = (src,) if title == "memcpy" else ()
+        Command.__init__(self, reads, (dst,), None, (keep, phases))
+        self.title = title
+        self._pieces: Phase = iter(())
+        self._active = 0
+        self._error: BaseException | None = None
+
+    def begin(self) -> None:
+        """Start pieces until enough are running, or end the command when none is left."""
+        phases = self.keep[1]
+        try:
+            while self._error is None and self._active < CHUNKS:
+                if (piece := next(self._pieces, None)) is not None:
+                    self._active += 1
+                    self._step(piece, None, None)
+                elif not self._active and (phase := next(phases, None)) is not None:
+                    self._pieces = phase
+                else:
+                    break
+        except Exception as error:  # such as no memory for a temporary array
+            self._error = error
+        if not self._active:
+            failure, self._error, self._pieces = self._error, None, iter(())
+            self.fired(failure and failure.with_traceback(None))
+
+    def _step(self, piece: Piece, value: Any, error: BaseException | None) -> bool:
+        try:
+            start = piece.send(value) if error is None else piece.throw(error)
+        except StopIteration:
+            pass
+        except Exception as failure:
+            self._error = self._error or failure
+        else:
+            start(partial(self._resume, piece))
+            return True
+        self._active -= 1
+        return False
+
+    def _resume(self, piece: Piece, value: Any, error: BaseException | None) -> None:
+        if not self._step(piece, value, error):
+            self.begin()
+
+
+class _BoxCopy(Job):
+    __slots__ = ("_arguments", "_finished", "_poller", "migrates")
+
+    def __init__(
+        self, arguments: tuple[int, int, Box], migrating: bool, poller: Poller, finished: Finished
+    ) -> None:
+        self._arguments = arguments
+        self.migrates = migrating
+        self._poller = poller
+        self._finished = finished
+
+    def append(self, ring: Handle, staging: int) -> int:
+        return append_box(ring, *self._arguments)
+
+    def fired(self, error: BaseException | None) -> None:
+        self._poller.soon(partial(self._finished, None, error))
+
+
+def _on_engine(
+    scheduler: Scheduler, lane: Lane, dst: int, src: int, box: Box, migrating: bool
+) -> Callable[[Finished], None]:
+    return lambda done: lane.submit(_BoxCopy((dst, src, box), migrating, scheduler.poller, done))
+
+
+def _one_step(start: Callable[[Finished], None]) -> Piece:
+    yield start
+
+
+def _chunk_size(region: Region) -> int:
+    """Small enough that the host's copies and the engine's overlap, even in a short transfer."""
+    return max(region.dtype.itemsize, min(CHUNK, max(_SMALLEST_CHUNK, region.nbytes // 8)))
+
+
+def _against_packed(axes: list[Axis], itemsize: int) -> tuple[list[Axis], list[Axis]]:
+    """Split a copy in two, with packed memory in the middle: into it, and out of it."""
+    packed = packed_strides(tuple(axis[0] for axis in axes), itemsize)
+    return (
+        [(extent, stride, src) for (extent, _, src), stride in zip(axes, packed, strict=True)],
+        [(extent, dst, stride) for (extent, dst, _), stride in zip(axes, packed, strict=True)],
+    )
+
+
+def on_host(scheduler: Scheduler, dst: Region, src: Region, parts: Parts) -> Phase:
+    itemsize = dst.dtype.itemsize
+    to, origin, axes = align(dst, src)
+    plan = host_plan(axes, itemsize, parts)
+    total, step = dst.nbytes // itemsize, _chunk_size(dst) // itemsize
+    for first in range(0, total, step):
+        count = min(step, total - first)
+        yield _one_step(partial(scheduler.copier.copy, plan, to, origin, first, count))
+
+
+def on_device(scheduler: Scheduler, dst: Region, src: Region, lane: Lane) -> Phase:
+    to, origin, axes = align(dst, src)
+    for box in boxes(axes, dst.dtype.itemsize, WHOLE):
+        yield _one_step(_on_engine(scheduler, lane, to, origin, box, migrates(dst, src)))
+
+
+def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload: bool) -> Phase:
+    """Between host and device, in chunks. An element is at most one chunk long."""
+    itemsize = dst.dtype.itemsize
+    to, origin, axes = align(dst, src, by_source=not upload)
+    packing, unpacking = _against_packed(axes, itemsize)
+    plan = host_plan(packing if upload else unpacking, itemsize, parts)
+    ring = scheduler.upload_ring if upload else scheduler.download_ring
+    lane = scheduler.engines.up if upload else scheduler.engines.down
+    migrating, copy = migrates(dst if upload else src), scheduler.copier.copy
+
+    def piece(box: Box) -> Piece:
+        offset = box.src if upload else box.dst
+        items = offset // itemsize, math.prod(box[2:5]) // itemsize
+        chunk = yield ring.take
+        packed = chunk - offset  # where the packed whole would begin
+        try:
+            if upload:
+                yield partial(copy, plan, packed, origin, *items)
+                yield _on_engine(scheduler, lane, to, packed, box, migrating)
+            else:
+                yield _on_engine(scheduler, lane, packed, origin, box, migrating)
+                yield partial(copy, plan, to, packed, *items)
+        except Exception:  # Not `finally`: the collector may close a piece, on any thread.
+            ring.give(chunk)
+            raise
+        ring.give(chunk)
+
+    yield from map(piece, boxes(unpacking if upload else packing, itemsize, _chunk_size(dst)))
+
+
+def bounced(
+    scheduler: Scheduler,
+    like: Region,
+    phases: Callable[[Region], Iterator[Phase]],
+) -> Iterator[Phase]:
+    """Run phases around a temporary host array with the shape and type of `like`."""
+    holder = [np.empty(like.nbytes, np.uint8)]
+    yield from phases(Region(holder[0].ctypes.data, like.shape, None, like.dtype))
+    if like.nbytes > CHUNK:  # Unmapping it takes too long for the loop.
+        scheduler.threads.submit(holder.clear, lambda *_: None)

@@ -1,0 +1,105 @@
+"""The CPU driver's test controls. They act on every CPU device of the process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ._discovery.drivers import bundled_path
+from ._native._binding import ffi, lib
+from ._ze.library import Library, text
+
+_KINDS = {
+    "copy": lib.AIOZE_COPY,
+    "fill": lib.AIOZE_FILL,
+    "launch": lib.AIOZE_LAUNCH,
+    "barrier": lib.AIOZE_BARRIER,
+}
+
+
+class Pending(NamedTuple):
+    """A command that the driver was given and has not finished."""
+
+    id: int
+    kind: str
+    engine: tuple[int, int]
+    """Its ordinal and index."""
+    nbytes: int
+    held: bool
+
+
+class Counts(NamedTuple):
+    handles: int
+    allocations: int
+    nbytes: int
+    appended: int
+
+
+class CpuControls:
+    def __init__(self) -> None:
+        self._library = Library(bundled_path("cpu"))
+
+    def _call(self, name: str, *args: object) -> Any:
+        return self._library.function(f"aiozeCpu{name}", f"aiozeCpu{name}_t")(*args)
+
+    def hold(self, *kinds: str) -> None:
+        """Hold commands of these kinds from now on, and no others. Each keeps its engine busy."""
+        self._call("Hold", sum({_KINDS[kind] for kind in kinds}))
+
+    def release(self, command: Pending | None = None) -> None:
+        """Release one held command, or all."""
+        self._call("Release", 0 if command is None else command.id)
+
+    @contextmanager
+    def holding(self, *kinds: str) -> Iterator[None]:
+        """Hold these kinds, or all, to the end of the block."""
+        self.hold(*(kinds or _KINDS))
+        try:
+            yield
+        finally:
+            self.hold()
+            self.release()
+
+    def shuffle(self, seed: int) -> None:
+        """Finish independent commands in a random order with this seed. Zero ends that."""
+        self._call("Shuffle", seed)
+
+    def fail(self, call: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:
+        """Make a `ze` function answer `ZE_RESULT_ERROR_<result>`, once `skip` calls have passed."""
+        self._call("Fail", call.encode(), getattr(lib, f"ZE_RESULT_ERROR_{result}"), skip, times)
+
+    def hang(self) -> None:
+        """Hang every open device. Events stay pending, and only the device's status tells."""
+        self._call("Hang")
+
+    def limit_memory(self, nbytes: int) -> None:
+        self._call("LimitMemory", nbytes)
+
+    def reset(self) -> None:
+        """Undo every control but `hang`."""
+        self.hold()
+        self.release()
+        self.shuffle(0)
+        self.limit_memory(0)
+        self._call("Fail", ffi.NULL, 0, 0, 0)
+
+    def pending(self) -> list[Pending]:
+        """In the order of their appends."""
+        room = self._call("Pending", ffi.NULL, 0) + 1024
+        commands = ffi.new("aioze_cpu_command[]", room)
+        count = min(self._call("Pending", commands, room), room)
+        names = {number: name for name, number in _KINDS.items()}
+        return sorted(
+            Pending(c.id, names[c.kind], (c.ordinal, c.index), c.bytes, bool(c.held))
+            for c in commands[0:count]
+        )
+
+    def counts(self) -> Counts:
+        out = ffi.new("aioze_cpu_counts *")
+        self._call("Count", out)
+        return Counts(out.handles, out.allocations, out.bytes, out.appended)
+
+    def take_misuse(self) -> str:
+        """What the driver first objected to since the last call; empty if nothing."""
+        first = ffi.new("char[512]")
+        self._call("TakeMisuses", first, len(first))
+        return text(first)

@@ -1,0 +1,1 @@
+"""Finds drivers and their devices, and picks one for a selector."""

@@ -1,0 +1,140 @@
+"""The three places that drivers come from. Each is started on first need, once per process."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from .._errors import DriverError, Error
+from .._native._binding import lib
+from .._ze.hardware import Hardware, read_devices, start_drivers
+from .._ze.library import Library, text
+from .info import DeviceInfo
+
+FAMILIES = ("intel", "cuda", "cpu")
+FORKED = (
+    "a GPU driver does not survive fork(), and aioze was in use before it; "
+    "start child processes with multiprocessing's 'spawn' method"
+)
+
+_LOADER_HINTS = {
+    "ZE_RESULT_ERROR_UNINITIALIZED": "the Level Zero loader found no driver with a GPU",
+    "ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS": (
+        "no permission to open the GPU under /dev/dri; join the 'render' group"
+    ),
+}
+
+
+@dataclass
+class _Source:
+    devices: list[Hardware] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+_lock = threading.Lock()
+_sources: dict[str, _Source] = {}
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = bool(_sources) or _lock.locked()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def bundled_path(family: str) -> str:
+    """The file of the "cpu" driver or the "cuda" bridge."""
+    spec = find_spec(f"aioze._native._{family}_driver")
+    if spec is None or spec.origin is None:
+        raise OSError(f"the bundled {family} driver was not built; reinstall aioze")
+    return spec.origin
+
+
+def _explain(library: Library | None, error: Exception) -> str:
+    if library is None:
+        return f"cannot load its library ({error})"
+    own_reason = library.function("aiozeStartFailure", "const char *(*)(void)")
+    if own_reason and (reason := text(own_reason())):
+        return reason
+    if isinstance(error, DriverError) and error.result in _LOADER_HINTS:
+        return f"{_LOADER_HINTS[error.result]} ({error})"
+    return str(error)
+
+
+def _start(locate: Callable[[], str]) -> _Source:
+    source, library = _Source(), None
+    try:
+        library = Library(locate())
+        drivers = start_drivers(library)
+    except (OSError, Error) as error:
+        source.problems.append(_explain(library, error))
+        return source
+    for driver in drivers:
+        try:
+            source.devices += read_devices(library, driver)
+        except Error as error:
+            source.problems.append(str(error))
+    return source
+
+
+def _source(family: str) -> _Source:
+    if _forked:
+        raise RuntimeError(FORKED)
+    with _lock:
+        if family not in _sources:
+            _sources[family] = _start(
+                lambda: "libze_loader.so.1" if family == "intel" else bundled_path(family)
+            )
+        return _sources[family]
+
+
+def _family_of(hardware: Hardware) -> str | None:
+    for family in FAMILIES:
+        if f"AIOZE_driver_{family}" in hardware.extensions:
+            return family
+    return "intel" if hardware.type == lib.ZE_DEVICE_TYPE_GPU else None
+
+
+def _hardware_of(family: str) -> list[Hardware]:
+    # A bundled driver that the user put behind the loader is reached only through it, so that the
+    # loader's layers see every call.
+    if family == "intel" or os.environ.get("ZE_ENABLE_ALT_DRIVERS"):
+        found = [each for each in _source("intel").devices if _family_of(each) == family]
+        if found or family == "intel":
+            return found
+    return _source(family).devices
+
+
+def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
+    """The devices of these families, best first."""
+    counts: Counter[str] = Counter()
+    found = []
+    for family in families:
+        for hardware in _hardware_of(family):
+            info = DeviceInfo(
+                name=hardware.name,
+                id=f"{family}:{counts[family]}",
+                type="gpu" if hardware.type == lib.ZE_DEVICE_TYPE_GPU else "cpu",
+                discrete=hardware.discrete,
+                total_memory=hardware.total_memory,
+                _hardware=hardware,
+            )
+            counts[family] += 1
+            found.append((family == "cpu", info))
+    found.sort(key=lambda entry: (entry[0], not entry[1].discrete, -entry[1].total_memory))
+    return [info for _, info in found]
+
+
+def absences(families: tuple[str, ...] = FAMILIES) -> list[str]:
+    """A line for each family with a fault or without a device, saying why."""
+    lines = []
+    for family in families:
+        found = _hardware_of(family)
+        problems = _sources[family].problems if family in _sources else []
+        if problems or not found:
+            lines.append(f"{family}: {'; '.join(problems) or 'its driver lists no device'}")
+    return lines

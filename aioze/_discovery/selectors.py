@@ -1,0 +1,87 @@
+"""Turns a selector into devices."""
+
+import logging
+import os
+from collections.abc import Callable
+from numbers import Real
+from typing import TypeAlias
+
+from .._errors import DeviceNotFoundError
+from .drivers import FAMILIES, absences, find
+from .info import DeviceInfo
+
+Selector: TypeAlias = str | DeviceInfo | Callable[[DeviceInfo], float] | None
+
+_log = logging.getLogger("aioze")
+_warned_of_fallback = False
+
+
+def _from_environment() -> str | None:
+    return os.environ.get("AIOZE_DEVICE", "").strip() or None
+
+
+def _by_score(score: Callable[[DeviceInfo], float]) -> list[DeviceInfo]:
+    scored = [(score(info), info) for info in find()]
+    for value, _ in scored:
+        if not isinstance(value, Real):
+            raise TypeError(f"a selector function must return a number, not {value!r}")
+    return [info for value, info in sorted(scored, key=lambda pair: -pair[0]) if value >= 0]
+
+
+def _by_name(selector: str) -> list[DeviceInfo]:
+    name = selector.strip().lower()
+    if name == "gpu":
+        return [info for info in find() if info.type == "gpu"]
+    family = name.partition(":")[0]
+    if family not in FAMILIES:
+        return []
+    return [info for info in find((family,)) if name in (family, info.id)]
+
+
+def devices(selector: Selector = None) -> list[DeviceInfo]:
+    """List the devices that match the selector, best first.
+
+    With no selector that is every device, or those that `AIOZE_DEVICE` selects. The first call
+    starts drivers, which can take a second: `open_device` does that off the loop; this does not.
+    """
+    if selector is None:
+        selector = _from_environment()
+    if selector is None:
+        return find()
+    if isinstance(selector, DeviceInfo):
+        return _by_name(selector.id)
+    if isinstance(selector, str):
+        return _by_name(selector)
+    if callable(selector):
+        return _by_score(selector)
+    raise TypeError(
+        f"a selector is a string, a DeviceInfo, a function or None, not {type(selector).__name__}"
+    )
+
+
+def select(selector: Selector) -> DeviceInfo:
+    """The best device for the selector."""
+    global _warned_of_fallback
+    found = devices(selector)
+    if not found:
+        raise DeviceNotFoundError(_explain_absence(selector))
+    by_default = selector is None and _from_environment() is None
+    if by_default and found[0].type == "cpu" and not _warned_of_fallback:
+        _warned_of_fallback = True
+        _log.warning(
+            "no GPU was found, so aioze runs on the CPU (AIOZE_DEVICE=cpu silences this):\n  %s",
+            "\n  ".join(absences()),
+        )
+    return found[0]
+
+
+def _explain_absence(selector: Selector) -> str:
+    wanted = repr(selector)
+    if selector is None:
+        name = _from_environment()
+        wanted = f"AIOZE_DEVICE={name!r}" if name else "the default selector"
+    lines = [f"{info.id}: {info.name}" for info in find()] + absences()
+    return (
+        f"no device matches {wanted}. Selectors are 'gpu', 'cpu', 'intel', 'cuda' and ids such as "
+        "'cuda:0'. On this machine:\n  " + "\n  ".join(lines)
+    )

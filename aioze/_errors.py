@@ -1,0 +1,54 @@
+"""The exceptions of aioze. Wrong arguments raise Python's own."""
+
+
+class Error(Exception):
+    """The base of aioze's exceptions."""
+
+
+class DriverError(Error):
+    """A Level Zero call failed. `call` names it, and `result` names its result code."""
+
+    def __init__(self, message: str, call: str = "", result: str = "") -> None:
+        super().__init__(message)
+        self.call = call
+        self.result = result
+
+
+class DeviceLostError(Error):
+    """The device hung, was reset or was removed. It takes no more work, and must be closed."""
+
+
+class DeviceNotFoundError(Error):
+    """No device matches the selector."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device, or the `memory_limit`, has no room for an allocation."""
+
+
+class OverloadedError(Error):
+    """The device already has `max_pending` operations."""
+
+
+class BuildError(Error):
+    """A program did not compile or load. `log` holds the compiler's messages."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        self.log = log.strip()
+        super().__init__(f"{message}:\n{self.log}" if self.log else message)
+
+
+class DependencyError(Error):
+    """A command was skipped because of an earlier failure, which is its `__cause__`."""
+
+
+class WithdrawnError(Error):
+    """A command was taken back."""
+
+
+class ClosedError(Error):
+    """The device is closed, or the buffer was freed."""
+
+
+class UnsupportedError(Error):
+    """The device, or the software installed for it, lacks a capability."""

@@ -1,0 +1,1 @@
+"""The poller, its adapters to asyncio and trio, and worker threads."""

@@ -1,0 +1,47 @@
+"""What the poller needs from an event loop."""
+
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
+from typing import Any, Protocol, TypeAlias
+
+Finished: TypeAlias = Callable[[Any, BaseException | None], None]
+"""Receives a result, or an exception."""
+
+
+class Wakeup(Protocol):
+    """One task's sleep. An `asyncio.Future` is one."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, Any, None]: ...
+
+
+class Loop(Protocol):
+    identity: object
+    always_yields: bool
+    """Whether every await must let other tasks run."""
+
+    @property
+    def current(self) -> Callable[[], object]:
+        """Returns the `identity` of this thread's running loop."""
+
+    @property
+    def wakeup(self) -> Callable[[], Wakeup]: ...
+
+    def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None: ...
+    def stop(self) -> None: ...
+
+    def request_turn(self) -> None:
+        """Call `turn` once, after the tasks that are ready have run."""
+
+    def checkpoint(self) -> Generator[Any, Any, None]: ...
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished
+    ) -> Callable[[], object]:
+        """Run the coroutine outside the user's task groups. Return a function that cancels it."""
+
+    def is_cancellation(self, error: BaseException) -> bool: ...
+
+    def is_closed(self) -> bool:
+        """Whether the loop will never run again. Any thread may ask."""

@@ -1,0 +1,55 @@
+"""The adapter for asyncio and uvloop."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from .adapter import Finished, Wakeup
+
+
+class AsyncioLoop:
+    always_yields = False
+    request_turn: Callable[[], Any]
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.identity: object = loop
+        self.current: Callable[[], object] = asyncio._get_running_loop
+        self.wakeup: Callable[[], Wakeup] = loop.create_future
+        self._loop = loop
+        self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
+
+    def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
+        self._fd = fd
+        # Contexts of their own, so that these callbacks keep no task's variables alive.
+        Context().run(self._loop.add_reader, fd, readable)
+        self.request_turn = partial(self._loop.call_soon, turn, context=Context())
+
+    def stop(self) -> None:
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._fd)
+        self.request_turn = lambda: None
+
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        yield
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished
+    ) -> Callable[[], object]:
+        def report(task: asyncio.Task[Any]) -> None:
+            self._tasks.remove(task)
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            finished(task.result() if error is None else None, error)
+
+        # Not create_task: an eager task factory would run user code inside the scheduler.
+        task = asyncio.Task(coroutine, loop=self._loop, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(report, context=Context())
+        return task.cancel
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, asyncio.CancelledError)
+
+    def is_closed(self) -> bool:
+        return self._loop.is_closed()

@@ -1,0 +1,115 @@
+"""The adapter for trio. It is imported only under a running trio."""
+
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
+from typing import Any
+
+import trio
+from trio import lowlevel
+
+from .adapter import Finished, Wakeup
+
+
+class _Wakeup:
+    __slots__ = ("_task",)
+
+    def __init__(self) -> None:
+        self._task: lowlevel.Task | None = lowlevel.current_task()
+
+    def done(self) -> bool:
+        return self._task is None
+
+    def set_result(self, result: None, /) -> None:
+        task, self._task = self._task, None
+        if task is not None:
+            lowlevel.reschedule(task)
+
+    def _abort(self, raise_cancel: object) -> lowlevel.Abort:
+        self._task = None
+        return lowlevel.Abort.SUCCEEDED
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        yield from lowlevel.wait_task_rescheduled(self._abort).__await__()
+
+
+def _current() -> object:
+    try:
+        return lowlevel.current_trio_token()
+    except RuntimeError:
+        return None
+
+
+class TrioLoop:
+    always_yields = True
+
+    def __init__(self) -> None:
+        self._token = lowlevel.current_trio_token()
+        self.identity: object = self._token
+        self.current: Callable[[], object] = _current
+        self.wakeup: Callable[[], Wakeup] = _Wakeup
+        self._scopes = trio.CancelScope(), trio.CancelScope()
+        self._turn_wanted = False
+        self._parked: _Wakeup | None = None
+
+    def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
+        lowlevel.spawn_system_task(self._read, fd, readable, name="aioze reader")
+        lowlevel.spawn_system_task(self._take_turns, turn, name="aioze poller")
+
+    async def _read(self, fd: int, readable: Callable[[], None]) -> None:
+        with self._scopes[0]:
+            while True:
+                await lowlevel.wait_readable(fd)
+                readable()
+
+    async def _take_turns(self, turn: Callable[[], None]) -> None:
+        with self._scopes[1]:
+            while True:
+                if self._turn_wanted:
+                    await lowlevel.checkpoint()
+                else:
+                    self._parked = _Wakeup()
+                    await self._parked
+                self._turn_wanted = False
+                turn()
+
+    def stop(self) -> None:
+        if _current() is self._token:
+            for scope in self._scopes:
+                scope.cancel()
+
+    def request_turn(self) -> None:
+        self._turn_wanted = True
+        if self._parked is not None:
+            self._parked.set_result(None)
+
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        return lowlevel.checkpoint().__await__()
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished
+    ) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                try:
+                    result = await coroutine
+                except BaseException as error:  # One that left a system task would end trio.
+                    finished(None, error)
+                else:
+                    finished(result, None)
+
+        lowlevel.spawn_system_task(run, name="aioze host task", context=context)
+        return scope.cancel
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return error.split(trio.Cancelled)[1] is None
+        return isinstance(error, trio.Cancelled)
+
+    def is_closed(self) -> bool:
+        try:
+            self._token.run_sync_soon(_current, idempotent=True)
+        except trio.RunFinishedError:
+            return True
+        return False

@@ -1,0 +1,264 @@
+"""The poller: one for each event loop, serving all of that loop's devices.
+
+Just after a submission or a completion it polls from the loop, once in each of the loop's turns.
+Then it hands the list heads to a native thread, which wakes the loop through an eventfd.
+"""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Generator
+from time import perf_counter
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
+
+from .._discovery.drivers import FORKED
+from .._native._binding import ffi, lib
+from .._ze.library import Handle
+from .adapter import Loop, Wakeup
+from .on_asyncio import AsyncioLoop
+
+T = TypeVar("T")
+Sleepers: TypeAlias = dict[Wakeup, None]
+
+_SPIN = 150e-6  # how long the loop polls after the latest activity
+_SLICE = 100e-6  # how long a run of awaits that need not suspend keeps the loop
+_BATCH = 300e-6  # how long one turn works through callbacks
+
+
+class Watched(Protocol):
+    """A command list with work in it."""
+
+    ring: Handle
+
+    def retire(self) -> bool:
+        """Deal with the commands that have ended, and say whether there were any."""
+
+
+class Poller:
+    """Only `post` may be called from other threads."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.identity = loop.identity
+        self.current = loop.current
+        self._pid = os.getpid()
+        self.ready: deque[Callable[[], object]] = deque()
+        """Callbacks for the loop. Whoever adds one outside a turn calls `kick`."""
+        self.listeners: list[Callable[[], None]] = []
+        """Called whenever the descriptor was written."""
+        self.busy: dict[Watched, None] = {}
+        self.armed: Handle = None
+        """The rings that the native thread is watching. None of them may be retired from."""
+        self.sleeping = 0
+        """How many tasks are suspended in aioze."""
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._shared: dict[type, object] = {}
+        self._users = 0
+        self._turn_due = False
+        self._spin_until = 0.0
+        self._resumed_at = 0.0
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._waiter = lib.aioze_waiter_new(self.fd)
+        if not self._waiter:
+            raise OSError("cannot start aioze's waiter thread")
+        loop.start(self.fd, self._readable, self._requested_turn)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # Not before: a finalizer on another thread may still be about to write to it.
+        if hasattr(self, "fd"):
+            close(self.fd)
+
+    def shared(self, kind: type[T]) -> T:
+        """The one instance of a class for this loop, for state that its devices share."""
+        if kind not in self._shared:
+            self._shared.setdefault(kind, kind())  # Two devices may be opening in two threads.
+        return cast(T, self._shared[kind])
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a copy in a child process, which must leave the driver alone."""
+        return self._pid != os.getpid()
+
+    def on_loop(self) -> bool:
+        return self.current() is self.identity
+
+    def check_loop(self) -> None:
+        if self.current() is not self.identity:
+            raise RuntimeError(
+                FORKED
+                if self.forked
+                else "this device belongs to the event loop that opened it; open the device again "
+                "in this loop, or hand the call to that one (asyncio.run_coroutine_threadsafe)"
+            )
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """Run the callback on the loop. It takes no lock, so a finalizer may call it."""
+        if self._users and self.identity is not _FORKED:
+            self._inbox.append(callback)
+            os.eventfd_write(self.fd, 1)
+
+    def kick(self) -> None:
+        if not self._turn_due:
+            self._turn_due = True
+            self.loop.request_turn()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self.ready.append(callback)
+        self.kick()
+
+    def watch(self, work: Watched) -> None:
+        self.busy[work] = None
+        self._spin_until = perf_counter() + _SPIN
+        self.kick()
+
+    def disarm(self) -> None:
+        """Take the lists back from the native thread."""
+        lib.aioze_waiter_disarm(self._waiter)
+        self.armed = None
+
+    def _readable(self) -> None:
+        try:
+            os.eventfd_read(self.fd)
+        except BlockingIOError:
+            pass
+        for listener in tuple(self.listeners):
+            listener()
+        while self._inbox:
+            self.ready.append(self._inbox.popleft())
+        self._turn()
+
+    def _requested_turn(self) -> None:
+        self._turn_due = False
+        self._turn()
+
+    def _turn(self) -> None:
+        due, self._turn_due = self._turn_due, True  # What happens in here need not ask for a turn.
+        again = True
+        try:
+            if self.armed is not None:
+                self.disarm()
+            for work in tuple(self.busy):
+                if work.retire():
+                    self._spin_until = perf_counter() + _SPIN
+            if self.ready:
+                self.run_ready()
+            again = bool(self.ready or (self.busy and perf_counter() < self._spin_until))
+            if self.busy and not again and not due:
+                self.armed = ffi.new("struct aioze_ring *[]", [work.ring for work in self.busy])
+                lib.aioze_waiter_arm(self._waiter, self.armed, len(self.busy))
+        finally:
+            self._turn_due = due
+            if again:
+                self.kick()
+
+    def run_ready(self) -> None:
+        """Run callbacks for a bounded time. Outside a turn, the caller then calls `kick`."""
+        ready, deadline = self.ready, perf_counter() + _BATCH
+        while ready:
+            ready.popleft()()
+            if perf_counter() > deadline:
+                break
+
+    @types.coroutine
+    def suspend(self, sleepers: Sleepers) -> Generator[Any, Any, None]:
+        """Sleep until `wake(sleepers)`."""
+        wakeup = self.loop.wakeup()
+        sleepers[wakeup] = None
+        self.sleeping += 1
+        try:
+            yield from wakeup.__await__()
+        finally:
+            self.sleeping -= 1
+            del sleepers[wakeup]
+            self._resumed_at = perf_counter()
+
+    def must_yield(self) -> bool:
+        """Whether an await that has nothing to wait for should let other tasks run."""
+        return self.loop.always_yields or perf_counter() - self._resumed_at > _SLICE
+
+    @types.coroutine
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        if not self.must_yield():
+            return
+        self.sleeping += 1
+        try:
+            yield from self.loop.checkpoint()
+        finally:
+            self.sleeping -= 1
+            self._resumed_at = perf_counter()
+
+    def abandon(self) -> None:
+        """Stop watching for a loop that has closed. The caller has not yet left."""
+        self.disarm()
+        self.busy.clear()
+
+    def leave(self) -> None:
+        """Undo one `join`. Call it on the loop, or anywhere once the loop is closed."""
+        with _lock:
+            self._users -= 1
+            if self._users:
+                return
+            del _pollers[self.loop.identity]
+        self.loop.stop()
+        self.busy.clear()
+        self.ready.clear()
+        self._inbox.clear()
+        lib.aioze_waiter_free(self._waiter)
+        self.armed = None
+
+
+def wake(sleepers: Sleepers) -> None:
+    for wakeup in sleepers:
+        if not wakeup.done():
+            wakeup.set_result(None)
+
+
+_FORKED = object()
+_lock = threading.RLock()
+_pollers: dict[object, Poller] = {}
+
+
+def _running_loop() -> Loop:
+    trio = sys.modules.get("trio")
+    if trio is not None and trio.lowlevel.in_trio_task():
+        from .on_trio import TrioLoop
+
+        return TrioLoop()
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        raise RuntimeError("a device is opened inside a running asyncio or trio event loop")
+    return AsyncioLoop(loop)
+
+
+def join() -> Poller:
+    """The running loop's poller, started if this is its first user."""
+    loop = _running_loop()
+    with _lock:
+        if loop.identity not in _pollers:
+            _pollers[loop.identity] = Poller(loop)
+        poller = _pollers[loop.identity]
+        poller._users += 1
+    return poller
+
+
+def _disown_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for poller in _pollers.values():
+        poller.identity = _FORKED
+    _pollers.clear()
+
+
+@atexit.register
+def _stop_watching() -> None:
+    """Drivers unload at exit, and a thread that still polled them could crash."""
+    with _lock:
+        for poller in _pollers.values():
+            poller.disarm()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

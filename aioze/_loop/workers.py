@@ -1,0 +1,122 @@
+"""Threads for calls that block.
+
+The loop's default executor can be exhausted by a web framework, and its threads keep the process
+from exiting while a host task hangs. These are daemons, start on demand, and end when closed.
+"""
+
+import _thread
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from .adapter import Finished
+from .poller import Poller, Sleepers, wake
+
+T = TypeVar("T")
+
+
+def in_background(function: Callable[[], object]) -> None:
+    """Start a thread without taking a lock, as a finalizer must."""
+    if not sys.is_finalizing():
+        _thread.start_new_thread(function, ())
+
+
+class Workers:
+    """With a limit of one, calls run in the order given."""
+
+    def __init__(self, poller: Poller, name: str, limit: int) -> None:
+        self._poller = poller
+        self._name = name
+        self._limit = limit
+        self._changed = threading.Condition(lock := threading.Lock())
+        self._quiet = threading.Condition(lock)
+        self._jobs: deque[tuple[Callable[[], object], Finished]] = deque()
+        self._unfinished = 0
+        self._threads = 0
+        self._closed = False
+
+    def submit(self, function: Callable[[], object], finished: Finished) -> None:
+        """Call `function` in a thread, then `finished` on the loop."""
+        with self._changed:
+            if self._unfinished >= self._threads < self._limit:
+                try:
+                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                    self._threads += 1
+                except RuntimeError as error:
+                    if not self._threads:
+                        self._poller.post(partial(finished, None, error))
+                        return
+            self._jobs.append((function, finished))
+            self._unfinished += 1
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._closed)
+                if not self._jobs:
+                    self._threads -= 1
+                    return
+                function, finished = self._jobs.popleft()
+            try:
+                report = partial(finished, function(), None)
+            except BaseException as error:
+                report = partial(finished, None, error)
+            del function, finished  # The loop must not hear of the end before these are gone.
+            with self._changed:
+                self._unfinished -= 1
+                self._quiet.notify_all()
+            self._poller.post(report)
+            del report
+
+    async def run(
+        self, function: Callable[[], T], abandoned: Callable[[T], object] | None = None
+    ) -> T:
+        """Await a call. Cancelling ends only the wait: the result then goes to `abandoned`, on
+        any thread."""
+        sleepers: Sleepers = {}
+        results: list[T] = []
+        outcome: list[BaseException | None] = []
+        cancelled = False
+
+        def discard() -> None:
+            try:
+                result = results.pop()  # Atomic: of the two threads, only one gets it.
+            except IndexError:
+                return
+            if abandoned is not None:
+                abandoned(result)
+
+        def call() -> None:
+            results.append(function())
+            if cancelled:
+                discard()
+
+        def finished(_: Any, error: BaseException | None) -> None:
+            outcome.append(error)
+            wake(sleepers)
+
+        self.submit(call, finished)
+        try:
+            await self._poller.suspend(sleepers)
+        except BaseException:
+            cancelled = True
+            discard()
+            raise
+        if (error := outcome.pop()) is not None:
+            raise error
+        return results.pop()
+
+    def close(self) -> None:
+        """Let the threads end once they have nothing to do."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until no call is running or queued."""
+        with self._quiet:
+            self._quiet.wait_for(lambda: not self._unfinished, timeout)

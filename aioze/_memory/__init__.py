@@ -1,0 +1,1 @@
+"""Buffers, their pools, host arrays and staging."""

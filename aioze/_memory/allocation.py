@@ -1,0 +1,114 @@
+"""What stands behind a buffer, and who keeps it alive.
+
+Buffers share a `Lease`, the lease and every array from `numpy()` hold a `Claim`, and the claim
+holds the `Allocation`. When the claim dies the user is done with the memory; when `holds` is zero
+the device is too. Nothing else refers to these strongly: a stored failure's traceback can lead back
+to the buffer, and only a cycle that the collector can see is ever freed.
+"""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_left, bisect_right
+from collections import deque
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._ze.context import MemoryKind
+
+if TYPE_CHECKING:
+    from .allocator import Allocator
+    from .budget import Reservation
+
+
+class Block(NamedTuple):
+    """One allocation of the driver's."""
+
+    kind: MemoryKind
+    size: int
+    address: int
+
+
+class Allocation:
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "damage",
+        "dropped",
+        "holds",
+        "host_side",
+        "kind",
+        "ledger",
+        "migrates",
+        "nbytes",
+        "owner",
+        "reservation",
+        "reserved",
+    )
+
+    def __init__(self, owner: Allocator, block: Block, nbytes: int) -> None:
+        hardware = owner.hardware
+        self.owner = owner
+        self.block = block
+        self.kind = block.kind
+        self.nbytes = nbytes
+        self.migrates = block.kind == "shared" and not hardware.concurrent_shared
+        """Whether it moves as a whole, inside the call or the page fault that touches it."""
+        self.host_side = block.kind == "host" or (
+            block.kind == "shared" and hardware.concurrent_shared and not hardware.discrete
+        )
+        """Whether the host can touch it as cheaply as its own memory."""
+        self.holds = 0
+        self.dropped = False
+        self.reservation: Reservation | None = None
+        self.reserved = 0
+        # For the layer above: the commands that touch it, and the bytes that failed ones spoiled.
+        self.ledger: Any = None
+        self.damage: Any = None
+
+
+class Claim:
+    __slots__ = ("__weakref__", "allocation")
+
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+
+    def __del__(self) -> None:
+        self.allocation.owner.drop(self.allocation)
+
+
+class Lease:
+    __slots__ = ("__weakref__", "claim")
+
+    def __init__(self, claim: Claim | None) -> None:
+        self.claim = claim
+
+
+class HostIndex:
+    """Finds the buffer, on any device of one loop, that a host array is a view of."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        self._allocations: list[weakref.ref[Allocation]] = []
+        self.removed: deque[int] = deque()
+        """Addresses that are no longer a buffer's. Any thread may add one."""
+
+    def _forget_removed(self) -> None:
+        while self.removed:
+            address = self.removed.popleft()
+            at = bisect_left(self.starts, address)
+            if self.starts[at : at + 1] == [address]:
+                del self.starts[at], self._allocations[at]
+
+    def add(self, allocation: Allocation) -> None:
+        self._forget_removed()
+        at = bisect_left(self.starts, allocation.block.address)
+        self.starts.insert(at, allocation.block.address)
+        self._allocations.insert(at, weakref.ref(allocation))
+
+    def find(self, address: int) -> Allocation | None:
+        self._forget_removed()
+        at = bisect_right(self.starts, address) - 1
+        allocation = self._allocations[at]() if at >= 0 else None
+        if allocation is not None and address < self.starts[at] + allocation.nbytes:
+            return allocation
+        return None

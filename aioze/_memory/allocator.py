@@ -1,0 +1,195 @@
+"""Hands out a device's memory, and takes it back once both the user and the device are done."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from .._errors import OutOfMemoryError, UnsupportedError
+from .._loop.poller import Poller, Sleepers, wake
+from .._loop.workers import Workers, in_background
+from .._ze.context import Context, MemoryKind
+from .allocation import Allocation, Block, Claim, HostIndex, Lease
+from .budget import Budget, Reservation
+from .pool import Pool, block_size
+
+
+class Allocator:
+    def __init__(
+        self,
+        context: Context,
+        poller: Poller,
+        limit: int | None,
+        check_usable: Callable[[], None],
+        report: Callable[[BaseException], None],
+    ) -> None:
+        self.hardware = context.hardware
+        self.poller = poller
+        self.host_index = poller.shared(HostIndex)
+        total = self.hardware.total_memory
+        self.budget = Budget(total if limit is None else min(limit, total))
+        self.thread = Workers(poller, "aioze-memory", 1)
+        self.pool = Pool(context, self.thread, self.budget.ceiling, report)
+        self._context = context
+        self._check_usable = check_usable
+        self._dropped: deque[Allocation] = deque()
+        self._asking: dict[int, Sleepers] = {}
+        self._host_visible: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
+        self._shown: set[int] = set()
+        self.detached = False
+        self.has_migrating = False
+
+    def reserve(self, nbytes: int) -> Reservation:
+        return Reservation(self.budget, self.poller, self._refresh, nbytes)
+
+    def _refresh(self) -> None:
+        self._check_usable()
+        self.collect()
+
+    async def allocate(self, kind: MemoryKind, nbytes: int) -> Lease:
+        if kind == "shared" and not self.hardware.has_shared:
+            raise UnsupportedError(f"{self.hardware.name} has no shared memory")
+        budget = self.budget
+        reservation = budget.reservation()
+        await self.poller.checkpoint()
+        await self._wait_for_room(nbytes, reservation)
+        reserved = budget.charge(nbytes, reservation)
+        try:
+            block = await self._obtain(kind, nbytes) if nbytes else Block(kind, 0, 0)
+        except BaseException:
+            budget.refund(nbytes, reservation, reserved)
+            raise
+        allocation = Allocation(self, block, nbytes)
+        allocation.reservation, allocation.reserved = reservation, reserved
+        self.has_migrating |= allocation.migrates
+        claim = Claim(allocation)
+        lease = Lease(claim)
+        if kind != "device" and nbytes:
+            self.host_index.add(allocation)
+            self._host_visible[block.address] = weakref.ref(lease), weakref.ref(claim)
+        return lease
+
+    async def _wait_for_room(self, nbytes: int, reservation: Reservation | None) -> None:
+        budget = self.budget
+        if budget.ceiling >= nbytes > self.hardware.max_allocation:
+            raise UnsupportedError(
+                f"cannot allocate {nbytes} bytes: {self.hardware.name} takes at most "
+                f"{self.hardware.max_allocation} in one allocation"
+            )
+        while True:
+            self._refresh()
+            shortfall = nbytes - budget.free - (reservation.left if reservation else 0)
+            if shortfall <= 0:
+                return
+            # Live buffers are not waited for: two tasks that each hold one would deadlock.
+            if shortfall > budget.draining:
+                raise OutOfMemoryError(
+                    f"cannot allocate {nbytes} bytes: of the limit of {budget.ceiling}, live "
+                    f"buffers use {budget.in_use - budget.draining} and {budget.promised} "
+                    "are reserved"
+                )
+            await self.poller.suspend(budget.sleepers)
+
+    async def _obtain(self, kind: MemoryKind, nbytes: int) -> Block:
+        pool, budget = self.pool, self.budget
+        rounded = min(block_size(nbytes), self.hardware.max_allocation)
+        while True:
+            if block := pool.take(kind, rounded) or pool.take(kind, nbytes):
+                return block
+            # Rounding is a convenience, and must not be what passes a limit.
+            others = pool.held - pool.cached
+            size = rounded if others + rounded <= budget.ceiling else nbytes
+            cached, draining = pool.cached, budget.draining
+            try:
+                if others + size > self.hardware.total_memory:
+                    cached = 0
+                    raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: the device is full")
+                return await self._ask_driver(kind, size)
+            except OutOfMemoryError as error:
+                self._refresh()
+                if budget.draining and not pool.cached:
+                    await self.poller.suspend(budget.sleepers)
+                elif not (cached or draining or pool.cached):
+                    error.add_note(f"aioze asked for {size} bytes of {kind} memory")
+                    raise
+            self._refresh()
+            pool.trim(pool.cached)
+
+    async def _ask_driver(self, kind: MemoryKind, size: int) -> Block:
+        sleepers: Sleepers = {}
+        answers: list[Block | BaseException] = []
+
+        def done(block: Block | None, error: BaseException | None) -> None:
+            if id(sleepers) in self._asking:
+                answers.append(block or error or AssertionError())
+                wake(sleepers)
+            elif block is not None:
+                self.pool.give(block)
+
+        self._asking[id(sleepers)] = sleepers
+        self.pool.create(kind, size, done)
+        try:
+            await self.poller.suspend(sleepers)
+            self._check_usable()
+            answer = answers.pop()
+        finally:
+            del self._asking[id(sleepers)]
+            if answers and isinstance(unwanted := answers.pop(), Block):
+                self.pool.give(unwanted)
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+    def interrupt(self) -> None:
+        """Wake all that wait for memory, to find that the device is closed or lost."""
+        self.budget.wake_all()
+        for sleepers in self._asking.values():
+            wake(sleepers)
+
+    def drop(self, allocation: Allocation) -> None:
+        """The user has let go. This is a finalizer: any thread, at any moment."""
+        if not self.detached:
+            self._dropped.append(allocation)
+            self.poller.post(self.collect)
+        # Asked again, because `detach` may have run in between.
+        if self.detached and allocation.block.address in self._shown and not self.poller.forked:
+            self._shown.discard(allocation.block.address)
+            self.host_index.removed.append(allocation.block.address)
+            in_background(partial(self._context.free, allocation.block.address))
+
+    def collect(self) -> None:
+        while self._dropped and not self.detached:
+            allocation = self._dropped.popleft()
+            allocation.dropped = True
+            self.budget.draining += allocation.nbytes
+            if not allocation.holds:
+                self.release(allocation)
+
+    def release(self, allocation: Allocation) -> None:
+        """Take back a dropped allocation that no command holds."""
+        block = allocation.block
+        allocation.damage = None
+        if self.detached:
+            return
+        if self._host_visible.pop(block.address, None):
+            self.host_index.removed.append(block.address)
+        if block.size:
+            self.pool.give(block)
+        self.budget.draining -= allocation.nbytes
+        self.budget.refund(allocation.nbytes, allocation.reservation, allocation.reserved)
+
+    def detach(self) -> set[int]:
+        """Close every buffer of an idle device. Return the addresses that arrays still show."""
+        for lease_ref, _ in self._host_visible.values():
+            if (lease := lease_ref()) is not None:
+                lease.claim = None
+        self._shown = {at for at, (_, claim) in self._host_visible.items() if claim() is not None}
+        self.detached = True
+        self._shown -= {allocation.block.address for allocation in self._dropped.copy()}
+        self._dropped.clear()
+        self.host_index.removed.extend(self._host_visible.keys() - self._shown)
+        return self._shown.copy()
+
+    def forget(self) -> None:
+        """Count nothing any more: the memory of a detached device is gone."""
+        self.budget.in_use = self.budget.draining = self.pool.cached = 0

@@ -1,0 +1,143 @@
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .._errors import ClosedError
+from .._ze.context import MemoryKind
+from .allocation import Allocation, Claim, Lease
+from .region import Index, Region, as_shape, plain_dtype
+
+_ENDED = Lease(None)
+
+
+class _Export:
+    """The base of an array from `Buffer.numpy()`. It keeps the memory alive."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (claim.allocation.block.address, False),
+            "shape": (claim.allocation.nbytes,),
+            "typestr": "|u1",
+        }
+
+
+class Buffer:
+    """An array in device, pinned host or shared memory, or a view of one.
+
+    Its attributes, views, `numpy()` and `free()` work from any thread.
+    """
+
+    __slots__ = ("__weakref__", "_allocation", "_lease", "_readonly", "_region", "_root")
+
+    def __init__(
+        self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
+    ) -> None:
+        self._lease = lease
+        self._allocation = allocation
+        self._region = region
+        self._readonly = readonly
+        self._root = root
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._region.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._region.dtype
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._region.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._region.nbytes
+
+    @property
+    def kind(self) -> MemoryKind:
+        return self._allocation.kind
+
+    def _closed(self) -> ClosedError:
+        if self._allocation.owner.detached:
+            return ClosedError("the buffer's device is closed")
+        return ClosedError("the buffer was freed")
+
+    def _open_region(self) -> Region:
+        if self._lease.claim is None or self._allocation.owner.detached:
+            raise self._closed()
+        return self._region
+
+    def _derive(self, region: Region) -> Buffer:
+        return Buffer(self._lease, self._allocation, region, self._readonly, root=False)
+
+    def __getitem__(self, index: Index) -> Buffer:
+        """A view, by NumPy's basic indexing. A single element is a view with no dimensions."""
+        return self._derive(self._open_region().index(index))
+
+    def reshape(self, *shape: SupportsIndex | tuple[int, ...] | list[int]) -> Buffer:
+        """A view with another shape. One extent may be -1. It never copies."""
+        wanted = as_shape(shape[0] if len(shape) == 1 else shape)
+        return self._derive(self._open_region().reshape(wanted))
+
+    def view(self, dtype: DTypeLike) -> Buffer:
+        """A view of the same bytes as another element type."""
+        return self._derive(self._open_region().view(plain_dtype(dtype)))
+
+    def readonly(self) -> Buffer:
+        """A view that commands count as read, so that they may use it together."""
+        return Buffer(self._lease, self._allocation, self._open_region(), True, root=False)
+
+    def numpy(self) -> NDArray[Any]:
+        """Host or shared memory as an array, with no copy. It does not wait for commands.
+
+        The array keeps the memory alive, even after `free()` or the closing of the device.
+        """
+        if self.kind == "device":
+            raise TypeError("the host cannot see device memory; await device.to_host(buffer)")
+        claim, region = self._lease.claim, self._region
+        if claim is None or self._allocation.owner.detached:
+            raise self._closed()
+        if region.nbytes:
+            offset = region.address - claim.allocation.block.address
+            memory = np.asarray(_Export(claim))
+            memory.flags.writeable = not self._readonly
+            return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
+        array = np.empty(region.shape, region.dtype)
+        array.flags.writeable = not self._readonly
+        return array
+
+    def free(self) -> None:
+        """Close this buffer and its views or, if it is a view, only itself.
+
+        The memory goes back once no operation uses it.
+        """
+        if self._root:
+            self._lease.claim = None
+        self._lease = _ENDED
+
+    def __enter__(self) -> Self:
+        self._open_region()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.free()
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        # Without this, NumPy would wrap the buffer in an array of objects.
+        raise TypeError("a Buffer is not an array; await device.to_host(buffer), or use .numpy()")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be pickled or copied; copy its values with memcpy")
+
+    def __repr__(self) -> str:
+        closed = self._lease.claim is None or self._allocation.owner.detached
+        state = " closed" if closed else " readonly" if self._readonly else ""
+        return f"<aioze.Buffer {self.kind} {self.dtype} {self.shape}{state}>"

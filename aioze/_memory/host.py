@@ -1,0 +1,59 @@
+"""Host arrays: NumPy's, and anything else with the buffer protocol."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .allocation import HostIndex
+from .region import Region, plain_dtype
+
+_RAW = (bytes, bytearray, mmap.mmap)
+
+
+def as_array(value: Any, role: str) -> NDArray[Any]:
+    """A view of the value's memory. While it lives, the value cannot be resized or unmapped."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, np.generic):  # Its buffer would lose a date's or a record's type.
+        array = np.asarray(value)
+        array.flags.writeable = False
+        return array
+    try:
+        view = memoryview(value)
+    except TypeError:
+        raise TypeError(
+            f"{role} must be a Buffer, a NumPy array or an object with the buffer protocol, "
+            f"not {type(value).__name__}"
+        ) from None
+    return np.asarray(view)
+
+
+def is_raw(value: object) -> bool:
+    """Whether the value is bytes with no shape or element type of their own."""
+    if isinstance(value, memoryview):
+        return value.format == "B" and value.ndim == 1 and value.c_contiguous and is_raw(value.obj)
+    return isinstance(value, _RAW)
+
+
+def _is_mapped(base: object) -> bool:
+    while base is not None and not isinstance(base, mmap.mmap):
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    return base is not None
+
+
+def region_of(array: NDArray[Any], index: HostIndex) -> Region:
+    dtype = array.dtype
+    if dtype.hasobject:
+        plain_dtype(dtype)
+    address = array.ctypes.data
+    base = array.base
+    return Region(
+        address,
+        array.shape,
+        None if array.flags.c_contiguous else array.strides,
+        dtype,
+        index.find(address) if index.starts else None,
+        slow=base is not None and _is_mapped(base),
+    )

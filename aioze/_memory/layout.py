@@ -1,0 +1,154 @@
+"""Turns a pair of regions into what the host's copier and the device's engines can do."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .region import Region
+
+Axis: TypeAlias = tuple[int, int, int]
+"""An extent, the destination's stride and the source's."""
+Parts: TypeAlias = tuple[tuple[int, int, int], ...]
+"""The pieces of an element: offset, length, and the width of numbers whose bytes are reversed."""
+
+_MAX_PITCH = 2**32 - 1
+_MAX_ROWS = 1 << 16  # A driver may spend host time on each row of a region.
+
+
+class Box(NamedTuple):
+    """One append. The addresses are offsets; with a height of one, the copy is linear."""
+
+    dst: int
+    src: int
+    width: int
+    height: int = 1
+    depth: int = 1
+    dst_pitch: int = 0
+    src_pitch: int = 0
+    dst_slice: int = 0
+    src_slice: int = 0
+
+
+def _leaves(dst: np.dtype[Any], src: np.dtype[Any], offset: int) -> Iterator[tuple[int, int, int]]:
+    count = math.prod(dst.shape)
+    dst, src = dst.base, src.base
+    if dst.names is None:
+        swapped = dst.isnative != src.isnative
+        width = {"c": dst.itemsize // 2, "U": 4}.get(dst.kind, dst.itemsize) if swapped else 0
+        yield offset, count * dst.itemsize, width
+        return
+    assert dst.fields is not None
+    for start in (offset + i * dst.itemsize for i in range(count)):
+        for name in dst.names:
+            yield from _leaves(dst[name], src[name], start + dst.fields[name][1])
+
+
+@lru_cache(maxsize=256)
+def element_parts(dst: np.dtype[Any], src: np.dtype[Any], spare_padding: bool) -> Parts:
+    """How to copy one element; empty if its bytes go over as they are.
+
+    A NumPy view of some fields has the other fields as its padding, so that must be spared.
+    """
+    if dst != src and dst.newbyteorder("=") != src.newbyteorder("="):
+        raise TypeError(f"cannot copy {src} to {dst}: memcpy does not cast; use astype() or view()")
+    parts: list[tuple[int, int, int]] = []
+    for offset, length, width in sorted(_leaves(dst, src, 0)):
+        if parts and parts[-1][2] == width and sum(parts[-1][:2]) == offset:
+            parts[-1] = parts[-1][0], parts[-1][1] + length, width
+        else:
+            parts.append((offset, length, width))
+    if dst == src and (not spare_padding or parts == [(0, dst.itemsize, 0)]):
+        return ()
+    return tuple(parts)
+
+
+def align(dst: Region, src: Region, by_source: bool = False) -> tuple[int, int, list[Axis]]:
+    """Reorder and flip both sides alike, until one of them is walked from low addresses to high.
+
+    Return the addresses of the first elements, and the axes.
+    """
+    lead = 2 if by_source else 1
+    to, origin, axes = dst.address, src.address, []
+    for axis in zip(dst.shape, dst.steps(), src.steps(), strict=True):
+        extent, dst_stride, src_stride = axis
+        if extent == 1:
+            continue
+        if axis[lead] < 0:
+            to += (extent - 1) * dst_stride
+            origin += (extent - 1) * src_stride
+            axis = extent, -dst_stride, -src_stride
+        axes.append(axis)
+    axes.sort(key=lambda axis: -axis[lead])
+    return to, origin, axes
+
+
+def merge(axes: list[Axis]) -> list[Axis]:
+    """Join neighbouring axes that are one even run on both sides."""
+    merged: list[Axis] = []
+    for extent, dst_stride, src_stride in axes:
+        if merged and merged[-1][1:] == (extent * dst_stride, extent * src_stride):
+            extent *= merged.pop()[0]
+        merged.append((extent, dst_stride, src_stride))
+    return merged
+
+
+def host_plan(axes: list[Axis], itemsize: int, parts: Parts) -> bytes:
+    """The plan for `aioze_copy`; host.h has its format."""
+    axes = merge(axes) or [(1, itemsize, itemsize)]
+    words = [itemsize, len(axes), len(parts), *itertools.chain(*axes, *parts)]
+    return struct.pack(f"={len(words)}q", *words)
+
+
+def split_run(axes: list[Axis], itemsize: int) -> tuple[int, list[Axis]]:
+    """The length in bytes of the runs that are contiguous on both sides, and the axes above."""
+    axes = merge(axes)
+    if axes and axes[-1][1:] == (itemsize, itemsize):
+        return axes.pop()[0] * itemsize, axes
+    return itemsize, axes
+
+
+def _corners(axes: list[Axis]) -> Iterator[tuple[int, int]]:
+    if not axes:
+        yield 0, 0
+        return
+    extent, dst_stride, src_stride = axes[-1]
+    for dst, src in _corners(axes[:-1]):
+        for i in range(extent):
+            yield dst + i * dst_stride, src + i * src_stride
+
+
+def _steps_over(axis: Axis, dst_span: int, src_span: int) -> bool:
+    return dst_span <= axis[1] <= _MAX_PITCH and src_span <= axis[2] <= _MAX_PITCH
+
+
+def boxes(axes: list[Axis], itemsize: int, limit: int) -> Iterator[Box]:
+    """Cover the axes in order with boxes of whole elements, each of at most `limit` bytes."""
+    run, axes = split_run(axes, itemsize)
+    if not axes or 2 * run > limit or not _steps_over(axes[-1], run, run):
+        step = limit - limit % itemsize
+        for dst, src in _corners(axes):
+            for at in range(0, run, step):
+                yield Box(dst + at, src + at, min(step, run - at))
+        return
+    height, dst_pitch, src_pitch = axes.pop()
+    rows = min(limit // run, _MAX_ROWS)
+    spans = (height - 1) * dst_pitch + run, (height - 1) * src_pitch + run
+    # Intel's driver divides the slice pitch by the pitch, to count a slice in rows.
+    whole_rows = axes and not (axes[-1][1] % dst_pitch or axes[-1][2] % src_pitch)
+    if whole_rows and rows >= 2 * height and _steps_over(axes[-1], *spans):
+        depth, dst_slice, src_slice = axes.pop()
+        for dst, src in _corners(axes):
+            for z in range(0, depth, rows // height):
+                extent = run, height, min(rows // height, depth - z)
+                pitches = dst_pitch, src_pitch, dst_slice, src_slice
+                yield Box(dst + z * dst_slice, src + z * src_slice, *extent, *pitches)
+        return
+    for dst, src in _corners(axes):
+        for y in range(0, height, rows):
+            corner = dst + y * dst_pitch, src + y * src_pitch
+            yield Box(*corner, run, min(rows, height - y), 1, dst_pitch, src_pitch)

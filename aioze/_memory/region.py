@@ -1,0 +1,208 @@
+"""Where the elements of a buffer or a host array lie, and NumPy's rules for views of them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from types import EllipsisType
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .allocation import Allocation
+
+Shape: TypeAlias = tuple[int, ...]
+_Key: TypeAlias = SupportsIndex | slice | EllipsisType | None
+Index: TypeAlias = _Key | tuple[_Key, ...]
+
+_MAX_DIMENSIONS = 64
+
+
+def packed_strides(shape: Shape, itemsize: int) -> Shape:
+    """The strides of C order."""
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent or 1
+    return tuple(reversed(strides))
+
+
+def as_shape(shape: Any) -> Shape:
+    """An int or a sequence of ints, as a tuple. They may be negative."""
+    try:
+        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise TypeError(f"a shape is an int or a sequence of ints, not {shape!r}") from None
+    if len(extents) > _MAX_DIMENSIONS:
+        raise ValueError(f"a shape has at most {_MAX_DIMENSIONS} dimensions")
+    return extents
+
+
+def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """The dtype, if a device can hold its values."""
+    result = np.dtype(dtype)
+    if result.hasobject:
+        raise TypeError(f"dtype {result} holds Python objects, which a device cannot")
+    return result
+
+
+class Region:
+    """Immutable. It keeps no host array alive."""
+
+    __slots__ = (
+        "address",
+        "allocation",
+        "contiguous",
+        "dtype",
+        "exclusive",
+        "high",
+        "low",
+        "nbytes",
+        "shape",
+        "slow",
+        "strides",
+    )
+
+    def __init__(
+        self,
+        address: int,
+        shape: Shape,
+        strides: Shape | None,
+        dtype: np.dtype[Any],
+        allocation: Allocation | None = None,
+        slow: bool = False,
+    ) -> None:
+        """`strides` is None for C order. `slow` memory may block whoever touches it."""
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self.allocation = allocation
+        self.slow = slow
+        self.exclusive = False
+        self.nbytes = nbytes = math.prod(shape) * dtype.itemsize
+        self.low, self.high = address, address + nbytes
+        """The range that hazards are found by."""
+        if strides is not None and nbytes:
+            packed = packed_strides(shape, dtype.itemsize)
+            if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
+                spans = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+                self.low += sum(span for span in spans if span < 0)
+                self.high = address + sum(span for span in spans if span > 0) + dtype.itemsize
+                self.contiguous = False
+                self.strides: Shape | None = strides
+                return
+        self.contiguous = True
+        self.strides = None
+
+    def steps(self) -> Shape:
+        """The strides, in C order too."""
+        return self.strides or packed_strides(self.shape, self.dtype.itemsize)
+
+    def overlaps(self, other: Region) -> bool:
+        return (
+            self.allocation is other.allocation and self.low < other.high and other.low < self.high
+        )
+
+    def derive(
+        self, address: int, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]
+    ) -> Region:
+        return Region(address, shape, strides, dtype, self.allocation, self.slow)
+
+    def as_bytes(self) -> Region:
+        """The same memory, with the bytes of each element as one more dimension."""
+        shape = (*self.shape, self.dtype.itemsize)
+        return self.derive(self.address, shape, (*self.steps(), 1), np.dtype(np.uint8))
+
+    def touched_by_host(self) -> Region:
+        """The same elements, as host code must order itself on them."""
+        allocation = self.allocation
+        if allocation is None or not allocation.migrates:
+            return self
+        # One touch moves the whole allocation away from under the device.
+        whole = Region(self.address, self.shape, self.strides, self.dtype, allocation, slow=True)
+        whole.low = allocation.block.address
+        whole.high = whole.low + allocation.nbytes
+        whole.exclusive = True
+        return whole
+
+    def index(self, index: Index) -> Region:
+        keys = list(index) if isinstance(index, tuple) else [index]
+        ellipses = [at for at, key in enumerate(keys) if key is ...]
+        spare = len(self.shape) - sum(key is not None for key in keys) + len(ellipses)
+        if len(ellipses) > 1:
+            raise IndexError("an index has at most one ellipsis")
+        if spare < 0:
+            raise IndexError(f"too many indices for a buffer of shape {self.shape}")
+        at = ellipses[0] if ellipses else len(keys)
+        keys[at : at + 1] = [slice(None)] * spare
+        address, axes = self.address, zip(self.shape, self.steps(), strict=True)
+        kept: list[tuple[int, int]] = []
+        for key in keys:
+            if key is None:
+                kept.append((1, 0))
+                continue
+            extent, stride = next(axes)
+            if isinstance(key, slice):
+                chosen = range(*key.indices(extent))
+                address += chosen.start * stride if chosen else 0
+                kept.append((len(chosen), stride * chosen.step))
+            else:
+                address += _position(key, extent) * stride
+        shape, strides = tuple(n for n, _ in kept), tuple(stride for _, stride in kept)
+        return self.derive(address, as_shape(shape), strides, self.dtype)
+
+    def reshape(self, shape: Shape) -> Region:
+        size, known = math.prod(self.shape), math.prod(n for n in shape if n != -1)
+        wanted = shape
+        if shape.count(-1) == 1 and known > 0:
+            shape = tuple(size // known if n == -1 else n for n in shape)
+        if any(n < 0 for n in shape) or math.prod(shape) != size:
+            raise ValueError(f"cannot reshape a buffer of shape {self.shape} to {wanted}")
+        strides = None if self.contiguous else self._strides_for(shape)
+        return self.derive(self.address, shape, strides, self.dtype)
+
+    def _strides_for(self, shape: Shape) -> Shape:
+        runs: list[tuple[int, int]] = []  # evenly spaced elements: how many, and how far apart
+        for extent, stride in zip(self.shape, self.steps(), strict=True):
+            if extent > 1 and runs and runs[-1][1] == extent * stride:
+                runs[-1] = runs[-1][0] * extent, stride
+            elif extent > 1:
+                runs.append((extent, stride))
+        strides, left, stride = [], 1, 0
+        for extent in reversed(shape):
+            if left == 1 and extent > 1:
+                left, stride = runs.pop()
+            if left % extent:
+                raise ValueError(f"reshaping this strided view to {shape} would need a copy")
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return tuple(reversed(strides))
+
+    def view(self, dtype: np.dtype[Any]) -> Region:
+        old, new = self.dtype.itemsize, dtype.itemsize
+        shape, strides = self.shape, self.steps()
+        if new != old:
+            if not shape or (self.nbytes and shape[-1] > 1 and strides[-1] != old):
+                raise ValueError("a view with another item size needs a contiguous last axis")
+            if not new or shape[-1] * old % new:
+                raise ValueError(
+                    f"the last axis has {shape[-1] * old} bytes, which {dtype} does not divide"
+                )
+            shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
+        strides += packed_strides(dtype.shape, dtype.base.itemsize)
+        return self.derive(self.address, shape + dtype.shape, strides, dtype.base)
+
+
+def _position(key: Any, extent: int) -> int:
+    try:
+        if isinstance(key, bool):
+            raise TypeError
+        position = operator.index(key)
+    except TypeError:
+        raise TypeError(
+            f"a buffer takes ints, slices, ... and None as indices, not {type(key).__name__}"
+        ) from None
+    if not -extent <= position < extent:
+        raise IndexError(f"index {position} is out of bounds for an axis of size {extent}")
+    return position % extent

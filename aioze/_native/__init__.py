@@ -1,0 +1,1 @@
+"""The compiled parts: the cffi extension and the two bundled drivers."""

@@ -1,0 +1,195 @@
+/* Start-up, and the queries that are answered from what backend_start() wrote down. */
+#include "driver.h"
+
+struct _ze_driver_handle_t the_driver;
+
+static ze_result_t start_result = ZE_RESULT_ERROR_UNINITIALIZED;
+static char start_failure[512];
+
+static void start(void) {
+    start_result = backend_start();
+    if (start_result) {
+        snprintf(start_failure, sizeof start_failure, "%s", last_description());
+        return;
+    }
+    handle_init(&the_driver.handle, HANDLE_DRIVER, NULL);
+    for (uint32_t i = 0; i < the_driver.device_count; i++) {
+        handle_init(&the_driver.devices[i].handle, HANDLE_DEVICE, NULL);
+        the_driver.devices[i].index = i;
+    }
+}
+
+static ze_result_t start_once(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    return start_result;
+}
+
+/* Why zeInit failed. Level Zero has no call for that: without a driver there is no handle. */
+EXPORT const char *aiozeStartFailure(void) { return start_failure; }
+
+uint32_t enumerate(uint32_t *count, const void *out, uint32_t available) {
+    bool asks_for_count = *count == 0;
+    if (asks_for_count || *count > available) *count = available;
+    return out && !asks_for_count ? *count : 0;
+}
+
+ze_result_t zeInit(uint32_t flags) {
+    REQUIRE(flags <= 3, INVALID_ENUMERATION, "unknown flags");
+    INTERCEPT();
+    return start_once();
+}
+
+ze_result_t zeInitDrivers(uint32_t *count, ze_driver_handle_t *drivers,
+                          ze_init_driver_type_desc_t *desc) {
+    STRUCTURE(desc, INIT_DRIVER_TYPE_DESC);
+    INTERCEPT();
+    TRY(start_once());
+    /* Not a misuse: the version cannot be known before this call. */
+    if (the_driver.version < API(10)) return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+    return zeDriverGet(count, drivers);
+}
+
+ze_result_t zeDriverGet(uint32_t *count, ze_driver_handle_t *drivers) {
+    POINTER(count);
+    TRY(start_result);
+    if (enumerate(count, drivers, 1)) drivers[0] = &the_driver;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDriverGetApiVersion(ze_driver_handle_t driver, ze_api_version_t *version) {
+    ENTER(driver, DRIVER);
+    POINTER(version);
+    *version = (ze_api_version_t)driver->version;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDriverGetProperties(ze_driver_handle_t driver, ze_driver_properties_t *out) {
+    ENTER(driver, DRIVER);
+    POINTER(out); /* Loaders call this themselves, some with an unset stype. */
+    memcpy(out->uuid, driver->extensions[0].name, sizeof out->uuid);
+    out->driverVersion = 1u << 24 | (driver->version & 0xff) << 16;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDriverGetExtensionProperties(ze_driver_handle_t driver, uint32_t *count,
+                                           ze_driver_extension_properties_t *out) {
+    ENTER(driver, DRIVER);
+    POINTER(count);
+    uint32_t wanted = enumerate(count, out, COUNT(driver->extensions));
+    for (uint32_t i = 0; i < wanted; i++) out[i] = driver->extensions[i];
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDriverGetLastErrorDescription(ze_driver_handle_t driver, const char **text) {
+    HANDLE(driver, DRIVER);
+    SINCE(6);
+    POINTER(text);
+    *text = last_description();
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGet(ze_driver_handle_t driver, uint32_t *count, ze_device_handle_t *devices) {
+    ENTER(driver, DRIVER);
+    POINTER(count);
+    uint32_t wanted = enumerate(count, devices, driver->device_count);
+    for (uint32_t i = 0; i < wanted; i++) devices[i] = &driver->devices[i];
+    return ZE_RESULT_SUCCESS;
+}
+
+/* Writes a properties structure, but for the stype and pNext that the caller set. */
+#define ANSWER(out, facts)                                                                         \
+    do {                                                                                           \
+        __typeof__(*(out)) answer_ = (facts);                                                      \
+        answer_.stype = (out)->stype;                                                              \
+        answer_.pNext = (out)->pNext;                                                              \
+        *(out) = answer_;                                                                          \
+    } while (0)
+
+ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *out) {
+    ENTER(device, DEVICE);
+    bool ticks_per_second = out && out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
+    if (ticks_per_second) STRUCTURE(out, DEVICE_PROPERTIES_1_2);
+    else STRUCTURE(out, DEVICE_PROPERTIES);
+    ANSWER(out, device->properties);
+    out->timerResolution = ticks_per_second ? SECOND : 1;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetComputeProperties(ze_device_handle_t device,
+                                         ze_device_compute_properties_t *out) {
+    ENTER(device, DEVICE);
+    STRUCTURE(out, DEVICE_COMPUTE_PROPERTIES);
+    ANSWER(out, device->compute);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetModuleProperties(ze_device_handle_t device,
+                                        ze_device_module_properties_t *out) {
+    ENTER(device, DEVICE);
+    STRUCTURE(out, DEVICE_MODULE_PROPERTIES);
+    ANSWER(out, device->modules);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t device, uint32_t *count,
+                                                   ze_command_queue_group_properties_t *out) {
+    ENTER(device, DEVICE);
+    POINTER(count);
+    uint32_t wanted = enumerate(count, out, device->group_count);
+    for (uint32_t i = 0; i < wanted; i++) {
+        STRUCTURE(&out[i], COMMAND_QUEUE_GROUP_PROPERTIES);
+        ANSWER(&out[i], device->groups[i]);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetMemoryProperties(ze_device_handle_t device, uint32_t *count,
+                                        ze_device_memory_properties_t *out) {
+    ENTER(device, DEVICE);
+    POINTER(count);
+    if (enumerate(count, out, 1)) {
+        STRUCTURE(out, DEVICE_MEMORY_PROPERTIES);
+        ANSWER(out, ((ze_device_memory_properties_t){.totalSize = device->memory, .name = "DDR"}));
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetMemoryAccessProperties(ze_device_handle_t device,
+                                              ze_device_memory_access_properties_t *out) {
+    ENTER(device, DEVICE);
+    STRUCTURE(out, DEVICE_MEMORY_ACCESS_PROPERTIES);
+    out->hostAllocCapabilities = out->deviceAllocCapabilities = ZE_MEMORY_ACCESS_CAP_FLAG_RW;
+    out->sharedSingleDeviceAllocCapabilities =
+        ZE_MEMORY_ACCESS_CAP_FLAG_RW |
+        (device->concurrent_shared ? ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT : 0);
+    out->sharedCrossDeviceAllocCapabilities = out->sharedSystemAllocCapabilities = 0;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* As on Intel's driver, a hang shows only in zeDeviceGetStatus. */
+ze_result_t zeContextGetStatus(ze_context_handle_t context) {
+    ENTER(context, CONTEXT);
+    return ZE_RESULT_SUCCESS;
+}
+
+void add_queue_group(ze_device_handle_t device, bool compute, uint32_t queues, size_t pattern) {
+    device->groups[device->group_count++] = (ze_command_queue_group_properties_t){
+        .flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY |
+                 (compute ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0),
+        .maxMemoryFillPatternSize = pattern,
+        .numQueues = queues,
+    };
+}
+
+ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc) {
+    HANDLE(device, DEVICE);
+    STRUCTURE(desc, COMMAND_QUEUE_DESC);
+    REQUIRE(desc->ordinal < device->group_count, INVALID_ARGUMENT, "no such ordinal");
+    REQUIRE(desc->index < device->groups[desc->ordinal].numQueues, INVALID_ARGUMENT,
+            "no such index");
+    REQUIRE(desc->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, UNSUPPORTED_ENUMERATION,
+            "only the asynchronous mode promises appends that do not wait");
+    if (desc->flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER) SINCE(7);
+    return ZE_RESULT_SUCCESS;
+}

@@ -1,0 +1,251 @@
+/* What the bundled drivers share: handles, argument checks and the objects that need no hardware.
+ * A driver supplies backend_start() and the ze* functions that common/ lacks. */
+#pragma once
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+
+#include "../clock.h"
+#include "../ze.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define PRINTF(n) __attribute__((format(printf, n, n + 1)))
+#define API(minor) (0x10000u | (minor))
+#define COUNT(array) (sizeof(array) / sizeof(array)[0])
+
+/* ---- handles.c ---- */
+
+enum handle_kind {
+    HANDLE_DRIVER = 0x5ae00001,
+    HANDLE_DEVICE,
+    HANDLE_CONTEXT,
+    HANDLE_LIST,
+    HANDLE_POOL,
+    HANDLE_EVENT,
+    HANDLE_MODULE,
+    HANDLE_LOG,
+    HANDLE_KERNEL,
+};
+
+/* The first member of every object that a ze_*_handle_t points to. */
+struct handle {
+    uint32_t kind; /* zero once destroyed */
+    pid_t pid;
+    atomic_bool busy; /* a thread is inside a call that must not overlap another */
+    atomic_int children;
+    struct handle *parent;
+};
+
+extern atomic_long live_handles;
+extern pid_t current_pid;
+
+void handle_init(struct handle *handle, enum handle_kind kind, void *parent);
+void *handle_new(size_t size, enum handle_kind kind, void *parent);
+void handle_delete(void *handle);
+
+/* Both set this thread's error description and return `code`. refuse() is for what a correct
+ * client can meet, such as exhausted memory; misuse() is for the client's bugs, and keeps count. */
+ze_result_t refuse(ze_result_t code, const char *format, ...) PRINTF(2);
+ze_result_t misuse(ze_result_t code, const char *format, ...) PRINTF(2);
+const char *last_description(void);
+uint32_t take_misuses(char *first, size_t size);
+
+/* Set while a test wants some call to fail. */
+extern ze_result_t (*_Atomic intercept)(const char *function);
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        ze_result_t tried_ = (call);                                                               \
+        if (tried_) return tried_;                                                                 \
+    } while (0)
+
+#define REQUIRE(condition, code, format, ...)                                                      \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            return misuse(ZE_RESULT_ERROR_##code, "%s: " format, __func__, ##__VA_ARGS__);         \
+    } while (0)
+
+#define HAVE(allocated)                                                                            \
+    do {                                                                                           \
+        if (!(allocated)) return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;                               \
+    } while (0)
+
+#define POINTER(pointer) REQUIRE(pointer, INVALID_NULL_POINTER, #pointer " is null")
+
+#define HANDLE(object, KIND)                                                                       \
+    do {                                                                                           \
+        const struct handle *checked_ = (const struct handle *)(object);                           \
+        REQUIRE(checked_ && checked_->kind == HANDLE_##KIND, INVALID_NULL_HANDLE,                  \
+                #object " is null, destroyed or of another type");                                 \
+        REQUIRE(checked_->pid == current_pid, UNINITIALIZED, #object " is from before a fork");    \
+    } while (0)
+
+#define INTERCEPT()                                                                                \
+    do {                                                                                           \
+        ze_result_t (*hook_)(const char *) = intercept;                                            \
+        if (hook_) TRY(hook_(__func__));                                                           \
+    } while (0)
+
+/* The first line of a ze* function. */
+#define ENTER(object, KIND)                                                                        \
+    HANDLE(object, KIND);                                                                          \
+    INTERCEPT()
+
+#define SINCE(minor)                                                                               \
+    REQUIRE(the_driver.version >= API(minor), UNSUPPORTED_FEATURE, "needs API version 1." #minor)
+
+#define STRUCTURE(pointer, TYPE)                                                                   \
+    do {                                                                                           \
+        POINTER(pointer);                                                                          \
+        REQUIRE((pointer)->stype == ZE_STRUCTURE_TYPE_##TYPE, INVALID_ENUMERATION,                 \
+                "stype is not " #TYPE);                                                            \
+        REQUIRE(!(pointer)->pNext, UNSUPPORTED_ENUMERATION, "pNext of " #TYPE " is not null");     \
+    } while (0)
+
+#define CHILDLESS(object)                                                                          \
+    REQUIRE(!((struct handle *)(object))->children, HANDLE_OBJECT_IN_USE,                          \
+            #object " is destroyed before what was made from it")
+
+static inline void leave_handle(struct handle **handle) {
+    if (*handle) atomic_store_explicit(&(*handle)->busy, false, memory_order_release);
+}
+
+/* Marks the object as in use by this thread until the function returns. */
+#define EXCLUSIVE(object)                                                                          \
+    __attribute__((cleanup(leave_handle))) struct handle *entered_##object =                       \
+        atomic_exchange(&((struct handle *)(object))->busy, true) ? NULL                           \
+                                                                  : (struct handle *)(object);     \
+    REQUIRE(entered_##object, HANDLE_OBJECT_IN_USE, "two threads are inside one " #object)
+
+static inline void unlock_mutex(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
+
+/* Holds the mutex to the end of the block. */
+#define LOCKED(mutex)                                                                              \
+    __attribute__((cleanup(unlock_mutex))) pthread_mutex_t *locked_ = (mutex);                     \
+    pthread_mutex_lock(locked_)
+
+/* ---- devices.c ---- */
+
+enum { MAX_DEVICES = 64, MAX_GROUPS = 3 };
+
+struct _ze_device_handle_t {
+    struct handle handle;
+    uint32_t index;
+    ze_device_properties_t properties;
+    ze_device_compute_properties_t compute;
+    ze_device_module_properties_t modules;
+    ze_command_queue_group_properties_t groups[MAX_GROUPS];
+    uint32_t group_count;
+    uint64_t memory;
+    bool concurrent_shared;
+};
+
+struct _ze_driver_handle_t {
+    struct handle handle;
+    uint32_t version;
+    ze_driver_extension_properties_t extensions[2];
+    struct _ze_device_handle_t devices[MAX_DEVICES];
+    uint32_t device_count;
+};
+
+extern struct _ze_driver_handle_t the_driver;
+
+/* Fills in the_driver, once per process. */
+ze_result_t backend_start(void);
+
+void add_queue_group(ze_device_handle_t device, bool compute, uint32_t queues, size_t pattern);
+ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
+
+/* Level Zero's two-call enumeration: says how many items the caller wants written. */
+uint32_t enumerate(uint32_t *count, const void *out, uint32_t available);
+
+/* ---- memory.c ---- */
+
+enum memory_kind { MEMORY_DEVICE, MEMORY_HOST, MEMORY_SHARED };
+
+/* `device` is null for host memory. */
+ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
+                             enum memory_kind kind, size_t size, size_t alignment, void **out);
+
+/* One side of a region copy. */
+struct pitched {
+    char *address;
+    size_t pitch, slice_pitch;
+    size_t span; /* from the first byte to just past the last */
+};
+
+ze_result_t check_fill(const ze_command_queue_group_properties_t *group, const void *dst,
+                       const void *pattern, size_t pattern_size, size_t size);
+ze_result_t check_region(const void *base, const ze_copy_region_t *region,
+                         const ze_copy_region_t *other, uint32_t pitch, uint32_t slice_pitch,
+                         struct pitched *out);
+
+/* ---- events.c ---- */
+
+struct _ze_event_pool_handle_t {
+    struct handle handle;
+    ze_device_handle_t device; /* null: every device */
+    uint32_t flags, count;
+    atomic_bool *taken;
+};
+
+/* The first member of a driver's event. */
+struct event {
+    struct handle handle;
+    uint32_t index, signal_scope;
+};
+
+static inline ze_event_pool_handle_t pool_of(const struct event *event) {
+    return (ze_event_pool_handle_t)event->handle.parent;
+}
+
+ze_result_t event_new(ze_event_pool_handle_t pool, const ze_event_desc_t *desc, size_t size,
+                      ze_event_handle_t *out);
+void event_delete(struct event *event);
+
+/* ---- kernels.c ---- */
+
+enum argument_kind { ARGUMENT_VALUE, ARGUMENT_POINTER, ARGUMENT_LOCAL };
+enum { MAX_ARGUMENTS = 256, MAX_UNSIZED_VALUE = 1024 };
+
+struct argument {
+    enum argument_kind kind;
+    uint32_t size;   /* zero: a value whose size the module does not tell */
+    uint32_t offset; /* in the kernel's `values` */
+    size_t given;    /* the size that was last set; zero until then */
+};
+
+/* The first member of a driver's module. */
+struct module {
+    struct handle handle;
+    ze_device_handle_t device;
+    char **names;
+    uint32_t name_count;
+};
+
+/* The first member of a driver's kernel. */
+struct kernel {
+    struct handle handle;
+    ze_device_handle_t device;
+    uint32_t argument_count, values_size;
+    struct argument arguments[MAX_ARGUMENTS];
+    char *values;
+    uint32_t group[3], required[3], max_group, subgroup, static_local;
+};
+
+ze_result_t module_add_name(struct module *module, const char *name, size_t length);
+void module_delete(struct module *module);
+ze_result_t check_kernel_name(const struct module *module, const ze_kernel_desc_t *desc);
+
+/* Call once the kind and size of each argument are known. */
+ze_result_t kernel_lay_out(struct kernel *kernel);
+void kernel_delete(struct kernel *kernel);
+ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *groups);
+
+/* A log may be null: the caller asked for none. */
+ze_result_t log_new(ze_module_build_log_handle_t *out);
+void log_add(ze_module_build_log_handle_t log, const char *format, ...) PRINTF(2);

@@ -1,0 +1,168 @@
+/* Build logs, kernel names, and the state that a launch captures from its kernel. */
+#include <stdarg.h>
+
+#include "driver.h"
+
+struct _ze_module_build_log_handle_t {
+    struct handle handle;
+    char *text;
+};
+
+ze_result_t log_new(ze_module_build_log_handle_t *out) {
+    if (out) HAVE(*out = handle_new(sizeof **out, HANDLE_LOG, NULL));
+    return ZE_RESULT_SUCCESS;
+}
+
+void log_add(ze_module_build_log_handle_t log, const char *format, ...) {
+    if (!log) return;
+    char *line, *joined;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&line, format, arguments);
+    va_end(arguments);
+    if (length < 0) return;
+    if (asprintf(&joined, "%s%s\n", log->text ? log->text : "", line) >= 0) {
+        free(log->text);
+        log->text = joined;
+    }
+    free(line);
+}
+
+ze_result_t zeModuleBuildLogDestroy(ze_module_build_log_handle_t log) {
+    ENTER(log, LOG);
+    free(log->text);
+    handle_delete(log);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeModuleBuildLogGetString(ze_module_build_log_handle_t log, size_t *size, char *text) {
+    ENTER(log, LOG);
+    POINTER(size);
+    const char *whole = log->text ? log->text : "";
+    size_t needed = strlen(whole) + 1;
+    if (text) {
+        REQUIRE(*size >= needed, INVALID_SIZE, "the buffer is shorter than the log");
+        memcpy(text, whole, needed);
+    }
+    *size = needed;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t module_add_name(struct module *module, const char *name, size_t length) {
+    char **names = realloc(module->names, (module->name_count + 1) * sizeof *names);
+    HAVE(names);
+    module->names = names;
+    HAVE(names[module->name_count] = strndup(name, length));
+    module->name_count++;
+    return ZE_RESULT_SUCCESS;
+}
+
+void module_delete(struct module *module) {
+    for (uint32_t i = 0; i < module->name_count; i++) free(module->names[i]);
+    free(module->names);
+    handle_delete(module);
+}
+
+ze_result_t zeModuleGetKernelNames(ze_module_handle_t module, uint32_t *count, const char **names) {
+    ENTER(module, MODULE);
+    POINTER(count);
+    const struct module *self = (struct module *)module;
+    uint32_t wanted = enumerate(count, names, self->name_count);
+    for (uint32_t i = 0; i < wanted; i++) names[i] = self->names[i];
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t check_kernel_name(const struct module *module, const ze_kernel_desc_t *desc) {
+    STRUCTURE(desc, KERNEL_DESC);
+    POINTER(desc->pKernelName);
+    for (uint32_t i = 0; i < module->name_count; i++)
+        if (!strcmp(module->names[i], desc->pKernelName)) return ZE_RESULT_SUCCESS;
+    return refuse(ZE_RESULT_ERROR_INVALID_KERNEL_NAME, "no kernel is named %s", desc->pKernelName);
+}
+
+ze_result_t kernel_lay_out(struct kernel *kernel) {
+    for (uint32_t i = 0; i < kernel->argument_count; i++) {
+        struct argument *argument = &kernel->arguments[i];
+        argument->offset = kernel->values_size;
+        kernel->values_size += ((argument->size ? argument->size : MAX_UNSIZED_VALUE) + 7) & ~7u;
+    }
+    HAVE(kernel->values = calloc(1, kernel->values_size + 1));
+    return ZE_RESULT_SUCCESS;
+}
+
+void kernel_delete(struct kernel *kernel) {
+    free(kernel->values);
+    handle_delete(kernel);
+}
+
+ze_result_t zeKernelSetGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint32_t y, uint32_t z) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    struct kernel *self = (struct kernel *)kernel;
+    const ze_device_compute_properties_t *limits = &self->device->compute;
+    uint32_t group[3] = {x, y, z};
+    REQUIRE(x && y && z && x <= limits->maxGroupSizeX && y <= limits->maxGroupSizeY &&
+                z <= limits->maxGroupSizeZ && (uint64_t)x * y * z <= self->max_group,
+            INVALID_GROUP_SIZE_DIMENSION, "%u x %u x %u is not a legal group", x, y, z);
+    REQUIRE(!self->required[0] || !memcmp(group, self->required, sizeof group),
+            INVALID_GROUP_SIZE_DIMENSION, "the kernel requires another group size");
+    memcpy(self->group, group, sizeof group);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, size_t size,
+                                     const void *value) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    struct kernel *self = (struct kernel *)kernel;
+    REQUIRE(index < self->argument_count, INVALID_KERNEL_ARGUMENT_INDEX, "no argument %u", index);
+    struct argument *argument = &self->arguments[index];
+    if (argument->kind == ARGUMENT_LOCAL) {
+        REQUIRE(size && !value, INVALID_ARGUMENT, "argument %u takes a size and no value", index);
+    } else {
+        REQUIRE(argument->size ? size == argument->size : size && size <= MAX_UNSIZED_VALUE,
+                INVALID_KERNEL_ARGUMENT_SIZE, "argument %u is not %zu bytes long", index, size);
+        REQUIRE(value || argument->kind == ARGUMENT_POINTER, INVALID_ARGUMENT,
+                "argument %u needs a value", index);
+        if (value) memcpy(self->values + argument->offset, value, size);
+        else memset(self->values + argument->offset, 0, size);
+    }
+    argument->given = size;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_properties_t *out) {
+    ENTER(kernel, KERNEL);
+    STRUCTURE(out, KERNEL_PROPERTIES);
+    const struct kernel *self = (struct kernel *)kernel;
+    *out = (ze_kernel_properties_t){
+        .stype = out->stype,
+        .numKernelArgs = self->argument_count,
+        .requiredGroupSizeX = self->required[0],
+        .requiredGroupSizeY = self->required[1],
+        .requiredGroupSizeZ = self->required[2],
+        .maxSubgroupSize = self->subgroup,
+        .maxNumSubgroups = self->max_group / self->subgroup,
+        .localMemSize = self->static_local,
+    };
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *groups) {
+    POINTER(groups);
+    const ze_device_compute_properties_t *limits = &kernel->device->compute;
+    REQUIRE(kernel->group[0], INVALID_GROUP_SIZE_DIMENSION, "the group size was never set");
+    REQUIRE(groups->groupCountX && groups->groupCountX <= limits->maxGroupCountX &&
+                groups->groupCountY && groups->groupCountY <= limits->maxGroupCountY &&
+                groups->groupCountZ && groups->groupCountZ <= limits->maxGroupCountZ,
+            INVALID_GLOBAL_WIDTH_DIMENSION, "a group count is zero or over the limit");
+    size_t local = kernel->static_local;
+    for (uint32_t i = 0; i < kernel->argument_count; i++) {
+        const struct argument *argument = &kernel->arguments[i];
+        REQUIRE(argument->given, INVALID_ARGUMENT, "argument %u was never set", i);
+        if (argument->kind == ARGUMENT_LOCAL) local += argument->given;
+    }
+    REQUIRE(local <= limits->maxSharedLocalMemory, OUT_OF_DEVICE_MEMORY,
+            "%zu bytes of local memory is over the limit", local);
+    return ZE_RESULT_SUCCESS;
+}

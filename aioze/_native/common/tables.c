@@ -1,0 +1,47 @@
+/* The dispatch tables through which a Level Zero loader reaches the driver. */
+#include "driver.h"
+
+typedef void (*entry_point)(void);
+
+static const struct {
+    entry_point function;
+    const char *table;
+    uint32_t slot, minor;
+} entries[] = {
+#define FUNCTION(name, table, slot, minor) {(entry_point)name, #table, slot, minor},
+#include "../functions.h"
+#undef FUNCTION
+};
+
+/* The loader's table has the size of the loader's own version: newer slots lie outside it. */
+static ze_result_t fill_table(const char *name, uint32_t version, entry_point *table) {
+    POINTER(table);
+    if (version >> 16 != 1) return ZE_RESULT_ERROR_UNSUPPORTED_VERSION;
+    for (size_t i = 0; i < COUNT(entries); i++)
+        if (!strcmp(entries[i].table, name) && API(entries[i].minor) <= version)
+            table[entries[i].slot] = entries[i].function;
+    return ZE_RESULT_SUCCESS;
+}
+
+#define GETTER(getter, name)                                                                       \
+    EXPORT ze_result_t getter##ProcAddrTable(uint32_t version, entry_point *table) {               \
+        return fill_table(name, version, table);                                                   \
+    }
+#define TABLE(name) GETTER(zeGet##name, #name)
+#define EMPTY(getter) GETTER(getter, "")
+
+TABLE(CommandList) TABLE(Context) TABLE(Device) TABLE(Driver) TABLE(Event) TABLE(EventPool)
+TABLE(Global) TABLE(Kernel) TABLE(Mem) TABLE(Module) TABLE(ModuleBuildLog)
+
+/* Old loaders drop a driver that lacks any of these. */
+EMPTY(zeGetDeviceExp) EMPTY(zeGetCommandQueue) EMPTY(zeGetImage) EMPTY(zeGetImageExp)
+EMPTY(zeGetFence) EMPTY(zeGetEventExp) EMPTY(zeGetKernelExp) EMPTY(zeGetSampler)
+EMPTY(zeGetPhysicalMem) EMPTY(zeGetVirtualMem) EMPTY(zeGetFabricVertexExp) EMPTY(zeGetFabricEdgeExp)
+EMPTY(zetGetDevice) EMPTY(zetGetContext) EMPTY(zetGetCommandList) EMPTY(zetGetModule)
+EMPTY(zetGetKernel) EMPTY(zetGetMetricGroup) EMPTY(zetGetMetricGroupExp) EMPTY(zetGetMetric)
+EMPTY(zetGetMetricStreamer) EMPTY(zetGetMetricQueryPool) EMPTY(zetGetMetricQuery)
+EMPTY(zetGetTracerExp) EMPTY(zetGetDebug) EMPTY(zesGetDriver) EMPTY(zesGetDevice)
+EMPTY(zesGetScheduler) EMPTY(zesGetPerformanceFactor) EMPTY(zesGetPower) EMPTY(zesGetFrequency)
+EMPTY(zesGetEngine) EMPTY(zesGetStandby) EMPTY(zesGetFirmware) EMPTY(zesGetMemory)
+EMPTY(zesGetFabricPort) EMPTY(zesGetTemperature) EMPTY(zesGetPsu) EMPTY(zesGetFan) EMPTY(zesGetLed)
+EMPTY(zesGetRas) EMPTY(zesGetDiagnostics)

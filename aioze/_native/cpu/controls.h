@@ -1,0 +1,43 @@
+/* What the CPU driver exports beside Level Zero. cffi reads this file too, without the
+ * preprocessor lines. The controls act on every context of the process. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { AIOZE_COPY = 1, AIOZE_FILL = 2, AIOZE_LAUNCH = 4, AIOZE_BARRIER = 8 };
+
+typedef struct {
+    uint64_t id; /* counts up in the order of the appends */
+    uint64_t bytes;
+    uint32_t kind, ordinal, index, held;
+} aioze_cpu_command;
+
+typedef struct {
+    uint64_t handles, allocations, bytes, appended;
+} aioze_cpu_counts;
+
+#pragma GCC visibility push(default)
+
+/* Names the OpenCL library that runs kernels, unless AIOZE_OPENCL_RUNTIME does. */
+void aiozeCpuSetRuntime(const char *path);
+
+/* Commands of these kinds that are appended from now on keep their engine busy until released. */
+void aiozeCpuHold(uint32_t kinds);
+/* Releases one command or, given zero, all that are held. */
+void aiozeCpuRelease(uint64_t id);
+/* Runs one command at a time, picking among those that may run by this seed. Zero ends that. */
+void aiozeCpuShuffle(uint64_t seed);
+/* Lets `skip` calls of the function pass, then answers `result` to `times` of them. */
+void aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times);
+/* Hangs every context that exists: its commands never end. */
+void aiozeCpuHang(void);
+/* Refuses allocations past this many bytes in all. Zero lifts the limit. */
+void aiozeCpuLimitMemory(uint64_t bytes);
+
+/* Lists unfinished commands, and returns how many there are. */
+uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity);
+void aiozeCpuCount(aioze_cpu_counts *out);
+/* Returns and forgets the number of API misuses, with the description of the first. */
+uint32_t aiozeCpuTakeMisuses(char *first, size_t size);
+
+#pragma GCC visibility pop

@@ -1,0 +1,71 @@
+/* Events: one bit each, which never resets itself. */
+#include "cpu.h"
+
+#define HOST_VISIBLE(event)                                                                        \
+    REQUIRE(pool_of(&(event)->event)->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE,                     \
+            INVALID_SYNCHRONIZATION_OBJECT, "the event's pool is not visible to the host")
+
+#define UNUSED(event)                                                                              \
+    REQUIRE(!(event)->signaller && !(event)->waiters, HANDLE_OBJECT_IN_USE,                        \
+            "a pending command signals the event or waits for it")
+
+ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *desc,
+                          ze_event_handle_t *out) {
+    ENTER(pool, POOL);
+    return event_new(pool, desc, sizeof **out, out);
+}
+
+ze_result_t zeEventDestroy(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    LOCKED(&state);
+    UNUSED(event);
+    event_delete(&event->event);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeEventHostSignal(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    HOST_VISIBLE(event);
+    LOCKED(&state);
+    REQUIRE(!event->signaller, HANDLE_OBJECT_IN_USE, "a pending command signals the event");
+    event->signalled = true;
+    nudge_engines();
+    pthread_cond_broadcast(&progress);
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t read_status(ze_event_handle_t event) {
+    HOST_VISIBLE(event);
+    if (!event->signalled) return event->failure ? event->failure : ZE_RESULT_NOT_READY;
+    REQUIRE(!event->stale, INVALID_SYNCHRONIZATION_OBJECT,
+            "the command wrote host memory, but its event has no host scope");
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeEventQueryStatus(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    return read_status(event);
+}
+
+static bool has_ended(void *subject) {
+    ze_event_handle_t event = subject;
+    return event->signalled || event->failure;
+}
+
+ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
+    ENTER(event, EVENT);
+    HOST_VISIBLE(event);
+    LOCKED(&state);
+    TRY(wait_until(has_ended, event, (ze_context_handle_t)pool_of(&event->event)->handle.parent,
+                   timeout));
+    return read_status(event);
+}
+
+ze_result_t zeEventHostReset(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    HOST_VISIBLE(event);
+    LOCKED(&state);
+    UNUSED(event);
+    event->signalled = false;
+    return ZE_RESULT_SUCCESS;
+}

@@ -1,0 +1,59 @@
+/* Finds and starts the OpenCL CPU runtime. */
+#include "opencl.h"
+
+#include <dlfcn.h>
+
+struct opencl cl;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static char suggested[4096] = "libpocl.so.2";
+
+void aiozeCpuSetRuntime(const char *path) {
+    LOCKED(&mutex);
+    snprintf(suggested, sizeof suggested, "%s", path);
+}
+
+/* The run path of Intel's runtime has empty entries, which make the dynamic linker look for its
+ * dependencies in the current directory. It does not look for what is already loaded. */
+static void load_system_libraries(void) {
+    static const char *const names[] = {"libdl.so.2",      "librt.so.1",    "libm.so.6",
+                                        "libz.so.1",       "libgcc_s.so.1", "libpthread.so.0",
+                                        "libstdc++.so.6"};
+    for (size_t i = 0; i < COUNT(names); i++) dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
+}
+
+static const char *load(const char *path) {
+    if (strstr(path, "intelocl")) load_system_libraries();
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return dlerror();
+    void *(*look_up)(const char *) = dlsym(library, "clGetExtensionFunctionAddress");
+    int (*get_platforms)(uint32_t, void **, uint32_t *) =
+        look_up ? look_up("clIcdGetPlatformIDsKHR") : NULL;
+    void *platform = NULL;
+    if (!get_platforms || get_platforms(1, &platform, NULL) || !platform)
+        return "it offers no OpenCL platform";
+    void **table = *(void ***)platform;
+    cl.GetDeviceIDs = table[2];
+    if (cl.GetDeviceIDs(platform, CL_DEVICE_TYPE_CPU, 1, &cl.device, NULL))
+        return "it offers no CPU device";
+#define X(name, slot, result, parameters) cl.name = table[slot];
+    OPENCL_FUNCTIONS(X)
+#undef X
+    char versions[512] = "";
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_IL_VERSION, sizeof versions - 1, versions, NULL);
+    cl.takes_spirv = strstr(versions, "SPIR-V");
+    int error;
+    cl.context = cl.CreateContext(NULL, 1, &cl.device, NULL, NULL, &error);
+    return cl.context ? NULL : "it cannot create a context";
+}
+
+ze_result_t start_opencl(ze_module_build_log_handle_t log) {
+    LOCKED(&mutex);
+    if (cl.context) return ZE_RESULT_SUCCESS;
+    const char *path = getenv("AIOZE_OPENCL_RUNTIME");
+    if (!path || !*path) path = suggested;
+    const char *reason = load(path);
+    if (!reason) return ZE_RESULT_SUCCESS;
+    log_add(log, "the OpenCL runtime %s is unusable: %s", path, reason);
+    return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
+}

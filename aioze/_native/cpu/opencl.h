@@ -1,0 +1,59 @@
+/* The OpenCL CPU runtime, reached through its dispatch table so that no ICD loader is needed. */
+#pragma once
+#include "cpu.h"
+
+/* X(name, slot in the ICD dispatch table, result, parameters) */
+#define OPENCL_FUNCTIONS(X)                                                                        \
+    X(GetDeviceIDs, 2, int, (void *, uint64_t, uint32_t, void **, uint32_t *))                     \
+    X(GetDeviceInfo, 3, int, (void *, uint32_t, size_t, void *, size_t *))                         \
+    X(CreateContext, 4, void *, (void *, uint32_t, void **, void *, void *, int *))                \
+    X(CreateCommandQueue, 9, void *, (void *, void *, uint64_t, int *))                            \
+    X(ReleaseCommandQueue, 11, int, (void *))                                                      \
+    X(CreateProgramWithSource, 26, void *, (void *, uint32_t, const char **, size_t *, int *))     \
+    X(ReleaseProgram, 29, int, (void *))                                                           \
+    X(BuildProgram, 30, int, (void *, uint32_t, void **, const char *, void *, void *))            \
+    X(GetProgramInfo, 32, int, (void *, uint32_t, size_t, void *, size_t *))                       \
+    X(GetProgramBuildInfo, 33, int, (void *, void *, uint32_t, size_t, void *, size_t *))          \
+    X(CreateKernel, 34, void *, (void *, const char *, int *))                                     \
+    X(ReleaseKernel, 37, int, (void *))                                                            \
+    X(SetKernelArg, 38, int, (void *, uint32_t, size_t, const void *))                             \
+    X(GetKernelInfo, 39, int, (void *, uint32_t, size_t, void *, size_t *))                        \
+    X(GetKernelWorkGroupInfo, 40, int, (void *, void *, uint32_t, size_t, void *, size_t *))       \
+    X(Finish, 47, int, (void *))                                                                   \
+    X(EnqueueNDRangeKernel, 59, int,                                                               \
+      (void *, void *, uint32_t, const size_t *, const size_t *, const size_t *, uint32_t, void *, \
+       void *))                                                                                    \
+    X(GetKernelArgInfo, 101, int, (void *, uint32_t, uint32_t, size_t, void *, size_t *))          \
+    X(SetKernelArgSVMPointer, 134, int, (void *, uint32_t, const void *))                          \
+    X(CreateProgramWithIL, 138, void *, (void *, const void *, size_t, int *))                     \
+    X(SetProgramSpecializationConstant, 145, int, (void *, uint32_t, size_t, const void *))
+
+enum {
+    CL_DEVICE_TYPE_CPU = 2,
+    CL_DEVICE_IL_VERSION = 0x105b,
+    CL_PROGRAM_KERNEL_NAMES = 0x1168,
+    CL_PROGRAM_BUILD_LOG = 0x1183,
+    CL_KERNEL_NUM_ARGS = 0x1191,
+    CL_KERNEL_ARG_ADDRESS_QUALIFIER = 0x1196,
+    CL_KERNEL_ARG_TYPE_NAME = 0x1198,
+    CL_KERNEL_ARG_TYPE_QUALIFIER = 0x1199,
+    CL_KERNEL_ARG_NAME = 0x119a,
+    CL_KERNEL_ARG_ADDRESS_GLOBAL = 0x119b,
+    CL_KERNEL_ARG_ADDRESS_LOCAL = 0x119c,
+    CL_KERNEL_ARG_ADDRESS_CONSTANT = 0x119d,
+    CL_KERNEL_ARG_TYPE_CONST = 1,
+    CL_KERNEL_WORK_GROUP_SIZE = 0x11b0,
+    CL_KERNEL_COMPILE_WORK_GROUP_SIZE = 0x11b1,
+    CL_KERNEL_LOCAL_MEM_SIZE = 0x11b2,
+};
+
+extern struct opencl {
+#define X(name, slot, result, parameters) result(*name) parameters;
+    OPENCL_FUNCTIONS(X)
+#undef X
+    void *device, *context;
+    bool takes_spirv;
+} cl;
+
+/* Loads the runtime on first use, or writes to the log why there is none. */
+ze_result_t start_opencl(ze_module_build_log_handle_t log);

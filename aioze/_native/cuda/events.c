@@ -1,0 +1,67 @@
+/* Events. A CUDA event cannot be reset or signalled by the host, so a state stands in front. */
+#include <sched.h>
+
+#include "bridge.h"
+
+enum { DISABLE_TIMING = 2 };
+
+ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *desc,
+                          ze_event_handle_t *out) {
+    ENTER(pool, POOL);
+    struct gpu *gpu;
+    TRY(start_gpu(pool->device, &gpu));
+    TRY(event_new(pool, desc, sizeof **out, out));
+    (*out)->gpu = gpu;
+    ON(gpu);
+    ze_result_t result = CU(gpu, EventCreate, &(*out)->cuda, DISABLE_TIMING);
+    if (result) event_delete(&(*out)->event);
+    return result;
+}
+
+ze_result_t zeEventDestroy(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    ON(event->gpu);
+    cu.EventDestroy(event->cuda); /* It fails only in a lost context, which took the event along. */
+    event_delete(&event->event);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeEventHostSignal(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    event->state = EVENT_SIGNALLED;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeEventHostReset(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    event->stream = NULL;
+    event->state = EVENT_RESET;
+    return ZE_RESULT_SUCCESS;
+}
+
+static CUresult query_event(void *subject) {
+    ze_event_handle_t event = subject;
+    enum event_state state = event->state;
+    return state == EVENT_RECORDED ? cu.EventQuery(event->cuda) : state == EVENT_RESET ? 600 : 0;
+}
+
+ze_result_t poll_for(struct gpu *gpu, CUresult (*query)(void *), void *subject, uint64_t timeout) {
+    ON(gpu);
+    for (uint64_t began = timeout ? now_ns() : 0;; sched_yield()) {
+        ze_result_t result = translate(gpu, query(subject), "the device's work");
+        if (result != ZE_RESULT_NOT_READY || !timeout || now_ns() - began >= timeout) return result;
+    }
+}
+
+ze_result_t zeEventQueryStatus(ze_event_handle_t event) {
+    ENTER(event, EVENT);
+    return poll_for(event->gpu, query_event, event, 0);
+}
+
+ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
+    ENTER(event, EVENT);
+    TRY(poll_for(event->gpu, query_event, event, timeout));
+    if (event->state != EVENT_RECORDED) return ZE_RESULT_SUCCESS;
+    ON(event->gpu);
+    return CU(event->gpu, EventSynchronize, event->cuda); /* prints what kernels wrote */
+}

@@ -1,0 +1,170 @@
+/* Loads NVIDIA's driver, describes its devices, and translates its errors. */
+#include <dlfcn.h>
+
+#include "bridge.h"
+
+enum {
+    MAX_THREADS_PER_BLOCK = 1,
+    MAX_BLOCK_DIM_X = 2,
+    MAX_GRID_DIM_X = 5,
+    CLOCK_RATE = 13,
+    MULTIPROCESSOR_COUNT = 16,
+    INTEGRATED = 18,
+    COMPUTE_CAPABILITY_MAJOR = 75,
+    COMPUTE_CAPABILITY_MINOR = 76,
+    CONCURRENT_MANAGED_ACCESS = 89,
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+};
+
+struct cuda cu;
+static struct gpu gpus[MAX_DEVICES];
+
+/* After these, every call in the CUDA context fails for the rest of the process. */
+static bool is_sticky(CUresult result) {
+    return result == 214 || result == 220 || result == 226 || result == 700 || result == 702 ||
+           result == 709 || result == 710 || (result >= 714 && result <= 719) || result == 721;
+}
+
+ze_result_t translate(struct gpu *gpu, CUresult result, const char *call) {
+    if (!result) return ZE_RESULT_SUCCESS;
+    if (result == 600) return ZE_RESULT_NOT_READY;
+    ze_result_t code = result == 1                    ? ZE_RESULT_ERROR_INVALID_ARGUMENT
+                       : result == 2 || result == 701 ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
+                       : result == 3 || result == 4   ? ZE_RESULT_ERROR_UNINITIALIZED
+                       : result == 801                ? ZE_RESULT_ERROR_UNSUPPORTED_FEATURE
+                       : is_sticky(result)            ? ZE_RESULT_ERROR_DEVICE_LOST
+                                                      : ZE_RESULT_ERROR_UNKNOWN;
+    if (gpu && is_sticky(result)) gpu->lost = true;
+    const char *name = NULL;
+    cu.GetErrorName(result, &name);
+    return refuse(code, "%s: %s (%d)", call, name ? name : "unknown error", result);
+}
+
+void *enter_gpu(const struct gpu *gpu) {
+    void *current = NULL;
+    cu.CtxGetCurrent(&current);
+    if (current == gpu->context) return NULL;
+    cu.CtxSetCurrent(gpu->context);
+    return current;
+}
+
+void leave_gpu(void **previous) {
+    if (*previous) cu.CtxSetCurrent(*previous);
+}
+
+static uint32_t attribute(const struct gpu *gpu, int which) {
+    int value = 0;
+    cu.DeviceGetAttribute(&value, which, gpu->ordinal);
+    return (uint32_t)value;
+}
+
+static ze_result_t describe(ze_device_handle_t device, struct gpu *gpu) {
+    size_t memory;
+    TRY(CU(NULL, DeviceTotalMem, &memory, gpu->ordinal));
+    device->memory = memory;
+    device->concurrent_shared = attribute(gpu, CONCURRENT_MANAGED_ACCESS);
+    device->properties = (ze_device_properties_t){
+        .type = ZE_DEVICE_TYPE_GPU,
+        .vendorId = 0x10de,
+        /* The compute capability, which compilers need. CUDA does not tell the PCI id. */
+        .deviceId = attribute(gpu, COMPUTE_CAPABILITY_MAJOR) * 10 +
+                    attribute(gpu, COMPUTE_CAPABILITY_MINOR),
+        .flags = attribute(gpu, INTEGRATED) ? ZE_DEVICE_PROPERTY_FLAG_INTEGRATED : 0,
+        .coreClockRate = attribute(gpu, CLOCK_RATE) / 1000,
+        .maxMemAllocSize = memory,
+        .physicalEUSimdWidth = 32,
+        .numThreadsPerEU = 1,
+        .numEUsPerSubslice = 1,
+        .numSubslicesPerSlice = attribute(gpu, MULTIPROCESSOR_COUNT),
+        .numSlices = 1,
+    };
+    TRY(CU(NULL, DeviceGetName, device->properties.name, sizeof device->properties.name,
+           gpu->ordinal));
+    TRY(CU(NULL, DeviceGetUuid, device->properties.uuid, gpu->ordinal));
+    device->compute = (ze_device_compute_properties_t){
+        .maxTotalGroupSize = attribute(gpu, MAX_THREADS_PER_BLOCK),
+        .maxGroupSizeX = attribute(gpu, MAX_BLOCK_DIM_X),
+        .maxGroupSizeY = attribute(gpu, MAX_BLOCK_DIM_X + 1),
+        .maxGroupSizeZ = attribute(gpu, MAX_BLOCK_DIM_X + 2),
+        .maxGroupCountX = attribute(gpu, MAX_GRID_DIM_X),
+        .maxGroupCountY = attribute(gpu, MAX_GRID_DIM_X + 1),
+        .maxGroupCountZ = attribute(gpu, MAX_GRID_DIM_X + 2),
+        .maxSharedLocalMemory = attribute(gpu, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+        .numSubGroupSizes = 1,
+        .subGroupSizes = {32},
+    };
+    device->modules = (ze_device_module_properties_t){
+        .flags = ZE_DEVICE_MODULE_FLAG_FP64 | ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS,
+        .maxArgumentsSize = 4096,
+        .printfBufferSize = 1 << 20,
+    };
+    add_queue_group(device, true, 1, 16);
+    add_queue_group(device, false, 1, 16);
+    add_queue_group(device, false, 2, 16);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t backend_start(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return refuse(ZE_RESULT_ERROR_UNINITIALIZED, "NVIDIA's driver is not installed (%s)",
+                      dlerror());
+#define X(name, suffix, parameters)                                                                \
+    if (!(cu.name = dlsym(library, "cu" #name suffix)))                                            \
+        return refuse(ZE_RESULT_ERROR_UNINITIALIZED,                                               \
+                      "NVIDIA's driver lacks cu" #name ": release 550 or later is needed");
+    CUDA_FUNCTIONS(X)
+#undef X
+    int count;
+    if (CU(NULL, Init, 0) || CU(NULL, DeviceGetCount, &count)) return ZE_RESULT_ERROR_UNINITIALIZED;
+    the_driver.version = API(13);
+    the_driver.extensions[0] = (ze_driver_extension_properties_t){"AIOZE_driver_cuda", API(0)};
+    the_driver.extensions[1] = (ze_driver_extension_properties_t){"AIOZE_native_ptx", API(0)};
+    the_driver.device_count = count < MAX_DEVICES ? (uint32_t)count : MAX_DEVICES;
+    for (uint32_t i = 0; i < the_driver.device_count; i++) {
+        TRY(CU(NULL, DeviceGet, &gpus[i].ordinal, (int)i));
+        TRY(describe(&the_driver.devices[i], &gpus[i]));
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out) {
+    uint32_t index = device ? device->index : 0;
+    for (uint32_t i = 0; !device && i < the_driver.device_count; i++)
+        if (gpus[i].started && !gpus[i].lost) index = i;
+    struct gpu *gpu = *out = &gpus[index];
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    LOCKED(&mutex);
+    if (gpu->started) return ZE_RESULT_SUCCESS;
+    if (!gpu->context) TRY(CU(gpu, DevicePrimaryCtxRetain, &gpu->context, gpu->ordinal));
+    ON(gpu);
+    TRY(load_builtins(gpu));
+    gpu->started = true;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
+    ENTER(device, DEVICE);
+    if (!gpus[device->index].lost) return ZE_RESULT_SUCCESS;
+    return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "a fault has ended this process's CUDA context");
+}
+
+struct _ze_context_handle_t {
+    struct handle handle;
+};
+
+ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,
+                            ze_context_handle_t *out) {
+    ENTER(driver, DRIVER);
+    STRUCTURE(desc, CONTEXT_DESC);
+    POINTER(out);
+    HAVE(*out = handle_new(sizeof **out, HANDLE_CONTEXT, NULL));
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeContextDestroy(ze_context_handle_t context) {
+    ENTER(context, CONTEXT);
+    CHILDLESS(context);
+    handle_delete(context);
+    return ZE_RESULT_SUCCESS;
+}

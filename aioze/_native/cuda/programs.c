@@ -1,0 +1,181 @@
+/* Modules from PTX or a cubin, and their kernels.
+ *
+ * A PTX parameter marked ".ptr .shared" is local memory: the launch adds its size to the dynamic
+ * shared memory, and passes its offset there. aioze/_programs/ptx.py makes kernels expect that. */
+#include "bridge.h"
+
+enum {
+    JIT_ERROR_LOG = 5,
+    JIT_ERROR_LOG_SIZE = 6,
+    FUNCTION_MAX_THREADS = 0,
+    FUNCTION_STATIC_SHARED = 1,
+    FUNCTION_MAX_DYNAMIC_SHARED = 8,
+    LOCAL_ALIGNMENT = 128, /* that of OpenCL's widest vector */
+};
+
+struct _ze_module_handle_t {
+    struct module module;
+    struct gpu *gpu;
+    void *cuda;
+    char *image; /* with a NUL after it */
+};
+
+static ze_result_t list_kernels(ze_module_handle_t module) {
+    unsigned count;
+    TRY(CU(module->gpu, ModuleGetFunctionCount, &count, module->cuda));
+    if (!count) return ZE_RESULT_SUCCESS;
+    void **functions = calloc(count, sizeof *functions);
+    HAVE(functions);
+    ze_result_t result = CU(module->gpu, ModuleEnumerateFunctions, functions, count, module->cuda);
+    for (unsigned i = 0; i < count && !result; i++) {
+        const char *name;
+        result = CU(module->gpu, FuncGetName, &name, functions[i]);
+        if (!result) result = module_add_name(&module->module, name, strlen(name));
+    }
+    free(functions);
+    return result;
+}
+
+static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
+                        ze_module_build_log_handle_t log) {
+    HAVE(module->image = calloc(1, desc->inputSize + 1));
+    memcpy(module->image, desc->pInputModule, desc->inputSize);
+    char errors[16384] = "";
+    int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE};
+    void *values[] = {errors, (void *)(sizeof errors - 1)};
+    ze_result_t result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->image,
+                            COUNT(options), options, values);
+    if (!result) return list_kernels(module);
+    module->cuda = NULL;
+    log_add(log, "%s\n%s", errors, last_description());
+    bool bad_image = result == ZE_RESULT_ERROR_UNKNOWN || result == ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    return bad_image ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : result;
+}
+
+static void destroy_module(ze_module_handle_t module) {
+    if (module->cuda) cu.ModuleUnload(module->cuda);
+    free(module->image);
+    module_delete(&module->module);
+}
+
+ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
+                           const ze_module_desc_t *desc, ze_module_handle_t *out,
+                           ze_module_build_log_handle_t *log_out) {
+    ENTER(context, CONTEXT);
+    HANDLE(device, DEVICE);
+    STRUCTURE(desc, MODULE_DESC);
+    POINTER(out);
+    POINTER(desc->pInputModule);
+    REQUIRE(desc->inputSize, INVALID_SIZE, "the module is empty");
+    TRY(log_new(log_out));
+    if (desc->format != ZE_MODULE_FORMAT_NATIVE)
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "NVIDIA's driver takes no SPIR-V");
+    struct gpu *gpu;
+    TRY(start_gpu(device, &gpu));
+    ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
+    HAVE(module);
+    module->module.device = device;
+    module->gpu = gpu;
+    ON(gpu);
+    ze_result_t result = load(module, desc, log_out ? *log_out : NULL);
+    if (result) destroy_module(module);
+    else *out = module;
+    return result;
+}
+
+ze_result_t zeModuleDestroy(ze_module_handle_t module) {
+    ENTER(module, MODULE);
+    CHILDLESS(module);
+    ON(module->gpu);
+    destroy_module(module);
+    return ZE_RESULT_SUCCESS;
+}
+
+/* The text after the parenthesis of ".entry name(", or null. */
+static const char *find_parameters(const char *ptx, const char *name) {
+    static const char space[] = " \t\r\n";
+    size_t length = strlen(name);
+    for (const char *at = ptx; (at = strstr(at, ".entry"));) {
+        at += strlen(".entry");
+        at += strspn(at, space);
+        if (strncmp(at, name, length)) continue;
+        at += length;
+        at += strspn(at, space);
+        if (*at == '(') return at + 1;
+    }
+    return NULL;
+}
+
+static ze_result_t read_arguments(ze_kernel_handle_t kernel, const char *text) {
+    struct kernel *facts = &kernel->kernel;
+    size_t offset, size;
+    /* CUDA has no call for the count: the first index past the end is refused. */
+    while (!cu.FuncGetParamInfo(kernel->function, facts->argument_count, &offset, &size)) {
+        if (facts->argument_count == MAX_ARGUMENTS)
+            return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
+        /* A cubin does not tell a pointer from a number of its size. */
+        enum argument_kind kind = size == sizeof(void *) ? ARGUMENT_POINTER : ARGUMENT_VALUE;
+        if (text && *text) {
+            size_t length = strcspn(text, ",)");
+            if (memmem(text, length, ".shared", strlen(".shared"))) kind = ARGUMENT_LOCAL;
+            text += length + (text[length] != 0);
+        }
+        facts->arguments[facts->argument_count++] =
+            (struct argument){.kind = kind, .size = (uint32_t)size};
+    }
+    return kernel_lay_out(facts);
+}
+
+static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+    struct gpu *gpu = kernel->gpu = module->gpu;
+    struct kernel *facts = &kernel->kernel;
+    facts->device = module->module.device;
+    ON(gpu);
+    TRY(CU(gpu, ModuleGetFunction, &kernel->function, module->cuda, name));
+    TRY(CU(gpu, FuncLoad, kernel->function)); /* or the first launch would block to do it */
+    int threads, shared;
+    TRY(CU(gpu, FuncGetAttribute, &threads, FUNCTION_MAX_THREADS, kernel->function));
+    TRY(CU(gpu, FuncGetAttribute, &shared, FUNCTION_STATIC_SHARED, kernel->function));
+    TRY(CU(gpu, FuncSetAttribute, kernel->function, FUNCTION_MAX_DYNAMIC_SHARED,
+           (int)facts->device->compute.maxSharedLocalMemory - shared));
+    facts->max_group = (uint32_t)threads;
+    facts->subgroup = threads % 32 ? 1 : 32;
+    facts->static_local = (uint32_t)shared;
+    return read_arguments(kernel, find_parameters(module->image, name));
+}
+
+ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,
+                           ze_kernel_handle_t *out) {
+    ENTER(module, MODULE);
+    TRY(check_kernel_name(&module->module, desc));
+    POINTER(out);
+    ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
+    HAVE(kernel);
+    ze_result_t result = prepare(kernel, module, desc->pKernelName);
+    if (result) kernel_delete(&kernel->kernel);
+    else *out = kernel;
+    return result;
+}
+
+ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
+    ENTER(kernel, KERNEL);
+    kernel_delete(&kernel->kernel);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t launch(ze_kernel_handle_t kernel, const ze_group_count_t *groups, void *stream) {
+    const struct kernel *facts = &kernel->kernel;
+    void *pointers[MAX_ARGUMENTS];
+    uint64_t shared = 0;
+    for (uint32_t i = 0; i < facts->argument_count; i++) {
+        const struct argument *argument = &facts->arguments[i];
+        pointers[i] = facts->values + argument->offset;
+        if (argument->kind != ARGUMENT_LOCAL) continue;
+        shared = (shared + LOCAL_ALIGNMENT - 1) / LOCAL_ALIGNMENT * LOCAL_ALIGNMENT;
+        memcpy(pointers[i], &shared, sizeof shared);
+        shared += argument->given;
+    }
+    return CU(kernel->gpu, LaunchKernel, kernel->function, groups->groupCountX, groups->groupCountY,
+              groups->groupCountZ, facts->group[0], facts->group[1], facts->group[2],
+              (unsigned)shared, stream, pointers, NULL);
+}

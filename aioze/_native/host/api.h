@@ -1,0 +1,39 @@
+/* One driver's entry points. The binding fills them in, and leaves null those that it must not
+ * call: missing ones, and ones newer than the driver. */
+#pragma once
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "../clock.h"
+#include "../ze.h"
+
+struct aioze_api {
+#define FUNCTION(name, table, slot, minor) __typeof__(name) *name;
+#include "../functions.h"
+#undef FUNCTION
+};
+
+#include "host.h"
+
+struct aioze_ring {
+    const struct aioze_api *api;
+    ze_device_handle_t device;
+    ze_command_list_handle_t list;
+    ze_result_t failure;
+    const char *call;
+
+    uint32_t size;
+    uint64_t appended; /* moved by whoever appends: the loop, or the one thread it lent the list */
+    uint64_t retired;  /* moved by the loop */
+    uint64_t since;    /* when the command at the head got there */
+    uint64_t checked;  /* when the watchdog last asked about the device */
+    struct slot {
+        ze_event_handle_t event;
+        ze_event_handle_t watched; /* `event`, unless the append failed */
+        bool used, prints;
+    } slots[];
+};
+
+/* Asks whether the head command has ended. Every half second of waiting it also asks whether the
+ * device is alive, because a hung one leaves its events pending for ever. */
+ze_result_t query_head(struct aioze_ring *ring, uint64_t now);

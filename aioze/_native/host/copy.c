@@ -1,0 +1,81 @@
+/* One host copy, of any layout. host.h describes the plan. */
+#include "../pattern.h"
+#include "api.h"
+
+struct dimension {
+    int64_t extent, dst_stride, src_stride;
+};
+
+struct part {
+    int64_t offset, length, swapped;
+};
+
+struct plan {
+    int64_t item_size, dimension_count, part_count;
+    struct dimension dimensions[];
+};
+
+enum { MAX_DIMENSIONS = 65 };
+
+static void copy_part(char *dst, const char *src, const struct part *part) {
+    dst += part->offset;
+    src += part->offset;
+    int64_t width = part->swapped;
+    if (width < 2) memcpy(dst, src, (size_t)part->length);
+    else
+        for (int64_t at = 0; at < part->length; at += width)
+            for (int64_t i = 0; i < width; i++) dst[at + i] = src[at + width - 1 - i];
+}
+
+#define EACH_ITEM for (int64_t i = 0; i < count; i++, dst += dst_stride, src += src_stride)
+
+static void copy_row(const struct plan *plan, char *dst, const char *src, int64_t count) {
+    const struct dimension *row = &plan->dimensions[plan->dimension_count - 1];
+    const struct part *parts = (const struct part *)(row + 1);
+    int64_t size = plan->item_size, dst_stride = row->dst_stride, src_stride = row->src_stride;
+    if (plan->part_count) {
+        EACH_ITEM for (int64_t p = 0; p < plan->part_count; p++) copy_part(dst, src, &parts[p]);
+    } else if (dst_stride == size && src_stride == size) {
+        memcpy(dst, src, (size_t)(count * size));
+    } else if (dst_stride == size && src_stride == 0) {
+        repeat_pattern(dst, (size_t)(count * size), src, (size_t)size);
+    } else {
+        /* A constant size turns memcpy into one move. */
+        switch (size) {
+        case 1: EACH_ITEM *dst = *src; break;
+        case 2: EACH_ITEM memcpy(dst, src, 2); break;
+        case 4: EACH_ITEM memcpy(dst, src, 4); break;
+        case 8: EACH_ITEM memcpy(dst, src, 8); break;
+        default: EACH_ITEM memcpy(dst, src, (size_t)size);
+        }
+    }
+}
+
+void aioze_copy(const char *words, uintptr_t dst, uintptr_t src, uint64_t first, uint64_t count) {
+    const struct plan *plan = (const struct plan *)words;
+    const struct dimension *dimensions = plan->dimensions;
+    int64_t last = plan->dimension_count - 1, index[MAX_DIMENSIONS];
+    for (int64_t d = last, rest = (int64_t)first; d >= 0; rest /= dimensions[d--].extent) {
+        index[d] = rest % dimensions[d].extent;
+        dst += (uintptr_t)(index[d] * dimensions[d].dst_stride);
+        src += (uintptr_t)(index[d] * dimensions[d].src_stride);
+    }
+    for (int64_t left = (int64_t)count; left;) {
+        int64_t step = dimensions[last].extent - index[last];
+        if (step > left) step = left;
+        copy_row(plan, (char *)dst, (const char *)src, step);
+        left -= step;
+        for (int64_t d = last; d >= 0; d--, step = 1) {
+            bool wraps = index[d] + step == dimensions[d].extent;
+            if (wraps) step = -index[d];
+            index[d] += step;
+            dst += (uintptr_t)(step * dimensions[d].dst_stride);
+            src += (uintptr_t)(step * dimensions[d].src_stride);
+            if (!wraps) break;
+        }
+    }
+}
+
+void aioze_memcpy(uintptr_t dst, uintptr_t src, size_t size) {
+    memcpy((void *)dst, (const void *)src, size);
+}

@@ -1,0 +1,85 @@
+/* What Python calls in the extension. cffi reads this file too, without the preprocessor lines. */
+#pragma once
+
+/* ---- ring.c: an immediate list with a ring of events ----
+ *
+ * Each append signals the next event of the ring and waits for the one before it. The caller keeps
+ * at least four slots unused, so an event comes round only after its one waiter has ended. */
+
+struct aioze_ring;
+
+enum { AIOZE_ARGUMENT_VALUE = 0, AIOZE_ARGUMENT_POINTER = 1, AIOZE_ARGUMENT_LOCAL = 2 };
+
+struct aioze_ring *aioze_ring_new(const struct aioze_api *api, ze_device_handle_t device,
+                                  ze_command_list_handle_t list, ze_event_handle_t *events,
+                                  uint32_t size);
+void aioze_ring_free(struct aioze_ring *ring);
+
+/* Appends return a ze_result_t. */
+uint32_t aioze_ring_copy(struct aioze_ring *ring, uintptr_t dst, uintptr_t src, size_t size);
+/* Copies `src` to the pinned block `staging` at once, then appends a copy from there. */
+uint32_t aioze_ring_upload(struct aioze_ring *ring, uintptr_t dst, uintptr_t staging, uintptr_t src,
+                           size_t size);
+uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_t src,
+                                uint32_t width, uint32_t height, uint32_t depth, uint32_t dst_pitch,
+                                uint32_t src_pitch, uint32_t dst_slice, uint32_t src_slice);
+uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pattern,
+                         size_t pattern_size, size_t size);
+/* `layout` is 32-bit words: whether the kernel prints, the number of arguments, then the kind and
+ * size of each. `grid` is six such words: group size, then group counts. `values` has no padding;
+ * a pointer, or a size of local memory, takes eight bytes. */
+uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
+                           const char *grid, const char *values);
+/* After a failed append, which may have left part of its work on the list: gives up that slot, and
+ * appends a barrier in the next. Both count as ended once the barrier has. */
+uint32_t aioze_ring_fence(struct aioze_ring *ring);
+
+/* Marks the start of work on an empty list. */
+void aioze_ring_begin(struct aioze_ring *ring);
+/* Retires ended commands, up to `pending`, and returns how many; -1 if the device has failed.
+ * If none has ended it keeps asking for `patience` nanoseconds. */
+int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patience);
+/* Sleeps until everything appended has ended, or the device is lost. Not for the loop. */
+void aioze_ring_wait(struct aioze_ring *ring);
+/* The result and the name of the call that last failed. */
+uint32_t aioze_ring_failure(const struct aioze_ring *ring);
+const char *aioze_ring_failed_call(const struct aioze_ring *ring);
+
+/* ---- waiter.c: the thread that watches list heads while the loop sleeps ---- */
+
+struct aioze_waiter;
+
+struct aioze_waiter *aioze_waiter_new(int wake_fd);
+void aioze_waiter_free(struct aioze_waiter *waiter);
+/* Writes to the descriptor once any of these rings has news. Until aioze_waiter_disarm() returns,
+ * the caller retires nothing from them, and keeps the array alive. */
+void aioze_waiter_arm(struct aioze_waiter *waiter, struct aioze_ring **rings, uint32_t count);
+void aioze_waiter_disarm(struct aioze_waiter *waiter);
+
+/* ---- copy.c, copier.c: host copies, on the caller's thread or on a pool's ----
+ *
+ * A `plan` is 64-bit words: the item size, the number of dimensions and the number of parts; for
+ * each dimension its extent and its two strides (destination first); for each part its offset, its
+ * length and the width of the numbers whose bytes are reversed. With no parts, items are copied
+ * whole. A copy takes `count` items from the `first` in C order. */
+
+struct aioze_copier;
+
+void aioze_memcpy(uintptr_t dst, uintptr_t src, size_t size);
+void aioze_copy(const char *plan, uintptr_t dst, uintptr_t src, uint64_t first, uint64_t count);
+
+struct aioze_copier *aioze_copier_new(int wake_fd, uint32_t max_threads);
+/* Waits for the copies that were started. Not for the loop. */
+void aioze_copier_wait(struct aioze_copier *copier);
+void aioze_copier_free(struct aioze_copier *copier);
+/* Returns an errno value. The descriptor is written when the copy has ended. */
+int aioze_copier_start(struct aioze_copier *copier, uint64_t ticket, const char *plan,
+                       uintptr_t dst, uintptr_t src, uint64_t first, uint64_t count);
+/* The ticket of one ended copy, or zero. */
+uint64_t aioze_copier_take(struct aioze_copier *copier);
+
+/* ---- library.c ---- */
+
+/* dlopen without the GIL: a driver can take a second to load. */
+void *aioze_library_open(const char *path, char *error, size_t size);
+void *aioze_library_symbol(void *library, const char *name);

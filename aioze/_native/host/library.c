@@ -1,0 +1,12 @@
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "api.h"
+
+void *aioze_library_open(const char *path, char *error, size_t size) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) snprintf(error, size, "%s", dlerror());
+    return library;
+}
+
+void *aioze_library_symbol(void *library, const char *name) { return dlsym(library, name); }

@@ -1,0 +1,1 @@
+"""Compilers and their cache, kernel signatures, modules and kernels."""

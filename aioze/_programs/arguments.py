@@ -1,0 +1,256 @@
+"""Checks a launch's arguments against the signature, and packs them for the driver."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._memory.allocator import Allocator
+from .._memory.buffer import Buffer
+from .._memory.region import Region
+from .._native._binding import lib
+from .signature import Parameter, integers
+
+_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
+_CODES |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
+_NATIVE_KINDS = {"pointer": lib.AIOZE_ARGUMENT_POINTER, "local": lib.AIOZE_ARGUMENT_LOCAL}
+
+
+@dataclass(frozen=True, slots=True)
+class Local:
+    """The argument for a `local` pointer: that many bytes for each work-group."""
+
+    nbytes: int
+
+    def __post_init__(self) -> None:
+        if operator.index(self.nbytes) <= 0:
+            raise ValueError(f"local memory has a positive size, not {self.nbytes}")
+
+
+def _code(parameter: Parameter) -> str:
+    if parameter.kind == "number":
+        return _CODES[parameter.dtypes[0].str[1:]]
+    return f"{parameter.size}s" if parameter.kind == "record" else "Q"
+
+
+def _element_names(parameter: Parameter) -> str:
+    return " or ".join(map(str, parameter.dtypes))
+
+
+def _number(parameter: Parameter, value: Any, label: str) -> float:
+    """The value as the parameter's first dtype holds it."""
+    first = parameter.dtypes[0]
+    if isinstance(value, np.bool_):
+        value = bool(value)
+    if first.kind == "f" and isinstance(value, Real):
+        try:
+            struct.pack("=" + _code(parameter), number := float(value))
+        except OverflowError:
+            raise OverflowError(f"{label}: {value} does not fit {first}") from None
+        return number
+    if first.kind == "f" or not isinstance(value, int | np.integer):
+        wanted = "a real number" if first.kind == "f" else "an integer"
+        raise TypeError(f"{label} takes {wanted}, not {type(value).__name__}")
+    whole = int(value)
+    low, high = (0, 1) if first.kind == "b" else (np.iinfo(first).min, np.iinfo(first).max)
+    if not low <= whole <= (high if len(parameter.dtypes) == 1 else 2 * high + 1):
+        raise OverflowError(f"{label}: {whole} does not fit {_element_names(parameter)}")
+    return whole if whole <= high else whole - (1 << 8 * first.itemsize)
+
+
+def pack_number(parameter: Parameter, value: object, label: str) -> bytes:
+    return struct.pack("=" + _code(parameter), _number(parameter, value, label))
+
+
+def _record(parameter: Parameter, value: Any, label: str) -> bytes:
+    if not isinstance(value, np.generic | np.ndarray) or value.dtype.hasobject:
+        raise TypeError(
+            f"{label} takes a NumPy value of {parameter.size} bytes, not {type(value).__name__}"
+        )
+    if not value.dtype.isnative or (parameter.dtypes and value.dtype not in parameter.dtypes):
+        wanted = _element_names(parameter) or "native byte order"
+        raise TypeError(f"{label} takes {wanted}, not {value.dtype}")
+    data: bytes = value.tobytes()
+    is_three_vector = parameter.dtypes and value.size == 3 and 4 * value.itemsize == parameter.size
+    if len(data) != parameter.size and not is_three_vector:
+        raise ValueError(f"{label} takes {parameter.size} bytes, not {len(data)}")
+    return data
+
+
+class Binder:
+    """One kernel's arguments, for a signature in which every kind is known."""
+
+    def __init__(
+        self,
+        kernel: str,
+        parameters: Sequence[Parameter],
+        prints: bool,
+        allocator: Allocator,
+        local_room: int,
+    ) -> None:
+        self._kernel = kernel
+        self._parameters = tuple(parameters)
+        self._prints = prints
+        self._allocator = allocator
+        self._local_room = local_room
+        self._has_local = any(parameter.kind == "local" for parameter in parameters)
+        self._pack = struct.Struct("=" + "".join(map(_code, parameters))).pack
+        # Values of these types go straight to `struct`, which checks their range.
+        self._plain: tuple[Any, ...] = tuple(
+            {"i": int, "u": int, "f": float}.get(parameter.dtypes[0].kind)
+            if parameter.kind == "number"
+            else Buffer
+            if parameter.kind == "pointer"
+            else None
+            for parameter in parameters
+        )
+        words = [prints, len(parameters)]
+        for parameter in parameters:
+            words += _NATIVE_KINDS.get(parameter.kind, lib.AIOZE_ARGUMENT_VALUE), parameter.size
+        self._layout = struct.pack(f"={len(words)}I", *words)
+
+    def _label(self, index: int) -> str:
+        parameter = self._parameters[index]
+        declaration = f"{parameter.type_name} {parameter.name}".strip()
+        return f"argument {index} {f'({declaration}) ' * bool(declaration)}of {self._kernel}"
+
+    def _wrong_count(self, given: int) -> TypeError:
+        names = ", ".join(parameter.name or "?" for parameter in self._parameters)
+        return TypeError(
+            f"{self._kernel}({names}) takes {len(self._parameters)} arguments, not {given}"
+        )
+
+    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, bytes, list[Region], list[Region]]:
+        """The layout and values for `aioze_ring_launch`, and what is read and what is written."""
+        parameters = self._parameters
+        if len(args) != len(parameters):
+            raise self._wrong_count(len(args))
+        values = list(args)
+        reads: list[Region] = []
+        writes: list[Region] = []
+        for index, plain in enumerate(self._plain):
+            value: Any = args[index]
+            if type(value) is not plain:
+                values[index] = self._convert(index, value)
+            elif plain is Buffer:
+                parameter, region = parameters[index], value._region
+                if (
+                    value._lease.claim is None
+                    or value._allocation.owner is not self._allocator
+                    or not region.contiguous
+                    or region.address % parameter.alignment
+                    or not (
+                        region.dtype in parameter.dtypes
+                        if parameter.dtypes
+                        else region.dtype.isnative
+                    )
+                ):
+                    raise self._unfit_buffer(index, value)
+                if region.nbytes:
+                    values[index] = region.address
+                    (reads if parameter.const or value._readonly else writes).append(region)
+                else:
+                    values[index] = 0
+        if self._has_local:
+            self._check_local(args)
+        try:
+            return self._layout, self._pack(*values), reads, writes
+        except (struct.error, OverflowError):
+            for index, plain in enumerate(self._plain):
+                if plain in (int, float):
+                    values[index] = self._convert(index, args[index])
+            return self._layout, self._pack(*values), reads, writes
+
+    def _convert(self, index: int, value: Any) -> object:
+        parameter = self._parameters[index]
+        if parameter.kind == "pointer":
+            if value is None:
+                return 0
+            advice = "; upload it with device.from_host()" * isinstance(value, np.ndarray)
+            raise TypeError(
+                f"{self._label(index)} takes a Buffer or None, not {type(value).__name__}{advice}"
+            )
+        if parameter.kind == "local":
+            if isinstance(value, Local):
+                return value.nbytes
+            raise TypeError(
+                f"{self._label(index)} takes aioze.Local(nbytes), not {type(value).__name__}"
+            )
+        convert = _number if parameter.kind == "number" else _record
+        return convert(parameter, value, self._label(index))
+
+    def _unfit_buffer(self, index: int, buffer: Buffer) -> Exception:
+        label, parameter, region = self._label(index), self._parameters[index], buffer._region
+        if buffer._lease.claim is None:
+            error = buffer._closed()
+            return type(error)(f"{label}: {error}")
+        if buffer._allocation.owner is not self._allocator:
+            return ValueError(f"{label} is a buffer of another device")
+        if not region.dtype.isnative:
+            return TypeError(f"{label} takes native byte order, not {region.dtype}")
+        if parameter.dtypes and region.dtype not in parameter.dtypes:
+            return TypeError(f"{label} takes {_element_names(parameter)}, not {region.dtype}")
+        if not region.contiguous:
+            return ValueError(f"{label} must be C-contiguous, and this view is strided")
+        return ValueError(f"{label} must start at a multiple of {parameter.alignment} bytes")
+
+    def _check_local(self, args: tuple[Any, ...]) -> None:
+        total = 0
+        for value in args:
+            if isinstance(value, Local):
+                total += -total % 128 + value.nbytes
+        if total > self._local_room:
+            raise ValueError(
+                f"{self._kernel} is given {total} bytes of local memory, "
+                f"and the device has room for {self._local_room}"
+            )
+
+
+class LooseBinder(Binder):
+    """For a signature with gaps, which each launch's own arguments fill."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._variants: dict[tuple[object, ...], Binder] = {}
+
+    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, bytes, list[Region], list[Region]]:
+        if len(args) != len(self._parameters):
+            raise self._wrong_count(len(args))
+        key = tuple([each.nbytes if isinstance(each, _SIZED) else type(each) for each in args])
+        if key not in self._variants:
+            parameters = [self._guess(index, value) for index, value in enumerate(args)]
+            self._variants[key] = Binder(
+                self._kernel, parameters, self._prints, self._allocator, self._local_room
+            )
+        return self._variants[key].bind(args)
+
+    def _guess(self, index: int, value: object) -> Parameter:
+        parameter = self._parameters[index]
+        if parameter.kind not in ("word", "unknown"):
+            return parameter
+        if value is None or isinstance(value, Buffer):
+            return replace(parameter, kind="pointer")
+        if parameter.kind == "word":
+            if isinstance(value, int | np.integer):
+                return replace(parameter, kind="number", dtypes=integers(8))
+            raise TypeError(
+                f"{self._label(index)} takes a Buffer, None or an integer, "
+                f"not {type(value).__name__}"
+            )
+        if isinstance(value, Local):
+            return replace(parameter, kind="local")
+        if isinstance(value, np.generic | np.ndarray):
+            return replace(parameter, kind="record", size=value.nbytes)
+        raise TypeError(
+            f"the binary does not tell the type of {self._label(index)}: "
+            f"pass a NumPy value such as np.int32(1), not {type(value).__name__}"
+        )
+
+
+_SIZED = (np.ndarray, np.void, np.character)

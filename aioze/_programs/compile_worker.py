@@ -1,0 +1,146 @@
+"""Runs one compiler library, as a script in a process of its own.
+
+A compiler is hundreds of megabytes of LLVM that can crash, or clash with another LLVM in the
+application, and NVIDIA's brings a GPU context along. None of that outlives this process.
+
+Standard input is a JSON request. The program goes to the file that it names, and messages to
+standard output. It imports nothing from aioze, so that it starts in milliseconds.
+"""
+
+import ctypes
+import json
+import sys
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+REJECTED, UNAVAILABLE = 3, 4
+
+
+def load(*names: str) -> ctypes.CDLL:
+    reasons = []
+    for name in names:
+        try:
+            return ctypes.CDLL(name)
+        except OSError as error:
+            reasons.append(str(error))
+    raise OSError(reasons[0])
+
+
+def methods(handle: c_void_p) -> Callable[..., Any]:
+    """Call through the table of functions that an object's first word points to."""
+    table = ctypes.cast(handle, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
+    return lambda slot, result, *args: ctypes.CFUNCTYPE(result, *map(type, args))(table[slot])(
+        *args
+    )
+
+
+def ref(value: Any) -> c_void_p:
+    return c_void_p(ctypes.addressof(value))
+
+
+def command_line(options: list[str]) -> bytes:
+    return " ".join(f'"{each}"' if " " in each else each for each in options).encode()
+
+
+def opencl_clang(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
+    library, result = load(*request["libraries"]), c_void_p()
+    source, options = request["source"].encode(), command_line(request["options"])
+    extra = request["target"].encode()
+    failed = library.Compile(
+        source, None, 0, None, None, c_size_t(0), options, extra, b"300", byref(result)
+    )
+    if not result:
+        return None, f"the compiler failed with error {failed}".encode()
+    call = methods(result)
+    binary = ctypes.string_at(call(1, c_void_p, result), call(0, c_size_t, result))
+    return None if failed or not binary else binary, call(4, c_char_p, result) or b""
+
+
+def nvidia_opencl(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
+    library, null = load(*request["libraries"]), c_void_p()
+    library.clGetExtensionFunctionAddress.restype = c_void_p
+    address = library.clGetExtensionFunctionAddress(b"clIcdGetPlatformIDsKHR")
+    platform, error = c_void_p(), c_int()
+    if not address or ctypes.CFUNCTYPE(c_int, c_uint, c_void_p, c_void_p)(address)(
+        1, byref(platform), None
+    ):
+        raise OSError("NVIDIA's OpenCL offers no platform")
+    call = methods(platform)
+    device = nvidia_device(call, platform, int(request["target"]))
+    context = c_void_p(call(4, c_void_p, null, c_uint(1), ref(device), null, null, ref(error)))
+    if not context:
+        raise OSError(f"NVIDIA's OpenCL cannot create a context (error {error.value})")
+    source = c_char_p(request["source"].encode())
+
+    def build(options: list[str]) -> tuple[bytes | None, bytes]:
+        program = c_void_p(call(26, c_void_p, context, c_uint(1), ref(source), null, ref(error)))
+        flags, size = c_char_p(command_line(options)), c_size_t()
+        failed = call(30, c_int, program, c_uint(1), ref(device), flags, null, null)
+        call(33, c_int, program, device, c_uint(0x1183), c_size_t(0), null, ref(size))
+        log = ctypes.create_string_buffer(size.value + 1)
+        call(33, c_int, program, device, c_uint(0x1183), size, ref(log), null)
+        if failed:
+            return None, log.value or f"the compiler failed with error {failed}".encode()
+        call(32, c_int, program, c_uint(0x1165), c_size_t(8), ref(size), null)
+        text = ctypes.create_string_buffer(size.value + 1)
+        pointer = ref(text)
+        call(32, c_int, program, c_uint(0x1166), c_size_t(8), ref(pointer), null)
+        return text.value, log.value
+
+    binary, log = build(request["options"])
+    if binary is None and b"ptxas" in log:
+        # A macro made a kernel without parameters, whose description ptxas cannot parse.
+        return build([each for each in request["options"] if each != "-cl-kernel-arg-info"])
+    return binary, log
+
+
+def nvidia_device(call: Callable[..., Any], platform: c_void_p, capability: int) -> c_void_p:
+    devices, count = (c_void_p * 64)(), c_uint()
+    call(2, c_int, platform, c_uint64(4), c_uint(len(devices)), ref(devices), ref(count))
+    for device in map(c_void_p, devices[: count.value]):
+        major, minor = c_uint(), c_uint()
+        call(3, c_int, device, c_uint(0x4000), c_size_t(4), ref(major), c_void_p())
+        call(3, c_int, device, c_uint(0x4001), c_size_t(4), ref(minor), c_void_p())
+        if major.value * 10 + minor.value == capability:
+            return device
+    raise OSError("NVIDIA's OpenCL does not list this GPU")
+
+
+def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
+    library, program = load(*request["libraries"]), c_void_p()
+    source = request["source"].encode()
+    if library.nvrtcCreateProgram(byref(program), source, b"source.cu", 0, None, None):
+        raise OSError("NVRTC cannot create a program")
+    options = [f"--gpu-architecture=compute_{request['target']}", *request["options"]]
+    pointers = (c_char_p * len(options))(*(each.encode() for each in options))
+    failed = library.nvrtcCompileProgram(program, len(options), pointers)
+
+    def fetch(what: str) -> bytes:
+        size = c_size_t()
+        getattr(library, f"nvrtcGet{what}Size")(program, byref(size))
+        text = ctypes.create_string_buffer(size.value + 1)
+        getattr(library, f"nvrtcGet{what}")(program, text)
+        return text.value
+
+    return None if failed else fetch("PTX"), fetch("ProgramLog")
+
+
+def main() -> int:
+    request = json.loads(sys.stdin.buffer.read())
+    compilers = {"opencl-clang": opencl_clang, "nvidia-opencl": nvidia_opencl, "nvrtc": nvrtc}
+    try:
+        binary, log = compilers[request["compiler"]](request)
+    except OSError as error:
+        print(error)
+        return UNAVAILABLE
+    sys.stdout.buffer.write(log)
+    if binary is None:
+        return REJECTED
+    with open(request["output"], "wb") as file:  # noqa: PTH123 (pathlib is slow to import)
+        file.write(binary)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Source to SPIR-V or PTX, by whichever installed compiler suits the device."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import BuildError, UnsupportedError
+from .._ze.hardware import Hardware
+from . import cache, compile_worker, ptx, toolchain
+
+_INTEL = 0x8086
+# Intel's GPU compiler depends on this library, so every installation of the driver has one.
+_OPENCL_CLANG = (
+    "libopencl-clang2.so.16",
+    "libopencl-clang2.so.15",
+    *(f"libopencl-clang.so.{version}" for version in range(21, 10, -1)),
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str
+    libraries: tuple[str, ...]
+    target: str
+    hint: str
+    """What to install if it is missing."""
+
+    def compile(self, source: str, options: list[str]) -> bytes:
+        if self.name == "nvidia-opencl":
+            source = ptx.add_placeholders(source)
+        identity = f"{self.name} {self.target} {toolchain.fingerprint(self.libraries)}"
+        key = cache.key_for(identity, source, options)
+        if key and (binary := cache.fetch(key)):
+            return binary
+        with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
+            run = self._run_ocloc if self.name == "ocloc" else self._run_worker
+            binary = run(source, options, Path(folder))
+        # If a header changed during the build, it is unknown which version went in.
+        if key and key == cache.key_for(identity, source, options):
+            cache.store(key, binary)
+        return binary
+
+    def _run(self, command: list[str], stdin: str, output: Path) -> bytes:
+        try:
+            process = subprocess.run(
+                command, input=stdin.encode(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+        except OSError as error:
+            raise UnsupportedError(f"cannot run {self.name} ({error}); {self.hint}") from None
+        log = process.stdout.decode(errors="replace")
+        if process.returncode == compile_worker.UNAVAILABLE:
+            raise UnsupportedError(f"{self.name} is unusable ({log.strip()}); {self.hint}")
+        if process.returncode < 0:
+            raise BuildError(f"{self.name} was killed by signal {-process.returncode}", log)
+        if process.returncode or not output.exists():
+            raise BuildError("the source does not compile", log)
+        return output.read_bytes()
+
+    def _run_worker(self, source: str, options: list[str], folder: Path) -> bytes:
+        request = {
+            "compiler": self.name,
+            "libraries": self.libraries,
+            "target": self.target,
+            "source": source,
+            "options": options,
+            "output": str(folder / "program"),
+        }
+        command = [sys.executable, "-I", "-S", compile_worker.__file__]
+        return self._run(command, json.dumps(request), folder / "program")
+
+    def _run_ocloc(self, source: str, options: list[str], folder: Path) -> bytes:
+        (folder / "source.cl").write_text(source, encoding="utf-8")
+        command = [self.libraries[0], "compile", "-file", str(folder / "source.cl")]
+        command += ["-device", self.target, "-spv_only", "-output_no_suffix"]
+        command += ["-out_dir", str(folder)]
+        command += ["-options", compile_worker.command_line(options).decode()]
+        try:
+            return self._run(command, "", folder / "source.spv")
+        except BuildError as error:
+            if re.search(r"^(Could not determine|Error: Cannot get HW Info)", error.log, re.M):
+                raise UnsupportedError(f"ocloc does not know this GPU; {self.hint}") from error
+            raise
+
+
+def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
+    """The compilers to try, in order."""
+    if "AIOZE_native_ptx" in hardware.extensions:
+        hint = "install the OpenCL part of NVIDIA's driver (libnvidia-opencl.so.1)"
+        yield Compiler("nvidia-opencl", ("libnvidia-opencl.so.1",), str(hardware.device_id), hint)
+    if hardware.spirv_version < (1, 0):
+        return
+    hint = "install Intel's ocloc (in intel-ocloc or intel-opencl-icd), or aioze's [cpu] extra"
+    if hardware.vendor_id == _INTEL and (ocloc := shutil.which("ocloc")):
+        yield Compiler("ocloc", (ocloc,), f"{hardware.device_id:#06x}", hint)
+    # Without the second flag, the output uses extensions that only its own runtime knows.
+    target = "-emit-spirv --spirv-ext=-all" + " -Dcl_khr_fp64=1" * hardware.has_fp64
+    if wheel := toolchain.wheel_compiler():
+        yield Compiler("opencl-clang", (wheel,), target, hint)
+    elif hardware.vendor_id == _INTEL:
+        yield Compiler("opencl-clang", _OPENCL_CLANG, target, hint)
+
+
+def for_cuda(hardware: Hardware) -> Compiler:
+    if "AIOZE_native_ptx" not in hardware.extensions:
+        raise UnsupportedError(f"CUDA C needs an NVIDIA GPU, which {hardware.name} is not")
+    hint = "install the package nvidia-cuda-nvrtc, or the CUDA toolkit"
+    return Compiler("nvrtc", toolchain.nvrtc_libraries(), str(hardware.device_id), hint)

@@ -1,0 +1,64 @@
+"""Splits a launch's work-items into groups."""
+
+import math
+import operator
+from typing import Any, TypeAlias
+
+from .._ze.hardware import Hardware
+
+Triple: TypeAlias = tuple[int, ...]
+
+_PREFERRED = 256
+_WAVE = 32  # GPUs run this many work-items together, or a divisor of it
+TINY = 16
+
+
+def as_triple(value: Any, what: str) -> Triple:
+    try:
+        items = value if hasattr(value, "__len__") else (value,)
+        extents = tuple(map(operator.index, items))
+    except TypeError:
+        raise TypeError(f"{what} is an int or up to three ints, not {value!r}") from None
+    if not 1 <= len(extents) <= 3:
+        raise ValueError(f"{what} has one to three dimensions, not {len(extents)}")
+    if min(extents) < 0:
+        raise ValueError(f"{what} cannot be negative: {value!r}")
+    return extents + (1,) * (3 - len(extents))
+
+
+def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:
+    """The group that divides the size and wastes the fewest lanes, about `_PREFERRED` large."""
+    choices = [
+        [n for n in range(1, min(extent, most, limit) + 1) if not extent % n]
+        for extent, limit in zip(size, hardware.max_group_size, strict=True)
+    ]
+    # A dimension may need a large group to keep its count within the limit.
+    xs, ys, zs = (
+        [n for n in divisors if extent // n <= limit] or divisors[-1:]
+        for divisors, extent, limit in zip(choices, size, hardware.max_group_count, strict=True)
+    )
+
+    def merit(group: Triple) -> tuple[float, ...]:
+        items = math.prod(group)
+        filled = items / (items + -items % _WAVE)
+        return filled * min(items / _PREFERRED, _PREFERRED / items) ** 0.25, *group
+
+    fitting = [(x, y, z) for x in xs for y in ys if x * y <= most for z in zs if x * y * z <= most]
+    return max(fitting, key=merit, default=(1, 1, 1))
+
+
+def count_groups(size: Triple, group: Triple, most: int, hardware: Hardware) -> Triple:
+    if 0 in group or any(extent % n for extent, n in zip(size, group, strict=True)):
+        raise ValueError(f"the group {group} does not divide the size {size}")
+    if math.prod(group) > most or any(map(operator.gt, group, hardware.max_group_size)):
+        raise ValueError(
+            f"the group {group} is too large: this kernel takes {most} work-items in a group, "
+            f"and the device at most {hardware.max_group_size}"
+        )
+    counts = tuple(extent // n for extent, n in zip(size, group, strict=True))
+    if all(counts) and any(map(operator.gt, counts, hardware.max_group_count)):
+        raise ValueError(
+            f"the size {size} makes {counts} groups of {group}, "
+            f"and the device takes at most {hardware.max_group_count}"
+        )
+    return counts

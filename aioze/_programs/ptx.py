@@ -1,0 +1,145 @@
+"""Reads the signatures in PTX, and adapts NVIDIA's OpenCL output to a CUDA launch.
+
+That output expects NVIDIA's OpenCL runtime to set special registers, to bind constant banks and to
+place local memory. A CUDA launch does none of this, so the text is changed to do without.
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from .signature import Binary, Parameter, Signature, integers, with_source_type
+
+PLACEHOLDER = "aioze_no_arguments"
+"""NVIDIA's compiler cannot describe a kernel without parameters, so such a kernel is given one."""
+
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{;]*)(?=\{)")
+_DECLARATION = re.compile(r"\.([usfb])(\d+)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
+_ARENA = ".extern .shared .align 128 .b8 aioze_local[];"
+
+# The work dimension is the highest one with more than one work-item, as on Intel's driver.
+_WORK_DIMENSIONS = (
+    "{{ .reg .u32 %aioze<2>; .reg .pred %aioze_wide; mov.u32 {0}, 1; "
+    + "".join(
+        f"mov.u32 %aioze0, %ntid.{axis}; mov.u32 %aioze1, %nctaid.{axis}; "
+        "max.u32 %aioze0, %aioze0, %aioze1; setp.gt.u32 %aioze_wide, %aioze0, 1; "
+        f"@%aioze_wide mov.u32 {{0}}, {count}; "
+        for axis, count in (("y", 2), ("z", 3))
+    )
+    + "}}"
+)
+
+
+def add_placeholders(source: str) -> str:
+    attribute = r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)\s*"
+    head = rf"\b(?:__)?kernel\s+(?:{attribute})*void\s+(?:{attribute})*\w+\s*\("
+    return re.sub(rf"({head})\s*(?:void\s*)?\)", rf"\1int {PLACEHOLDER})", source)
+
+
+def _environment_register(match: re.Match[str]) -> str:
+    """Registers 0 to 5 are offsets, 6 to 8 the group counts, and 9 the work dimension."""
+    target, number = match[1], int(match[2])
+    if number == 9:
+        return _WORK_DIMENSIONS.format(target)
+    value = f"%nctaid.{'xyz'[number - 6]}" if 6 <= number <= 8 else "0"
+    return f"mov.u32 {target}, {value};"
+
+
+def _offset_local(match: re.Match[str]) -> str:
+    """The bridge passes local memory as an offset in the dynamic shared memory."""
+    width, target = f"u{match[1]}", match[2]
+    return (
+        f"{match[0]} {{ .reg .{width} %aioze_base; mov.{width} %aioze_base, aioze_local; "
+        f"add.{width} {target}, {target}, %aioze_base; }}"
+    )
+
+
+def _adapt_opencl(text: str) -> str:
+    text = re.sub(r"mov\.[bu]32\s+(%\w+),\s*%envreg(\d);", _environment_register, text)
+    text = re.sub(r"\.const\b", ".global", text)
+    local = re.findall(r"\.ptr\s+\.shared\s+(?:\.align\s+\d+\s+)?([\w$]+)", text)
+    if local:
+        names = "|".join(map(re.escape, local))
+        text = re.sub(rf"ld\.param\.[usb](32|64)\s+(%\w+),\s*\[(?:{names})\];", _offset_local, text)
+        text = re.sub(r"\.address_size\s+64", rf"\g<0>\n{_ARENA}", text, count=1)
+    return text
+
+
+def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
+    """For each kernel, the columns that `-cl-kernel-arg-info` wrote."""
+    blocks = dict(re.findall(r"\.metadata\s+(\d+)\s*\{([^}]*)\}", section))
+    strings = {key: re.findall(r'"([^"]*)"', body) or [""] for key, body in blocks.items()}
+    kernels = {}
+    for key, (title, *values) in strings.items():
+        if title == "cl_kernel_arg_info" and values:
+            indices = re.findall(r"\.metadata_index\s+(\d+)", blocks[key])
+            kernels[values[0]] = {strings[i][0]: strings[i][1:] for i in indices if i in strings}
+    return kernels
+
+
+def _parameter(declaration: str, opencl: bool) -> Parameter:
+    match = _DECLARATION.search(declaration)
+    if match is None:
+        return Parameter("", "unknown")
+    letter, size = match[1], int(match[2]) // 8
+    if match[4]:
+        return Parameter("", "record", size=size * int(match[4]))
+    if ".shared" in declaration:
+        return Parameter("", "local")
+    if ".ptr" in declaration:
+        alignment = re.search(r"\.align\s+([1-9]\d*)", declaration)
+        const = ".const" in declaration
+        return Parameter(
+            "", "pointer", alignment=int(alignment[1]) if alignment else 1, const=const
+        )
+    if letter == "b" or size not in ((2, 4, 8) if letter == "f" else (1, 2, 4, 8)):
+        return Parameter("", "unknown")
+    if size == 8 and letter != "f" and not opencl:
+        return Parameter("", "word")
+    dtypes = (np.dtype(f"f{size}"),) if letter == "f" else integers(size)
+    return Parameter("", "number", dtypes=dtypes, size=size)
+
+
+def _describe(parameters: list[Parameter], columns: dict[str, list[str]]) -> list[Parameter]:
+    titles = "cl_kernel_arg_name", "cl_kernel_arg_type", "cl_kernel_arg_type_qual"
+    if any(len(columns.get(title, ())) != len(parameters) for title in titles):
+        return parameters
+    return [
+        with_source_type(replace(parameter, name=name), type_name, qualifiers)
+        for parameter, name, type_name, qualifiers in zip(
+            parameters, *(columns[title] for title in titles), strict=True
+        )
+    ]
+
+
+def _required_group(directives: str) -> tuple[int, int, int] | None:
+    match = re.search(r"\.reqntid\s+(\d+)(?:\s*,\s*(\d+))?(?:\s*,\s*(\d+))?", directives)
+    return match and (int(match[1]), int(match[2] or 1), int(match[3] or 1))
+
+
+def read(data: bytes) -> Binary:
+    text, _, section = data.rstrip(b"\0").decode(errors="replace").partition(".metadata_section")
+    metadata = _read_metadata(section)
+    opencl = "texmode_independent" in text
+    dynamic = re.findall(r"\.extern\s+\.shared\b[^;]*?([\w$]+)\s*\[\s*\]", text)
+    signatures = {}
+
+    def read_entry(match: re.Match[str]) -> str:
+        kernel, declarations = match[1], [part for part in match[2].split(",") if part.strip()]
+        parameters = [_parameter(declaration, opencl) for declaration in declarations]
+        parameters = _describe(parameters, metadata.get(kernel, {}))
+        if [parameter.name for parameter in parameters] == [PLACEHOLDER]:
+            parameters, declarations = [], []
+        body = text[match.end() : text.find("\n}", match.end())] if dynamic else ""
+        if any(re.search(rf"[\s\[]{re.escape(name)}[;+\]]", body) for name in dynamic):
+            # CUDA C's `extern __shared__` array gets its size from one last Local argument.
+            parameters.append(Parameter("extern __shared__", "local"))
+            declarations.append("\n\t.param .u64 .ptr .shared .align 16 aioze_dynamic\n")
+        signatures[kernel] = Signature(tuple(parameters), _required_group(match[3]))
+        return f".entry {kernel}({','.join(declarations)}){match[3]}"
+
+    text = _ENTRY.sub(read_entry, text)
+    if opencl:
+        text = _adapt_opencl(text)
+    return Binary(text.encode(), signatures=signatures, prints="vprintf" in text)

@@ -1,0 +1,195 @@
+"""Checks a SPIR-V module's structure, and reads its kernels' signatures.
+
+Some runtimes crash on a module that is cut short, so nothing reaches a driver unchecked.
+"""
+
+from array import array
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import BuildError
+from .signature import Binary, Parameter, Signature, integers, vector_size, with_source_type
+
+MAGICS = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
+
+_NAME, _STRING, _EXT_INST, _MEMORY_MODEL, _ENTRY_POINT = 5, 7, 12, 14, 15
+_EXECUTION_MODE, _CAPABILITY = 16, 17
+_BOOL, _INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER = 20, 21, 22, 23, 28, 30, 32
+_CONSTANT, _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT = 43, 48, 49, 50
+_FUNCTION, _PARAMETER, _FUNCTION_END, _CALL, _DECORATE = 54, 55, 56, 57, 71
+_SPEC_ID, _PACKED, _PARAMETER_ATTRIBUTE, _NO_WRITE = 1, 10, 38, 6
+_IN_CONSTANT, _IN_WORKGROUP, _IN_FUNCTION = 0, 4, 7
+_LOCAL_SIZE, _FLOAT64, _PRINTF = 17, 10, 184
+_OPENCL_64 = [2, 2]
+
+
+class _Type(NamedTuple):
+    size: int = 0
+    alignment: int = 1
+    dtypes: tuple[np.dtype[Any], ...] = ()
+    scalar: bool = False
+
+
+def _invalid(reason: str) -> BuildError:
+    return BuildError(f"the SPIR-V module is invalid: {reason}")
+
+
+def _string(words: list[int]) -> str:
+    return array("I", words).tobytes().partition(b"\0")[0].decode(errors="replace")
+
+
+class _Module:
+    def __init__(self, words: list[int]) -> None:
+        self.by_opcode: defaultdict[int, list[list[int]]] = defaultdict(list)
+        self.parameters: dict[int, list[list[int]]] = {}
+        self.declarations: list[tuple[int, list[int]]] = []
+        function, at = None, 5
+        while at < len(words):
+            opcode, end = words[at] & 0xFFFF, at + (words[at] >> 16)
+            if not at < end <= len(words):
+                raise _invalid("an instruction is cut off")
+            if opcode <= _DECORATE:
+                operands = words[at + 1 : end]
+                self.by_opcode[opcode].append(operands)
+                if opcode == _FUNCTION:
+                    function = self.parameters[operands[1]] = []
+                elif opcode == _FUNCTION_END:
+                    function = None
+                elif opcode == _PARAMETER and function is not None:
+                    function.append(operands)
+                elif _BOOL <= opcode <= _POINTER:
+                    self.declarations.append((opcode, operands))
+            at = end
+        if function is not None:
+            raise _invalid("a function is cut off")
+        self._check()
+        self.names = {target: _string(rest) for target, *rest in self.by_opcode[_NAME]}
+        self.decorations = {tuple(operands) for operands in self.by_opcode[_DECORATE]}
+        self.numbers = {operands[1]: operands[2] for operands in self.by_opcode[_CONSTANT]}
+        self.pointers = {id_: (space, target) for id_, space, target in self.by_opcode[_POINTER]}
+        self.types: defaultdict[int, _Type] = defaultdict(_Type)
+        for opcode, (id_, *operands) in self.declarations:
+            self.types[id_] = self._read_type(opcode, id_, operands)
+
+    def _check(self) -> None:
+        if self.by_opcode[_MEMORY_MODEL] != [_OPENCL_64]:
+            raise _invalid("it is not for OpenCL with 64-bit addresses, or it is cut off")
+        wanted = {operands[1] for operands in self.by_opcode[_ENTRY_POINT]}
+        wanted |= {operands[2] for operands in self.by_opcode[_CALL]}
+        if not wanted <= self.parameters.keys():
+            raise _invalid("it names a function that it does not hold")
+
+    def _read_type(self, opcode: int, id_: int, operands: list[int]) -> _Type:
+        if opcode == _BOOL:
+            return _Type(1, 1, (np.dtype(bool),), scalar=True)
+        if opcode in (_INT, _FLOAT):
+            size = operands[0] // 8
+            if size not in ((1, 2, 4, 8) if opcode == _INT else (2, 4, 8)):
+                return _Type()
+            dtypes = integers(size) if opcode == _INT else (np.dtype(f"f{size}"),)
+            return _Type(size, size, dtypes, scalar=True)
+        if opcode == _VECTOR and (element := self.types[operands[0]]).dtypes:
+            size = vector_size(element.dtypes[0], operands[1])
+            return _Type(size, size or 1, element.dtypes)
+        if opcode == _ARRAY:
+            element = self.types[operands[0]]
+            return _Type(element.size * self.numbers.get(operands[1], 0), element.alignment)
+        if opcode == _STRUCT:
+            packed, size, widest = (id_, _PACKED) in self.decorations, 0, 1
+            for member in map(self.types.__getitem__, operands):
+                alignment = 1 if packed else member.alignment
+                size += -size % alignment + member.size
+                widest = max(widest, alignment)
+            return _Type(size + -size % widest, widest)
+        return _Type(8, 8) if opcode == _POINTER else _Type()
+
+    def value(self, name: str, type_id: int) -> Parameter:
+        facts = self.types[type_id]
+        if not facts.size:
+            return Parameter(name, "unknown")
+        kind = "number" if facts.scalar else "record"
+        return Parameter(name, kind, dtypes=facts.dtypes, size=facts.size)  # type: ignore[arg-type]
+
+    def parameter(self, type_id: int, id_: int) -> Parameter:
+        name = self.names.get(id_, "")
+        if type_id not in self.pointers:
+            return self.value(name, type_id)
+        space, target = self.pointers[type_id]
+        if space == _IN_FUNCTION:  # how compilers pass a struct by value
+            return self.value(name, target)
+        if space == _IN_WORKGROUP:
+            return Parameter(name, "local")
+        element = self.types[target]
+        untyped = element.size == 1  # void and char are both bytes here
+        return Parameter(
+            name,
+            "pointer",
+            dtypes=() if untyped else element.dtypes,
+            alignment=element.alignment,
+            const=space == _IN_CONSTANT,
+        )
+
+    def signatures(self) -> dict[str, Signature]:
+        notes = [_string(rest) for _, *rest in self.by_opcode[_STRING]]
+        groups = {
+            operands[0]: (operands[2], operands[3], operands[4])
+            for operands in self.by_opcode[_EXECUTION_MODE]
+            if operands[1] == _LOCAL_SIZE
+        }
+        found = {}
+        for _, function, *rest in self.by_opcode[_ENTRY_POINT]:
+            kernel, declared = _string(rest), self.parameters[function]
+            parameters = [self.parameter(type_id, id_) for type_id, id_ in declared]
+            types = _note(notes, f"kernel_arg_type.{kernel}.", len(declared))
+            qualifiers = _note(notes, f"kernel_arg_type_qual.{kernel}.", len(declared))
+            for i, (_, id_) in enumerate(declared):
+                if types:
+                    qualifier = qualifiers[i] if qualifiers else ""
+                    parameters[i] = with_source_type(parameters[i], types[i], qualifier)
+                if not qualifiers and (id_, _PARAMETER_ATTRIBUTE, _NO_WRITE) in self.decorations:
+                    parameters[i] = replace(parameters[i], const=True)
+            found[kernel] = Signature(tuple(parameters), groups.get(function))
+        return found
+
+    def constants(self) -> dict[int, Parameter]:
+        types = {
+            operands[1]: operands[0]
+            for opcode in (_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT)
+            for operands in self.by_opcode[opcode]
+        }
+        return {
+            decoration[2]: self.value("", types[decoration[0]])
+            for decoration in self.decorations
+            if decoration[1] == _SPEC_ID
+        }
+
+
+def _note(notes: list[str], prefix: str, count: int) -> list[str] | None:
+    """The LLVM translator keeps source types as strings, with a comma after each."""
+    for note in notes:
+        if note.startswith(prefix) and note.count(",") == count:
+            return note.removeprefix(prefix).split(",")
+    return None
+
+
+def read(data: bytes) -> Binary:
+    if len(data) % 4 or len(data) <= 20:
+        raise _invalid("it is cut off")
+    words = array("I", data)
+    if data.startswith(MAGICS[1]):
+        words.byteswap()
+    try:
+        module = _Module(words.tolist())
+        return Binary(
+            words.tobytes(),
+            spirv=True,
+            signatures=module.signatures(),
+            constants=module.constants(),
+            prints=any(operands[3] == _PRINTF for operands in module.by_opcode[_EXT_INST]),
+            needs_fp64=[_FLOAT64] in module.by_opcode[_CAPABILITY],
+        )
+    except (LookupError, ValueError):
+        raise _invalid("an instruction has the wrong operands") from None

@@ -1,0 +1,66 @@
+"""Finds the compilers and runtimes that are installed."""
+
+import os
+import re
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from .._discovery.drivers import bundled_path
+from .._ze.library import Library
+
+INSTALL_CPU = "install aioze with its [cpu] extra, or install PoCL"
+
+
+def wheel_file(distribution: str, pattern: str) -> str | None:
+    """A file of an installed wheel. Intel's land outside site-packages."""
+    try:
+        files = metadata.files(distribution) or ()
+    except metadata.PackageNotFoundError:
+        return None
+    for file in files:
+        if re.fullmatch(pattern, file.name) and (path := Path(str(file.locate()))).exists():
+            return os.path.normpath(path)
+    return None
+
+
+@cache
+def wheel_compiler() -> str | None:
+    return wheel_file("intel-opencl-rt", r"libcommon_clang\.so\..+")
+
+
+def _pocl() -> str | None:
+    in_environment = Path(sys.prefix, "lib", "libpocl.so.2")
+    return str(in_environment) if in_environment.exists() else None
+
+
+@cache
+def offer_cpu_runtime() -> None:
+    """Tell the CPU driver of a runtime in this environment. Else it looks for the system's PoCL."""
+    if path := wheel_file("intel-opencl-rt", r"libintelocl\.so") or _pocl():
+        name = "aiozeCpuSetRuntime"
+        Library(bundled_path("cpu")).function(name, f"{name}_t")(os.fsencode(path))
+
+
+@cache
+def nvrtc_libraries() -> tuple[str, ...]:
+    wheels = (
+        wheel_file(name, r"libnvrtc\.so\.\d+")
+        for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+    )
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64", "libnvrtc.so")
+    return "libnvrtc.so.13", "libnvrtc.so.12", *filter(None, wheels), str(toolkit)
+
+
+def fingerprint(libraries: tuple[str, ...]) -> str:
+    """Text that changes when one of these files is replaced."""
+    stamps = []
+    for name in libraries:
+        try:
+            # The system's libraries are known only by name, but installing one renews this file.
+            status = Path(name if "/" in name else "/etc/ld.so.cache").stat()
+            stamps.append(f"{name}:{status.st_size}:{status.st_mtime_ns}")
+        except OSError:
+            stamps.append(name)
+    return " ".join(stamps)

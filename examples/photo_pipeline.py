@@ -1,0 +1,179 @@
+"""Blur photographs and find their edges on a device, several at a time.
+
+Each image is uploaded, filtered, downloaded and saved as a PNG. While one is on the compute engine,
+others are on the copy engines, or being decoded and encoded in threads.
+"""
+
+import argparse
+import asyncio
+import importlib.util
+import sys
+import time
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import aioze
+
+Image: TypeAlias = NDArray[Any]
+
+SIGMA, RADIUS = 1.5, 5
+PIXEL_TYPES = {np.dtype(np.uint8): "uchar", np.dtype(np.uint16): "ushort"}
+SAMPLES = (
+    "astronaut.png brick.png camera.png chelsea.png coffee.png coins.png grass.png gravel.png "
+    "hubble_deep_field.jpg ihc.png moon.png motorcycle_left.png retina.jpg rocket.jpg"
+)
+
+
+class UnusableImageError(Exception):
+    pass
+
+
+class Filters:
+    """The kernels, built for each pixel type."""
+
+    def __init__(
+        self, device: aioze.Device, modules: list[aioze.Module], weights: aioze.Buffer
+    ) -> None:
+        self.device = device
+        self.modules = dict(zip(PIXEL_TYPES, modules, strict=True))
+        self.weights = weights
+
+    @classmethod
+    async def build(cls, device: aioze.Device) -> "Filters":
+        source = await asyncio.to_thread(Path(__file__).with_name("photo_filters.cl").read_text)
+        builds = (device.compile(source, options=[f"-DPIXEL={t}"]) for t in PIXEL_TYPES.values())
+        modules = await asyncio.gather(*builds)
+        bell = np.exp(-0.5 * (np.arange(-RADIUS, RADIUS + 1) / SIGMA) ** 2)
+        return cls(device, modules, await device.from_host((bell / bell.sum()).astype(np.float32)))
+
+    async def apply(self, image: Image) -> Image:
+        device, kernels = self.device, self.modules[image.dtype]
+        height, width = image.shape[:2]
+        channels = image.size // (height * width)
+        extent = width, height, channels
+        size = round_up(width * channels, 64), round_up(height, 4)
+        # An image waits here until all three of its buffers fit.
+        async with device.reserve(image.nbytes + 2 * 4 * image.size):
+            with (
+                await device.empty(image.shape, image.dtype) as pixels,
+                await device.empty(image.shape, np.float32) as half_blurred,
+                await device.empty(image.shape, np.float32) as blurred,
+            ):
+                blur = self.weights, RADIUS, *extent
+                queue = device.queue(ordered=True)
+                queue.memcpy(pixels, image)
+                queue.launch(kernels["blur_rows"], size, pixels, half_blurred, *blur)
+                queue.launch(kernels["blur_columns"], size, half_blurred, blurred, *blur)
+                queue.launch(kernels["edges"], size, blurred, pixels, *extent)
+                return await queue.to_host(pixels)
+
+
+def round_up(value: int, step: int) -> int:
+    return value + -value % step
+
+
+def read_image(path: Path) -> Image:
+    data = path.read_bytes()
+    # Only the first mode keeps alpha, and only the second turns a camera's JPEG upright.
+    is_jpeg = data.startswith(b"\xff\xd8")
+    mode = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH if is_jpeg else cv2.IMREAD_UNCHANGED
+    image: Image | None = cv2.imdecode(np.frombuffer(data, np.uint8), mode) if data else None
+    if image is None:
+        raise UnusableImageError("it is not an image, or it is damaged")
+    if image.dtype not in PIXEL_TYPES:
+        raise UnusableImageError(f"its samples are {image.dtype}, not 8- or 16-bit unsigned")
+    return image
+
+
+def write_image(path: Path, image: Image) -> None:
+    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())
+
+
+def name_outputs(paths: list[Path], folder: Path) -> list[tuple[Path, Path]]:
+    """Pair each input with an output that is neither an input nor another output."""
+    taken, pairs = {path.resolve() for path in paths}, []
+    for path in paths:
+        output, count = folder / f"{path.stem}.png", 1
+        while output.resolve() in taken:
+            count += 1
+            output = folder / f"{path.stem}-{count}.png"
+        taken.add(output.resolve())
+        pairs.append((path, output))
+    return pairs
+
+
+async def process(
+    filters: Filters, jobs: list[tuple[Path, Path]], depth: int, title: str
+) -> tuple[list[tuple[Path, Path]], float]:
+    """Keep `depth` images in flight. Return the jobs that succeeded, and the seconds taken."""
+    waiting, finished = iter(jobs), []
+
+    async def worker() -> None:
+        for source, output in waiting:
+            try:
+                image = await asyncio.to_thread(read_image, source)
+                await asyncio.to_thread(write_image, output, await filters.apply(image))
+                finished.append((source, output))
+            except (UnusableImageError, OSError, MemoryError, cv2.error) as error:
+                progress.write(f"skipped {source}: {error}", file=sys.stderr)
+            progress.update()
+
+    start = time.perf_counter()
+    with tqdm(total=len(jobs), desc=f"{title:>13}", unit="image") as progress:
+        await asyncio.gather(*(worker() for _ in range(depth)))
+    return finished, time.perf_counter() - start
+
+
+async def run(jobs: list[tuple[Path, Path]], options: argparse.Namespace) -> int:
+    async with aioze.open_device(memory_limit=options.memory_mib << 20) as device:
+        print(f"Device: {device.info.name} ({device.info.id})", flush=True)
+        filters = await Filters.build(device)
+        # This run goes first, so it is the one that pays for cold pools and file caches.
+        finished, overlapped = await process(filters, jobs, options.depth, "overlapped")
+        summary = f"Overlapped, {options.depth} in flight: {overlapped:.3f} s"
+        if finished and not options.no_compare:
+            finished, serial = await process(filters, finished, 1, "one at a time")
+            summary += f"; one at a time: {serial:.3f} s ({serial / overlapped:.2f}x)"
+    print(f"{summary}\nSaved {len(finished)} of {len(jobs)} images in {options.output}")
+    return 0 if len(finished) == len(jobs) else 1
+
+
+def sample_photographs() -> list[Path]:
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        sys.exit("name some images, or install scikit-image for its sample photographs")
+    return [Path(package.origin).parent / "data" / name for name in SAMPLES.split()]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="AIOZE_DEVICE picks the device.")
+    add = parser.add_argument
+    add("images", nargs="*", type=Path, metavar="IMAGE", help="default: scikit-image's photographs")
+    add("-o", "--output", type=Path, default=Path("edges"), help="folder (default: edges)")
+    add("--depth", type=positive, default=4, help="images in flight (default: 4)")
+    add("--memory-mib", type=positive, default=4096, help="device memory to use (default: 4096)")
+    add("--no-compare", action="store_true", help="skip the one-at-a-time run")
+    options = parser.parse_args()
+    jobs = name_outputs(options.images or sample_photographs(), options.output)
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        return asyncio.run(run(jobs, options))
+    except (aioze.Error, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
