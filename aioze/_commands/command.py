@@ -9,7 +9,7 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -240,19 +240,8 @@ class Command(Job):
         dependents, self.dependents = self.dependents or (), None
         poller = self.scheduler.poller
         for dependent in dependents:
-            poller.ready.append(dependent.advance if self.failure is None else dependent.alert())
+            poller.ready.append(dependent.advance)
         poller.kick()
-
-    def alert(self) -> Callable[[], None]:
-        """`advance`, counted until it has run, so that a report of the failure waits for it."""
-        domain = self.scheduler.domain
-        domain.unsettled += 1
-
-        def advance() -> None:
-            domain.unsettled -= 1
-            self.advance()
-
-        return advance
 
     def _end(self) -> None:
         self.state = ENDED

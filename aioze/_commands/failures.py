@@ -84,6 +84,7 @@ class FailureLog:
         self._on_error = on_error
         self._unreported: dict[Failure, None] = {}
         self._dropped: deque[Failure] = deque()
+        self._flush_due = False
         self.kept: dict[Failure, None] = {}
 
     def add(
@@ -110,13 +111,16 @@ class FailureLog:
         """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
         if failure.seen_at == math.inf:
             self._dropped.append(failure)
-            self._poller.post(self._flush_when_quiet)
+            if not self._flush_due:
+                self._flush_due = True
+                self._poller.post(self._flush_when_quiet)
 
     def _flush_when_quiet(self) -> None:
         # A command that is about to be skipped for the failure is one more way to see it.
-        if self._domain.unsettled:
+        if self._poller.ready:
             self._poller.post(self._flush_when_quiet)
         else:
+            self._flush_due = False
             self.flush()
 
     def flush(self) -> None:

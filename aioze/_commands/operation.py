@@ -116,5 +116,9 @@ async def gather(*operations: Operation[Any]) -> list[Any]:
         if not isinstance(operation, Operation):
             raise TypeError(f"aioze.gather takes operations, not {type(operation).__name__}")
         operation._command.scheduler.poller.check_loop()
+    if not operations:
+        import anyio.lowlevel
+
+        await anyio.lowlevel.checkpoint()
     await wait_for_all([operation._command for operation in operations])
     return [operation.result() for operation in operations]

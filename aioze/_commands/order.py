@@ -17,8 +17,6 @@ class Domain:
     def __init__(self) -> None:
         self.host: Ledger[Command] = Ledger()
         self.serial = 0
-        self.unsettled = 0
-        """How many commands were woken by a failure, and have yet to look at it."""
         self.host_tasks = 0
         """How many coroutine host tasks are running."""
         self.damaged = False

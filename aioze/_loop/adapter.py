@@ -34,6 +34,8 @@ class Loop(Protocol):
     def request_turn(self) -> None:
         """Call `turn` once, after the tasks that are ready have run."""
 
+    def current_task(self) -> object: ...
+
     def checkpoint(self) -> Generator[Any, Any, None]: ...
 
     def spawn(

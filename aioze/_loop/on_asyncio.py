@@ -31,6 +31,9 @@ class AsyncioLoop:
             self._loop.remove_reader(self._fd)
         self.request_turn = lambda: None
 
+    def current_task(self) -> object:
+        return asyncio.current_task()
+
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield
 

@@ -82,6 +82,9 @@ class TrioLoop:
         if self._parked is not None:
             self._parked.set_result(None)
 
+    def current_task(self) -> object:
+        return lowlevel.current_task()
+
     def checkpoint(self) -> Generator[Any, Any, None]:
         return lowlevel.checkpoint().__await__()
 

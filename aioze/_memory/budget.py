@@ -72,6 +72,7 @@ class Reservation:
         self._check = check
         self._nbytes = nbytes
         self._used = False
+        self._task: object = None
         self._lender: Reservation | None = None
         self._borrowed = 0
 
@@ -111,9 +112,10 @@ class Reservation:
             raise OutOfMemoryError(
                 f"cannot reserve {self._nbytes} bytes: the limit is {budget.ceiling}"
             )
-        # An inner reservation draws on the outer one first, as an allocation does. If that covers
-        # it, it must not join the line: those ahead may be waiting for the outer one to end.
-        self._lender = lender = budget.reservation()
+        # A task's inner reservation draws on its outer one first, and goes to the head of the line:
+        # those ahead may be waiting for the outer one to end.
+        self._task, lender = self._poller.loop.current_task(), budget.reservation()
+        self._lender = lender = lender if lender and lender._task is self._task else None
         if lender is not None:
             self.left = self._borrowed = min(self._nbytes, lender.left)
             lender.left -= self.left
@@ -139,6 +141,6 @@ class Reservation:
         self._end()
 
     def _end(self) -> None:
-        self.open = False
+        self.open, self._task = False, None
         self.repay(self.spend(self.left))
         self.budget.changed()

@@ -17,11 +17,11 @@ _ENDED = Lease(None)
 class _Export:
     """The base of an array from `Buffer.numpy()`. It keeps the memory alive."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, readonly: bool) -> None:
         self._claim = claim
         self.__array_interface__ = {
             "version": 3,
-            "data": (claim.allocation.block.address, False),
+            "data": (claim.allocation.block.address, readonly),
             "shape": (claim.allocation.nbytes,),
             "typestr": "|u1",
         }
@@ -107,8 +107,7 @@ class Buffer:
             raise self._closed()
         if region.nbytes:
             offset = region.address - claim.allocation.block.address
-            memory = np.asarray(_Export(claim))
-            memory.flags.writeable = not self._readonly
+            memory = np.asarray(_Export(claim, self._readonly))
             return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
         array = np.empty(region.shape, region.dtype)
         array.flags.writeable = not self._readonly

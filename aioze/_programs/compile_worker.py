@@ -46,7 +46,10 @@ def command_line(options: list[str]) -> bytes:
 def opencl_clang(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     library, result = load(*request["libraries"]), c_void_p()
     source, options = request["source"].encode(), command_line(request["options"])
-    extra = request["target"].encode()
+    extra, unknown = request["target"].encode(), ctypes.create_string_buffer(1024)
+    # The compiler itself passes over an option that it does not know.
+    if not library.CheckCompileOptions(options, unknown, c_size_t(len(unknown) - 1)) & 0xFF:
+        return None, b"unknown options: " + unknown.value
     failed = library.Compile(
         source, None, 0, None, None, c_size_t(0), options, extra, b"300", byref(result)
     )

@@ -96,14 +96,14 @@ def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
     if hardware.spirv_version < (1, 0):
         return
     hint = "install Intel's ocloc (in intel-ocloc or intel-opencl-icd), or aioze's [cpu] extra"
-    if hardware.vendor_id == _INTEL and (ocloc := shutil.which("ocloc")):
-        yield Compiler("ocloc", (ocloc,), f"{hardware.device_id:#06x}", hint)
-    # Without the second flag, the output uses extensions that only its own runtime knows.
-    target = "-emit-spirv --spirv-ext=-all" + " -Dcl_khr_fp64=1" * hardware.has_fp64
-    if wheel := toolchain.wheel_compiler():
-        yield Compiler("opencl-clang", (wheel,), target, hint)
-    elif hardware.vendor_id == _INTEL:
+    target = "-emit-spirv" + " -Dcl_khr_fp64=1" * hardware.has_fp64
+    if hardware.vendor_id == _INTEL:
+        if ocloc := shutil.which("ocloc"):
+            yield Compiler("ocloc", (ocloc,), f"{hardware.device_id:#06x}", hint)
         yield Compiler("opencl-clang", _OPENCL_CLANG, target, hint)
+    if wheel := toolchain.wheel_compiler():
+        # Without this flag, its output uses extensions that only its own runtime knows.
+        yield Compiler("opencl-clang", (wheel,), f"{target} --spirv-ext=-all", hint)
 
 
 def for_cuda(hardware: Hardware) -> Compiler:

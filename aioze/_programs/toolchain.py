@@ -1,5 +1,6 @@
 """Finds the compilers and runtimes that are installed."""
 
+import atexit
 import os
 import re
 import sys
@@ -38,9 +39,10 @@ def _pocl() -> str | None:
 @cache
 def offer_cpu_runtime() -> None:
     """Tell the CPU driver of a runtime in this environment. Else it looks for the system's PoCL."""
+    driver = Library(bundled_path("cpu"))
     if path := wheel_file("intel-opencl-rt", r"libintelocl\.so") or _pocl():
-        name = "aiozeCpuSetRuntime"
-        Library(bundled_path("cpu")).function(name, f"{name}_t")(os.fsencode(path))
+        driver.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(path))
+    atexit.register(driver.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
 
 
 @cache

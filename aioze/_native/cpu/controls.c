@@ -37,6 +37,7 @@ static ze_result_t inject(const char *function) {
             continue;
         }
         fault->times--;
+        if (fault->result == ZE_RESULT_ERROR_DEVICE_LOST) aiozeCpuHang();
         return refuse((ze_result_t)fault->result, "an injected failure");
     }
     return ZE_RESULT_SUCCESS;

@@ -20,6 +20,8 @@ typedef struct {
 
 /* Names the OpenCL library that runs kernels, unless AIOZE_OPENCL_RUNTIME does. */
 void aiozeCpuSetRuntime(const char *path);
+/* Call before exit(): the runtime's destructors crash under a running kernel. */
+void aiozeCpuPrepareExit(void);
 
 /* Commands of these kinds that are appended from now on keep their engine busy until released. */
 void aiozeCpuHold(uint32_t kinds);
@@ -27,7 +29,8 @@ void aiozeCpuHold(uint32_t kinds);
 void aiozeCpuRelease(uint64_t id);
 /* Runs one command at a time, picking among those that may run by this seed. Zero ends that. */
 void aiozeCpuShuffle(uint64_t seed);
-/* Lets `skip` calls of the function pass, then answers `result` to `times` of them. */
+/* Lets `skip` calls of the function pass, then answers `result` to `times` of them. A lost
+ * device hangs as well. */
 void aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times);
 /* Hangs every context that exists: its commands never end. */
 void aiozeCpuHang(void);

@@ -1,6 +1,7 @@
 /* Contexts and their engines. All lists of one ordinal and index feed one engine, so a command
  * that waits holds up everything appended after it, as on a GPU. */
 #include <sched.h>
+#include <unistd.h>
 
 #include "cpu.h"
 
@@ -249,6 +250,28 @@ ze_result_t zeContextDestroy(ze_context_handle_t context) {
     *link = context->next;
     handle_delete(context);
     return ZE_RESULT_SUCCESS;
+}
+
+static bool nothing_runs(void *unused) {
+    (void)unused;
+    for (const struct engine *engine = engines; engine; engine = engine->next)
+        if (engine->running) return false;
+    return true;
+}
+
+static void skip_destructors(int status, void *unused) {
+    (void)unused;
+    fflush(NULL);
+    _exit(status);
+}
+
+void aiozeCpuPrepareExit(void) {
+    if (the_driver.handle.pid != current_pid) return;
+    aiozeCpuHang();
+    LOCKED(&state);
+    /* A kernel cannot be stopped, and may never end. The latest handler runs first. */
+    if (contexts && wait_until(nothing_runs, NULL, contexts, HANG_NOTICED))
+        on_exit(skip_destructors, NULL);
 }
 
 ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {

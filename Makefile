@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(shell find aioze/_native -name '*.[ch]')
+GPU_SHAPES := integrated discrete tiles legacy
+QUICK := $(BIN)/pytest -q -m 'not once'
+
+.PHONY: demo test test-shapes test-loader test-cuda lint
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/photo_pipeline.py
+
+test: lint test-shapes test-loader
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-shapes: $(VENV)/.test
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=host $(BIN)/pytest -q
+	set -e; for shape in $(GPU_SHAPES); do AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=$$shape $(QUICK); done
+
+# The CPU driver behind the system's Level Zero loader and its validation layer.
+test-loader: $(VENV)/.test
+	@if [ -n "$$CI" ] || $(BIN)/python -c 'import ctypes; ctypes.CDLL("libze_loader.so.1")' 2>/dev/null; \
+	then set -x; \
+		ZE_ENABLE_ALT_DRIVERS=$(CURDIR)/aioze/_native/_cpu_driver.abi3.so \
+		ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 \
+		AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK); \
+	else echo "skipped the run through the Level Zero loader: libze1 is not installed"; fi
+
+test-cuda: $(VENV)/.test
+	AIOZE_DEVICE=cuda $(BIN)/pytest -q
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[cpu,examples]'
+	touch $@
+
+$(VENV)/.test: $(SOURCES) | $(BIN)/python
+	AIOZE_WERROR=1 $(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@ $(VENV)/.demo

@@ -1,0 +1,48 @@
+import gc
+import os
+
+import pytest
+import pytest_asyncio
+from support import KERNELS, wait_until
+
+import aioze
+from aioze._cpu_controls import CpuControls
+
+ON_CPU = os.environ.setdefault("AIOZE_DEVICE", "cpu").strip().lower().startswith("cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not os.environ["AIOZE_DEVICE"].startswith("cuda"):
+        pytest.skip("needs an NVIDIA GPU: set AIOZE_DEVICE=cuda")
+    if item.get_closest_marker("cpu_driver") and not ON_CPU:
+        pytest.skip("needs the CPU driver: set AIOZE_DEVICE=cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    os.environ["AIOZE_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(autouse=True)
+def driver():
+    """The CPU driver's controls. No test may misuse the driver, or leave anything in it."""
+    controls = CpuControls()
+    before = controls.counts()[:3]
+    yield controls
+    controls.reset()
+    if controls.counts()[:3] != before:
+        gc.collect()
+        wait_until(lambda: controls.counts()[:3] <= before)
+    assert controls.take_misuse() == ""
+
+
+@pytest_asyncio.fixture
+async def device(driver):
+    async with aioze.open_device() as device:
+        yield device
+        driver.reset()
+
+
+@pytest_asyncio.fixture
+async def kernels(device):
+    return await device.compile(KERNELS)

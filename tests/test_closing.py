@@ -1,0 +1,194 @@
+import asyncio
+import gc
+import os
+import threading
+
+import numpy as np
+import pytest
+from support import MIB, BoomError, Gate, boom, run_script, turns, until, wait_until
+
+import aioze
+
+
+@pytest.mark.asyncio
+async def test_closing_waits_for_pending_work_and_refuses_more():
+    device = await aioze.open_device(memory_limit=MIB)
+    x, out = await device.from_host(np.ones(MIB, np.uint8)), np.zeros(MIB, np.uint8)
+    gate = Gate(device, x)
+    device.memcpy(out, x)
+    x.free()
+    waiting = [
+        asyncio.create_task(each) for each in (device.empty(1, int), device.reserve(1).__aenter__())
+    ]
+    await turns()
+    closings = [asyncio.create_task(device.aclose()) for _ in range(2)]
+    for task in waiting:
+        with pytest.raises(aioze.ClosedError):
+            await task
+    with pytest.raises(aioze.ClosedError):
+        device.barrier()
+    assert not any(closing.done() for closing in closings)
+    gate.open()
+    await asyncio.gather(*closings)
+    await device.aclose()
+    assert out.all()
+    assert device.stats() == aioze.Stats(pending=0, bytes_in_use=0, bytes_cached=0, lost=False)
+    with pytest.raises(aioze.ClosedError):
+        await device.compile("kernel void k() {}")
+
+
+@pytest.mark.asyncio
+async def test_an_exception_withdraws_unstarted_work_and_is_not_replaced():
+    with pytest.raises(KeyError):
+        async with aioze.open_device() as device:
+            device.call(boom)
+            gate = Gate(device)
+            behind = device.call(boom, after=[gate.operation])
+            await turns()
+            raise KeyError
+    for operation in (gate.operation, behind):
+        assert isinstance(operation.exception(), aioze.WithdrawnError)
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.asyncio
+@pytest.mark.parametrize("where", ["block", "closing"])
+async def test_a_cancelled_close_leaves_running_work_its_memory(driver, where):
+    submitted = asyncio.Event()
+
+    async def use():
+        async with aioze.open_device() as device:
+            x = await device.empty(MIB, np.uint8)
+            driver.hold("fill")
+            operation = device.fill(x, 0)
+            submitted.set()
+            if where == "block":
+                await operation
+
+    task = asyncio.create_task(use())
+    await submitted.wait()
+    await turns()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert driver.counts().nbytes > MIB
+    driver.release()
+    await until(lambda: driver.counts()[:3] == (0, 0, 0))
+
+
+@pytest.mark.cpu_driver
+def test_running_work_is_released_after_its_loop_has_closed(driver):
+    async def main():
+        async with asyncio.timeout(None) as limit, aioze.open_device() as device:
+            x = await device.empty(MIB, np.uint8)
+            driver.hold("fill")
+            operation = device.fill(x, 0)
+            limit.reschedule(0)
+            await operation
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert driver.pending()
+    driver.release()
+    wait_until(lambda: driver.counts()[:3] == (0, 0, 0))
+
+
+@pytest.mark.asyncio
+async def test_a_cancelled_opening_leaves_nothing_behind(driver):
+    before = threading.active_count()
+    task = asyncio.ensure_future(aioze.open_device())
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    await until(lambda: threading.active_count() <= before and not driver.counts().handles)
+
+
+@pytest.mark.asyncio
+async def test_a_forgotten_device_warns_and_closes_itself():
+    device = await aioze.open_device()
+    x = await device.zeros(4, int, kind="host")
+    with pytest.warns(ResourceWarning, match="never closed"):
+        del device
+        gc.collect()
+    await until(lambda: "closed" in repr(x))
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.once
+def test_closing_leaves_no_thread_or_descriptor():
+    async def main():
+        async with aioze.open_device() as device:
+            await device.call(len, await device.to_host(await device.from_host(np.ones(MIB))))
+
+    def count():
+        gc.collect()
+        return [len(os.listdir(f"/proc/self/{what}")) for what in ("task", "fd")]  # noqa: PTH208
+
+    before = count()
+    for _ in range(5):
+        asyncio.run(main())
+    wait_until(lambda: all(now <= then for now, then in zip(count(), before, strict=True)))
+
+
+@pytest.mark.once
+def test_ctrl_c_ends_a_process_whose_host_task_never_does():
+    script = """
+        import signal, threading
+
+        async def main():
+            async with aioze.open_device() as device:
+                stuck = device.call(threading.Event().wait)
+                asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+                await stuck
+        try:
+            asyncio.run(main())
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_script(script) == "interrupted"
+
+
+@pytest.mark.once
+def test_exit_with_an_open_device_and_pending_work():
+    script = """
+        async def main():
+            global device, x
+            device = await aioze.open_device()
+            module = await device.compile("kernel void k(global int *x) { x[get_global_id(0)]++; }")
+            x = await device.zeros(1 << 22, np.int32)
+            for _ in range(200):
+                device.launch(module["k"], x.size, x)
+            device.memcpy(await device.empty(1 << 26, np.uint8), np.ones(1 << 26, np.uint8))
+        asyncio.run(main())
+        print("done")
+    """
+    assert run_script(script) == "done"
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.once
+def test_exit_under_a_kernel_that_never_ends():
+    script = """
+        async def main():
+            global device
+            device = await aioze.open_device()
+            source = "kernel void k(global volatile int *x) { while (*x < 2) *x = 1; }"
+            module = await device.compile(source)
+            x = await device.zeros(1, np.int32, kind="host")
+            device.launch(module["k"], 1, x)
+            while not x.numpy()[0]:
+                await asyncio.sleep(0)
+        asyncio.run(main())
+        print("done")
+    """
+    assert run_script(script) == "done"
+
+
+@pytest.mark.asyncio
+async def test_a_failure_during_closing_is_raised():
+    with pytest.raises(ExceptionGroup) as caught:
+        async with aioze.open_device() as device:
+            kept = device.call(boom)
+    assert caught.value.exceptions == (kept.exception(),)
+    assert isinstance(kept.exception(), BoomError)

@@ -1,0 +1,303 @@
+"""The CPU driver refuses what the specification leaves undefined, or Intel's driver punishes.
+
+These call Level Zero directly, and wrongly. A passing suite means little if those checks sleep.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from support import KERNELS, run_python, wait_until
+
+import aioze
+from aioze._discovery.drivers import bundled_path
+from aioze._native._binding import ffi, lib
+from aioze._programs import compilers, toolchain
+from aioze._ze.context import Context
+from aioze._ze.hardware import read_devices, start_drivers
+from aioze._ze.library import Api, Library, structure
+
+pytestmark = pytest.mark.cpu_driver
+
+NULL, FOREVER = ffi.NULL, 2**64 - 1
+NO_WAITS = 0, NULL
+
+
+class Raw:
+    """A context, reached without any loader. It undoes all that is made through it."""
+
+    def __init__(self, driver, stack):
+        library = Library(bundled_path("cpu"))
+        self.hardware = read_devices(library, start_drivers(library)[0])[0]
+        self.api = Api(library, (1, 99), self.hardware.driver)
+        self.ze, self.driver, self.defer = self.api.table, driver, stack.callback
+        self.context = Context(self.hardware)
+        self.handle = self.context._handle
+        self.defer(lambda: self.context.close())
+        self.imitating = self.hardware.type == lib.ZE_DEVICE_TYPE_GPU
+
+    def memory(self, kind="host", size=4096):
+        return ffi.cast("char *", self.context.allocate(kind, size))
+
+    def list(self, ordinal=0, flags=0):
+        desc = structure("command_queue_desc", ordinal=ordinal, flags=flags, mode=2)
+        arguments = self.handle, self.hardware.device, desc
+        handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
+        self.context._lists.append(handle)
+        return handle
+
+    def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST):
+        desc = structure("event_pool_desc", flags=visible, count=1)
+        pool = self.api.create("zeEventPoolCreate", "event_pool", self.handle, desc, 0, NULL)
+        event = self.api.create(
+            "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
+        )
+        self.context._pools.append(pool)
+        self.context._events.append(event)
+        return event
+
+    def kernel(self, name):
+        toolchain.offer_cpu_runtime()
+        binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
+        return self.context.create_module(binary, True, "", {}).kernels[name].handle
+
+    def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
+        return self.ze.zeCommandListAppendMemoryCopy(
+            to, dst, src, size, signal, len(waits), list(waits) or NULL
+        )
+
+    def fill(self, to, dst, pattern, size=64, signal=NULL):
+        return self.ze.zeCommandListAppendMemoryFill(
+            to, dst, ffi.from_buffer(pattern), len(pattern), size, signal, *NO_WAITS
+        )
+
+    def refused(self, result, why):
+        assert result not in (lib.ZE_RESULT_SUCCESS, lib.ZE_RESULT_NOT_READY)
+        assert why in self.driver.take_misuse()
+
+    def finish(self):
+        self.driver.reset()
+        wait_until(lambda: not self.driver.pending())
+
+
+@pytest.fixture
+def raw(driver):
+    with ExitStack() as stack:
+        yield Raw(driver, stack)
+        driver.reset()
+
+
+def test_structures(raw):
+    device, query = raw.hardware.device, raw.ze.zeDeviceGetProperties
+    raw.refused(query(device, ffi.new("ze_device_properties_t *")), "stype")
+    raw.refused(query(device, structure("device_properties", pNext=device)), "pNext")
+    groups = ffi.new("ze_command_queue_group_properties_t[1]")
+    raw.refused(raw.ze.zeDeviceGetCommandQueueGroupProperties(device, [1], groups), "stype")
+
+
+def test_calls_and_flags_newer_than_the_driver(raw):
+    result = raw.ze.zeCommandListHostSynchronize(raw.list(), 0)
+    assert raw.hardware.api.has("zeCommandListHostSynchronize") == (not result)
+    if raw.hardware.version < (1, 6):
+        raw.refused(result, "needs API version 1.6")
+    if raw.hardware.version < (1, 7):
+        with pytest.raises(aioze.DriverError) as caught:
+            raw.list(flags=lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER)
+        assert "needs API version 1.7" in raw.driver.take_misuse(), caught
+
+
+def test_engines_that_do_not_exist_or_cannot_compute(raw):
+    with pytest.raises(aioze.DriverError):
+        raw.list(ordinal=len(raw.hardware.groups))
+    assert "no such ordinal" in raw.driver.take_misuse()
+    kernel = raw.kernel("empty")
+    for group in raw.hardware.groups[1:]:
+        launch = raw.ze.zeCommandListAppendLaunchKernel
+        raw.refused(
+            launch(raw.list(group.ordinal), kernel, [[1, 1, 1]], NULL, *NO_WAITS), "no kernels"
+        )
+
+
+def test_fills(raw):
+    to, memory = raw.list(), raw.memory()
+    raw.refused(raw.fill(to, memory, b"abc", 63), "no pattern of 3")
+    raw.refused(raw.fill(to, memory, b"abcd", 63), "multiple of the pattern")
+    raw.refused(raw.fill(to, memory + 1, b"abcd"), "not aligned")
+    raw.refused(raw.fill(to, ffi.new("char[64]"), b"a"), "pageable")
+    for group in raw.hardware.groups[1:]:
+        raw.refused(raw.fill(raw.list(group.ordinal), memory, bytes(32)), "no pattern of 32")
+    results = [raw.fill(to, memory, b"ab") for _ in range(1025)]
+    assert not any(results[:-1])
+    raw.refused(results[-1], "never synchronized")
+    raw.finish()
+
+
+def test_copies_and_memory(raw):
+    to, a, b = raw.list(), raw.memory(), raw.memory("device")
+    raw.refused(raw.copy(to, b, ffi.new("char[64]")), "pageable")
+    raw.refused(raw.copy(to, b, a, 0), "empty")
+    raw.refused(raw.copy(to, a + 8, a), "overlapping")
+    raw.refused(raw.copy(to, b + 4090, a), "leaves its allocation")
+    foreign = Context(raw.hardware)
+    raw.defer(foreign.close)
+    raw.refused(
+        raw.copy(to, b, ffi.cast("char *", foreign.allocate("host", 64))), "another context"
+    )
+    region, copy_region = [[0, 0, 0, 4, 2, 2]], raw.ze.zeCommandListAppendMemoryCopyRegion
+    raw.refused(copy_region(to, b, region, 8, 20, a, region, 4, 8, NULL, *NO_WAITS), "whole number")
+    raw.refused(raw.ze.zeMemFree(raw.handle, a + 1), "not an allocation")
+    with pytest.raises(aioze.DriverError):
+        raw.memory(size=0)
+    assert "not a legal size" in raw.driver.take_misuse()
+    if raw.imitating:
+        assert ffi.buffer(a, 4)[:] == b"\xa5" * 4
+
+
+def test_nothing_is_released_under_a_pending_command(raw):
+    to, a, b, first, second = raw.list(), raw.memory(), raw.memory(), raw.event(), raw.event()
+    raw.driver.hold("copy")
+    assert not raw.copy(to, a, b, signal=first)
+    assert not raw.copy(to, a, b, signal=second, waits=[first])
+    raw.refused(raw.copy(to, a, b, signal=first), "a pending command signals it")
+    raw.refused(raw.ze.zeMemFree(raw.handle, b), "pending command uses")
+    raw.refused(raw.ze.zeCommandListDestroy(to), "would block")
+    raw.refused(raw.ze.zeContextDestroy(raw.handle), "destroyed before")
+    raw.driver.release(raw.driver.pending()[0])
+    assert not raw.ze.zeEventHostSynchronize(first, FOREVER)
+    raw.refused(raw.ze.zeEventHostReset(first), "waits for it")
+    raw.refused(raw.ze.zeEventDestroy(second), "signals the event")
+    raw.finish()
+    raw.refused(raw.copy(to, a, b, signal=first), "not reset")
+
+
+def test_a_destroyed_handle(raw):
+    to = raw.list()
+    assert not raw.ze.zeCommandListDestroy(raw.context._lists.pop())
+    raw.refused(raw.ze.zeCommandListReset(to), "destroyed")
+
+
+def test_events_that_the_host_cannot_trust(raw):
+    raw.refused(raw.ze.zeEventQueryStatus(raw.event(visible=False)), "not visible")
+    unflushed = raw.event(scope=0)
+    assert not raw.fill(raw.list(), raw.memory(), b"a", signal=unflushed)
+    raw.refused(raw.ze.zeEventHostSynchronize(unflushed, FOREVER), "no host scope")
+
+
+def test_a_wait_for_a_later_signal_of_the_same_engine(raw):
+    a, b, event = raw.memory(), raw.memory(), raw.event()
+    assert not raw.copy(raw.list(), a, b, waits=[event])
+    raw.refused(raw.fill(raw.list(), raw.memory(), b"a", signal=event), "deadlock")
+    assert not raw.ze.zeEventHostSignal(event)
+    raw.finish()
+
+
+def test_order_that_was_not_asked_for(raw):
+    to, memory = raw.list(), raw.memory()
+
+    def last_to_finish(seed):
+        raw.driver.shuffle(seed)
+        with raw.driver.holding():
+            assert not any(raw.fill(to, memory, bytes([value])) for value in range(6))
+        wait_until(lambda: not raw.driver.pending())
+        return memory[0][0]
+
+    assert last_to_finish(0) == (0 if raw.imitating else 5)
+    shuffled = [last_to_finish(seed) for seed in range(1, 12)]
+    assert len(set(shuffled)) > 2
+    assert shuffled == [last_to_finish(seed) for seed in range(1, 12)]
+
+
+def test_what_would_block_or_corrupt_on_a_gpu(raw):
+    host, device, event = raw.memory(), raw.memory("device"), raw.event()
+    to = raw.list(flags=lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER * (raw.hardware.version >= (1, 7)))
+    raw.driver.hold("copy")
+    assert not raw.copy(to, device, host, signal=event)
+    if raw.hardware.discrete and raw.hardware.version >= (1, 7):
+        raw.refused(raw.copy(to, host, device), "would block")
+    host[0] = b"!"
+    raw.finish()
+    assert bool(raw.ze.zeEventQueryStatus(event)) == raw.imitating
+    assert ("changed the source" in raw.driver.take_misuse()) == raw.imitating
+
+
+def test_two_threads_in_one_list(raw):
+    to, event = raw.list(), raw.event()
+    if not raw.hardware.api.has("zeCommandListHostSynchronize"):
+        raw.refused(raw.ze.zeCommandListHostSynchronize(to, 0), "needs API version")
+        return
+    assert not raw.copy(to, raw.memory(), raw.memory(), waits=[event])
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(
+            wait_until, lambda: not raw.ze.zeCommandListHostSynchronize(to, FOREVER)
+        )
+
+        def collides():
+            raw.ze.zeCommandListHostSynchronize(to, 0)
+            return "two threads" in raw.driver.take_misuse()
+
+        try:
+            wait_until(collides)
+        finally:
+            raw.ze.zeEventHostSignal(event)
+        waiting.result()
+
+
+def test_only_the_status_of_the_device_reveals_a_hang(raw):
+    event = raw.event()
+    raw.driver.hang()
+    assert not raw.fill(raw.list(), raw.memory(), b"a", signal=event)
+    assert raw.ze.zeEventQueryStatus(event) == lib.ZE_RESULT_NOT_READY
+    assert raw.ze.zeEventHostSynchronize(event, 1000) == lib.ZE_RESULT_NOT_READY
+    assert raw.ze.zeContextGetStatus(raw.handle) == lib.ZE_RESULT_SUCCESS
+    assert raw.ze.zeDeviceGetStatus(raw.hardware.device) == lib.ZE_RESULT_ERROR_DEVICE_LOST
+
+
+def test_launches(raw):
+    to, kernel, set_argument = raw.list(), raw.kernel("add"), raw.ze.zeKernelSetArgumentValue
+
+    def launch(*counts):
+        return raw.ze.zeCommandListAppendLaunchKernel(to, kernel, [counts], NULL, *NO_WAITS)
+
+    raw.refused(launch(1, 1, 1), "group size was never set")
+    raw.refused(raw.ze.zeKernelSetGroupSize(kernel, 1024, 2, 1), "not a legal group")
+    assert not raw.ze.zeKernelSetGroupSize(kernel, 4, 1, 1)
+    raw.refused(launch(1, 1, 1), "argument 0 was never set")
+    raw.refused(set_argument(kernel, 2, 4, ffi.new("int *")), "no argument 2")
+    raw.refused(set_argument(kernel, 1, 8, ffi.new("long *")), "not 8 bytes")
+    assert not set_argument(kernel, 1, 4, ffi.new("int *"))
+    pageable = ffi.new("int[4]")
+    assert not set_argument(kernel, 0, 8, ffi.new("void **", pageable))
+    raw.refused(launch(1, 1, 1), "pageable")
+    assert not set_argument(kernel, 0, 8, ffi.new("void **", raw.memory()))
+    raw.refused(launch(0, 1, 1), "group count")
+    raw.driver.hold("launch")
+    assert not launch(1, 1, 1)
+    raw.refused(raw.ze.zeKernelDestroy(kernel), "pending launch")
+    raw.finish()
+
+
+def test_truncated_spirv_never_reaches_the_runtime(raw):
+    toolchain.offer_cpu_runtime()
+    binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
+    for length in range(3, len(binary) // 2, 97):
+        with pytest.raises(aioze.BuildError, match="module is invalid"):
+            raw.context.create_module(binary[:length], True, "", {})
+
+
+@pytest.mark.once
+def test_handles_after_a_fork_and_device_memory_from_the_host():
+    script = """
+import ctypes, os, aioze
+from aioze._cpu_controls import CpuControls
+from aioze._ze.context import Context
+hardware = aioze.devices("cpu")[0]._hardware
+if not (child := os.fork()):
+    hardware.api.table.zeDeviceGetStatus(hardware.device)
+    print(CpuControls().take_misuse(), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+ctypes.string_at(Context(hardware).allocate("device", 64), 1)
+"""
+    done = run_python("-c", script, AIOZE_CPU_SHAPE="discrete")
+    assert "from before a fork" in done.stdout
+    assert done.returncode == -11
