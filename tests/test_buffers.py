@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from support import until
 
 import aioze
 
@@ -156,6 +157,4 @@ async def test_a_stored_failure_does_not_keep_its_buffer(device):
             await device.call(lambda _: 1 / 0, x)
 
     await request()
-    await device.barrier()
-    gc.collect()
-    assert device.stats().bytes_in_use == 0
+    await until(lambda: gc.collect() >= 0 and device.stats().bytes_in_use == 0)

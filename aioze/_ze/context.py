@@ -72,16 +72,20 @@ class Context:
 
     def create_list(self, ordinal: int, index: int, events: int) -> NativeList:
         api, device = self.api, self.hardware.device
-        desc = structure(
-            "command_queue_desc",
-            ordinal=ordinal,
-            index=index,
-            flags=lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER if self.hardware.version >= (1, 7) else 0,
-            mode=lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
+        mode = lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
+        desc = structure("command_queue_desc", ordinal=ordinal, index=index, mode=mode)
+        create = partial(
+            api.create, "zeCommandListCreateImmediate", "command_list", self._handle, device, desc
         )
-        handle = api.create(
-            "zeCommandListCreateImmediate", "command_list", self._handle, device, desc
-        )
+        # The flag only saves the driver some work: the chain of events keeps the order without it.
+        desc.flags = lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER if self.hardware.version >= (1, 7) else 0
+        try:
+            handle = create()
+        except DriverError as error:
+            if error.result != "ZE_RESULT_ERROR_INVALID_ENUMERATION":
+                raise
+            desc.flags = 0  # The validation layer of a loader older than the driver refuses it.
+            handle = create()
         self._lists.append(handle)
         if os.environ.get("ZE_ENABLE_HANDLE_LIFETIME") == "1":
             # That validation layer takes a new immediate list for a closed one.
