@@ -103,7 +103,7 @@ def _parameter(declaration: str, opencl: bool) -> Parameter:
 
 def _describe(parameters: list[Parameter], columns: dict[str, list[str]]) -> list[Parameter]:
     titles = "cl_kernel_arg_name", "cl_kernel_arg_type", "cl_kernel_arg_type_qual"
-    if any(len(columns.get(title, ())) != len(parameters) for title in titles):
+    if any(title not in columns or len(columns[title]) != len(parameters) for title in titles):
         return parameters
     return [
         with_source_type(replace(parameter, name=name), type_name, qualifiers)
