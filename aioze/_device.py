@@ -91,8 +91,8 @@ class Device(Commands):
             allocator.collect()
         return Stats(
             pending=scheduler.unfinished,
-            bytes_in_use=allocator.budget.in_use,
-            bytes_cached=allocator.pool.cached,
+            bytes_in_use=0 if allocator.detached else allocator.budget.in_use,
+            bytes_cached=0 if allocator.detached else allocator.pool.cached,
             lost=scheduler.engines.lost is not None,
         )
 

@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from ._commands.scheduler import Scheduler
@@ -41,7 +41,7 @@ class Lifetime:
         self.closed = False
         self._sleepers: Sleepers = {}
         self._releasing = False
-        self._errors: list[Error] = []
+        self._errors: list[Exception] = []
         self._released = threading.Event()
         self._watched = False
         _open.add(self)
@@ -92,15 +92,17 @@ class Lifetime:
     def _release_off_loop(self) -> None:
         if not self._releasing:
             self._releasing = True
-            self.scheduler.allocator.pool.frozen = True
-            in_background(self._release_and_tell)
+            in_background(partial(self._release_and_tell, self.scheduler.allocator.detach()))
 
-    def _release_and_tell(self) -> None:
-        self._errors = self._release()
+    def _release_and_tell(self, keep: set[int]) -> None:
+        try:
+            self._errors += self._release(keep)
+        except Exception as error:  # Whoever waits for the closing must hear of it all the same.
+            self._errors.append(error)
         self._released.set()
         self.poller.post(self._finish)
 
-    def _release(self) -> list[Error]:
+    def _release(self, keep: Collection[int] = ()) -> list[Error]:
         """Wait until neither a thread nor the device is using anything, then destroy it all."""
         scheduler = self.scheduler
         allocator = scheduler.allocator
@@ -110,7 +112,7 @@ class Lifetime:
             threads.wait()
         scheduler.copier.close()
         self.context.wait()
-        return self.context.close(keep=allocator.detach())
+        return self.context.close(keep)
 
     def _finish(self) -> None:
         if self.closed:
@@ -118,7 +120,6 @@ class Lifetime:
         self.closed = True
         _open.discard(self)
         scheduler = self.scheduler
-        scheduler.allocator.forget()
         self.poller.listeners.remove(scheduler.copier.collect)
         for error in self._errors:
             scheduler.failures.report_error(error)
@@ -145,9 +146,8 @@ class Lifetime:
         if not self._releasing:
             self.scheduler.closing = True
             self.poller.abandon()
-            self._errors = self._release()
-        else:
-            self._released.wait()
+            self._release_and_tell(self.scheduler.allocator.detach())
+        self._released.wait()
         self._finish()
 
 

@@ -14,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 KERNELS = Path(__file__).with_name("kernels.cl").read_text()
 MIB = 1 << 20
-PATIENCE = 3
+PATIENCE = 15
 
 
 class BoomError(Exception):

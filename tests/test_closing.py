@@ -114,6 +114,20 @@ async def test_a_forgotten_device_warns_and_closes_itself():
     await until(lambda: "closed" in repr(x))
 
 
+@pytest.mark.asyncio
+async def test_buffers_that_are_dropped_while_the_device_closes():
+    for _ in range(5):
+        device = await aioze.open_device()
+        buffers = [await device.empty(8, int, kind="host") for _ in range(200)]
+        arrays = [buffer.numpy() for buffer in buffers[::10]]
+        closing = asyncio.create_task(device.aclose())
+        while buffers:
+            del buffers[-10:], arrays[-1]
+            await asyncio.sleep(0)
+        await closing
+        assert device.stats().bytes_in_use == 0
+
+
 @pytest.mark.cpu_driver
 @pytest.mark.once
 def test_closing_leaves_no_thread_or_descriptor():

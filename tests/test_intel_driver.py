@@ -25,7 +25,7 @@ SCRIPT = """
 
     async def play_the_gpu(context):
         # No event ever fires by itself here.
-        while not context._closed and not device._scheduler.closing:
+        while not device._scheduler.closing:
             for event in context._events:
                 context.api.call("zeEventHostSignal", event)
             await asyncio.sleep(0.001)
@@ -35,6 +35,8 @@ SCRIPT = """
         async with aioze.open_device("intel") as device:
             gpu = asyncio.create_task(play_the_gpu(device._lifetime.context))
             kernel = (await device.compile(SOURCE))["k"]
+            small = await device.empty(4, np.int32)  # Enough fills to make a list recycle patterns.
+            await aioze.gather(*[device.fill(small, value) for value in range(1, 140)])
             data = np.ones((256, 1024), np.float32)
             for kind in ("device", "host", "shared"):
                 x, y = await device.from_host(data, kind=kind), await device.zeros(data.shape, "f4")
@@ -47,7 +49,6 @@ SCRIPT = """
                     device.to_host(y[0]),
                     device.to_host(y.reshape(16, 16, 1024)[::2, ::2, :64]),
                     device.to_host(y),
-                    *[device.fill(y[1], value) for value in range(300)],
                 )
             engines = device._scheduler.engines
             print(device.info.id, device.info.discrete, engines.up is not engines.compute)
@@ -73,6 +74,7 @@ def test_recording_mode(tmp_path, chip, compiler, expected):
         NEOReadDebugKeys="1",
         SetCommandStreamReceiver="1",
         ProductFamilyOverride=chip,
+        AUBDumpCaptureFileName="/dev/null",  # The recording would take a gigabyte.
         ZE_ENABLE_VALIDATION_LAYER="1",
         ZE_ENABLE_PARAMETER_VALIDATION="1",
         **({} if compiler == "ocloc" else {"PATH": str(tmp_path)}),

@@ -155,7 +155,7 @@ class Allocator:
         if self.detached and allocation.block.address in self._shown and not self.poller.forked:
             self._shown.discard(allocation.block.address)
             self.host_index.removed.append(allocation.block.address)
-            in_background(partial(self._context.free, allocation.block.address))
+            in_background(partial(self._context.free_kept, allocation.block.address))
 
     def collect(self) -> None:
         while self._dropped and not self.detached:
@@ -179,7 +179,8 @@ class Allocator:
         self.budget.refund(allocation.nbytes, allocation.reservation, allocation.reserved)
 
     def detach(self) -> set[int]:
-        """Close every buffer of an idle device. Return the addresses that arrays still show."""
+        """Close every buffer, for good. Return the addresses that arrays still show."""
+        self.pool.frozen = True
         for lease_ref, _ in self._host_visible.values():
             if (lease := lease_ref()) is not None:
                 lease.claim = None
@@ -189,7 +190,3 @@ class Allocator:
         self._dropped.clear()
         self.host_index.removed.extend(self._host_visible.keys() - self._shown)
         return self._shown.copy()
-
-    def forget(self) -> None:
-        """Count nothing any more: the memory of a detached device is gone."""
-        self.budget.in_use = self.budget.draining = self.pool.cached = 0

@@ -142,4 +142,6 @@ def read(data: bytes) -> Binary:
     text = _ENTRY.sub(read_entry, text)
     if opencl:
         text = _adapt_opencl(text)
+    # CUDA refuses this attribute, and the bridge finds it just as well in a comment.
+    text = re.sub(r"\.ptr\s+\.shared(\s+\.align\s+\d+)?", "/* .shared */", text)
     return Binary(text.encode(), signatures=signatures, prints="vprintf" in text)

@@ -59,7 +59,7 @@ class Context:
         self.hardware = hardware
         self.api = hardware.api
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         self._addresses: set[int] = set()
         self._modules: set[NativeModule] = set()
         self._rings: list[Handle] = []
@@ -127,16 +127,19 @@ class Context:
         return address
 
     def free(self, address: int) -> None:
-        """Free memory that no command uses. After `close`, the last one ends the context."""
+        """Free memory that no command uses."""
         with self._lock:
-            if address not in self._addresses:
-                return
             self._addresses.remove(address)
-            if self._closed:
+        self._free(address)
+
+    def free_kept(self, address: int) -> None:
+        """Wait for `close`, then free memory that it kept. The last of that ends the context."""
+        self._closed.wait()
+        with self._lock:
+            if address in self._addresses:
+                self._addresses.remove(address)
                 self._free(address)
                 self._destroy_if_empty()
-                return
-        self._free(address)
 
     def _free(self, address: int) -> None:
         self.api.call("zeMemFree", self._handle, ffi.cast("void *", address))
@@ -258,7 +261,7 @@ class Context:
         for module in list(self._modules):
             attempt(partial(self.destroy_module, module))
         with self._lock:
-            self._closed = True
+            self._closed.set()
             for address in self._addresses.difference(keep):
                 self._addresses.remove(address)
                 attempt(partial(self._free, address))

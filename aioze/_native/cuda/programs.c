@@ -1,6 +1,6 @@
 /* Modules from PTX or a cubin, and their kernels.
  *
- * A PTX parameter marked ".ptr .shared" is local memory: the launch adds its size to the dynamic
+ * A PTX parameter with ".shared" in its text is local memory: the launch adds its size to dynamic
  * shared memory, and passes its offset there. aioze/_programs/ptx.py makes kernels expect that. */
 #include "bridge.h"
 
