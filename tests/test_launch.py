@@ -167,7 +167,7 @@ async def test_a_bad_buffer_names_its_parameter(device, kernels):
             other.launch(kernels["empty"], 1)
     with pytest.raises(TypeError, match="takes int32, not uint32"):
         device.launch(kernels["add"], 4, x.view(np.uint32), 1)
-    with pytest.raises(ValueError, match="vectors.*multiple of 16"):
+    with pytest.raises(ValueError, match=r"vectors.*multiple of 16"):
         device.launch(kernels["pointers"], 1, None, None, None, None, x[1:], None, None)
     with pytest.raises(TypeError, match=r"scale\(x, y, a\) takes 3 arguments, not 1"):
         device.launch(kernels["scale"], 4, x)

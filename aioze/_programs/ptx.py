@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._errors import BuildError
 from .signature import Binary, Parameter, Signature, integers, with_source_type
 
 PLACEHOLDER = "aioze_no_arguments"
@@ -120,6 +121,8 @@ def _required_group(directives: str) -> tuple[int, int, int] | None:
 
 def read(data: bytes) -> Binary:
     text, _, section = data.rstrip(b"\0").decode(errors="replace").partition(".metadata_section")
+    if section.count("{") != section.count("}"):
+        raise BuildError("the PTX is cut off")
     metadata = _read_metadata(section)
     opencl = "texmode_independent" in text
     dynamic = re.findall(r"\.extern\s+\.shared\b[^;]*?([\w$]+)\s*\[\s*\]", text)
