@@ -59,6 +59,8 @@ def _offset_local(match: re.Match[str]) -> str:
 def _adapt_opencl(text: str) -> str:
     text = re.sub(r"mov\.[bu]32\s+(%\w+),\s*%envreg(\d);", _environment_register, text)
     text = re.sub(r"\.const\b", ".global", text)
+    # CUDA's driver crashes on this declaration unless it is marked as external.
+    text = re.sub(r"^\.func(\s+\([^)]*\)\s*vprintf\b)", r".extern .func\1", text, flags=re.M)
     local = re.findall(r"\.ptr\s+\.shared\s+(?:\.align\s+\d+\s+)?([\w$]+)", text)
     if local:
         names = "|".join(map(re.escape, local))
