@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import math
 import operator
@@ -251,6 +252,9 @@ class Device(Commands):
         """
         # In a `finally` block, asyncio's cancellation shows only as the exception being handled.
         handled = sys.exception()
+        if isinstance(handled, asyncio.CancelledError):
+            task = asyncio.current_task()
+            handled = handled if task is not None and task.cancelling() else None
         await self._close(None if isinstance(handled, Exception | GeneratorExit) else handled)
 
     async def _close(self, leaving: BaseException | None) -> None:
@@ -285,6 +289,7 @@ class Device(Commands):
             with anyio.move_on_after(_GRACE, shield=True):
                 await self._lifetime.wait_closed()
         finally:
+            self._scheduler.failures.report_all()
             self._lifetime.outlive_loop()
 
     async def __aenter__(self) -> Self:

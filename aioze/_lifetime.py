@@ -111,7 +111,8 @@ class Lifetime:
             threads.close()
             threads.wait()
         scheduler.copier.close()
-        self.context.wait()
+        if not scheduler.engines.stopped:
+            self.context.wait()
         return self.context.close(keep)
 
     def _finish(self) -> None:
@@ -143,6 +144,7 @@ class Lifetime:
                 return
             time.sleep(_LOOP_CHECK)
         # The loop will never touch the device again, so its state now belongs to this thread.
+        self.scheduler.failures.on_error = None  # It is promised the loop; the log takes over.
         if not self._releasing:
             self.scheduler.closing = True
             self.poller.abandon()

@@ -105,6 +105,33 @@ async def test_a_cancelled_opening_leaves_nothing_behind(driver):
 
 
 @pytest.mark.asyncio
+async def test_closing_after_another_tasks_cancellation_withdraws_nothing():
+    device, task = await aioze.open_device(), asyncio.create_task(asyncio.Event().wait())
+    operation = device.call(int, after=[device.call(turns)])
+    task.cancel()
+    try:
+        await task
+    except asyncio.CancelledError:
+        await device.aclose()
+    assert operation.result() == 0
+
+
+@pytest.mark.asyncio
+async def test_a_close_cut_short_reports_failures_and_withdraws_a_long_backlog():
+    reported, release = [], threading.Event()
+    with pytest.raises(asyncio.CancelledError):
+        async with aioze.open_device(on_error=reported.append) as device:
+            failed, stuck = device.call(boom), device.call(release.wait)
+            backlog = [device.call(boom, after=[stuck]) for _ in range(1000)]
+            await until(failed.done)
+            raise asyncio.CancelledError
+    assert [type(error) for error in reported] == [BoomError]
+    release.set()
+    await device.aclose()
+    assert {type(operation.exception()) for operation in backlog} == {aioze.WithdrawnError}
+
+
+@pytest.mark.asyncio
 async def test_a_forgotten_device_warns_and_closes_itself():
     device = await aioze.open_device()
     x = await device.zeros(4, int, kind="host")

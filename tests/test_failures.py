@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import gc
 import sys
 
@@ -71,6 +72,82 @@ async def test_a_view_with_very_many_runs_errs_towards_invalid(device):
     assert not await is_valid(device, x)
     await device.fill(x[::2], 1)
     assert await is_valid(device, x)
+
+
+async def test_repairing_one_such_view_leaves_the_other_invalid(device):
+    x = await device.zeros((20_000, 2), np.int32)
+    failed = device.call(boom)
+    for column in range(2):
+        with pytest.raises(aioze.DependencyError):
+            await device.fill(x[:, column], 1, after=[failed])
+    await device.fill(x[:, 1], 1)
+    assert not await is_valid(device, x[5, 0])
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_buffers_of_failed_requests_come_back(ordered):
+    async with aioze.open_device(memory_limit=2 * MIB) as device:
+        queue = device.queue(ordered=ordered)
+
+        async def request():
+            x = await device.empty(2 * MIB, np.uint8)
+            queue.call(boom, x)
+            await queue.to_host(x)
+
+        for _ in range(4):
+            try:
+                await request()
+            except aioze.DependencyError as error:
+                outcome = type(error.__cause__)
+            assert outcome is BoomError
+            await turns()
+
+
+async def test_an_exception_that_takes_no_attributes(device):
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int
+
+    def fail():
+        raise FrozenError(3)
+
+    operation = device.call(fail)
+    await until(operation.done)
+    assert operation.exception().code == 3
+    assert "submitted at" in operation.exception().__notes__[0]
+
+
+async def test_a_skipped_barrier_still_holds_later_commands_back(device):
+    failed, slow = device.call(boom), Gate(device)
+    await until(failed.done)
+    barrier, later = device.barrier([failed, slow.operation]), device.barrier([])
+    with pytest.raises(aioze.DependencyError):
+        await barrier
+    assert not later.done()
+    slow.open()
+    await later
+
+
+async def test_a_halted_queue_does_not_keep_all_that_it_skipped():
+    async with aioze.open_device(on_error=lambda error: None) as device:
+        queue = device.queue(ordered=True)
+        queue.call(boom)
+        for _ in range(1000):
+            queue.barrier()
+            await device.drain()
+        gc.collect()
+        assert sum(type(each) is aioze.DependencyError for each in gc.get_objects()) < 300
+
+
+@pytest.mark.cpu_driver
+async def test_a_hang_under_a_running_kernel(device, kernels, driver):
+    flags = await device.zeros(3, np.int32, kind="host")
+    operation = device.launch(kernels["spin"], 1, flags, 1 << 36)
+    await until(lambda: flags.numpy()[1])
+    driver.hang()
+    flags.numpy()[0] = 1
+    with pytest.raises(aioze.DeviceLostError):
+        await operation
 
 
 async def test_what_was_only_read_stays_valid(device):

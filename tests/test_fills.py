@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,7 @@ async def test_a_long_run_of_pattern_fills(device):
         ("u1", np.int64(-1), OverflowError),
         ("f4", 1e300, OverflowError),
         ("i4", 1.5, TypeError),
+        ("i4", Fraction(3, 2), TypeError),
         ("i4", np.float32("nan"), TypeError),
         ("f4", 1j, TypeError),
         ("f4", "1", TypeError),

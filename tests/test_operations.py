@@ -1,3 +1,4 @@
+import array
 import asyncio
 import contextvars
 import inspect
@@ -163,6 +164,39 @@ async def test_host_tasks_run_where_they_should_in_the_callers_context(device):
     assert variable.get() == "mine"
     with pytest.raises(TypeError, match="takes a function"):
         device.call(5)
+
+
+async def test_a_host_task_is_ordered_by_anything_with_the_buffer_protocol(device):
+    x, host = await device.from_host(np.int32([1, 2])), array.array("i", [0, 0])
+    gate = Gate(device, x)
+    device.memcpy(host, x)
+    operation = device.call(list, host)
+    gate.open()
+    assert await operation == [1, 2]
+
+
+async def test_a_host_task_in_a_thread_cannot_wait_for_itself(device):
+    x, loop = await device.zeros(4, np.int32), asyncio.get_running_loop()
+
+    async def fill():
+        await device.fill(x, 1)
+
+    with pytest.raises(RuntimeError, match="would wait for the host task"):
+        await device.call(lambda x: asyncio.run_coroutine_threadsafe(fill(), loop).result(), x)
+
+
+async def test_a_host_task_does_not_wait_for_memory_that_waits_for_it():
+    async with aioze.open_device(memory_limit=MIB) as device:
+        x, queue = await device.empty(MIB, np.uint8), device.queue(ordered=True)
+
+        async def allocate():
+            with pytest.raises(aioze.OutOfMemoryError):
+                await device.empty(MIB, np.uint8)
+
+        queue.call(allocate)
+        queue.fill(x, 0)
+        x.free()
+        await queue.drain()
 
 
 async def test_a_full_default_executor_holds_nothing_up(device):

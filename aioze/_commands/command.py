@@ -9,6 +9,7 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,8 @@ from .order import QueueState
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
+
+CLOSING = " as the device closed"
 
 
 class Command(Job):
@@ -128,7 +131,7 @@ class Command(Job):
         if self.done:
             wake(self.sleepers or {})
             self._end()
-        elif (self.queue.halt is not None or self.scheduler.domain.damaged) and self._is_skipped():
+        elif (self.queue.halt is not None or self.scheduler.domain.wary) and self._is_skipped():
             pass
         elif lane is not None:
             lane.submit(self)
@@ -156,6 +159,8 @@ class Command(Job):
             other.dependents.append(self)
 
     def _is_skipped(self) -> bool:
+        if self.scheduler.withdrawing:
+            return self.withdraw(CLOSING)
         if parents := self.queue.halted_for(self.serial):
             self.skip(parents)
             return True
@@ -184,7 +189,12 @@ class Command(Job):
 
     def skip(self, parents: tuple[Failure, ...]) -> None:
         root = parents[0].root
-        error = DependencyError(f"{self.title} was skipped after an earlier failure: {root!r}")
+        if self.scheduler.withdrawing and self.withdraw(CLOSING):
+            return
+        if self.is_barrier:  # Later commands count on it to have waited for these.
+            self.earlier += self.needs or ()
+        cause = "".join(traceback.format_exception_only(root)[:1]).strip()
+        error = DependencyError(f"{self.title} was skipped after an earlier failure ({cause})")
         error.__cause__ = root
         self.abort(self.scheduler.failures.add(error, self.queue, parents))
 
@@ -220,10 +230,13 @@ class Command(Job):
     def _fail(self, failure: Failure) -> None:
         self.failure, self.value = failure, None
         line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
-        failure.error.add_note(
-            f"The {self.title} was submitted at {self.code.co_filename}:{line}, "
-            f"in {self.code.co_name}"
-        )
+        place = f"{self.code.co_filename}:{line}, in {self.code.co_name}"
+        # Not add_note, which an exception that is a frozen dataclass refuses.
+        notes = vars(failure.error)
+        notes["__notes__"] = [
+            *notes.get("__notes__", ()),
+            f"The {self.title} was submitted at {place}",
+        ]
         if self.dropped:
             failure.log.drop(failure)
 
@@ -265,6 +278,8 @@ class Command(Job):
             self._wake_dependents()
         del scheduler.pending[self]
         queue.pending.pop(self, None)
+        if queue.halt is not None:
+            queue.forget_seen_halt()
         if scheduler.on_idle is not None and not scheduler.pending:
             scheduler.poller.soon(scheduler.on_idle)
 
@@ -273,7 +288,8 @@ class Command(Job):
             self.queue.note_failure(failure, self.serial)
         for region in self.writes:
             if region.allocation is not None:
-                self.scheduler.domain.damaged = True
+                self.scheduler.domain.wary = True
+                region.allocation.owner.suspect_garbage = True
                 validity.spoil(region, failure)
 
 

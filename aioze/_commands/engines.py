@@ -24,6 +24,10 @@ _MAX_PATTERNS = 128
 """Fills between synchronizes, each of which leaves a pattern buffer behind in Intel's driver."""
 
 
+class _UnresponsiveError(DeviceLostError):
+    """aioze has given up on the device, although the driver has not."""
+
+
 class Job:
     """One append."""
 
@@ -68,6 +72,7 @@ class Lane:
         context = engines.context
         native = context.create_list(group.ordinal, index, DEPTH + _SPARE_EVENTS)
         self.ring = native.ring
+        self.engine = group.ordinal, index
         self.max_pattern = group.max_pattern
         self.appends = 0
         self.running: deque[Job] = deque()
@@ -114,7 +119,7 @@ class Lane:
         error = self._last_error()
         if not isinstance(error, DeviceLostError) and lib.aioze_ring_fence(self.ring):
             # Nothing can tell any more when the device is done with that job's memory.
-            return DeviceLostError(f"the device takes no commands: {self._last_error()}")
+            return _UnresponsiveError(f"the device takes no commands: {self._last_error()}")
         return error
 
     def _last_error(self) -> Error:
@@ -222,6 +227,8 @@ class Engines:
         self.poller = poller
         self.threads = threads
         self.lost: DeviceLostError | None = None
+        self.stopped = False
+        """Whether the driver itself said that the device is lost, so that nothing runs on it."""
         self._on_lost = on_lost
         groups = [group for group in context.hardware.groups if group.engines]
         compute = next((group for group in groups if group.computes), None)
@@ -243,6 +250,7 @@ class Engines:
         if self.lost is not None:
             return
         lost = isinstance(cause, DeviceLostError)
+        self.stopped = type(cause) is DeviceLostError
         self.lost = DeviceLostError(str(cause) if lost else f"the device is lost: {cause}")
         self.poller.disarm()
         for lane in (self.compute, self.up, self.down, self.across):

@@ -41,11 +41,14 @@ class Failure:
         queue: QueueState | None,
         parents: tuple[Failure, ...] = (),
     ) -> None:
+        if len(parents) == 2 and parents[1].is_forgotten():
+            # Or a queue that stays halted would keep a chain of all that it ever skipped.
+            parents = parents[0], *parents[1].parents[1:]
         self.error = error
         self.traceback = error.__traceback__
         self.log = log
         self.queue = queue
-        self.parents = parents
+        self.parents: tuple[Failure, ...] = parents
         """The failures that this one was skipped for. Seeing it counts as seeing them."""
         self.root: BaseException = parents[0].root if parents else error
         self.seen_at = math.inf
@@ -56,6 +59,11 @@ class Failure:
         self.reported = False
         for parent in parents:
             parent.holders += 1
+
+    def is_forgotten(self) -> bool:
+        """Whether it was reported, and no drain will raise it."""
+        kept = self in self.log.kept or (self.queue is not None and self in self.queue.unseen)
+        return self.reported and not kept
 
     def see(self) -> BaseException:
         """Note that the user is being given the error, and return it."""
@@ -81,7 +89,7 @@ class FailureLog:
     ) -> None:
         self._poller = poller
         self._domain = domain
-        self._on_error = on_error
+        self.on_error = on_error
         self._unreported: dict[Failure, None] = {}
         self._dropped: deque[Failure] = deque()
         self._flush_due = False
@@ -106,6 +114,7 @@ class FailureLog:
         self.kept.pop(failure, None)
         if failure.queue is not None:
             failure.queue.unseen.pop(failure, None)
+            failure.queue.forget_seen_halt()
 
     def drop(self, failure: Failure) -> None:
         """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
@@ -162,12 +171,12 @@ class FailureLog:
         queue = failure.queue
         if queue is not None and len(queue.unseen) > _KEPT and failure is not queue.halt:
             queue.unseen.pop(failure, None)
-        if self._on_error is None:
+        if self.on_error is None:
             _log.error("an operation failed, and nothing awaited it", exc_info=failure.error)
             if len(self.kept) < _KEPT:
                 self.kept[failure] = None
             return
         try:
-            self._on_error(failure.error)
+            self.on_error(failure.error)
         except Exception:
             _log.exception("on_error raised an exception while it was given %r", failure.error)

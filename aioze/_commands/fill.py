@@ -38,7 +38,7 @@ def _as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
             raise ValueError("fill takes one value, not a sequence; memcpy copies many")
         if value is None or isinstance(value, str | bytes):
             raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
-    if dtype.kind in "iu" and isinstance(value, float) and not value.is_integer():
+    if dtype.kind in "iu" and not isinstance(value, complex) and value % 1 != 0:
         raise TypeError(f"cannot fill {dtype} with {value}, which is not a whole number")
     try:
         with np.errstate(over="raise"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-import mmap
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -18,8 +17,6 @@ from .._memory.buffer import Buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region
 from .command import Command
-
-ARRAYS = (np.ndarray, bytearray, memoryview, mmap.mmap)
 
 _enclosing: contextvars.ContextVar[tuple[HostTask, ...]] = contextvars.ContextVar(
     "aioze host tasks", default=()
@@ -46,6 +43,18 @@ def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
     return region.touched_by_host(), array.flags.writeable, array
 
 
+def _is_memory(value: Any) -> bool:
+    if isinstance(value, Buffer | np.ndarray):
+        return True
+    if isinstance(value, bytes | np.generic):  # Nothing can write these.
+        return False
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
 def _is_async(function: object) -> bool:
     while isinstance(function, partial):
         function = function.func
@@ -68,7 +77,7 @@ class HostTask(Command):
         writes: list[Region] = []
         pinned = []
         for value in args:
-            if isinstance(value, (Buffer, *ARRAYS)):
+            if _is_memory(value):
                 region, writable, owner = footprint(value, poller)
                 pinned.append(owner)
                 if region.nbytes:
@@ -79,6 +88,8 @@ class HostTask(Command):
 
     def begin(self) -> None:
         function, args, context, _ = self.keep
+        context.run(lambda: _enclosing.set((*enclosing_tasks(), self)))
+        self.scheduler.domain.host_tasks += 1
         if _is_async(function):
             self._spawn(self._await(function, args))
         else:
@@ -93,15 +104,14 @@ class HostTask(Command):
             if self._cancelled:
                 self.cancel()
         else:
+            self.scheduler.domain.host_tasks -= 1
             self.value = value
             self.fired(error)
 
     async def _await(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        _enclosing.set((*enclosing_tasks(), self))
         return await function(*args)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self.scheduler.domain.host_tasks += 1
         self._cancel = self.scheduler.poller.loop.spawn(coroutine, self.keep[2], self._awaited)
 
     def _awaited(self, value: Any, error: BaseException | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from .hazards import Ledger
@@ -18,9 +19,9 @@ class Domain:
         self.host: Ledger[Command] = Ledger()
         self.serial = 0
         self.host_tasks = 0
-        """How many coroutine host tasks are running."""
-        self.damaged = False
-        """Whether a failure has ever spoiled a buffer. Until then, no command checks."""
+        """How many host tasks are running."""
+        self.wary = False
+        """Whether a buffer was ever spoiled, or a closing cut short. Until then nothing checks."""
 
 
 class QueueState:
@@ -54,6 +55,11 @@ class QueueState:
             self.halt = self.latest_skip = None
             return ()
         return (halt,) if latest is None else (halt, latest)
+
+    def forget_seen_halt(self) -> None:
+        """A seen failure's traceback holds the user's frames, and with them their buffers."""
+        if self.halt is not None and self.halt.seen_at != math.inf and not self.pending:
+            self.halt = self.latest_skip = None
 
     def note_failure(self, failure: Failure, serial: int) -> None:
         if self.halted_for(serial):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from .._errors import ClosedError, DeviceLostError, OverloadedError
 from .._loop.poller import Poller
 from .._loop.workers import Workers
+from .._memory.allocation import Allocation
 from .._memory.allocator import Allocator
 from .._memory.copier import Copier
 from .._memory.region import Region
 from .._memory.staging import Ring
 from .._ze.context import Context
-from .command import Command
+from .command import CLOSING, Command
 from .engines import ENDED, QUEUED, Engines
 from .failures import FailureLog
 from .hazards import Ledger
@@ -26,6 +28,21 @@ from .order import Domain, QueueState
 _HOST_TASK_THREADS = 256
 _PATIENCE_NS = 30_000
 _HURRIED_BACKLOG = 4
+
+
+def _reaches(commands: list[Command], tasks: list[HostTask]) -> bool:
+    """Whether one of the commands is one of the tasks, or waits for one."""
+    if not tasks:
+        return False
+    oldest, visited, unread = min(task.serial for task in tasks), set(), commands.copy()
+    while unread:
+        command = unread.pop()
+        if command in tasks:
+            return True
+        if command.serial > oldest and command.state != ENDED and command not in visited:
+            visited.add(command)
+            unread += *command.earlier, *(command.needs or ())
+    return False
 
 
 class Scheduler:
@@ -46,7 +63,12 @@ class Scheduler:
         self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
         self.engines = Engines(context, poller, self.threads, self._lost)
         self.allocator = Allocator(
-            context, poller, memory_limit, self.check_usable, self.failures.report_error
+            context,
+            poller,
+            memory_limit,
+            self.check_usable,
+            self.failures.report_error,
+            self._stuck_bytes,
         )
         self.upload_ring = Ring(self.allocator.pool, poller)
         self.download_ring = Ring(self.allocator.pool, poller)
@@ -56,7 +78,7 @@ class Scheduler:
         self.unfinished = 0
         self.own_queue = QueueState(ordered=False, drains_failures=False)
         self.own_queue.pending = self.pending
-        self.closing = False
+        self.closing = self.withdrawing = False
         self.on_idle: Callable[[], None] | None = None
         self._max_pending = max_pending
         self._admitted = max_pending
@@ -91,12 +113,15 @@ class Scheduler:
         domain, earlier = self.domain, command.earlier
         if after is not None:
             command.needs = self._commands_of(after)
-            self.admit()  # The iterable may have run user code.
+            self.admit()  # The iterable may have run user code, which may have freed a buffer too.
+            for region in (*command.reads, *command.writes):
+                if region.allocation is not None and region.allocation.dropped:
+                    raise ClosedError("the buffer was freed")
         if queue.last is not None:
             earlier.append(queue.last)
         if (barrier := self.own_queue.last) is not None and queue is not self.own_queue:
             earlier.append(barrier)
-        if domain.host_tasks:
+        if domain.host_tasks and enclosing_tasks():
             conflicts = self.conflicts(command.reads, command.writes)
             self.refuse_deadlock([*earlier, *(command.needs or ()), *conflicts], command.title)
         frame = frame or sys._getframe(2)
@@ -160,20 +185,21 @@ class Scheduler:
 
     def refuse_deadlock(self, awaited: list[Command], what: str) -> None:
         """Raise if the caller is inside a host task that one of these commands waits for."""
-        tasks = enclosing_tasks()
-        if not tasks:
-            return
-        oldest, visited, awaited = min(task.serial for task in tasks), set(), awaited.copy()
-        while awaited:
-            command = awaited.pop()
-            if command in tasks:
-                raise RuntimeError(
-                    f"{what} would wait for the host task that it is called from; "
-                    "do it after that task, or do not give the task those buffers or that queue"
-                )
-            if command.serial > oldest and command.state != ENDED and command not in visited:
-                visited.add(command)
-                awaited += *command.earlier, *(command.needs or ())
+        if _reaches(awaited, enclosing_tasks()):
+            raise RuntimeError(
+                f"{what} would wait for the host task that it is called from; "
+                "do it after that task, or do not give the task those buffers or that queue"
+            )
+
+    def _stuck_bytes(self, allocations: Iterable[Allocation]) -> int:
+        """Of these, the bytes that commands hold until the caller's host task has ended."""
+        if not (tasks := enclosing_tasks()):
+            return 0
+        return sum(
+            each.nbytes
+            for each in allocations
+            if _reaches(list(each.ledger.conflicts(0, 1 << 64, True)), tasks)
+        )
 
     def _retire(self, retire: Callable[..., bool], *patience: int) -> bool:
         """Retire from one lane outside the poller's turn."""
@@ -208,10 +234,20 @@ class Scheduler:
         self.allocator.interrupt()
 
     def withdraw_all(self) -> None:
-        # Latest first, or a withdrawal would let the commands behind it start, or skip them.
-        for command in reversed(list(self.pending)):
-            if not command.withdraw(" as the device closed") and isinstance(command, HostTask):
+        if self.withdrawing:
+            return
+        self.withdrawing = self.domain.wary = True
+        for command in self.pending:
+            if isinstance(command, HostTask):
                 command.cancel()
+        self._withdraw_some(list(self.pending))
+
+    def _withdraw_some(self, commands: list[Command]) -> None:
+        # Latest first, so that few are woken; and in slices, so that a deadline can pass.
+        for _ in range(min(len(commands), 200)):
+            commands.pop().withdraw(CLOSING)
+        if commands:
+            self.poller.soon(partial(self._withdraw_some, commands))
 
     def _lost(self) -> None:
         lost = self.engines.lost

@@ -7,7 +7,7 @@ whole range, and only an overwrite of that range or of the same view repairs it.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
 from typing import TypeAlias
 
 import numpy as np
@@ -23,11 +23,44 @@ Edges: TypeAlias = NDArray[np.int64]
 """The start and end offsets of runs, alternating and ascending."""
 
 
-@dataclass(slots=True)
-class _Damage:
-    edges: Edges
-    view: object
-    failure: Failure
+class _Marks:
+    """From each offset up to the next, the failure that spoiled those bytes, or None."""
+
+    def __init__(self) -> None:
+        self.offsets = [-1]
+        self.failures: list[Failure | None] = [None]
+
+    def _window(self, edges: Edges) -> slice:
+        """From the mark before the first run to the last one that is not past the last run."""
+        first = bisect_left(self.offsets, int(edges[0])) - 1
+        return slice(first, bisect_right(self.offsets, int(edges[-1])))
+
+    def _cut(
+        self, edges: Edges, window: slice
+    ) -> tuple[Edges, NDArray[np.object_], NDArray[np.bool_]]:
+        """The window's marks cut at the edges, and which of them lie inside the runs."""
+        offsets = np.array(self.offsets[window])
+        points = np.sort(np.concatenate([offsets, edges]), kind="stable")
+        points = points[np.append(points[1:] != points[:-1], True)]
+        failures = np.array(self.failures[window], object)
+        inside = np.searchsorted(edges, points, "right") % 2 == 1
+        return points, failures[np.searchsorted(offsets, points, "right") - 1], inside
+
+    def assign(self, edges: Edges, failure: Failure | None) -> None:
+        window = self._window(edges)
+        points, failures, inside = self._cut(edges, window)
+        failures[inside] = failure
+        changes = np.append(True, failures[1:] != failures[:-1])
+        self.offsets[window] = points[changes].tolist()
+        self.failures[window] = failures[changes].tolist()
+
+    def find(self, edges: Edges) -> Failure | None:
+        if len(edges) == 2:
+            first = bisect_right(self.offsets, int(edges[0])) - 1
+            at = range(first, bisect_left(self.offsets, int(edges[1])))
+            return next(filter(None, map(self.failures.__getitem__, at)), None)
+        _, failures, inside = self._cut(edges, self._window(edges))
+        return next(filter(None, failures[inside]), None)
 
 
 def _locate(region: Region) -> tuple[Edges, bool, object]:
@@ -36,7 +69,7 @@ def _locate(region: Region) -> tuple[Edges, bool, object]:
     address, _, axes = align(region, region)
     run, axes = split_run(axes, region.dtype.itemsize)
     start = address - region.allocation.block.address
-    view = start, run, axes
+    view = start, run, *axes
     span = run
     for extent, stride, _ in reversed(axes):
         nested = stride >= span  # not so for some views that NumPy can make of pinned memory
@@ -53,50 +86,30 @@ def _locate(region: Region) -> tuple[Edges, bool, object]:
     return np.array([start, end], np.int64), False, view
 
 
-def _inside(points: Edges, edges: Edges) -> NDArray[np.bool_]:
-    inside: NDArray[np.bool_] = np.searchsorted(edges, points, "right") % 2 == 1
-    return inside
-
-
-def _subtract(edges: Edges, other: Edges) -> Edges:
-    points = np.sort(np.concatenate([edges, other]))
-    kept = _inside(points, edges) & ~_inside(points, other)
-    return points[np.diff(kept, prepend=False)]
-
-
 def spoil(region: Region, failure: Failure) -> None:
     allocation = region.allocation
     assert allocation is not None
-    edges, _, view = _locate(region)
-    _erase(region, edges, view)
-    allocation.damage = [*(allocation.damage or ()), _Damage(edges, view, failure)]
+    edges, exact, view = _locate(region)
+    if allocation.damage is None:
+        allocation.damage = {}
+    # What is not exact is kept apart, for each view, and so overwrites no other record.
+    allocation.damage.setdefault(None if exact else view, _Marks()).assign(edges, failure)
 
 
 def repair(region: Region) -> None:
+    assert region.allocation is not None
+    damage: dict[object, _Marks] = region.allocation.damage
     edges, exact, view = _locate(region)
-    _erase(region, edges if exact else edges[:0], view)
-
-
-def _erase(region: Region, edges: Edges, view: object) -> None:
-    allocation = region.allocation
-    assert allocation is not None
-    kept = []
-    for damage in allocation.damage or ():
-        if damage.view == view:
-            continue
-        if len(edges) and damage.edges[0] < edges[-1] and edges[0] < damage.edges[-1]:
-            damage.edges = _subtract(damage.edges, edges)
-        if len(damage.edges):
-            kept.append(damage)
-    allocation.damage = kept or None
+    damage.pop(view, None)
+    for key, marks in list(damage.items()) if exact else ():
+        marks.assign(edges, None)
+        if len(marks.offsets) == 1:
+            del damage[key]
 
 
 def spoiler(region: Region) -> Failure | None:
     """The failure that left some of the region's bytes invalid."""
     assert region.allocation is not None
+    damage: dict[object, _Marks] = region.allocation.damage
     edges = _locate(region)[0]
-    for damage in region.allocation.damage:
-        if _inside(edges[::2], damage.edges).any() or _inside(damage.edges[::2], edges).any():
-            failure: Failure = damage.failure
-            return failure
-    return None
+    return next(filter(None, (marks.find(edges) for marks in damage.values())), None)

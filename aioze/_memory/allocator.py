@@ -1,8 +1,9 @@
 """Hands out a device's memory, and takes it back once both the user and the device are done."""
 
+import gc
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from .._errors import OutOfMemoryError, UnsupportedError
@@ -22,7 +23,12 @@ class Allocator:
         limit: int | None,
         check_usable: Callable[[], None],
         report: Callable[[BaseException], None],
+        stuck: Callable[[Iterable[Allocation]], int],
     ) -> None:
+        """`stuck` counts the bytes that cannot come back while the caller waits."""
+        self._stuck = stuck
+        self._draining: dict[Allocation, None] = {}
+        self.suspect_garbage = False
         self.hardware = context.hardware
         self.poller = poller
         self.host_index = poller.shared(HostIndex)
@@ -40,11 +46,20 @@ class Allocator:
         self.has_migrating = False
 
     def reserve(self, nbytes: int) -> Reservation:
-        return Reservation(self.budget, self.poller, self._refresh, nbytes)
+        return Reservation(self.budget, self.poller, self._refresh, self._collect_garbage, nbytes)
 
     def _refresh(self) -> None:
         self._check_usable()
         self.collect()
+
+    def _collect_garbage(self) -> bool:
+        """A buffer's failure has a traceback that leads back to the buffer, so dropping the last
+        reference to it frees nothing until the collector runs. That beats refusing memory."""
+        suspected, self.suspect_garbage = self.suspect_garbage, False
+        if suspected:
+            gc.collect()
+            self.collect()
+        return suspected
 
     async def allocate(self, kind: MemoryKind, nbytes: int) -> Lease:
         if kind == "shared" and not self.hardware.has_shared:
@@ -82,7 +97,9 @@ class Allocator:
             if shortfall <= 0:
                 return
             # Live buffers are not waited for: two tasks that each hold one would deadlock.
-            if shortfall > budget.draining:
+            if shortfall > budget.draining - self._stuck(self._draining):
+                if self._collect_garbage():
+                    continue
                 raise OutOfMemoryError(
                     f"cannot allocate {nbytes} bytes: of the limit of {budget.ceiling}, live "
                     f"buffers use {budget.in_use - budget.draining} and {budget.promised} "
@@ -107,9 +124,10 @@ class Allocator:
                 return await self._ask_driver(kind, size)
             except OutOfMemoryError as error:
                 self._refresh()
-                if budget.draining and not pool.cached:
+                self._collect_garbage()
+                if budget.draining > self._stuck(self._draining) and not pool.cached:
                     await self.poller.suspend(budget.sleepers)
-                elif not (cached or draining or pool.cached):
+                elif not (cached or pool.cached or budget.draining < draining):
                     error.add_note(f"aioze asked for {size} bytes of {kind} memory")
                     raise
             self._refresh()
@@ -162,6 +180,7 @@ class Allocator:
             allocation = self._dropped.popleft()
             allocation.dropped = True
             self.budget.draining += allocation.nbytes
+            self._draining[allocation] = None
             if not allocation.holds:
                 self.release(allocation)
 
@@ -169,6 +188,7 @@ class Allocator:
         """Take back a dropped allocation that no command holds."""
         block = allocation.block
         allocation.damage = None
+        del self._draining[allocation]
         if self.detached:
             return
         if self._host_visible.pop(block.address, None):

@@ -61,7 +61,12 @@ class Reservation:
     """The context manager behind `Device.reserve`."""
 
     def __init__(
-        self, budget: Budget, poller: Poller, check: Callable[[], None], nbytes: int
+        self,
+        budget: Budget,
+        poller: Poller,
+        check: Callable[[], None],
+        reclaim: Callable[[], object],
+        nbytes: int,
     ) -> None:
         self.budget = budget
         self.sleepers: Sleepers = {}
@@ -70,6 +75,7 @@ class Reservation:
         self.left = 0
         self._poller = poller
         self._check = check
+        self._reclaim = reclaim
         self._nbytes = nbytes
         self._used = False
         self._task: object = None
@@ -112,6 +118,8 @@ class Reservation:
             raise OutOfMemoryError(
                 f"cannot reserve {self._nbytes} bytes: the limit is {budget.ceiling}"
             )
+        if self._nbytes > budget.free:
+            self._reclaim()
         # A task's inner reservation draws on its outer one first, and goes to the head of the line:
         # those ahead may be waiting for the outer one to end.
         self._task, lender = self._poller.loop.current_task(), budget.reservation()

@@ -47,6 +47,7 @@ struct engine {
     struct command *head, *tail, *running;
     atomic_uint nudges;
     bool stopping;
+    bool stuck; /* a hang kept it from signalling the end of a command */
     pthread_t thread;
     pthread_cond_t wake;
     void *opencl_queue;

@@ -138,6 +138,7 @@ static void finish(struct engine *engine, struct command *command, ze_result_t r
     } else if (signal && !engine->context->hung) {
         signal->signalled = true;
     }
+    engine->stuck = engine->context->hung;
     nudge_engines();
     pthread_cond_broadcast(&progress);
 }
@@ -278,7 +279,7 @@ ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
     ENTER(device, DEVICE);
     LOCKED(&state);
     for (const struct engine *engine = engines; engine; engine = engine->next)
-        if (engine->device == device && engine->context->hung && engine->head)
+        if (engine->device == device && engine->context->hung && (engine->head || engine->stuck))
             return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "an engine hangs");
     return ZE_RESULT_SUCCESS;
 }
