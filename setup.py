@@ -40,11 +40,11 @@ def binding() -> Extension:
     )
     ffi = FFI()
     ffi.cdef(prototype.sub("", level_zero) + "struct aioze_api {" + fields + "...; };")
-    ffi.cdef(declarations("host/host.h") + controls)
+    ffi.cdef(declarations("host/host.h") + declarations("floor/floor.h") + controls)
     ffi.set_source(
         "aioze._native._binding",
-        '#include "host/api.h"\n' + controls,
-        sources=sources("host"),
+        '#include "host/api.h"\n#include "floor/floor.h"\n' + controls,
+        sources=sources("host", "floor"),
         include_dirs=[str(NATIVE)],
         depends=HEADERS,
         libraries=["dl", "pthread"],

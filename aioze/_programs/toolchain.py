@@ -31,16 +31,19 @@ def wheel_compiler() -> str | None:
     return wheel_file("intel-opencl-rt", r"libcommon_clang\.so\..+")
 
 
-def _pocl() -> str | None:
-    in_environment = Path(sys.prefix, "lib", "libpocl.so.2")
-    return str(in_environment) if in_environment.exists() else None
+def cpu_runtime() -> str | None:
+    """An OpenCL CPU runtime in this Python environment."""
+    pocl = Path(sys.prefix, "lib", "libpocl.so.2")
+    return wheel_file("intel-opencl-rt", r"libintelocl\.so") or (
+        str(pocl) if pocl.exists() else None
+    )
 
 
 @cache
 def offer_cpu_runtime() -> None:
     """Tell the CPU driver of a runtime in this environment. Else it looks for the system's PoCL."""
     driver = Library(bundled_path("cpu"))
-    if path := wheel_file("intel-opencl-rt", r"libintelocl\.so") or _pocl():
+    if path := cpu_runtime():
         driver.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(path))
     atexit.register(driver.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
 

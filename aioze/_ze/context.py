@@ -90,13 +90,13 @@ class Context:
         if os.environ.get("ZE_ENABLE_HANDLE_LIFETIME") == "1":
             # That validation layer takes a new immediate list for a closed one.
             api.call("zeCommandListReset", handle)
-        ring = lib.aioze_ring_new(api.table, device, handle, self._create_events(events), events)
+        ring = lib.aioze_ring_new(api.table, device, handle, self.create_events(events), events)
         if not ring:
             raise MemoryError
         self._rings.append(ring)
         return NativeList(handle, ring)
 
-    def _create_events(self, count: int) -> list[Handle]:
+    def create_events(self, count: int) -> list[Handle]:
         desc = structure("event_pool_desc", flags=lib.ZE_EVENT_POOL_FLAG_HOST_VISIBLE, count=count)
         pool = self.api.create(
             "zeEventPoolCreate", "event_pool", self._handle, desc, 1, [self.hardware.device]

@@ -2,73 +2,9 @@
  * A list is a stream, an event is a CUDA event, and every context is the device's primary one. */
 #pragma once
 #include "../common/driver.h"
+#include "api.h"
 
-typedef int CUresult;
-
-typedef struct {
-    size_t x, y;
-    int memory_type;
-    const void *host, *address, *array;
-    size_t pitch;
-} cuda_plane;
-
-typedef struct {
-    cuda_plane src, dst;
-    size_t width, height;
-} cuda_copy_2d;
-
-/* X(name after "cu", suffix of the symbol, parameters) */
-#define CUDA_FUNCTIONS(X)                                                                          \
-    X(Init, "", (unsigned))                                                                        \
-    X(GetErrorName, "", (CUresult, const char **))                                                 \
-    X(DeviceGetCount, "", (int *))                                                                 \
-    X(DeviceGet, "", (int *, int))                                                                 \
-    X(DeviceGetName, "", (char *, int, int))                                                       \
-    X(DeviceGetUuid, "_v2", (void *, int))                                                         \
-    X(DeviceTotalMem, "_v2", (size_t *, int))                                                      \
-    X(DeviceGetAttribute, "", (int *, int, int))                                                   \
-    X(DevicePrimaryCtxRetain, "", (void **, int))                                                  \
-    X(CtxGetCurrent, "", (void **))                                                                \
-    X(CtxSetCurrent, "", (void *))                                                                 \
-    X(StreamCreate, "", (void **, unsigned))                                                       \
-    X(StreamDestroy, "_v2", (void *))                                                              \
-    X(StreamQuery, "", (void *))                                                                   \
-    X(StreamSynchronize, "", (void *))                                                             \
-    X(StreamWaitEvent, "", (void *, void *, unsigned))                                             \
-    X(EventCreate, "", (void **, unsigned))                                                        \
-    X(EventDestroy, "_v2", (void *))                                                               \
-    X(EventRecord, "", (void *, void *))                                                           \
-    X(EventQuery, "", (void *))                                                                    \
-    X(EventSynchronize, "", (void *))                                                              \
-    X(MemAlloc, "_v2", (void **, size_t))                                                          \
-    X(MemAllocManaged, "", (void **, size_t, unsigned))                                            \
-    X(MemHostAlloc, "", (void **, size_t, unsigned))                                               \
-    X(MemFree, "_v2", (void *))                                                                    \
-    X(MemFreeHost, "", (void *))                                                                   \
-    X(MemcpyAsync, "", (void *, const void *, size_t, void *))                                     \
-    X(Memcpy2DAsync, "_v2", (const cuda_copy_2d *, void *))                                        \
-    X(MemsetD8Async, "", (void *, unsigned char, size_t, void *))                                  \
-    X(MemsetD16Async, "", (void *, unsigned short, size_t, void *))                                \
-    X(MemsetD32Async, "", (void *, unsigned, size_t, void *))                                      \
-    X(ModuleLoadDataEx, "", (void **, const void *, unsigned, int *, void **))                     \
-    X(ModuleUnload, "", (void *))                                                                  \
-    X(ModuleGetFunction, "", (void **, void *, const char *))                                      \
-    X(ModuleGetFunctionCount, "", (unsigned *, void *))                                            \
-    X(ModuleEnumerateFunctions, "", (void **, unsigned, void *))                                   \
-    X(FuncGetName, "", (const char **, void *))                                                    \
-    X(FuncLoad, "", (void *))                                                                      \
-    X(FuncGetParamInfo, "", (void *, size_t, size_t *, size_t *))                                  \
-    X(FuncGetAttribute, "", (int *, int, void *))                                                  \
-    X(FuncSetAttribute, "", (void *, int, int))                                                    \
-    X(LaunchKernel, "",                                                                            \
-      (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,       \
-       void **, void **))
-
-extern struct cuda {
-#define X(name, suffix, parameters) CUresult(*name) parameters;
-    CUDA_FUNCTIONS(X)
-#undef X
-} cu;
+extern struct cuda cu;
 
 /* What the bridge keeps for each device, for the life of the process. */
 struct gpu {

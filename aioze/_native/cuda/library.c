@@ -1,6 +1,4 @@
 /* Loads NVIDIA's driver, describes its devices, and translates its errors. */
-#include <dlfcn.h>
-
 #include "bridge.h"
 
 enum {
@@ -109,12 +107,10 @@ ze_result_t backend_start(void) {
     if (!library)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED, "NVIDIA's driver is not installed (%s)",
                       dlerror());
-#define X(name, suffix, parameters)                                                                \
-    if (!(cu.name = dlsym(library, "cu" #name suffix)))                                            \
-        return refuse(ZE_RESULT_ERROR_UNINITIALIZED,                                               \
-                      "NVIDIA's driver lacks cu" #name ": release 550 or later is needed");
-    CUDA_FUNCTIONS(X)
-#undef X
+    const char *missing = load_cuda(&cu, library);
+    if (missing)
+        return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
+                      "NVIDIA's driver lacks %s: release 550 or later is needed", missing);
     int count;
     if (CU(NULL, Init, 0) || CU(NULL, DeviceGetCount, &count)) return ZE_RESULT_ERROR_UNINITIALIZED;
     the_driver.version = API(13);

@@ -1,0 +1,231 @@
+"""The peers on an NVIDIA GPU. Each has one stream for each task, and reuses its events."""
+
+import asyncio
+import ctypes
+from collections.abc import Awaitable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._discovery.info import DeviceInfo
+from .contender import CUDA, Words
+from .peers import Waits, from_callback
+
+_ONE = (1,)
+
+
+def _ordinal(info: DeviceInfo) -> int:
+    return int(info.id.partition(":")[2])
+
+
+class _Base:
+    runs_long = True
+    stages_downloads = True
+
+    def synchronize(self, stream: Any) -> None:
+        stream.synchronize()
+
+    def waits(self) -> Waits:
+        return {"to_thread": ("peer", None)}
+
+
+class CuPy(_Base):
+    def __init__(self, info: DeviceInfo) -> None:
+        import cupy
+
+        self.name = "CuPy"
+        self._cupy = cupy
+        cupy.cuda.Device(_ordinal(info)).use()
+        module = cupy.RawModule(code=CUDA)
+        # The bare functions, without the argument handling of a RawKernel.
+        self._empty, self._work = (module.get_function(n).kernel for n in ("empty", "work"))
+        self._copy = cupy.cuda.runtime.memcpyAsync
+        self._events: dict[int, Any] = {}
+
+    def stream(self) -> Any:
+        stream = self._cupy.cuda.Stream(non_blocking=True)
+        self._events[stream.ptr] = self._cupy.cuda.Event(disable_timing=True)
+        return stream
+
+    def zeros(self, nbytes: int) -> Any:
+        array = self._cupy.zeros(nbytes // 4, np.uint32)
+        self._cupy.cuda.Device().synchronize()
+        return array
+
+    def pinned(self, nbytes: int) -> Words:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(nbytes), np.uint32, nbytes // 4)
+
+    def empty(self, stream: Any) -> None:
+        self._empty(_ONE, _ONE, (), 0, stream)
+
+    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
+        self._work(_ONE, _ONE, (buffer, rounds), 0, stream)
+
+    def upload(self, stream: Any, buffer: Any, array: Words) -> None:
+        self._copy(buffer.data.ptr, array.ctypes.data, array.nbytes, 1, stream.ptr)
+
+    def download(self, stream: Any, array: Words, buffer: Any) -> None:
+        self._copy(array.ctypes.data, buffer.data.ptr, array.nbytes, 2, stream.ptr)
+
+    async def _poll(self, pause: float, stream: Any) -> None:
+        event = self._events[stream.ptr]
+        event.record(stream)
+        while not event.done:
+            await asyncio.sleep(pause)
+
+    async def _block(self, stream: Any) -> None:
+        stream.synchronize()
+
+    def waits(self) -> Waits:
+        def callback(stream: Any) -> Awaitable[object]:
+            return from_callback(lambda resolve: stream.launch_host_func(resolve, None))
+
+        return {
+            "to_thread": ("peer", None),
+            "host callback": ("peer", callback),
+            "event polling": ("peer", partial(self._poll, 50e-6)),
+            "sleep(0) poll": ("spinning", partial(self._poll, 0)),
+            "blocking synchronize": ("blocking", self._block),
+        }
+
+
+class Numba(_Base):
+    def __init__(self, info: DeviceInfo) -> None:
+        from numba import config, cuda
+
+        def empty() -> None:
+            pass
+
+        def work(x: Any, rounds: int) -> None:
+            x[0] += 1
+
+        self.name = "Numba"
+        self.runs_long = False
+        self._cuda = cuda
+        config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
+        cuda.select_device(_ordinal(info))
+        self._kernels = cuda.jit("void()")(empty), cuda.jit("void(uint32[::1], int64)")(work)
+        self._configured: dict[int, Any] = {}
+
+    def stream(self) -> Any:
+        stream = self._cuda.stream()
+        self._configured[id(stream)] = [kernel[1, 1, stream] for kernel in self._kernels]
+        return stream
+
+    def zeros(self, nbytes: int) -> Any:
+        return self._cuda.to_device(np.zeros(nbytes // 4, np.uint32))
+
+    def pinned(self, nbytes: int) -> Words:
+        array: Words = self._cuda.pinned_array(nbytes // 4, np.uint32)
+        return array
+
+    def empty(self, stream: Any) -> None:
+        self._configured[id(stream)][0]()
+
+    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
+        self._configured[id(stream)][1](buffer, rounds)
+
+    def upload(self, stream: Any, buffer: Any, array: Words) -> None:
+        self._cuda.driver.host_to_device(buffer, array, array.nbytes, stream)
+
+    def download(self, stream: Any, array: Words, buffer: Any) -> None:
+        self._cuda.driver.device_to_host(array, buffer, array.nbytes, stream)
+
+    def waits(self) -> Waits:
+        return {"async_done": ("peer", lambda stream: stream.async_done())}
+
+
+class PyTorch(_Base):
+    """It runs no kernel of ours, so its own smallest ones stand in."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        import torch
+
+        self.name = "PyTorch"
+        self.runs_long = False
+        self._torch = torch
+        self._device = torch.device("cuda", _ordinal(info))
+        torch.cuda.set_device(self._device)
+
+    def stream(self) -> Any:
+        return self._torch.cuda.Stream()
+
+    def zeros(self, nbytes: int) -> Any:
+        tensor = self._torch.zeros(nbytes // 4, dtype=self._torch.int32, device=self._device)
+        self._torch.cuda.synchronize()
+        return tensor
+
+    def pinned(self, nbytes: int) -> Words:
+        tensor = self._torch.empty(nbytes // 4, dtype=self._torch.int32, pin_memory=True)
+        array: Words = tensor.numpy().view(np.uint32)
+        return array
+
+    def empty(self, stream: Any) -> None:
+        self._torch.cuda.set_stream(stream)
+        self._torch.cuda._sleep(0)
+
+    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
+        self._torch.cuda.set_stream(stream)
+        buffer.add_(1)
+
+    def upload(self, stream: Any, buffer: Any, array: Words) -> None:
+        self._torch.cuda.set_stream(stream)
+        buffer.copy_(self._torch.from_numpy(array.view(np.int32)), non_blocking=True)
+
+    def download(self, stream: Any, array: Words, buffer: Any) -> None:
+        self._torch.cuda.set_stream(stream)
+        self._torch.from_numpy(array.view(np.int32)).copy_(buffer, non_blocking=True)
+
+
+class CudaCore(_Base):
+    def __init__(self, info: DeviceInfo) -> None:
+        from cuda import core
+        from cuda.bindings import driver
+
+        self.name = "cuda.core"
+        self._core, self._driver = core, driver
+        self._device = core.Device(_ordinal(info))
+        self._device.set_current()
+        options = core.ProgramOptions(arch=f"sm_{self._device.arch}")
+        code = core.Program(CUDA, "c++", options).compile("cubin")
+        self._empty, self._work = code.get_kernel("empty"), code.get_kernel("work")
+        self._config = core.LaunchConfig(grid=1, block=1)
+        self._setup = self.stream()
+
+    def stream(self) -> Any:
+        return self._device.create_stream()
+
+    def zeros(self, nbytes: int) -> Any:
+        buffer = self._device.allocate(nbytes, stream=self._setup)
+        buffer.fill(0, stream=self._setup)
+        self._setup.sync()
+        return buffer
+
+    def pinned(self, nbytes: int) -> Words:
+        buffer = self._core.LegacyPinnedMemoryResource().allocate(nbytes)
+        memory: Any = (ctypes.c_uint32 * (nbytes // 4)).from_address(int(buffer.handle))
+        memory.owner = buffer
+        return np.frombuffer(memory, np.uint32)
+
+    def empty(self, stream: Any) -> None:
+        self._core.launch(stream, self._config, self._empty)
+
+    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
+        self._core.launch(stream, self._config, self._work, buffer, np.int64(rounds))
+
+    def upload(self, stream: Any, buffer: Any, array: Words) -> None:
+        self._driver.cuMemcpyAsync(
+            int(buffer.handle), array.ctypes.data, array.nbytes, stream.handle
+        )
+
+    def download(self, stream: Any, array: Words, buffer: Any) -> None:
+        self._driver.cuMemcpyAsync(
+            array.ctypes.data, int(buffer.handle), array.nbytes, stream.handle
+        )
+
+    def synchronize(self, stream: Any) -> None:
+        stream.sync()
+
+
+LIBRARIES = {"cupy": CuPy, "numba": Numba, "torch": PyTorch, "cuda.core": CudaCore}

@@ -1,0 +1,67 @@
+"""Runs the workloads."""
+
+import gc
+import os
+import platform
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._device import open_device
+from . import copies, launches, manners, peers, targets
+from .contender import OPENCL, Aioze
+from .floor import Floor
+from .session import Session
+
+WORKLOADS: dict[str, Callable[[Session], Awaitable[None]]] = {
+    "round-trip": launches.round_trip,
+    "tasks": launches.tasks,
+    "ordered": launches.ordered,
+    "numpy": copies.pageable,
+    "pinned": copies.pinned,
+    "overlap": copies.overlap,
+    "lag": manners.lag,
+    "bystander": copies.bystander,
+    "long-kernel": launches.long_kernel,
+    "idle": manners.idle,
+    "backlog": launches.backlog,
+    "busy-thread": launches.busy_thread,
+    "tight-loop": manners.tight_loop,
+    "import": manners.importing,
+}
+
+
+async def run(
+    selector: str | None,
+    names: list[str],
+    loop: str,
+    with_peers: bool,
+    quick: bool,
+    progress: Callable[[int, int, str], None],
+) -> dict[str, Any]:
+    """Return the results, ready for JSON."""
+    notes: list[str] = []
+    progress(0, len(names), "setting up")
+    async with open_device(selector) as device:
+        module = await device.compile(OPENCL)
+        floor = Floor(device, module)
+        try:
+            session = Session(Aioze(device, module), floor, loop, quick)
+            if with_peers:
+                session.contenders += peers.installed(device.info, notes)
+            for done, name in enumerate(names):
+                progress(done, len(names), name)
+                await WORKLOADS[name](session)
+                gc.collect()
+        finally:
+            floor.close()
+    progress(len(names), len(names), "")
+    return {
+        "device": device.info.name,
+        "id": device.info.id,
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "loop": loop,
+        "notes": notes,
+        "results": session.rows,
+        "targets": [] if quick else targets.judge(session.rows, device.info),
+    }
