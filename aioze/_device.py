@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import math
 import operator
@@ -252,10 +251,13 @@ class Device(Commands):
         """
         # In a `finally` block, asyncio's cancellation shows only as the exception being handled.
         handled = sys.exception()
-        if isinstance(handled, asyncio.CancelledError):
-            task = asyncio.current_task()
-            handled = handled if task is not None and task.cancelling() else None
-        await self._close(None if isinstance(handled, Exception | GeneratorExit) else handled)
+        interrupted = (
+            handled is not None
+            and not isinstance(handled, Exception | GeneratorExit)
+            and self._scheduler.poller.on_loop()
+            and self._scheduler.poller.loop.is_ending_task(handled)
+        )
+        await self._close(handled if interrupted else None)
 
     async def _close(self, leaving: BaseException | None) -> None:
         lifetime, scheduler = self._lifetime, self._scheduler

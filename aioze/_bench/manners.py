@@ -1,7 +1,9 @@
 """The workloads that measure what the rest of an application feels."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -127,10 +129,12 @@ async def importing(session: Session) -> None:
         code = (
             f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         )
-        return [float(subprocess.check_output([sys.executable, "-c", code]))]
+        return [float(subprocess.check_output([sys.executable, "-c", code], env=environment))]
 
     entries = [
         Entry("aioze", "aioze", partial(sampler, "aioze")),
         Entry("NumPy alone", "floor", partial(sampler, "numpy")),
     ]
-    await session.measure("import", "import in a fresh process", entries, 9)
+    with tempfile.TemporaryDirectory() as folder:  # with cached bytecode, as after an installation
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        await session.measure("import", "import in a fresh process", entries, 9)

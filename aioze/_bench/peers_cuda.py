@@ -92,6 +92,8 @@ class CuPy(_Base):
 
 class Numba(_Base):
     def __init__(self, info: DeviceInfo) -> None:
+        if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped this alias, and Numba looks it up.
+            vars(np)["row_stack"] = np.vstack
         from numba import config, cuda
 
         def empty() -> None:

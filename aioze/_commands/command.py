@@ -244,7 +244,7 @@ class Command(Job):
         self.keep = None
         self.done = True
         self.scheduler.unfinished -= 1
-        if self.sleepers:
+        if self.sleepers is not None:
             wake(self.sleepers)
         if self.dependents is not None:
             self._wake_dependents()
@@ -262,7 +262,7 @@ class Command(Job):
         scheduler, queue, failure = self.scheduler, self.queue, self.failure
         if failure is not None:
             self._leave_damage(failure)
-        for region in (*self.writes, *self.reads):
+        for region in (*self.writes, *self.reads) if self.reads else self.writes:
             allocation = region.allocation
             if allocation is None:
                 scheduler.domain.host.remove(self, region.low, region.high)

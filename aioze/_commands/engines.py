@@ -110,12 +110,13 @@ class Lane:
             append = partial(self._append, job, staging)
             self._engines.threads.submit(append, partial(self._returned, job))
         else:
-            self._record(job, self._append(job, staging))
+            self._record(job, self._refusal() if job.append(self.ring, staging) else None)
         return True
 
     def _append(self, job: Job, staging: int) -> Error | None:
-        if not job.append(self.ring, staging):
-            return None
+        return self._refusal() if job.append(self.ring, staging) else None
+
+    def _refusal(self) -> Error:
         error = self._last_error()
         if not isinstance(error, DeviceLostError) and lib.aioze_ring_fence(self.ring):
             # Nothing can tell any more when the device is done with that job's memory.
@@ -142,7 +143,6 @@ class Lane:
     def _record(self, job: Job, error: Error | None) -> None:
         running = self.running
         if not running:
-            lib.aioze_ring_begin(self.ring)
             self._poller.watch(self)
         if error is None:
             running.append(job)

@@ -22,11 +22,16 @@ class _Segment(Generic[C]):
 
 
 class Ledger(Generic[C]):
-    """Disjoint segments in address order. A range that no pending command touches has none."""
+    """Disjoint segments in address order.
 
-    __slots__ = ("_lows", "_segments")
+    A segment that nothing touches any more stays until most are like it. Deleting each from a long
+    list would cost more the longer the backlog, and the next access often fits one exactly.
+    """
+
+    __slots__ = ("_emptied", "_lows", "_segments")
 
     def __init__(self) -> None:
+        self._emptied = 0
         self._lows: list[int] = []
         self._segments: list[_Segment[C]] = []
 
@@ -58,6 +63,9 @@ class Ledger(Generic[C]):
             return
         segment = segments[bisect_right(self._lows, low) - 1]
         exact = segment.low == low and segment.high == high
+        if not exact and len(segments) == 1 and segment.writer is None and not segment.readers:
+            self._lows[0] = segment.low = low
+            segment.high, exact = high, True
         for segment in (segment,) if exact else self._tile(low, high):  # noqa: B020
             writer = segment.writer
             if writer is not None and writer is not command:
@@ -103,12 +111,20 @@ class Ledger(Generic[C]):
     def remove(self, command: C, low: int, high: int) -> None:
         """Forget an access of a command that has ended."""
         segments = self._segments
-        first, last = (0, 1) if len(segments) == 1 else self._around(low, high)
-        while last > first:
-            last -= 1
-            segment = segments[last]
+        if len(segments) == 1:
+            segment = segments[0]
+            if segment.writer is command:
+                segment.writer = None
+            if segment.readers:
+                segment.readers.pop(command, None)
+            return
+        for segment in segments[slice(*self._around(low, high))]:
             if segment.writer is command:
                 segment.writer = None
             segment.readers.pop(command, None)
-            if segment.writer is None and not segment.readers:
-                del segments[last], self._lows[last]
+            self._emptied += segment.writer is None and not segment.readers
+        if 2 * self._emptied > len(segments):
+            self._emptied = 0
+            self._replace(
+                0, len(segments), [s for s in segments if s.writer is not None or s.readers]
+            )

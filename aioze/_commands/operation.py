@@ -29,7 +29,7 @@ class Operation(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, Any, T_co]:
         command = self._command
-        yield from wait_for(command)
+        yield from _begin_wait(command)
         if command.failure is not None:
             raise command.failure.see()
         value: T_co = command.value
@@ -71,9 +71,8 @@ class Operation(Generic[T_co]):
         return f"<aioze.Operation {command.title} {state}>"
 
 
-@types.coroutine
-def wait_for(command: Command) -> Generator[Any, Any, None]:
-    """Wait until the command is done, without looking at how."""
+def _begin_wait(command: Command) -> Generator[Any, Any, None] | tuple[()]:
+    """What to `yield from` until the command is done. Each generator in between would cost time."""
     scheduler = command.scheduler
     poller = scheduler.poller
     if poller.current() is not poller.identity:
@@ -83,12 +82,17 @@ def wait_for(command: Command) -> Generator[Any, Any, None]:
             scheduler.refuse_deadlock([command], "awaiting this operation")
         if not poller.sleeping:
             scheduler.hurry(command)
-    if not command.done:
-        if command.sleepers is None:
-            command.sleepers = {}
-        yield from poller.suspend(command.sleepers)
-    elif poller.must_yield():
-        yield from poller.checkpoint()
+    if command.done:
+        return poller.checkpoint() if poller.must_yield() else ()
+    if command.sleepers is None:
+        command.sleepers = {}
+    return poller.suspend(command.sleepers)
+
+
+@types.coroutine
+def wait_for(command: Command) -> Generator[Any, Any, None]:
+    """Wait until the command is done, without looking at how."""
+    yield from _begin_wait(command)
 
 
 async def wait_for_all(commands: list[Command]) -> None:

@@ -218,7 +218,7 @@ class Scheduler:
         Suspending costs two turns of the loop, which is more than a small kernel takes. This is for
         a task that is alone in aioze, and it rests for a while each time that it does not pay.
         """
-        if command.lane is None or self.unfinished > _HURRIED_BACKLOG:
+        if command.lane is None or self.unfinished > _HURRIED_BACKLOG or self.poller.is_crowded():
             return
         if self._unhurried:
             self._unhurried -= 1

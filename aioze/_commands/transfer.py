@@ -30,6 +30,7 @@ Piece: TypeAlias = Generator[Callable[[Finished], None], Any, None]
 Phase: TypeAlias = Iterator[Piece]
 
 _SMALLEST_CHUNK = 256 << 10
+_PAST_THE_CACHE = 32 << 20
 WHOLE = 1 << 62
 """As a limit on a box: none."""
 
@@ -146,7 +147,8 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
     itemsize = dst.dtype.itemsize
     to, origin, axes = align(dst, src, by_source=not upload)
     packing, unpacking = _against_packed(axes, itemsize)
-    plan = host_plan(packing if upload else unpacking, itemsize, parts)
+    uncached = not upload and dst.nbytes >= _PAST_THE_CACHE
+    plan = host_plan(packing if upload else unpacking, itemsize, parts, uncached)
     ring = scheduler.upload_ring if upload else scheduler.download_ring
     lane = scheduler.engines.up if upload else scheduler.engines.down
     migrating, copy = migrates(dst if upload else src), scheduler.copier.copy

@@ -1,6 +1,6 @@
 """What the poller needs from an event loop."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sized
 from contextvars import Context
 from typing import Any, Protocol, TypeAlias
 
@@ -20,6 +20,10 @@ class Loop(Protocol):
     identity: object
     always_yields: bool
     """Whether every await must let other tasks run."""
+
+    @property
+    def runnable(self) -> Sized:
+        """The callbacks that are waiting for their turn; empty if the loop does not tell."""
 
     @property
     def current(self) -> Callable[[], object]:
@@ -44,6 +48,9 @@ class Loop(Protocol):
         """Run the coroutine outside the user's task groups. Return a function that cancels it."""
 
     def is_cancellation(self, error: BaseException) -> bool: ...
+
+    def is_ending_task(self, error: BaseException) -> bool:
+        """Whether this exception, which is being handled, is interrupting the current task."""
 
     def is_closed(self) -> bool:
         """Whether the loop will never run again. Any thread may ask."""

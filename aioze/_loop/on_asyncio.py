@@ -1,7 +1,7 @@
 """The adapter for asyncio and uvloop."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sized
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ class AsyncioLoop:
         self.identity: object = loop
         self.current: Callable[[], object] = asyncio._get_running_loop
         self.wakeup: Callable[[], Wakeup] = loop.create_future
+        self.runnable: Sized = getattr(loop, "_ready", ())
         self._loop = loop
         self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
 
@@ -53,6 +54,10 @@ class AsyncioLoop:
 
     def is_cancellation(self, error: BaseException) -> bool:
         return isinstance(error, asyncio.CancelledError)
+
+    def is_ending_task(self, error: BaseException) -> bool:
+        task = asyncio.current_task()  # A cancellation may be that of a task which it awaited.
+        return not self.is_cancellation(error) or (task is not None and task.cancelling() > 0)
 
     def is_closed(self) -> bool:
         return self._loop.is_closed()

@@ -41,6 +41,7 @@ def _current() -> object:
 
 class TrioLoop:
     always_yields = True
+    runnable = ()
 
     def __init__(self) -> None:
         self._token = lowlevel.current_trio_token()
@@ -109,6 +110,9 @@ class TrioLoop:
         if isinstance(error, BaseExceptionGroup):
             return error.split(trio.Cancelled)[1] is None
         return isinstance(error, trio.Cancelled)
+
+    def is_ending_task(self, error: BaseException) -> bool:
+        return True
 
     def is_closed(self) -> bool:
         try:

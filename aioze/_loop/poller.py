@@ -4,7 +4,6 @@ Just after a submission or a completion it polls from the loop, once in each of 
 Then it hands the list heads to a native thread, which wakes the loop through an eventfd.
 """
 
-import asyncio
 import atexit
 import os
 import sys
@@ -19,7 +18,6 @@ from .._discovery.drivers import FORKED
 from .._native._binding import ffi, lib
 from .._ze.library import Handle
 from .adapter import Loop, Wakeup
-from .on_asyncio import AsyncioLoop
 
 T = TypeVar("T")
 Sleepers: TypeAlias = dict[Wakeup, None]
@@ -122,7 +120,8 @@ class Poller:
 
     def _readable(self) -> None:
         try:
-            os.eventfd_read(self.fd)
+            if os.eventfd_read(self.fd) >= lib.AIOZE_WAKE_EARLY:
+                self._spin_until = perf_counter() + 2e-9 * lib.AIOZE_LEAD_NS
         except BlockingIOError:
             pass
         for listener in tuple(self.listeners):
@@ -143,7 +142,7 @@ class Poller:
                 self.disarm()
             for work in tuple(self.busy):
                 if work.retire():
-                    self._spin_until = perf_counter() + _SPIN
+                    self._spin_until = max(self._spin_until, perf_counter() + _SPIN)
             if self.ready:
                 self.run_ready()
             again = bool(self.ready or (self.busy and perf_counter() < self._spin_until))
@@ -175,6 +174,10 @@ class Poller:
             self.sleeping -= 1
             del sleepers[wakeup]
             self._resumed_at = perf_counter()
+
+    def is_crowded(self) -> bool:
+        """Whether the loop is known to have callbacks ready that are not the poller's."""
+        return len(self.loop.runnable) > self._turn_due
 
     def must_yield(self) -> bool:
         """Whether an await that has nothing to wait for should let other tasks run."""
@@ -228,9 +231,13 @@ def _running_loop() -> Loop:
         from .on_trio import TrioLoop
 
         return TrioLoop()
-    loop = asyncio._get_running_loop()
+    # Neither library is imported here: whichever runs the loop already is.
+    asyncio = sys.modules.get("asyncio")
+    loop = None if asyncio is None else asyncio._get_running_loop()
     if loop is None:
         raise RuntimeError("a device is opened inside a running asyncio or trio event loop")
+    from .on_asyncio import AsyncioLoop
+
     return AsyncioLoop(loop)
 
 

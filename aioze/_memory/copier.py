@@ -8,7 +8,7 @@ from .._loop.adapter import Finished
 from .._loop.poller import Poller
 from .._native._binding import lib
 
-_MAX_THREADS = 8
+_MAX_THREADS = 12
 
 
 class Copier:

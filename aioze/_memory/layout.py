@@ -97,10 +97,10 @@ def merge(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
-def host_plan(axes: list[Axis], itemsize: int, parts: Parts) -> bytes:
+def host_plan(axes: list[Axis], itemsize: int, parts: Parts, uncached: bool = False) -> bytes:
     """The plan for `aioze_copy`; host.h has its format."""
     axes = merge(axes) or [(1, itemsize, itemsize)]
-    words = [itemsize, len(axes), len(parts), *itertools.chain(*axes, *parts)]
+    words = [itemsize, len(axes), len(parts), uncached, *itertools.chain(*axes, *parts)]
     return struct.pack(f"={len(words)}q", *words)
 
 

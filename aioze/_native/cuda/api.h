@@ -17,6 +17,21 @@ typedef struct {
     size_t width, height;
 } cuda_copy_2d;
 
+typedef struct {
+    int type, id;
+} cuda_location;
+
+typedef struct {
+    int type, handle_types;
+    cuda_location location;
+    void *unused[2];
+} cuda_allocation;
+
+typedef struct {
+    cuda_location location;
+    int flags;
+} cuda_access;
+
 /* X(name after "cu", suffix of the symbol, parameters) */
 #define CUDA_FUNCTIONS(X)                                                                          \
     X(Init, "", (unsigned))                                                                        \
@@ -45,11 +60,22 @@ typedef struct {
     X(MemHostAlloc, "", (void **, size_t, unsigned))                                               \
     X(MemFree, "_v2", (void *))                                                                    \
     X(MemFreeHost, "", (void *))                                                                   \
+    X(MemAddressReserve, "", (void **, size_t, size_t, void *, unsigned long long))                \
+    X(MemAddressFree, "", (void *, size_t))                                                        \
+    X(MemCreate, "", (void **, size_t, const cuda_allocation *, unsigned long long))               \
+    X(MemRelease, "", (void *))                                                                    \
+    X(MemMap, "", (void *, size_t, size_t, void *, unsigned long long))                            \
+    X(MemUnmap, "", (void *, size_t))                                                              \
+    X(MemSetAccess, "", (void *, size_t, const cuda_access *, size_t))                             \
     X(MemcpyAsync, "", (void *, const void *, size_t, void *))                                     \
     X(Memcpy2DAsync, "_v2", (const cuda_copy_2d *, void *))                                        \
     X(MemsetD8Async, "", (void *, unsigned char, size_t, void *))                                  \
     X(MemsetD16Async, "", (void *, unsigned short, size_t, void *))                                \
     X(MemsetD32Async, "", (void *, unsigned, size_t, void *))                                      \
+    X(LinkCreate, "_v2", (unsigned, int *, void **, void **))                                      \
+    X(LinkAddData, "_v2", (void *, int, void *, size_t, const char *, unsigned, int *, void **))   \
+    X(LinkComplete, "", (void *, void **, size_t *))                                               \
+    X(LinkDestroy, "", (void *))                                                                   \
     X(ModuleLoadDataEx, "", (void **, const void *, unsigned, int *, void **))                     \
     X(ModuleUnload, "", (void *))                                                                  \
     X(ModuleGetFunction, "", (void **, void *, const char *))                                      \

@@ -5,6 +5,7 @@
 #include "bridge.h"
 
 enum {
+    JIT_INPUT_PTX = 1,
     JIT_ERROR_LOG = 5,
     JIT_ERROR_LOG_SIZE = 6,
     FUNCTION_MAX_THREADS = 0,
@@ -43,8 +44,18 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
     char errors[16384] = "";
     int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE};
     void *values[] = {errors, (void *)(sizeof errors - 1)};
-    ze_result_t result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->image,
-                            COUNT(options), options, values);
+    void *link, *cubin = module->image;
+    size_t size;
+    TRY(CU(module->gpu, LinkCreate, COUNT(options), options, values, &link));
+    ze_result_t result = ZE_RESULT_SUCCESS;
+    if (strncmp(module->image, "\177ELF", 4)) {
+        /* Loading PTX directly compiles it under a lock that every launch and query needs. */
+        result = CU(module->gpu, LinkAddData, link, JIT_INPUT_PTX, module->image,
+                    desc->inputSize + 1, "program", 0, NULL, NULL);
+        if (!result) result = CU(module->gpu, LinkComplete, link, &cubin, &size);
+    }
+    if (!result) result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, cubin, 0, NULL, NULL);
+    cu.LinkDestroy(link);
     if (!result) return list_kernels(module);
     module->cuda = NULL;
     log_add(log, "%s\n%s", errors, last_description());

@@ -24,10 +24,17 @@ struct aioze_ring {
 
     uint32_t size;
     uint64_t appended; /* moved by whoever appends: the loop, or the one thread it lent the list */
-    uint64_t retired;  /* moved by the loop */
+    _Atomic uint64_t retired; /* moved by the loop */
     uint64_t since;    /* when the command at the head got there */
     uint64_t checked;  /* when the watchdog last asked about the device */
+    uint64_t busy_at;  /* when the head was last seen running */
+    uint64_t origin;   /* from when the waiter's pauses grow */
+    uint64_t due;      /* when to tell the loop that the head is about to end; zero if unknown */
+    struct memory {
+        uint64_t kind, duration;
+    } memories[64]; /* how long commands took when they last ran */
     struct slot {
+        uint64_t kind; /* equal for commands that are likely to take equally long */
         ze_event_handle_t event;
         ze_event_handle_t watched; /* `event`, unless the append failed */
         bool used, prints;

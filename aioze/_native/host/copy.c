@@ -1,4 +1,8 @@
 /* One host copy, of any layout. host.h describes the plan. */
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "../pattern.h"
 #include "api.h"
 
@@ -11,7 +15,7 @@ struct part {
 };
 
 struct plan {
-    int64_t item_size, dimension_count, part_count;
+    int64_t item_size, dimension_count, part_count, uncached;
     struct dimension dimensions[];
 };
 
@@ -27,6 +31,25 @@ static void copy_part(char *dst, const char *src, const struct part *part) {
             for (int64_t i = 0; i < width; i++) dst[at + i] = src[at + width - 1 - i];
 }
 
+static void copy_cached(char *dst, const char *src, size_t size) { memcpy(dst, src, size); }
+
+/* An ordinary store first reads its cache line, which doubles the traffic to a destination that is
+ * far larger than the cache. memcpy avoids that too, but only for runs longer than a chunk. */
+static void copy_uncached(char *dst, const char *src, size_t size) {
+    size_t at = 0;
+#ifdef __SSE2__
+    if (size >= 4096) {
+        memcpy(dst, src, at = -(uintptr_t)dst % 64);
+        for (; at + 64 <= size; at += 64)
+#pragma GCC unroll 4
+            for (size_t i = at; i < at + 64; i += 16)
+                _mm_stream_si128((__m128i *)(dst + i), _mm_loadu_si128((const __m128i *)(src + i)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(dst + at, src + at, size - at);
+}
+
 #define EACH_ITEM for (int64_t i = 0; i < count; i++, dst += dst_stride, src += src_stride)
 
 static void copy_row(const struct plan *plan, char *dst, const char *src, int64_t count) {
@@ -36,7 +59,7 @@ static void copy_row(const struct plan *plan, char *dst, const char *src, int64_
     if (plan->part_count) {
         EACH_ITEM for (int64_t p = 0; p < plan->part_count; p++) copy_part(dst, src, &parts[p]);
     } else if (dst_stride == size && src_stride == size) {
-        memcpy(dst, src, (size_t)(count * size));
+        (plan->uncached ? copy_uncached : copy_cached)(dst, src, (size_t)(count * size));
     } else if (dst_stride == size && src_stride == 0) {
         repeat_pattern(dst, (size_t)(count * size), src, (size_t)size);
     } else {

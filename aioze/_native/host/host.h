@@ -34,8 +34,6 @@ uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, c
  * appends a barrier in the next. Both count as ended once the barrier has. */
 uint32_t aioze_ring_fence(struct aioze_ring *ring);
 
-/* Marks the start of work on an empty list. */
-void aioze_ring_begin(struct aioze_ring *ring);
 /* Retires ended commands, up to `pending`, and returns how many; -1 if the device has failed.
  * If none has ended it keeps asking for `patience` nanoseconds. */
 int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patience);
@@ -49,19 +47,23 @@ const char *aioze_ring_failed_call(const struct aioze_ring *ring);
 
 struct aioze_waiter;
 
+enum { AIOZE_WAKE_EARLY = 0x40000000, AIOZE_LEAD_NS = 500000 };
+
 struct aioze_waiter *aioze_waiter_new(int wake_fd);
 void aioze_waiter_free(struct aioze_waiter *waiter);
-/* Writes to the descriptor once any of these rings has news. Until aioze_waiter_disarm() returns,
- * the caller retires nothing from them, and keeps the array alive. */
+/* Adds 1 to the descriptor once any of these rings has news, or AIOZE_WAKE_EARLY when a command is
+ * expected to end within AIOZE_LEAD_NS. Until aioze_waiter_disarm() returns, the caller retires
+ * nothing from them, and keeps the array alive. */
 void aioze_waiter_arm(struct aioze_waiter *waiter, struct aioze_ring **rings, uint32_t count);
 void aioze_waiter_disarm(struct aioze_waiter *waiter);
 
 /* ---- copy.c, copier.c: host copies, on the caller's thread or on a pool's ----
  *
- * A `plan` is 64-bit words: the item size, the number of dimensions and the number of parts; for
- * each dimension its extent and its two strides (destination first); for each part its offset, its
- * length and the width of the numbers whose bytes are reversed. With no parts, items are copied
- * whole. A copy takes `count` items from the `first` in C order. */
+ * A `plan` is 64-bit words: the item size, the number of dimensions, the number of parts, and
+ * whether to write past the cache; for each dimension its extent and its two strides (destination
+ * first); for each part its offset, its length and the width of the numbers whose bytes are
+ * reversed. With no parts, items are copied whole. A copy takes `count` items from the `first` in C
+ * order. */
 
 struct aioze_copier;
 

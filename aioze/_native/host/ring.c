@@ -19,14 +19,29 @@
         if (slot->used) CALL(zeEventHostReset, slot->event);                                       \
         slot->used = true;                                                                         \
         slot->watched = slot->event;                                                               \
+        slot->kind = kind;                                                                         \
         slot->prints = prints;                                                                     \
         CALL(name, ring->list, ##__VA_ARGS__, slot->event, chained,                                \
              chained ? &slot_at(ring, ring->appended - 1)->event : NULL);                          \
-        ring->appended++;                                                                          \
+        if (ring->appended++ == ring->retired) start_head(ring, now_ns());                         \
     } while (0)
 
 static struct slot *slot_at(struct aioze_ring *ring, uint64_t position) {
     return &ring->slots[position % ring->size];
+}
+
+static struct memory *memory_of(struct aioze_ring *ring, const struct slot *slot) {
+    return &ring->memories[slot->kind * UINT64_C(0x9e3779b97f4a7c15) >> 58];
+}
+
+/* Waking a sleeping thread, and then the loop, can take half a millisecond. So the loop is woken
+ * that much ahead of a command's end, if one like it has been timed. */
+static void start_head(struct aioze_ring *ring, uint64_t now) {
+    const struct slot *head = slot_at(ring, ring->retired);
+    const struct memory *memory = memory_of(ring, head);
+    bool known = memory->kind == head->kind && memory->duration > 2 * AIOZE_LEAD_NS;
+    ring->since = ring->checked = ring->busy_at = ring->origin = now;
+    ring->due = known ? now + memory->duration - AIOZE_LEAD_NS : 0;
 }
 
 static ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) {
@@ -54,6 +69,7 @@ const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring-
 
 uint32_t aioze_ring_copy(struct aioze_ring *ring, uintptr_t dst, uintptr_t src, size_t size) {
     bool chained = ring->appended, prints = false;
+    uint64_t kind = size;
     APPEND(zeCommandListAppendMemoryCopy, (void *)dst, (void *)src, size);
     return ZE_RESULT_SUCCESS;
 }
@@ -68,6 +84,7 @@ uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_
                                 uint32_t width, uint32_t height, uint32_t depth, uint32_t dst_pitch,
                                 uint32_t src_pitch, uint32_t dst_slice, uint32_t src_slice) {
     bool chained = ring->appended, prints = false;
+    uint64_t kind = (uint64_t)width * height * depth + 1;
     ze_copy_region_t region = {.width = width, .height = height, .depth = depth > 1 ? depth : 0};
     APPEND(zeCommandListAppendMemoryCopyRegion, (void *)dst, &region, dst_pitch, dst_slice,
            (void *)src, &region, src_pitch, src_slice);
@@ -77,6 +94,7 @@ uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_
 uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pattern,
                          size_t pattern_size, size_t size) {
     bool chained = ring->appended, prints = false;
+    uint64_t kind = ~size;
     APPEND(zeCommandListAppendMemoryFill, (void *)dst, pattern, pattern_size, size);
     return ZE_RESULT_SUCCESS;
 }
@@ -89,13 +107,15 @@ static uint32_t word(const char *words, size_t index) {
 
 uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
                            const char *grid, const char *values) {
+    uint64_t kind = (uintptr_t)kernel;
+    for (int i = 0; i < 6; i++) kind = kind * 31 + word(grid, i);
     CALL(zeKernelSetGroupSize, kernel, word(grid, 0), word(grid, 1), word(grid, 2));
     for (uint32_t i = 0; i < word(layout, 1); i++) {
-        uint32_t kind = word(layout, 2 + 2 * i), size = word(layout, 3 + 2 * i);
+        uint32_t role = word(layout, 2 + 2 * i), size = word(layout, 3 + 2 * i);
         uint64_t number = 0; /* drivers read a value of up to eight bytes as an aligned one */
         if (size <= sizeof number) memcpy(&number, values, size);
-        if (kind == AIOZE_ARGUMENT_LOCAL) CALL(zeKernelSetArgumentValue, kernel, i, number, NULL);
-        else if (kind == AIOZE_ARGUMENT_POINTER)
+        if (role == AIOZE_ARGUMENT_LOCAL) CALL(zeKernelSetArgumentValue, kernel, i, number, NULL);
+        else if (role == AIOZE_ARGUMENT_POINTER)
             CALL(zeKernelSetArgumentValue, kernel, i, size, number ? &number : NULL);
         else
             CALL(zeKernelSetArgumentValue, kernel, i, size,
@@ -110,11 +130,13 @@ uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, c
 
 static ze_result_t append_barrier(struct aioze_ring *ring) {
     bool chained = false, prints = false; /* With no wait events, it waits for all before it. */
+    uint64_t kind = 0;
     APPEND(zeCommandListAppendBarrier);
     return ZE_RESULT_SUCCESS;
 }
 
 uint32_t aioze_ring_fence(struct aioze_ring *ring) {
+    if (ring->appended == ring->retired) start_head(ring, now_ns());
     struct slot *failed = slot_at(ring, ring->appended++);
     failed->watched = slot_at(ring, ring->appended)->event;
     failed->prints = false;
@@ -123,12 +145,11 @@ uint32_t aioze_ring_fence(struct aioze_ring *ring) {
     return result;
 }
 
-void aioze_ring_begin(struct aioze_ring *ring) { ring->since = ring->checked = now_ns(); }
-
 ze_result_t query_head(struct aioze_ring *ring, uint64_t now) {
     ze_result_t result = ring->api->zeEventQueryStatus(slot_at(ring, ring->retired)->watched);
     if (result != ZE_RESULT_NOT_READY)
         return result ? fail(ring, result, "zeEventQueryStatus") : result;
+    ring->busy_at = now;
     if (now - ring->checked >= WATCHDOG) {
         CALL(zeDeviceGetStatus, ring->device); /* If it fails, the next caller asks again. */
         ring->checked = now;
@@ -149,8 +170,9 @@ int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patien
         const struct slot *slot = slot_at(ring, ring->retired++);
         /* Only a synchronize prints. The query has already given the event's result. */
         if (slot->prints) ring->api->zeEventHostSynchronize(slot->event, 0);
-        ring->since = ring->checked = now;
-        count++;
+        /* It errs towards short: waking too early costs a little, and too late misleads again. */
+        *memory_of(ring, slot) = (struct memory){slot->kind, ring->busy_at - ring->since};
+        if (++count < pending) start_head(ring, now);
     }
     return (int)count;
 }

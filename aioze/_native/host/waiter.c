@@ -6,10 +6,16 @@
 
 #include "api.h"
 
-/* A completion is noticed at most 1/LATENESS of its running time late. */
-enum { LATENESS = 64 };
 #define SHORTEST_PAUSE (20 * MICROSECOND)
+#define USUAL_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (5 * MILLISECOND)
+
+/* Each look costs about ten microseconds of a core, and each pause delays a completion by half its
+ * length on average. From 200 ms on, both are under one percent. */
+static uint64_t pause_after(uint64_t waited) {
+    if (waited / 16 < USUAL_PAUSE) return waited / 16;
+    return waited / 128 > USUAL_PAUSE ? waited / 128 : USUAL_PAUSE;
+}
 
 struct aioze_waiter {
     pthread_mutex_t mutex; /* held while the thread looks at rings */
@@ -21,13 +27,20 @@ struct aioze_waiter {
     uint32_t count;
 };
 
-/* Returns how long to pause, or zero if there is news. */
-static uint64_t sweep(const struct aioze_waiter *waiter, uint64_t now) {
+/* Returns how long to pause, or zero if there is news for the loop. */
+static uint64_t sweep(const struct aioze_waiter *waiter, uint64_t now, eventfd_t *news) {
     uint64_t pause = LONGEST_PAUSE;
     for (uint32_t i = 0; i < waiter->count; i++) {
         struct aioze_ring *ring = waiter->rings[i];
         if (query_head(ring, now) != ZE_RESULT_NOT_READY) return 0;
-        uint64_t share = (now - ring->since) / LATENESS;
+        if (ring->due && ring->due <= now) {
+            ring->due = 0;
+            ring->origin = now;
+            *news = AIOZE_WAKE_EARLY;
+            return 0;
+        }
+        uint64_t share = pause_after(now - ring->origin);
+        if (ring->due && ring->due - now < share) share = ring->due - now;
         if (share < pause) pause = share;
     }
     return pause > SHORTEST_PAUSE ? pause : SHORTEST_PAUSE;
@@ -42,14 +55,15 @@ static void *watch(void *argument) {
             pthread_cond_wait(&waiter->changed, &waiter->mutex);
             continue;
         }
-        uint64_t now = now_ns(), pause = sweep(waiter, now);
+        eventfd_t news = 1;
+        uint64_t now = now_ns(), pause = sweep(waiter, now, &news);
         if (pause) {
             struct timespec until = as_timespec(now + pause);
             pthread_cond_timedwait(&waiter->changed, &waiter->mutex, &until);
         } else {
             waiter->count = 0;
             pthread_mutex_unlock(&waiter->mutex);
-            eventfd_write(waiter->wake_fd, 1);
+            eventfd_write(waiter->wake_fd, news);
             pthread_mutex_lock(&waiter->mutex);
         }
     }
