@@ -1,7 +1,7 @@
 """Other libraries, each joined to asyncio in every way that it offers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias
 
@@ -119,19 +119,24 @@ class _Channel:
         array[:] = self._staging
 
 
-def installed(info: DeviceInfo, notes: list[str]) -> Iterator[Peer]:
+async def installed(info: DeviceInfo, notes: list[str]) -> list[Peer]:
     """The peers for a device. Each library that is absent or unusable gets a note."""
     from . import peers_cuda, peers_opencl
 
     family = peers_cuda if info.id.startswith("cuda") else peers_opencl
+    working = []
     for package, start in family.LIBRARIES.items():
         try:
             if find_spec(package) is None:
                 raise ModuleNotFoundError(package)
             library: Library = start(info)
+            ways = [Peer(library, how, *way) for how, way in library.waits().items()]
+            for peer in ways:
+                await peer.channel().empty()
         except ModuleNotFoundError:
             notes.append(f"{package} is not installed")
         except Exception as error:
             notes.append(f"{package} is unusable: {error!r}")
         else:
-            yield from (Peer(library, how, *way) for how, way in library.waits().items())
+            working += ways
+    return working

@@ -1,6 +1,7 @@
 """The peers on an NVIDIA GPU. Each has one stream for each task, and reuses its events."""
 
 import asyncio
+import copy
 import ctypes
 from collections.abc import Awaitable
 from functools import partial
@@ -112,7 +113,11 @@ class Numba(_Base):
 
     def stream(self) -> Any:
         stream = self._cuda.stream()
-        self._configured[id(stream)] = [kernel[1, 1, stream] for kernel in self._kernels]
+        waiter = copy.copy(stream)
+        if not hasattr(stream.handle, "value"):  # In some releases, async_done fails without it.
+            waiter.handle = ctypes.c_void_p(int(stream.handle))
+        launches = [kernel[1, 1, stream] for kernel in self._kernels]
+        self._configured[id(stream)] = [*launches, waiter.async_done]
         return stream
 
     def zeros(self, nbytes: int) -> Any:
@@ -135,7 +140,7 @@ class Numba(_Base):
         self._cuda.driver.device_to_host(array, buffer, array.nbytes, stream)
 
     def waits(self) -> Waits:
-        return {"async_done": ("peer", lambda stream: stream.async_done())}
+        return {"async_done": ("peer", lambda stream: self._configured[id(stream)][2]())}
 
 
 class PyTorch(_Base):

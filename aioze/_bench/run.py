@@ -47,7 +47,7 @@ async def run(
         try:
             session = Session(Aioze(device, module), floor, loop, quick)
             if with_peers:
-                session.contenders += peers.installed(device.info, notes)
+                session.contenders += await peers.installed(device.info, notes)
             for done, name in enumerate(names):
                 progress(done, len(names), name)
                 await WORKLOADS[name](session)

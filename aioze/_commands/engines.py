@@ -72,6 +72,7 @@ class Lane:
         context = engines.context
         native = context.create_list(group.ordinal, index, DEPTH + _SPARE_EVENTS)
         self.ring = native.ring
+        self.linger = lib.aioze_ring_linger(native.ring)
         self.engine = group.ordinal, index
         self.max_pattern = group.max_pattern
         self.appends = 0
@@ -85,7 +86,7 @@ class Lane:
         self._staged: deque[tuple[Job, int]] = deque()
         self._limit = DEPTH
         """Zero while the list must take nothing: it is lent to a thread, draining, or lost."""
-        self._lent = False
+        self.lent = False
         self._patterns = 0
 
     def submit(self, job: Job) -> None:
@@ -106,7 +107,7 @@ class Lane:
                 return False
         job.state = RUNNING
         if job.migrates:
-            self._lent, self._limit = True, 0
+            self.lent, self._limit, self.linger.patience = True, 0, 0
             append = partial(self._append, job, staging)
             self._engines.threads.submit(append, partial(self._returned, job))
         else:
@@ -129,7 +130,7 @@ class Lane:
 
     def _returned(self, job: Job, refusal: Error | None, error: BaseException | None) -> None:
         """A thread has made an append, and gives the list back."""
-        self._lent = False
+        self.lent = False
         if (lost := self._engines.lost) is not None:
             job.fired(DeviceLostError(*lost.args))
             return
@@ -163,7 +164,10 @@ class Lane:
     def retire(self, patience: int = 0) -> bool:
         """End the jobs whose events have fired, waiting `patience` nanoseconds for the first."""
         running = self.running
-        count = lib.aioze_ring_retire(self.ring, len(running), patience)
+        if self.linger.retired and running:
+            count, self.linger.retired = 1, 0
+        else:
+            count = lib.aioze_ring_retire(self.ring, len(running), patience)
         if not count:
             return False
         if count < 0:
@@ -182,7 +186,7 @@ class Lane:
         return True
 
     def _refill(self) -> None:
-        if self._patterns and not self.running and not self._lent:
+        if self._patterns and not self.running and not self.lent:
             self._release_patterns()
         backlog = self.backlog
         while backlog:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -28,6 +29,8 @@ from .order import Domain, QueueState
 _HOST_TASK_THREADS = 256
 _PATIENCE_NS = 30_000
 _HURRIED_BACKLOG = 4
+_CONTENDED = 1e-3
+_MAX_LINGERINGS = 16
 
 
 def _reaches(commands: list[Command], tasks: list[HostTask]) -> bool:
@@ -83,7 +86,7 @@ class Scheduler:
         self._max_pending = max_pending
         self._admitted = max_pending
         """`max_pending`, or zero once every command is refused."""
-        self._unhurried = 0
+        self._unhurried = self._lingerings = 0
 
     def check_usable(self) -> None:
         if self.closing:
@@ -223,10 +226,17 @@ class Scheduler:
         if self._unhurried:
             self._unhurried -= 1
             return
-        while (lane := command.lane) is not None:
-            if not self._retire(lane.retire, _PATIENCE_NS):
-                self._unhurried = 8
-                return
+        lane, began = command.lane, perf_counter()
+        lingered = lane.linger.retired
+        while not command.done and self._retire(lane.retire, _PATIENCE_NS):
+            pass
+        if not command.done:
+            self._unhurried = 8
+        # A long time here went into getting the GIL back, which lingering in the append spares.
+        contended = command.done and (lingered or perf_counter() - began > _CONTENDED)
+        self._lingerings = self._lingerings + 1 if contended else 0
+        if self._lingerings % _MAX_LINGERINGS and not lane.lent:  # Now and then, look again.
+            lane.linger.patience = _PATIENCE_NS
 
     def refuse_commands(self) -> None:
         self.closing = True

@@ -22,6 +22,7 @@ struct aioze_ring {
     ze_result_t failure;
     const char *call;
 
+    struct aioze_linger linger;
     uint32_t size;
     uint64_t appended; /* moved by whoever appends: the loop, or the one thread it lent the list */
     _Atomic uint64_t retired; /* moved by the loop */

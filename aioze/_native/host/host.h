@@ -15,6 +15,15 @@ struct aioze_ring *aioze_ring_new(const struct aioze_api *api, ze_device_handle_
                                   uint32_t size);
 void aioze_ring_free(struct aioze_ring *ring);
 
+/* Beside a busy Python thread, every call costs a whole switch interval to get the GIL back. With
+ * `patience` set, the next append to an empty list also waits that long for its command. If that
+ * has ended, `retired` says so, and the caller clears that before it retires any more. */
+struct aioze_linger {
+    uint32_t patience, retired;
+};
+
+struct aioze_linger *aioze_ring_linger(struct aioze_ring *ring);
+
 /* Appends return a ze_result_t. */
 uint32_t aioze_ring_copy(struct aioze_ring *ring, uintptr_t dst, uintptr_t src, size_t size);
 /* Copies `src` to the pinned block `staging` at once, then appends a copy from there. */

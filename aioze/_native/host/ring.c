@@ -4,6 +4,7 @@
 
 #include "api.h"
 
+enum { LEAP = 16 };
 #define WATCHDOG (500 * MILLISECOND)
 
 #define CALL(name, ...)                                                                            \
@@ -23,7 +24,7 @@
         slot->prints = prints;                                                                     \
         CALL(name, ring->list, ##__VA_ARGS__, slot->event, chained,                                \
              chained ? &slot_at(ring, ring->appended - 1)->event : NULL);                          \
-        if (ring->appended++ == ring->retired) start_head(ring, now_ns());                         \
+        if (ring->appended++ == ring->retired) start_alone(ring);                                  \
     } while (0)
 
 static struct slot *slot_at(struct aioze_ring *ring, uint64_t position) {
@@ -43,6 +44,15 @@ static void start_head(struct aioze_ring *ring, uint64_t now) {
     ring->since = ring->checked = ring->busy_at = ring->origin = now;
     ring->due = known ? now + memory->duration - AIOZE_LEAD_NS : 0;
 }
+
+static void start_alone(struct aioze_ring *ring) {
+    start_head(ring, now_ns());
+    uint32_t patience = ring->linger.patience;
+    ring->linger.patience = 0;
+    if (patience) ring->linger.retired = aioze_ring_retire(ring, 1, patience) > 0;
+}
+
+struct aioze_linger *aioze_ring_linger(struct aioze_ring *ring) { return &ring->linger; }
 
 static ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) {
     ring->failure = result;
@@ -159,9 +169,13 @@ ze_result_t query_head(struct aioze_ring *ring, uint64_t now) {
 
 int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patience) {
     uint64_t began = now_ns(), now = began;
-    uint32_t count = 0;
+    uint32_t count = 0, ended = 0;
     while (count < pending) {
-        ze_result_t result = query_head(ring, now);
+        /* When several have ended, the host is the slower side, and one query may settle many. */
+        if (count >= 2 && count >= ended && pending - count > LEAP &&
+            !ring->api->zeEventQueryStatus(slot_at(ring, ring->retired + LEAP - 1)->watched))
+            ended = count + LEAP;
+        ze_result_t result = count < ended ? ZE_RESULT_SUCCESS : query_head(ring, now);
         if (result == ZE_RESULT_NOT_READY) {
             if (count || !patience || (now = now_ns()) - began >= patience) break;
             continue;
