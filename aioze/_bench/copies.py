@@ -47,7 +47,7 @@ async def _both_ways(
         there = await session.ours.zeros(nbytes)
         ups.append(session.on_floor([Step.copy(there, host)], count))
         downs.append(session.on_floor([Step.copy(host, there)], count))
-    rounds, kind = 10 if nbytes <= LARGE else 3, "pinned" if pinned else "NumPy"
+    rounds, kind = 8 if nbytes <= LARGE else 2, "pinned" if pinned else "NumPy"
     for direction, entries in (("upload", ups), ("download", downs)):
         title = f"{size_name(nbytes)} {kind} {direction}"
         await session.measure(f"{kind.lower()}-{direction}-{nbytes}", title, entries, rounds)

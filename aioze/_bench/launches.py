@@ -44,7 +44,7 @@ async def busy_thread(session: Session) -> None:
     thread.start()
     try:
         title = "await an empty kernel beside a busy Python thread"
-        await _round_trips(session, "busy-thread", title, session.pick(10, 2), 4)
+        await _round_trips(session, "busy-thread", title, session.pick(10, 2), 2)
     finally:
         stop.set()
         thread.join()
@@ -67,7 +67,7 @@ async def tasks(session: Session) -> None:
         owned.append([(contender.channel(), await contender.zeros(8)) for _ in range(count)])
         entries.append(Entry(contender.name, contender.role, partial(run_all, owned[-1])))
     title = f"{count:,} tasks, each awaiting launches on its own buffer: time for each launch"
-    batches = await session.measure("tasks", title, entries, 4)
+    batches = await session.measure("tasks", title, entries, 3)
     for contender, pairs in zip(session.contenders, owned, strict=True):
         for _, buffer in pairs[:: count // 16]:
             await session.check_count(contender, buffer, batches * each)
@@ -106,7 +106,7 @@ async def long_kernel(session: Session) -> None:
     counters.append((session.ours, await session.counter()))
     entries.append(session.on_floor([Step.work(counters[-1][1], rounds)], 1))
     title = f"await a {seconds * 1e3:.0f} ms kernel"
-    batches = await session.measure("long-kernel", title, entries, 7)
+    batches = await session.measure("long-kernel", title, entries, 5)
     for contender, buffer in counters:
         await session.check_count(contender, buffer, batches)
 

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -79,21 +80,24 @@ async def lag(session: Session) -> None:
 
 
 async def tight_loop(session: Session) -> None:
-    count = session.pick(200, 20)
+    """Every contender loops for the same time, so that a cold start weighs the same in each."""
+    seconds, launched = session.pick(0.05, 0.002), Counter[int]()
 
-    async def launch_often(channel: Channel, buffer: object) -> None:
-        for _ in range(count):
+    async def launch_often(which: int, channel: Channel, buffer: object) -> None:
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
             await channel.work(buffer, 0)
+            launched[which] += 1
 
     entries, counters = [], []
-    for contender in session.contenders:
+    for which, contender in enumerate(session.contenders):
         counters.append(await contender.zeros(8))
-        job = partial(launch_often, contender.channel(), counters[-1])
+        job = partial(launch_often, which, contender.channel(), counters[-1])
         entries.append(Entry(contender.name, contender.role, partial(_lag_during, session, job)))
     title = "loop lag that a tight loop of awaited launches causes"
-    batches = await session.measure("tight-loop", title, entries, 8)
-    for contender, buffer in zip(session.contenders, counters, strict=True):
-        await session.check_count(contender, buffer, batches * count)
+    await session.measure("tight-loop", title, entries, 6)
+    for which, contender in enumerate(session.contenders):
+        await session.check_count(contender, counters[which], launched[which])
 
 
 def _wakeups() -> int:

@@ -1,0 +1,72 @@
+"""Host overhead, counted in function calls so that no clock is involved."""
+
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from support import Gate, wait_until
+
+pytestmark = [pytest.mark.asyncio, pytest.mark.cpu_driver, pytest.mark.once]
+
+COUNT = 100
+# Calls of Python and C functions for one command: to submit it, and to end it. Lower these when the
+# path gets shorter; raising one needs a benchmark that shows what it costs.
+BUDGETS = {
+    "launch": (29, 8),
+    "ordered launch": (33, 8),
+    "upload": (66, 16),
+    "download": (70, 19),
+}
+
+
+@contextmanager
+def counting(totals):
+    calls = 0
+
+    def profile(frame, event, argument):
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        totals.append(calls)
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+async def test_calls_for_each_command(device, kernels, driver, name):
+    add, queue = kernels["add"], device.queue(ordered=True)
+    pairs = [(await device.zeros(64, np.int32), np.zeros(64, np.int32)) for _ in range(COUNT)]
+    submit = {
+        "launch": lambda x, host: device.launch(add, 64, x, 1),
+        "ordered launch": lambda x, host: queue.launch(add, 64, x, 1),
+        "upload": device.memcpy,
+        "download": lambda x, host: device.memcpy(host, x),
+    }[name]
+    await submit(*pairs[0])
+    totals = []
+    with driver.holding(), counting(totals):
+        operations = [submit(x, host) for x, host in pairs]
+    wait_until(lambda: not driver.pending())
+    with counting(totals):
+        for lane in list(device._scheduler.poller.busy):
+            device._scheduler._retire(lane.retire)
+    assert all(operation.done() for operation in operations)
+    found = tuple(total // COUNT for total in totals)
+    assert all(n <= budget for n, budget in zip(found, BUDGETS[name], strict=True)), found
+
+
+async def test_calls_do_not_grow_with_the_backlog(device, kernels):
+    x = await device.zeros(10_000, np.int32)
+    gate, totals = Gate(device, x), []
+    views = [x[i : i + 1] for i in range(x.size)]
+    for start in range(0, x.size, 1000):
+        with counting(totals):
+            for view in views[start : start + 1000]:
+                device.launch(kernels["add"], 1, view, 1)
+    gate.open()
+    assert (await device.to_host(x) == 1).all()
+    assert totals[-1] <= 1.05 * totals[0]
