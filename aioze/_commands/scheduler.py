@@ -235,7 +235,8 @@ class Scheduler:
         # A long time here went into getting the GIL back, which lingering in the append spares.
         contended = command.done and (lingered or perf_counter() - began > _CONTENDED)
         self._lingerings = self._lingerings + 1 if contended else 0
-        if self._lingerings % _MAX_LINGERINGS and not lane.lent:  # Now and then, look again.
+        # Now and then it looks again. A closing device's rings may be gone by now.
+        if self._lingerings % _MAX_LINGERINGS and not (lane.lent or self.closing):
             lane.linger.patience = _PATIENCE_NS
 
     def refuse_commands(self) -> None:
