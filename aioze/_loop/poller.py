@@ -120,8 +120,8 @@ class Poller:
 
     def _readable(self) -> None:
         try:
-            if os.eventfd_read(self.fd) >= lib.AIOZE_WAKE_EARLY:
-                self._spin_until = perf_counter() + 2e-9 * lib.AIOZE_LEAD_NS
+            if window := os.eventfd_read(self.fd) >> 32:  # A command is about to end.
+                self._spin_until = perf_counter() + window * 1e-9
         except BlockingIOError:
             pass
         for listener in tuple(self.listeners):

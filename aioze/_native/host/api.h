@@ -30,7 +30,8 @@ struct aioze_ring {
     uint64_t checked;  /* when the watchdog last asked about the device */
     uint64_t busy_at;  /* when the head was last seen running */
     uint64_t origin;   /* from when the waiter's pauses grow */
-    uint64_t due;      /* when to tell the loop that the head is about to end; zero if unknown */
+    uint64_t due;      /* from when the head is expected to end; zero if unknown, or past */
+    uint64_t window;   /* how long the loop should poll from then on */
     struct memory {
         uint64_t kind, duration;
     } memories[64]; /* how long commands took when they last ran */

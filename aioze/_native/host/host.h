@@ -56,13 +56,11 @@ const char *aioze_ring_failed_call(const struct aioze_ring *ring);
 
 struct aioze_waiter;
 
-enum { AIOZE_WAKE_EARLY = 0x40000000, AIOZE_LEAD_NS = 500000 };
-
 struct aioze_waiter *aioze_waiter_new(int wake_fd);
 void aioze_waiter_free(struct aioze_waiter *waiter);
-/* Adds 1 to the descriptor once any of these rings has news, or AIOZE_WAKE_EARLY when a command is
- * expected to end within AIOZE_LEAD_NS. Until aioze_waiter_disarm() returns, the caller retires
- * nothing from them, and keeps the array alive. */
+/* Writes to the descriptor once any of these rings has news. If the news is that a command is about
+ * to end, the value's upper half is how many nanoseconds to poll for. Until aioze_waiter_disarm()
+ * returns, the caller retires nothing from the rings, and keeps the array alive. */
 void aioze_waiter_arm(struct aioze_waiter *waiter, struct aioze_ring **rings, uint32_t count);
 void aioze_waiter_disarm(struct aioze_waiter *waiter);
 

@@ -35,14 +35,16 @@ static struct memory *memory_of(struct aioze_ring *ring, const struct slot *slot
     return &ring->memories[slot->kind * UINT64_C(0x9e3779b97f4a7c15) >> 58];
 }
 
-/* Waking a sleeping thread, and then the loop, can take half a millisecond. So the loop is woken
- * that much ahead of a command's end, if one like it has been timed. */
+/* Waking a sleeping thread, and then the loop, can take half a millisecond. So if a command like the
+ * head has been timed, the loop polls around its expected end, unless that delay is a trifle. */
 static void start_head(struct aioze_ring *ring, uint64_t now) {
     const struct slot *head = slot_at(ring, ring->retired);
     const struct memory *memory = memory_of(ring, head);
-    bool known = memory->kind == head->kind && memory->duration > 2 * AIOZE_LEAD_NS;
+    uint64_t duration = memory->kind == head->kind ? memory->duration : 0;
+    uint64_t lead = duration / 5 < MILLISECOND ? duration / 5 : MILLISECOND;
     ring->since = ring->checked = ring->busy_at = ring->origin = now;
-    ring->due = known ? now + memory->duration - AIOZE_LEAD_NS : 0;
+    ring->due = duration > MILLISECOND ? now + duration - lead : 0;
+    ring->window = duration < 64 * MILLISECOND ? 2 * lead : 0;
 }
 
 static void start_alone(struct aioze_ring *ring) {

@@ -36,10 +36,13 @@ static uint64_t sweep(const struct aioze_waiter *waiter, uint64_t now, eventfd_t
         if (ring->due && ring->due <= now) {
             ring->due = 0;
             ring->origin = now;
-            *news = AIOZE_WAKE_EARLY;
-            return 0;
+            if (ring->window) {
+                *news = ring->window << 32;
+                return 0;
+            }
         }
-        uint64_t share = pause_after(now - ring->origin);
+        /* While the end is not expected, it is looked for less often. */
+        uint64_t waited = now - ring->origin, share = ring->due ? waited / 8 : pause_after(waited);
         if (ring->due && ring->due - now < share) share = ring->due - now;
         if (share < pause) pause = share;
     }
