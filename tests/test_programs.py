@@ -226,6 +226,29 @@ async def test_pocl_stands_in_for_the_extra(prelude, tmp_path):
 
 @pytest.mark.cpu_driver
 @pytest.mark.once
+async def test_building_and_launching_leave_the_signal_handlers_alone():
+    script = """
+    import signal
+
+    def handled():
+        lines = open("/proc/self/status").read().splitlines()
+        masks = [int(line[7:], 16) for line in lines if line.startswith(("SigCgt", "SigIgn"))]
+        return [mask & 0x7FFFFFFF for mask in masks]
+
+    async def main():
+        async with aioze.open_device() as device:
+            signal.signal(signal.SIGUSR1, lambda *_: print("received"))
+            before = handled()
+            await device.launch((await device.compile("kernel void k() {}"))["k"], 1)
+            signal.raise_signal(signal.SIGUSR1)
+            print(handled() == before)
+    asyncio.run(main())
+    """
+    assert run_script(script).split() == ["received", "True"]
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.once
 async def test_the_runtime_loads_no_library_from_the_current_directory(tmp_path):
     for name in ("libdl.so.2", "librt.so.1", "libz.so.1", "libpthread.so.0", "libgcc_s.so.1"):
         Path(tmp_path, name).write_bytes(b"not a library")

@@ -57,3 +57,18 @@ extern struct opencl {
 
 /* Loads the runtime on first use, or writes to the log why there is none. */
 ze_result_t start_opencl(ze_module_build_log_handle_t log);
+
+/* ---- signals.c ---- */
+
+enum { STANDARD_SIGNALS = 32 };
+
+struct signals {
+    struct sigaction actions[STANDARD_SIGNALS];
+};
+
+struct signals save_signals(void);
+void restore_signals(const struct signals *saved);
+
+/* Undoes, at the end of the block, what the runtime did to the process's signal handlers. */
+#define KEEP_SIGNALS()                                                                             \
+    __attribute__((cleanup(restore_signals))) const struct signals signals_ = save_signals()

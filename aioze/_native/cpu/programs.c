@@ -152,6 +152,7 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     REQUIRE(desc->format <= ZE_MODULE_FORMAT_NATIVE, INVALID_ENUMERATION, "unknown format");
     TRY(log_new(log_out));
     ze_module_build_log_handle_t log = log_out ? *log_out : NULL;
+    KEEP_SIGNALS();
     TRY(start_opencl(log));
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
     HAVE(module);
