@@ -63,7 +63,7 @@ async def turns(count=20):
 
 
 def require(found, what):
-    """Skip where a system package is missing. CI installs them all, so there it is a failure."""
+    """Skip where the machine lacks something. CI must have it all, so there it is a failure."""
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 

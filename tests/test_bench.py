@@ -7,10 +7,10 @@ from support import run_python
 
 import aioze
 from aioze._bench import report, targets
+from aioze._bench.arena import Arena
 from aioze._bench.contender import OPENCL, Aioze
 from aioze._bench.launches import tasks
 from aioze._bench.run import WORKLOADS
-from aioze._bench.session import Session
 
 pytestmark = pytest.mark.once
 
@@ -56,7 +56,7 @@ def test_bad_options_are_explained():
 async def test_a_wrong_result_stops_the_run(device):
     module = await device.compile(OPENCL.replace("x[0] += 1", "x[0] += 2"))
     with pytest.raises(aioze.Error, match="wrong result"):
-        await tasks(Session(Aioze(device, module), None, "asyncio", quick=True))
+        await tasks(Arena(Aioze(device, module), None, "asyncio", quick=True))
 
 
 def test_references_count_for_a_rate_and_not_for_a_latency():

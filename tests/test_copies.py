@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import MIB, Gate, until
+from support import MIB, Gate, require, until
 
 import aioze
 
@@ -184,6 +184,7 @@ async def test_a_mapped_file_is_not_touched_by_the_submission(device, tmp_path):
 @pytest.mark.once
 async def test_a_copy_over_four_gibibytes(device):
     nbytes = (4 << 30) + 4096
+    require(device.info.total_memory > 3 * nbytes, "over 12 GiB of memory")
     data = np.zeros(nbytes, np.uint8)
     marks = [0, (2 << 30) + 1, (4 << 30) - 1, 4 << 30, nbytes - 1]
     data[marks] = 1, 2, 3, 4, 5

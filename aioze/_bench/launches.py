@@ -10,30 +10,30 @@ from typing import Any
 import anyio
 
 from .._commands.operation import gather
+from .arena import Arena, Entry, check, timed
 from .contender import Channel
 from .floor import Step
-from .session import Entry, Session, check, timed
 
 
-async def _round_trips(session: Session, key: str, title: str, count: int, rounds: int) -> None:
-    channels = [contender.channel() for contender in session.contenders]
+async def _round_trips(arena: Arena, key: str, title: str, count: int, rounds: int) -> None:
+    channels = [contender.channel() for contender in arena.contenders]
     entries = [
         Entry(contender.name, contender.role, timed(channel.empty, count))
-        for contender, channel in zip(session.contenders, channels, strict=True)
+        for contender, channel in zip(arena.contenders, channels, strict=True)
     ]
-    await session.measure(key, title, [*entries, session.on_floor([Step()], count)], rounds)
+    await arena.measure(key, title, [*entries, arena.on_floor([Step()], count)], rounds)
     # An empty kernel leaves no trace, so one that counts follows it through the same wait.
-    for contender, channel in zip(session.contenders, channels, strict=True):
+    for contender, channel in zip(arena.contenders, channels, strict=True):
         buffer = await contender.zeros(8)
         await channel.work(buffer, 0)
-        await session.check_count(contender, buffer, 1)
+        await arena.check_count(contender, buffer, 1)
 
 
-async def round_trip(session: Session) -> None:
-    await _round_trips(session, "round-trip", "await an empty kernel", session.pick(250, 20), 12)
+async def round_trip(arena: Arena) -> None:
+    await _round_trips(arena, "round-trip", "await an empty kernel", arena.pick(250, 20), 12)
 
 
-async def busy_thread(session: Session) -> None:
+async def busy_thread(arena: Arena) -> None:
     stop = threading.Event()
 
     def burn() -> None:
@@ -44,14 +44,14 @@ async def busy_thread(session: Session) -> None:
     thread.start()
     try:
         title = "await an empty kernel beside a busy Python thread"
-        await _round_trips(session, "busy-thread", title, session.pick(10, 2), 2)
+        await _round_trips(arena, "busy-thread", title, arena.pick(10, 2), 2)
     finally:
         stop.set()
         thread.join()
 
 
-async def tasks(session: Session) -> None:
-    count, each = session.pick((1024, 10), (16, 2))
+async def tasks(arena: Arena) -> None:
+    count, each = arena.pick((1024, 10), (16, 2))
 
     async def task(channel: Channel, buffer: Any) -> None:
         for _ in range(each):
@@ -59,62 +59,62 @@ async def tasks(session: Session) -> None:
 
     async def run_all(pairs: list[tuple[Channel, Any]]) -> list[float]:
         start = time.perf_counter()
-        await session.together(task(*pair) for pair in pairs)
+        await arena.together(task(*pair) for pair in pairs)
         return [(time.perf_counter() - start) / (count * each)]
 
     entries, owned = [], []
-    for contender in session.contenders:
+    for contender in arena.contenders:
         owned.append([(contender.channel(), await contender.zeros(8)) for _ in range(count)])
         entries.append(Entry(contender.name, contender.role, partial(run_all, owned[-1])))
     title = f"{count:,} tasks, each awaiting launches on its own buffer: time for each launch"
-    batches = await session.measure("tasks", title, entries, 3)
-    for contender, pairs in zip(session.contenders, owned, strict=True):
+    batches = await arena.measure("tasks", title, entries, 3)
+    for contender, pairs in zip(arena.contenders, owned, strict=True):
         for _, buffer in pairs[:: count // 16]:
-            await session.check_count(contender, buffer, batches * each)
+            await arena.check_count(contender, buffer, batches * each)
 
 
-async def ordered(session: Session) -> None:
-    count = session.pick(100_000, 500)
+async def ordered(arena: Arena) -> None:
+    count = arena.pick(100_000, 500)
 
     async def per_launch(entry: Entry) -> list[float]:
         return [seconds / count for seconds in await entry.sampler()]
 
     # With one wait, the ways of waiting differ by nothing that shows. Each library runs once.
-    libraries = {each.name.partition(",")[0]: each for each in reversed(session.contenders)}
+    libraries = {each.name.partition(",")[0]: each for each in reversed(arena.contenders)}
     entries, counters = [], []
     for contender in reversed(libraries.values()):
         counters.append((contender, await contender.zeros(8)))
         job = partial(contender.channel().work_often, counters[-1][1], count)
         entries.append(Entry(contender.name, contender.role, timed(job, 1)))
-    counters.append((session.ours, await session.counter()))
-    entries.append(session.on_floor([Step.work(counters[-1][1])], 1, count))
+    counters.append((arena.ours, await arena.counter()))
+    entries.append(arena.on_floor([Step.work(counters[-1][1])], 1, count))
     title = f"{count:,} launches in order, with one await: time for each"
     scaled = [Entry(each.name, each.role, partial(per_launch, each)) for each in entries]
-    batches = await session.measure("ordered", title, scaled, 2)
+    batches = await arena.measure("ordered", title, scaled, 2)
     for contender, buffer in counters:
-        await session.check_count(contender, buffer, batches * count)
+        await arena.check_count(contender, buffer, batches * count)
 
 
-async def long_kernel(session: Session) -> None:
-    seconds = session.pick(0.2, 0.01)
-    rounds, entries, counters = await session.rounds_for(seconds), [], []
-    for contender in session.contenders:
+async def long_kernel(arena: Arena) -> None:
+    seconds = arena.pick(0.2, 0.01)
+    rounds, entries, counters = await arena.rounds_for(seconds), [], []
+    for contender in arena.contenders:
         if contender.runs_long:
             counters.append((contender, await contender.zeros(8)))
             job = partial(contender.channel().work, counters[-1][1], rounds)
             entries.append(Entry(contender.name, contender.role, timed(job, 1)))
-    counters.append((session.ours, await session.counter()))
-    entries.append(session.on_floor([Step.work(counters[-1][1], rounds)], 1))
+    counters.append((arena.ours, await arena.counter()))
+    entries.append(arena.on_floor([Step.work(counters[-1][1], rounds)], 1))
     title = f"await a {seconds * 1e3:.0f} ms kernel"
-    batches = await session.measure("long-kernel", title, entries, 5)
+    batches = await arena.measure("long-kernel", title, entries, 5)
     for contender, buffer in counters:
-        await session.check_count(contender, buffer, batches)
+        await arena.check_count(contender, buffer, batches)
 
 
-async def backlog(session: Session) -> None:
+async def backlog(arena: Arena) -> None:
     """Each launch is on a slice of its own, and all wait behind one host task."""
-    device, kernel = session.device, session.ours.work_kernel
-    sizes = session.pick((1000, 100_000), (100, 1000))
+    device, kernel = arena.device, arena.ours.work_kernel
+    sizes = arena.pick((1000, 100_000), (100, 1000))
     buffers = [await device.zeros((size, 2), "u4") for size in sizes]
     views = [[buffer[i] for i in range(buffer.shape[0])] for buffer in buffers]
     used = []
@@ -138,7 +138,7 @@ async def backlog(session: Session) -> None:
         Entry(f"aioze, {size:,} pending", "aioze", partial(run_all, which))
         for which, size in enumerate(sizes)
     ]
-    batches = await session.measure("backlog", "time for each operation of a backlog", entries, 3)
+    batches = await arena.measure("backlog", "time for each operation of a backlog", entries, 3)
     for buffer in buffers:
         check(((await device.to_host(buffer))[:, 0] == batches).all(), "the backlog's counts")
     gc.collect()
@@ -147,4 +147,4 @@ async def backlog(session: Session) -> None:
         await run_all(1, weigh=True)
     finally:
         tracemalloc.stop()
-    session.record("backlog-memory", "memory for each of them", "aioze", "aioze", used, "B")
+    arena.record("backlog-memory", "memory for each of them", "aioze", "aioze", used, "B")

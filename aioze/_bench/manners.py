@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
+from .arena import Arena, Entry, Job, check
 from .contender import OPENCL, Channel
 from .copies import LARGE, MIB, pattern, size_name
-from .session import Entry, Job, Session, check
 
 _TICK = 100e-6
 
 
-async def _lag_during(session: Session, job: Job, companion: Job | None = None) -> list[float]:
+async def _lag_during(arena: Arena, job: Job, companion: Job | None = None) -> list[float]:
     """How long a task that became ready would wait for its turn, at evenly spaced moments.
 
     Sampling by time, and not by turn, gives one long stall the weight that an application feels.
@@ -30,31 +30,31 @@ async def _lag_during(session: Session, job: Job, companion: Job | None = None) 
     async def main() -> None:
         nonlocal finished
         try:
-            await session.sleep(0)
+            await arena.sleep(0)
             await job()
         finally:
             finished = True
 
     async def heartbeat() -> None:
         while not finished:
-            await session.sleep(0)
+            await arena.sleep(0)
             turns.append(time.perf_counter())
 
     async def keep_going() -> None:
         while companion is not None and not finished:
             await companion()
 
-    await session.together([heartbeat(), keep_going(), main()])
+    await arena.together([heartbeat(), keep_going(), main()])
     moments = np.arange(turns[0], turns[-1], _TICK)
     lags: list[float] = (np.take(turns, np.searchsorted(turns, moments)) - moments).tolist()
     return lags
 
 
-async def lag(session: Session) -> None:
-    device, nbytes = session.device, session.pick(LARGE, 4 * MIB)
-    data, buffer = pattern(nbytes), await session.ours.zeros(nbytes)
+async def lag(arena: Arena) -> None:
+    device, nbytes = arena.device, arena.pick(LARGE, 4 * MIB)
+    data, buffer = pattern(nbytes), await arena.ours.zeros(nbytes)
     out, pinned = np.zeros_like(data), await device.from_host(data, kind="host")
-    huge, held = session.pick(1024 * MIB, 4 * MIB), []
+    huge, held = arena.pick(1024 * MIB, 4 * MIB), []
 
     async def allocate() -> None:  # It is kept, or the next would come from the pool.
         held.append(await device.empty(huge, np.uint8, kind="host"))
@@ -72,16 +72,14 @@ async def lag(session: Session) -> None:
         f"a {size_name(huge)} pinned allocation": (allocate, 2),
     }
     for what, (job, rounds) in jobs.items():
-        entry = Entry(
-            f"aioze, {what}", "aioze", partial(_lag_during, session, job, session.ours.empty)
-        )
-        await session.measure("lag", "loop lag while another task keeps launching", [entry], rounds)
+        entry = Entry(f"aioze, {what}", "aioze", partial(_lag_during, arena, job, arena.ours.empty))
+        await arena.measure("lag", "loop lag while another task keeps launching", [entry], rounds)
     check(np.array_equal(out, data) and np.array_equal(pinned.numpy(), data), "the large copies")
 
 
-async def tight_loop(session: Session) -> None:
+async def tight_loop(arena: Arena) -> None:
     """Every contender loops for the same time, so that a cold start weighs the same in each."""
-    seconds, launched = session.pick(0.05, 0.002), Counter[int]()
+    seconds, launched = arena.pick(0.05, 0.002), Counter[int]()
 
     async def launch_often(which: int, channel: Channel, buffer: object) -> None:
         end = time.perf_counter() + seconds
@@ -90,14 +88,14 @@ async def tight_loop(session: Session) -> None:
             launched[which] += 1
 
     entries, counters = [], []
-    for which, contender in enumerate(session.contenders):
+    for which, contender in enumerate(arena.contenders):
         counters.append(await contender.zeros(8))
         job = partial(launch_often, which, contender.channel(), counters[-1])
-        entries.append(Entry(contender.name, contender.role, partial(_lag_during, session, job)))
+        entries.append(Entry(contender.name, contender.role, partial(_lag_during, arena, job)))
     title = "loop lag that a tight loop of awaited launches causes"
-    await session.measure("tight-loop", title, entries, 6)
-    for which, contender in enumerate(session.contenders):
-        await session.check_count(contender, counters[which], launched[which])
+    await arena.measure("tight-loop", title, entries, 6)
+    for which, contender in enumerate(arena.contenders):
+        await arena.check_count(contender, counters[which], launched[which])
 
 
 def _wakeups() -> int:
@@ -117,18 +115,18 @@ def _wakeups() -> int:
     return total
 
 
-async def idle(session: Session) -> None:
-    device, data = session.device, pattern(4 * MIB)
+async def idle(arena: Arena) -> None:
+    device, data = arena.device, pattern(4 * MIB)
     buffer = await device.from_host(data)
     check(np.array_equal(await device.to_host(buffer), data), "the copy before idling")
-    await session.sleep(0.05)
+    await arena.sleep(0.05)
     before = _wakeups()
-    await session.sleep(session.pick(1.0, 0.05))
+    await arena.sleep(arena.pick(1.0, 0.05))
     count = _wakeups() - before - 1  # This task's own sleep is one.
-    session.record("idle", "wake-ups of an idle device", "aioze", "aioze", [count], "")
+    arena.record("idle", "wake-ups of an idle device", "aioze", "aioze", [count], "")
 
 
-async def importing(session: Session) -> None:
+async def importing(arena: Arena) -> None:
     async def sampler(module: str) -> list[float]:
         code = (
             f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
@@ -141,4 +139,4 @@ async def importing(session: Session) -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:  # with cached bytecode, as after an installation
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        await session.measure("import", "import in a fresh process", entries, 9)
+        await arena.measure("import", "import in a fresh process", entries, 9)

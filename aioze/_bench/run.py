@@ -8,11 +8,11 @@ from typing import Any
 
 from .._device import open_device
 from . import copies, launches, manners, peers, targets
+from .arena import Arena
 from .contender import OPENCL, Aioze
 from .floor import Floor
-from .session import Session
 
-WORKLOADS: dict[str, Callable[[Session], Awaitable[None]]] = {
+WORKLOADS: dict[str, Callable[[Arena], Awaitable[None]]] = {
     "round-trip": launches.round_trip,
     "tasks": launches.tasks,
     "ordered": launches.ordered,
@@ -45,12 +45,12 @@ async def run(
         module = await device.compile(OPENCL)
         floor = Floor(device, module)
         try:
-            session = Session(Aioze(device, module), floor, loop, quick)
+            arena = Arena(Aioze(device, module), floor, loop, quick)
             if with_peers:
-                session.contenders += await peers.installed(device.info, notes)
+                arena.contenders += await peers.installed(device.info, notes)
             for done, name in enumerate(names):
                 progress(done, len(names), name)
-                await WORKLOADS[name](session)
+                await WORKLOADS[name](arena)
                 gc.collect()
         finally:
             floor.close()
@@ -62,6 +62,6 @@ async def run(
         "python": platform.python_version(),
         "loop": loop,
         "notes": notes,
-        "results": session.rows,
-        "targets": [] if quick else targets.judge(session.rows, device.info),
+        "results": arena.rows,
+        "targets": [] if quick else targets.judge(arena.rows, device.info),
     }

@@ -44,7 +44,7 @@ def timed(job: Job, count: int) -> Sampler:
     return sampler
 
 
-class Session:
+class Arena:
     def __init__(self, ours: Aioze, floor: Floor, loop: str, quick: bool) -> None:
         self.ours = ours
         self.device = ours.device
