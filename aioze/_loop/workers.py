@@ -24,6 +24,10 @@ def in_background(function: Callable[[], object]) -> None:
         _thread.start_new_thread(function, ())
 
 
+def _deliver(outcome: list[partial[None]]) -> None:
+    outcome.pop()()
+
+
 class Workers:
     """With a limit of one, calls run in the order given."""
 
@@ -62,15 +66,15 @@ class Workers:
                     return
                 function, finished = self._jobs.popleft()
             try:
-                report = partial(finished, function(), None)
+                outcome = [partial(finished, function(), None)]
             except BaseException as error:
-                report = partial(finished, None, error)
-            del function, finished  # The loop must not hear of the end before these are gone.
+                outcome = [partial(finished, None, error)]
+            # When the loop hears of the end, this thread must hold nothing of the call.
+            del function, finished
             with self._changed:
                 self._unfinished -= 1
                 self._quiet.notify_all()
-            self._poller.post(report)
-            del report
+            self._poller.post(partial(_deliver, outcome))
 
     async def run(
         self, function: Callable[[], T], abandoned: Callable[[T], object] | None = None
