@@ -83,7 +83,6 @@ class Scheduler:
         self.own_queue.pending = self.pending
         self.closing = self.withdrawing = False
         self.on_idle: Callable[[], None] | None = None
-        self._max_pending = max_pending
         self._admitted = max_pending
         """`max_pending`, or zero once every command is refused."""
         self._unhurried = self._lingerings = 0

@@ -59,7 +59,8 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
     if (!result) return list_kernels(module);
     module->cuda = NULL;
     log_add(log, "%s\n%s", errors, last_description());
-    bool bad_image = result == ZE_RESULT_ERROR_UNKNOWN || result == ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    bool bad_image =
+        result == ZE_RESULT_ERROR_UNKNOWN || result == ZE_RESULT_ERROR_INVALID_ARGUMENT;
     return bad_image ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : result;
 }
 

@@ -63,10 +63,10 @@ static int submit(const struct aioze_floor *floor, aioze_floor_step step) {
     const struct aioze_api *ze = floor->ze;
     void *lane = floor->lanes[step.lane], *dst = (void *)step.dst, *src = (void *)step.src;
     void *kernel = dst ? floor->work : floor->empty, *arguments[] = {&dst, &step.rounds};
-    if (!ze)
-        return step.size ? floor->cu.MemcpyAsync(dst, src, step.size, lane)
-                         : floor->cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, lane, arguments, NULL);
-    if (step.size) return ze->zeCommandListAppendMemoryCopy(lane, dst, src, step.size, NULL, 0, NULL);
+    if (!ze && step.size) return floor->cu.MemcpyAsync(dst, src, step.size, lane);
+    if (!ze) return floor->cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, lane, arguments, NULL);
+    if (step.size)
+        return ze->zeCommandListAppendMemoryCopy(lane, dst, src, step.size, NULL, 0, NULL);
     for (uint32_t i = 0; dst && i < 2; i++)
         TRY(ze->zeKernelSetArgumentValue(kernel, i, 8, arguments[i]));
     return ze->zeCommandListAppendLaunchKernel(lane, kernel, &(ze_group_count_t){1, 1, 1}, NULL, 0,

@@ -35,8 +35,8 @@ static struct memory *memory_of(struct aioze_ring *ring, const struct slot *slot
     return &ring->memories[slot->kind * UINT64_C(0x9e3779b97f4a7c15) >> 58];
 }
 
-/* Waking a sleeping thread, and then the loop, can take half a millisecond. So if a command like the
- * head has been timed, the loop polls around its expected end, unless that delay is a trifle. */
+/* Waking a sleeping thread, and then the loop, can take half a millisecond. So if a command like
+ * the head was timed, the loop polls around its expected end, unless that delay is a trifle. */
 static void start_head(struct aioze_ring *ring, uint64_t now) {
     const struct slot *head = slot_at(ring, ring->retired);
     const struct memory *memory = memory_of(ring, head);
