@@ -63,6 +63,11 @@ def _is_async(function: object) -> bool:
     )
 
 
+async def _call_async(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Make the call inside the task, so that wrong arguments fail the task and not the loop."""
+    return await function(*args)
+
+
 class HostTask(Command):
     __slots__ = ("_cancel", "_cancelled")
 
@@ -91,7 +96,7 @@ class HostTask(Command):
         context.run(lambda: _enclosing.set((*enclosing_tasks(), self)))
         self.scheduler.domain.host_tasks += 1
         if _is_async(function):
-            self._spawn(self._await(function, args))
+            self._spawn(_call_async(function, args))
         else:
             self.scheduler.task_threads.submit(
                 partial(context.run, function, *args), self._returned
@@ -100,16 +105,13 @@ class HostTask(Command):
     def _returned(self, value: Any, error: BaseException | None) -> None:
         # A lambda around a coroutine function looks plain, but its work has yet to happen.
         if inspect.iscoroutine(value):
-            self._spawn(self._await(lambda: value, ()))
+            self._spawn(value)
             if self._cancelled:
                 self.cancel()
         else:
             self.scheduler.domain.host_tasks -= 1
             self.value = value
             self.fired(error)
-
-    async def _await(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return await function(*args)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._cancel = self.scheduler.poller.loop.spawn(coroutine, self.keep[2], self._awaited)

@@ -3,6 +3,7 @@ from typing import Any
 from .._native._binding import lib
 from .._programs.module import Kernel
 from .._ze.library import Handle
+from .appends import migrates
 from .command import Command
 from .engines import Lane
 
@@ -22,10 +23,7 @@ class Launch(Command):
         Command.__init__(
             self, reads, writes, lane if grid else None, (kernel, layout, grid, values)
         )
-        self.migrates = kernel._allocator.has_migrating and any(
-            region.allocation is not None and region.allocation.migrates
-            for region in (*reads, *writes)
-        )
+        self.migrates = kernel._allocator.has_migrating and migrates(*reads, *writes)
 
     def append(self, ring: Handle, staging: int) -> int:
         kernel, layout, grid, values = self.keep

@@ -31,8 +31,6 @@ static void copy_part(char *dst, const char *src, const struct part *part) {
             for (int64_t i = 0; i < width; i++) dst[at + i] = src[at + width - 1 - i];
 }
 
-static void copy_cached(char *dst, const char *src, size_t size) { memcpy(dst, src, size); }
-
 /* An ordinary store first reads its cache line, which doubles the traffic to a destination that is
  * far larger than the cache. memcpy avoids that too, but only for runs longer than a chunk. */
 static void copy_uncached(char *dst, const char *src, size_t size) {
@@ -59,7 +57,8 @@ static void copy_row(const struct plan *plan, char *dst, const char *src, int64_
     if (plan->part_count) {
         EACH_ITEM for (int64_t p = 0; p < plan->part_count; p++) copy_part(dst, src, &parts[p]);
     } else if (dst_stride == size && src_stride == size) {
-        (plan->uncached ? copy_uncached : copy_cached)(dst, src, (size_t)(count * size));
+        if (plan->uncached) copy_uncached(dst, src, (size_t)(count * size));
+        else memcpy(dst, src, (size_t)(count * size));
     } else if (dst_stride == size && src_stride == 0) {
         repeat_pattern(dst, (size_t)(count * size), src, (size_t)size);
     } else {

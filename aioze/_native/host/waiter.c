@@ -10,8 +10,8 @@
 #define USUAL_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (5 * MILLISECOND)
 
-/* Each look costs about ten microseconds of a core, and each pause delays a completion by half its
- * length on average. From 200 ms on, both are under one percent. */
+/* Each look costs the thread a wake-up, and each pause delays a completion by half its length on
+ * average. From 200 ms on, that delay is under one percent. */
 static uint64_t pause_after(uint64_t waited) {
     if (waited / 16 < USUAL_PAUSE) return waited / 16;
     return waited / 128 > USUAL_PAUSE ? waited / 128 : USUAL_PAUSE;
