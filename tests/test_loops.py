@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -129,11 +130,14 @@ async def test_a_long_wait_leaves_the_loop_and_an_idle_poller_stops(device, driv
 @everywhere
 async def test_the_devices_of_a_loop_share_one_poller_thread(device):
     def waiters():
-        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
-        return list(names).count("aioze-waiter\n")
+        count = 0
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # A thread may end at any moment.
+                count += (task / "comm").read_text() == "aioze-waiter\n"
+        return count
 
     async with aioze.open_device():
-        assert waiters() == 1
+        await until(lambda: waiters() == 1)  # An earlier loop's may take a moment to vanish.
 
 
 def test_under_trio_every_await_is_a_checkpoint():
