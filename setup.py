@@ -21,7 +21,9 @@ def sources(*folders: str) -> list[str]:
 
 
 def declarations(header: str) -> str:
-    return re.sub(r"^#.*$", "", (NATIVE / header).read_text(), flags=re.MULTILINE)
+    text = (NATIVE / header).read_text()
+    parts = re.findall(r'^#include "(.+)"', text, flags=re.MULTILINE)
+    return "".join(map(declarations, parts)) + re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
 
 
 def binding() -> Extension:

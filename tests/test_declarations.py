@@ -12,25 +12,23 @@ import pytest
 from support import ROOT, require
 
 from aioze._native._binding import ffi, lib
-from aioze._ze.library import _NEWER_CALLS
 
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
 NATIVE = ROOT / "aioze" / "_native"
 HEADERS = Path(os.environ.get("AIOZE_TEST_HEADERS", "/usr/include/level_zero"))
-OURS = (NATIVE / "ze.h").read_text()
-FUNCTIONS = re.findall(
-    r"^FUNCTION\((\w+), (\w+), (\d+), (\d+)\)", (NATIVE / "functions.h").read_text(), re.M
-)
+
+
+def read(folder):
+    return "".join(path.read_text() for path in sorted((NATIVE / folder).glob("*.h")))
+
+
+OURS = read("ze")
+FUNCTIONS = re.findall(r"^FUNCTION\((\w+), (\w+), (\d+), (\d+)\)", read("functions"), re.M)
 
 # Debian 12 has the headers of API 1.4. Only these may be missing from them.
-NEWER = {
-    "ZE_COMMAND_QUEUE_FLAG_IN_ORDER",
-    "ZE_INIT_DRIVER_TYPE_FLAG_GPU",
-    "ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC",
-    "ze_init_driver_type_desc_t",
-    *_NEWER_CALLS,
-}
+NEWER = {name for name, _, _, minor in FUNCTIONS if int(minor) > 4}
+NEWER |= set(re.findall(r"^[ }]*(\w+).*/\* since ", OURS, re.M))
 
 
 @pytest.fixture
@@ -80,10 +78,9 @@ def test_prototypes(known):
 
 def test_dispatch_slots(known):
     lines = []
-    for name, table, slot, minor in FUNCTIONS:
-        assert (name in _NEWER_CALLS) == (minor != "0")
+    for name, table, slot, _ in FUNCTIONS:
         struct = "ze" + re.sub("[A-Z]", lambda m: "_" + m[0].lower(), table) + "_dditable_t"
-        member = "pfn" + name.removeprefix("ze").removeprefix(table)
+        member = "pfn" + name.removeprefix("ze").removeprefix(table.removesuffix("Exp"))
         if known(name):
             lines.append(equal(f"offsetof({struct}, {member})", 8 * int(slot)))
     assert compiles(lines) is True

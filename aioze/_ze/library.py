@@ -8,12 +8,6 @@ from .._native._binding import ffi, lib
 
 Handle: TypeAlias = Any
 
-# An older loader may lack these, and a newer one forwards them to drivers that lack them.
-_NEWER_CALLS = {
-    "zeInitDrivers": (1, 0),  # from 1.10, but needed before any version is known
-    "zeCommandListHostSynchronize": (1, 6),
-    "zeDriverGetLastErrorDescription": (1, 6),
-}
 _LOST = (lib.ZE_RESULT_ERROR_DEVICE_LOST, lib.ZE_RESULT_ERROR_DEVICE_REQUIRES_RESET)
 _FULL = (lib.ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY, lib.ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY)
 
@@ -59,9 +53,11 @@ class Api:
         self._driver = driver
         for name, field in ffi.typeof("struct aioze_api").fields:
             function = library.function(name, field.type)
-            if not function and name not in _NEWER_CALLS:
+            # An older loader may lack a later call, and a newer one forwards it to drivers that do.
+            since = 1, lib.aioze_function_since(name.encode())
+            if not function and since == (1, 0):
                 raise OSError(f"{library.path} does not export {name}")
-            if version >= _NEWER_CALLS.get(name, (1, 0)):
+            if version >= since or name == "zeInitDrivers":  # needed before any version is known
                 setattr(self.table, name, function)
 
     def has(self, name: str) -> bool:

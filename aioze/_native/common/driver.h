@@ -128,40 +128,8 @@ static inline void unlock_mutex(pthread_mutex_t **mutex) { pthread_mutex_unlock(
     __attribute__((cleanup(unlock_mutex))) pthread_mutex_t *locked_ = (mutex);                     \
     pthread_mutex_lock(locked_)
 
-/* ---- devices.c ---- */
-
-enum { MAX_DEVICES = 64, MAX_GROUPS = 3 };
-
-struct _ze_device_handle_t {
-    struct handle handle;
-    uint32_t index;
-    ze_device_properties_t properties;
-    ze_device_compute_properties_t compute;
-    ze_device_module_properties_t modules;
-    ze_command_queue_group_properties_t groups[MAX_GROUPS];
-    uint32_t group_count;
-    uint64_t memory;
-    bool concurrent_shared;
-};
-
-struct _ze_driver_handle_t {
-    struct handle handle;
-    uint32_t version;
-    ze_driver_extension_properties_t extensions[2];
-    struct _ze_device_handle_t devices[MAX_DEVICES];
-    uint32_t device_count;
-};
-
-extern struct _ze_driver_handle_t the_driver;
-
-/* Fills in the_driver, once per process. */
-ze_result_t backend_start(void);
-
-void add_queue_group(ze_device_handle_t device, bool compute, uint32_t queues, size_t pattern);
-ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
-
-/* Level Zero's two-call enumeration: says how many items the caller wants written. */
-uint32_t enumerate(uint32_t *count, const void *out, uint32_t available);
+#include "devices.h"
+#include "kernels.h"
 
 /* ---- memory.c ---- */
 
@@ -206,46 +174,3 @@ static inline ze_event_pool_handle_t pool_of(const struct event *event) {
 ze_result_t event_new(ze_event_pool_handle_t pool, const ze_event_desc_t *desc, size_t size,
                       ze_event_handle_t *out);
 void event_delete(struct event *event);
-
-/* ---- kernels.c ---- */
-
-enum argument_kind { ARGUMENT_VALUE, ARGUMENT_POINTER, ARGUMENT_LOCAL };
-enum { MAX_ARGUMENTS = 256, MAX_UNSIZED_VALUE = 1024 };
-
-struct argument {
-    enum argument_kind kind;
-    uint32_t size;   /* zero: a value whose size the module does not tell */
-    uint32_t offset; /* in the kernel's `values` */
-    size_t given;    /* the size that was last set; zero until then */
-};
-
-/* The first member of a driver's module. */
-struct module {
-    struct handle handle;
-    ze_device_handle_t device;
-    char **names;
-    uint32_t name_count;
-};
-
-/* The first member of a driver's kernel. */
-struct kernel {
-    struct handle handle;
-    ze_device_handle_t device;
-    uint32_t argument_count, values_size;
-    struct argument arguments[MAX_ARGUMENTS];
-    char *values;
-    uint32_t group[3], required[3], max_group, subgroup, static_local;
-};
-
-ze_result_t module_add_name(struct module *module, const char *name, size_t length);
-void module_delete(struct module *module);
-ze_result_t check_kernel_name(const struct module *module, const ze_kernel_desc_t *desc);
-
-/* Call once the kind and size of each argument are known. */
-ze_result_t kernel_lay_out(struct kernel *kernel);
-void kernel_delete(struct kernel *kernel);
-ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *groups);
-
-/* A log may be null: the caller asked for none. */
-ze_result_t log_new(ze_module_build_log_handle_t *out);
-void log_add(ze_module_build_log_handle_t log, const char *format, ...) PRINTF(2);

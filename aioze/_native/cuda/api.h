@@ -36,6 +36,7 @@ typedef struct {
 #define CUDA_FUNCTIONS(X)                                                                          \
     X(Init, "", (unsigned))                                                                        \
     X(GetErrorName, "", (CUresult, const char **))                                                 \
+    X(DriverGetVersion, "", (int *))                                                               \
     X(DeviceGetCount, "", (int *))                                                                 \
     X(DeviceGet, "", (int *, int))                                                                 \
     X(DeviceGetName, "", (char *, int, int))                                                       \

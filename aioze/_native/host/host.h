@@ -92,3 +92,5 @@ uint64_t aioze_copier_take(struct aioze_copier *copier);
 /* dlopen without the GIL: a driver can take a second to load. */
 void *aioze_library_open(const char *path, char *error, size_t size);
 void *aioze_library_symbol(void *library, const char *name);
+/* The minor API version that introduced one of the functions of ze.h. */
+uint32_t aioze_function_since(const char *name);

@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "api.h"
 
@@ -10,3 +11,11 @@ void *aioze_library_open(const char *path, char *error, size_t size) {
 }
 
 void *aioze_library_symbol(void *library, const char *name) { return dlsym(library, name); }
+
+uint32_t aioze_function_since(const char *name) {
+#define FUNCTION(function, table, slot, minor)                                                     \
+    if (!strcmp(name, #function)) return minor;
+#include "../functions.h"
+#undef FUNCTION
+    return UINT32_MAX;
+}

@@ -1,0 +1,42 @@
+/* kernels.c: modules, kernels and build logs. Part of driver.h. */
+
+enum argument_kind { ARGUMENT_VALUE, ARGUMENT_POINTER, ARGUMENT_LOCAL };
+enum { MAX_ARGUMENTS = 256, MAX_UNSIZED_VALUE = 1024 };
+
+struct argument {
+    enum argument_kind kind;
+    uint32_t size;   /* zero: a value whose size the module does not tell */
+    uint32_t offset; /* in the kernel's `values` */
+    size_t given;    /* the size that was last set; zero until then */
+};
+
+/* The first member of a driver's module. */
+struct module {
+    struct handle handle;
+    ze_device_handle_t device;
+    char **names;
+    uint32_t name_count;
+};
+
+/* The first member of a driver's kernel. */
+struct kernel {
+    struct handle handle;
+    ze_device_handle_t device;
+    uint32_t argument_count, values_size;
+    struct argument arguments[MAX_ARGUMENTS];
+    char *values;
+    uint32_t group[3], required[3], max_group, subgroup, static_local;
+};
+
+ze_result_t module_add_name(struct module *module, const char *name, size_t length);
+void module_delete(struct module *module);
+ze_result_t check_kernel_name(const struct module *module, const ze_kernel_desc_t *desc);
+
+/* Call once the kind and size of each argument are known. */
+ze_result_t kernel_lay_out(struct kernel *kernel);
+void kernel_delete(struct kernel *kernel);
+ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *groups);
+
+/* A log may be null: the caller asked for none. */
+ze_result_t log_new(ze_module_build_log_handle_t *out);
+void log_add(ze_module_build_log_handle_t log, const char *format, ...) PRINTF(2);
