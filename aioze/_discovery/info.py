@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .._ze.hardware import Hardware
+from . import aspects
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,7 @@ class DeviceInfo:
     total_memory: int
     """In bytes."""
     _hardware: Hardware = field(repr=False, compare=False)
+
+    def has(self, aspect: str) -> bool:
+        """Whether the device has a capability, such as "fp64". An unknown name is a ValueError."""
+        return aspects.has(self._hardware, aspect)

@@ -1,10 +1,14 @@
 """Starts a library's drivers, and reads what their devices report."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from .._errors import Error
 from .._native._binding import ffi, lib
+from . import chips
 from .library import Api, Handle, Library, structure, text
+
+INTEL, NVIDIA = 0x8086, 0x10DE
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +18,8 @@ class QueueGroup:
     copies: bool
     engines: int
     max_pattern: int
+    first_index: int = 0
+    """The driver's index of the first of the `engines`. Only a compute slice's is not zero."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,23 +30,51 @@ class Hardware:
     driver: Handle
     device: Handle
     version: tuple[int, int]
+    """Of the API."""
+    driver_version: tuple[int, int, int]
     extensions: frozenset[str]
     name: str
     type: int
     vendor_id: int
     device_id: int
+    """The PCI id, or from the CUDA bridge the compute capability: 90 for 9.0."""
+    ip_version: tuple[int, int, int] | None
+    chip: chips.Chip | None
+    uuid: bytes
+    pci_address: str | None
+    compute_units: int
+    clock_mhz: int
+    memory_clock_mhz: int
+    caches: tuple[int, ...]
+    ecc: bool
     discrete: bool
     total_memory: int
     max_allocation: int
+    has_device: bool
+    has_host: bool
     has_shared: bool
     concurrent_shared: bool
+    atomic_host: bool
+    atomic_shared: bool
     groups: tuple[QueueGroup, ...]
+    cooperative: bool
+    priorities: bool
+    trusts_immediate_lists: bool
     max_group: int
     max_group_size: tuple[int, int, int]
     max_group_count: tuple[int, int, int]
     max_local: int
+    sub_group_sizes: tuple[int, ...]
+    max_arguments: int
     spirv_version: tuple[int, int]
+    has_fp16: bool
     has_fp64: bool
+    has_atomic64: bool
+    ticks_per_second: int
+    timestamp_bits: int
+    kernel_timestamp_bits: int
+    tiles: "tuple[Hardware, ...]"
+    """The driver's own sub-devices."""
 
 
 def _version(packed: int) -> tuple[int, int]:
@@ -71,16 +105,64 @@ def read_devices(library: Library, driver: Handle) -> list[Hardware]:
             "zeDriverGetExtensionProperties", "ze_driver_extension_properties_t", driver
         )
     )
+    release = api.read("zeDriverGetProperties", driver, "driver_properties").driverVersion
     return [
-        _read_device(api, driver, device, version, extensions)
+        _read_device(api, driver, device, version, release, extensions)
         for device in api.enumerate("zeDeviceGet", "ze_device_handle_t", driver)
     ]
 
 
+def driver_version(vendor: int, api: tuple[int, int], packed: int) -> tuple[int, int, int]:
+    # Intel's driver has packed "1.3" ever since API 1.3. The version that it goes by is the API's,
+    # followed by the build number.
+    if vendor == INTEL and packed >> 16 == 0x0103:
+        return *api, packed & 0xFFFF
+    return packed >> 24, packed >> 16 & 0xFF, packed & 0xFFFF
+
+
+def _read_core(
+    api: Api, device: Handle, version: tuple[int, int], extensions: frozenset[str]
+) -> tuple[Any, tuple[int, int, int] | None, int]:
+    """The device's properties, its IP version and its number of execution units."""
+    core = structure("device_properties")
+    if version >= (1, 2):
+        core.stype = lib.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2
+    ip, units = structure("device_ip_version_ext"), structure("eu_count_ext")
+    for name, link in (("ZE_extension_device_ip_version", ip), ("ZE_extension_eu_count", units)):
+        if name in extensions:
+            link.pNext, core.pNext = core.pNext, link
+    api.call("zeDeviceGetProperties", device, core)
+    core.pNext = ffi.NULL
+    packed = ip.ipVersion
+    return (
+        core,
+        (packed >> 22, packed >> 14 & 0xFF, packed & 0x3F) if packed else None,
+        # The product also counts units that are fused off.
+        units.numTotalEUs or core.numSlices * core.numSubslicesPerSlice * core.numEUsPerSubslice,
+    )
+
+
+def _read_pci_address(api: Api, device: Handle, extensions: frozenset[str]) -> str | None:
+    call = "zeDevicePciGetPropertiesExt"
+    if "ZE_extension_pci_properties" not in extensions or not api.has(call):
+        return None
+    try:
+        properties = api.read(call, device, "pci_ext_properties")
+    except Error:
+        return None  # Intel's driver fails where the kernel does not tell it, as in some VMs.
+    at = properties.address
+    return f"{at.domain:04x}:{at.bus:02x}:{at.device:02x}.{at.function:x}"
+
+
 def _read_device(
-    api: Api, driver: Handle, device: Handle, version: tuple[int, int], extensions: frozenset[str]
+    api: Api,
+    driver: Handle,
+    device: Handle,
+    version: tuple[int, int],
+    release: int,
+    extensions: frozenset[str],
 ) -> Hardware:
-    core = api.read("zeDeviceGetProperties", device, "device_properties")
+    core, ip_version, compute_units = _read_core(api, device, version, extensions)
     compute = api.read("zeDeviceGetComputeProperties", device, "device_compute_properties")
     modules = api.read("zeDeviceGetModuleProperties", device, "device_module_properties")
     access = api.read(
@@ -90,22 +172,44 @@ def _read_device(
     groups = api.enumerate(
         "zeDeviceGetCommandQueueGroupProperties", "ze_command_queue_group_properties_t", device
     )
-    shared = access.sharedSingleDeviceAllocCapabilities
+    caches = api.enumerate("zeDeviceGetCacheProperties", "ze_device_cache_properties_t", device)
+    host, shared = access.hostAllocCapabilities, access.sharedSingleDeviceAllocCapabilities
+    intel = core.vendorId == INTEL
+    # Each vendor numbers its chips its own way. The CPU driver imitates Intel's.
+    imitation = "AIOZE_driver_cpu" in extensions
+    chip = chips.identify(ip_version, core.deviceId) if intel or imitation else None
+    named_version = driver_version(core.vendorId, version, release)
+    timer = core.timerResolution  # a rate from API 1.2 on, and nanoseconds before
+    cooperative = lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS
     return Hardware(
         api=api,
         driver=driver,
         device=device,
         version=version,
+        driver_version=named_version,
         extensions=extensions,
         name=text(core.name),
         type=core.type,
         vendor_id=core.vendorId,
         device_id=core.deviceId,
+        ip_version=ip_version,
+        chip=chip,
+        uuid=bytes(core.uuid),
+        pci_address=_read_pci_address(api, device, extensions),
+        compute_units=compute_units,
+        clock_mhz=core.coreClockRate,
+        memory_clock_mhz=max((memory.maxClockRate for memory in memories), default=0),
+        caches=tuple(cache.cacheSize for cache in caches if cache.cacheSize),
+        ecc=bool(core.flags & lib.ZE_DEVICE_PROPERTY_FLAG_ECC),
         discrete=not core.flags & lib.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED,
         total_memory=sum(memory.totalSize for memory in memories) or core.maxMemAllocSize,
         max_allocation=core.maxMemAllocSize,
+        has_device=bool(access.deviceAllocCapabilities & lib.ZE_MEMORY_ACCESS_CAP_FLAG_RW),
+        has_host=bool(host & lib.ZE_MEMORY_ACCESS_CAP_FLAG_RW),
         has_shared=bool(shared & lib.ZE_MEMORY_ACCESS_CAP_FLAG_RW),
         concurrent_shared=bool(shared & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT),
+        atomic_host=bool(host & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT_ATOMIC),
+        atomic_shared=bool(shared & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT_ATOMIC),
         groups=tuple(
             QueueGroup(
                 ordinal,
@@ -116,10 +220,25 @@ def _read_device(
             )
             for ordinal, group in enumerate(groups)
         ),
+        cooperative=any(group.flags & cooperative for group in groups),
+        # Intel's driver reports a maximum of zero, and honours priorities all the same.
+        priorities=intel or core.maxCommandQueuePriority > 0,
+        trusts_immediate_lists=chips.trusts_immediate_lists(chip, named_version),
         max_group=compute.maxTotalGroupSize,
         max_group_size=(compute.maxGroupSizeX, compute.maxGroupSizeY, compute.maxGroupSizeZ),
         max_group_count=(compute.maxGroupCountX, compute.maxGroupCountY, compute.maxGroupCountZ),
         max_local=compute.maxSharedLocalMemory,
+        sub_group_sizes=tuple(sorted(list(compute.subGroupSizes)[: compute.numSubGroupSizes])),
+        max_arguments=modules.maxArgumentsSize,
         spirv_version=_version(modules.spirvVersionSupported),
+        has_fp16=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_FP16),
         has_fp64=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
+        has_atomic64=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS),
+        ticks_per_second=timer if version >= (1, 2) or not timer else 10**9 // timer,
+        timestamp_bits=core.timestampValidBits,
+        kernel_timestamp_bits=core.kernelTimestampValidBits,
+        tiles=tuple(
+            _read_device(api, driver, tile, version, release, extensions)
+            for tile in api.enumerate("zeDeviceGetSubDevices", "ze_device_handle_t", device)
+        ),
     )

@@ -13,7 +13,7 @@ static void start(void) {
         return;
     }
     handle_init(&the_driver.handle, HANDLE_DRIVER, NULL);
-    for (uint32_t i = 0; i < the_driver.device_count; i++) {
+    for (uint32_t i = 0; i < the_driver.device_count + the_driver.sub_device_count; i++) {
         handle_init(&the_driver.devices[i].handle, HANDLE_DEVICE, NULL);
         the_driver.devices[i].index = i;
     }
@@ -68,7 +68,7 @@ ze_result_t zeDriverGetProperties(ze_driver_handle_t driver, ze_driver_propertie
     ENTER(driver, DRIVER);
     POINTER(out); /* Loaders call this themselves, some with an unset stype. */
     memcpy(out->uuid, driver->extensions[0].name, sizeof out->uuid);
-    out->driverVersion = 1u << 24 | (driver->version & 0xff) << 16;
+    out->driverVersion = driver->release;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -76,7 +76,7 @@ ze_result_t zeDriverGetExtensionProperties(ze_driver_handle_t driver, uint32_t *
                                            ze_driver_extension_properties_t *out) {
     ENTER(driver, DRIVER);
     POINTER(count);
-    uint32_t wanted = enumerate(count, out, COUNT(driver->extensions));
+    uint32_t wanted = enumerate(count, out, driver->extension_count);
     for (uint32_t i = 0; i < wanted; i++) out[i] = driver->extensions[i];
     return ZE_RESULT_SUCCESS;
 }
@@ -97,6 +97,19 @@ ze_result_t zeDeviceGet(ze_driver_handle_t driver, uint32_t *count, ze_device_ha
     return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count,
+                                  ze_device_handle_t *devices) {
+    ENTER(device, DEVICE);
+    POINTER(count);
+    ze_device_handle_t children[MAX_DEVICES], all = &the_driver.devices[the_driver.device_count];
+    uint32_t found = 0;
+    for (uint32_t i = 0; i < the_driver.sub_device_count; i++)
+        if (all[i].parent == device) children[found++] = &all[i];
+    uint32_t wanted = enumerate(count, devices, found);
+    for (uint32_t i = 0; i < wanted; i++) devices[i] = children[i];
+    return ZE_RESULT_SUCCESS;
+}
+
 /* Writes a properties structure, but for the stype and pNext that the caller set. */
 #define ANSWER(out, facts)                                                                         \
     do {                                                                                           \
@@ -108,11 +121,19 @@ ze_result_t zeDeviceGet(ze_driver_handle_t driver, uint32_t *count, ze_device_ha
 
 ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *out) {
     ENTER(device, DEVICE);
-    bool ticks_per_second = out && out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
-    if (ticks_per_second) STRUCTURE(out, DEVICE_PROPERTIES_1_2);
-    else STRUCTURE(out, DEVICE_PROPERTIES);
+    POINTER(out);
+    bool as_rate = out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
+    REQUIRE(as_rate || out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, INVALID_ENUMERATION,
+            "stype is not DEVICE_PROPERTIES");
+    ze_device_ip_version_ext_t *ip = out->pNext;
+    if (ip) {
+        REQUIRE(ip->stype == ZE_STRUCTURE_TYPE_DEVICE_IP_VERSION_EXT && !ip->pNext &&
+                    has_extension(IP_VERSION_EXTENSION),
+                UNSUPPORTED_ENUMERATION, "pNext leads to no extension that the driver lists");
+        ip->ipVersion = device->ip_version;
+    }
     ANSWER(out, device->properties);
-    out->timerResolution = ticks_per_second ? SECOND : 1;
+    out->timerResolution = as_rate ? device->ticks_per_second : SECOND / device->ticks_per_second;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -150,7 +171,9 @@ ze_result_t zeDeviceGetMemoryProperties(ze_device_handle_t device, uint32_t *cou
     POINTER(count);
     if (enumerate(count, out, 1)) {
         STRUCTURE(out, DEVICE_MEMORY_PROPERTIES);
-        ANSWER(out, ((ze_device_memory_properties_t){.totalSize = device->memory, .name = "DDR"}));
+        ze_device_memory_properties_t memory = {
+            .maxClockRate = device->memory_clock, .totalSize = device->memory, .name = "DDR"};
+        ANSWER(out, memory);
     }
     return ZE_RESULT_SUCCESS;
 }
@@ -159,11 +182,34 @@ ze_result_t zeDeviceGetMemoryAccessProperties(ze_device_handle_t device,
                                               ze_device_memory_access_properties_t *out) {
     ENTER(device, DEVICE);
     STRUCTURE(out, DEVICE_MEMORY_ACCESS_PROPERTIES);
-    out->hostAllocCapabilities = out->deviceAllocCapabilities = ZE_MEMORY_ACCESS_CAP_FLAG_RW;
+    uint32_t atomic = device->host_atomics ? ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT_ATOMIC : 0;
+    out->deviceAllocCapabilities = ZE_MEMORY_ACCESS_CAP_FLAG_RW;
+    out->hostAllocCapabilities = ZE_MEMORY_ACCESS_CAP_FLAG_RW | atomic;
     out->sharedSingleDeviceAllocCapabilities =
         ZE_MEMORY_ACCESS_CAP_FLAG_RW |
-        (device->concurrent_shared ? ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT : 0);
+        (device->concurrent_shared ? ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT | atomic : 0);
     out->sharedCrossDeviceAllocCapabilities = out->sharedSystemAllocCapabilities = 0;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetCacheProperties(ze_device_handle_t device, uint32_t *count,
+                                       ze_device_cache_properties_t *out) {
+    ENTER(device, DEVICE);
+    POINTER(count);
+    uint32_t wanted = enumerate(count, out, device->cache_count);
+    for (uint32_t i = 0; i < wanted; i++) {
+        STRUCTURE(&out[i], DEVICE_CACHE_PROPERTIES);
+        ANSWER(&out[i], (ze_device_cache_properties_t){.cacheSize = device->caches[i]});
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDevicePciGetPropertiesExt(ze_device_handle_t device, ze_pci_ext_properties_t *out) {
+    ENTER(device, DEVICE);
+    REQUIRE(has_extension(PCI_EXTENSION), UNSUPPORTED_FEATURE, "needs " PCI_EXTENSION);
+    STRUCTURE(out, PCI_EXT_PROPERTIES);
+    out->address = device->pci;
+    out->maxSpeed = (ze_pci_speed_ext_t){-1, -1, -1}; /* unknown */
     return ZE_RESULT_SUCCESS;
 }
 
@@ -171,6 +217,22 @@ ze_result_t zeDeviceGetMemoryAccessProperties(ze_device_handle_t device,
 ze_result_t zeContextGetStatus(ze_context_handle_t context) {
     ENTER(context, CONTEXT);
     return ZE_RESULT_SUCCESS;
+}
+
+void add_extension(const char *name) {
+    ze_driver_extension_properties_t *entry = &the_driver.extensions[the_driver.extension_count++];
+    snprintf(entry->name, sizeof entry->name, "%s", name);
+    entry->version = API(0);
+}
+
+bool has_extension(const char *name) {
+    for (uint32_t i = 0; i < the_driver.extension_count; i++)
+        if (!strcmp(the_driver.extensions[i].name, name)) return true;
+    return false;
+}
+
+void add_cache(ze_device_handle_t device, size_t size) {
+    device->caches[device->cache_count++] = size;
 }
 
 void add_queue_group(ze_device_handle_t device, bool compute, uint32_t queues, size_t pattern) {

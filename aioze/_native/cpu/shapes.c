@@ -6,18 +6,24 @@
 
 bool imitating;
 
+/* Intel's packing of a chip's IP version. */
+#define IP(architecture, release, revision) ((architecture) << 22 | (release) << 14 | (revision))
+
+enum { MAX_ROOTS = 2, ENGINES_PER_TILE = 4 };
+
+/* The vendor id stays zero in all of them: it makes a client choose Intel's GPU compiler. */
 static const struct shape {
     const char *name;
-    uint32_t minor, devices;
-    bool discrete, concurrent_shared, small_allocations;
+    uint32_t minor, ip_version, devices, tiles;
+    bool discrete, concurrent_shared, small_allocations, cooperative;
     uint32_t main_engines, link_engines;
     size_t copy_pattern;
 } shapes[] = {
-    {"host", 13, 1, false, true, false, 1, 2, 16},
-    {"integrated", 6, 1, false, false, false, 0, 0, 0},
-    {"discrete", 13, 1, true, false, false, 1, 0, 1},
-    {"tiles", 13, 2, true, true, false, 1, 4, 1},
-    {"legacy", 5, 1, true, false, true, 1, 0, 16},
+    {"host", 14, 0, 1, 1, false, true, false, true, 1, 2, 16},
+    {"integrated", 6, IP(20, 4, 4), 1, 1, false, false, false, true, 0, 0, 0},
+    {"discrete", 14, IP(20, 1, 0), 1, 1, true, false, false, true, 1, 0, 1},
+    {"tiles", 14, IP(12, 60, 7), MAX_ROOTS, 2, true, true, false, true, 1, 4, 1},
+    {"legacy", 5, IP(12, 10, 0), 1, 1, true, false, true, false, 1, 0, 16},
 };
 
 static void read_processor_name(char *name, size_t size) {
@@ -33,20 +39,45 @@ static void read_processor_name(char *name, size_t size) {
     fclose(file);
 }
 
-static void describe(ze_device_handle_t device, const struct shape *shape, uint32_t index) {
-    device->memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+static void add_processor_caches(ze_device_handle_t device) {
+    static const int levels[MAX_CACHES] = {_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE,
+                                           _SC_LEVEL3_CACHE_SIZE};
+    for (size_t i = 0; i < COUNT(levels); i++) {
+        long size = sysconf(levels[i]);
+        if (size > 0) add_cache(device, (size_t)size);
+    }
+}
+
+/* Describes the device that spans some tiles of a card: one bit of `tiles` for each. */
+static void describe(ze_device_handle_t device, const struct shape *shape, uint32_t card,
+                     uint32_t tiles) {
+    uint32_t tile_count = (uint32_t)__builtin_popcount(tiles);
+    uint32_t slices = shape->tiles > 1 ? ENGINES_PER_TILE : 1;
+    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    device->memory = memory / shape->tiles * tile_count;
     device->concurrent_shared = shape->concurrent_shared;
+    device->host_atomics = !shape->discrete;
+    device->ticks_per_second = imitating ? 19200000 : SECOND;
+    device->ip_version = shape->ip_version;
+    device->pci = shape->discrete ? (ze_pci_address_ext_t){.bus = 3 + card}
+                                  : (ze_pci_address_ext_t){.device = 2};
+    add_processor_caches(device);
     device->properties = (ze_device_properties_t){
         .type = imitating ? ZE_DEVICE_TYPE_GPU : ZE_DEVICE_TYPE_CPU,
-        .flags = shape->discrete ? 0 : ZE_DEVICE_PROPERTY_FLAG_INTEGRATED,
+        .flags = (shape->discrete ? 0 : ZE_DEVICE_PROPERTY_FLAG_INTEGRATED) |
+                 (device->parent ? ZE_DEVICE_PROPERTY_FLAG_SUBDEVICE : 0),
+        .subdeviceId = device->parent ? (uint32_t)__builtin_ctz(tiles) : 0,
         .maxMemAllocSize = shape->small_allocations ? (UINT64_C(4) << 30) - 8192 : device->memory,
         .maxHardwareContexts = 65536,
+        .maxCommandQueuePriority = 2,
         .numThreadsPerEU = 1,
         .physicalEUSimdWidth = 1,
         .numEUsPerSubslice = (uint32_t)sysconf(_SC_NPROCESSORS_ONLN),
-        .numSubslicesPerSlice = 1,
-        .numSlices = 1,
-        .uuid = {'a', 'i', 'o', 'z', 'e', [15] = (uint8_t)index},
+        .numSubslicesPerSlice = slices,
+        .numSlices = tile_count,
+        .timestampValidBits = imitating ? 36 : 64,
+        .kernelTimestampValidBits = imitating ? 32 : 64,
+        .uuid = {'a', 'i', 'o', 'z', 'e', [14] = (uint8_t)tiles, (uint8_t)card},
     };
     char *name = device->properties.name;
     if (imitating) sprintf(name, "CPU driver in the %s shape", shape->name);
@@ -70,10 +101,63 @@ static void describe(ze_device_handle_t device, const struct shape *shape, uint3
         .maxArgumentsSize = 2048,
         .printfBufferSize = 1 << 20,
     };
-    add_queue_group(device, true, 1, SIZE_MAX);
+    /* As on Intel's driver, a device that spans several tiles has one compute engine. */
+    add_queue_group(device, true, tile_count > 1 ? 1 : slices, SIZE_MAX);
+    if (shape->cooperative)
+        device->groups[0].flags |= ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
     if (shape->main_engines) add_queue_group(device, false, 1, shape->copy_pattern);
     if (shape->link_engines)
         add_queue_group(device, false, shape->link_engines, shape->copy_pattern);
+}
+
+/* The tiles of a card that ZE_AFFINITY_MASK leaves, as bits. Its entries are "card" or "card.tile".
+ * The mask is meant for GPUs, so the host shape stays as the fallback whatever it says. */
+static uint32_t visible_tiles(const struct shape *shape, uint32_t card) {
+    const char *entry = getenv("ZE_AFFINITY_MASK");
+    uint32_t all = (1u << shape->tiles) - 1, visible = 0;
+    if (!imitating || !entry || !*entry || !strcmp(entry, "default")) return all;
+    for (; entry; entry = strchr(entry, ',') ? strchr(entry, ',') + 1 : NULL) {
+        uint32_t named, tile;
+        int fields = sscanf(entry, "%9u.%9u", &named, &tile);
+        if (fields < 1 || named != card) continue;
+        if (fields == 1) visible = all;
+        else if (tile < shape->tiles) visible |= 1u << tile;
+    }
+    return visible;
+}
+
+static void add_devices(const struct shape *shape) {
+    uint32_t cards[MAX_ROOTS], roots = 0;
+    for (uint32_t card = 0; card < shape->devices; card++)
+        if (visible_tiles(shape, card)) cards[roots++] = card;
+    the_driver.device_count = roots;
+    for (uint32_t i = 0; i < roots; i++) {
+        uint32_t tiles = visible_tiles(shape, cards[i]);
+        describe(&the_driver.devices[i], shape, cards[i], tiles);
+        if (__builtin_popcount(tiles) == 1) continue; /* A lone tile is the root itself. */
+        for (uint32_t tile = 0; tile < shape->tiles; tile++) {
+            if (!(tiles >> tile & 1)) continue;
+            ze_device_handle_t device = &the_driver.devices[roots + the_driver.sub_device_count++];
+            device->parent = &the_driver.devices[i];
+            describe(device, shape, cards[i], 1u << tile);
+        }
+    }
+}
+
+static void add_extensions(void) {
+    add_extension("AIOZE_driver_cpu");
+    add_extension("AIOZE_native_opencl_source");
+    add_extension(GLOBAL_OFFSET_EXTENSION);
+    add_extension(MODULE_PROGRAM_EXTENSION);
+    add_extension(RELAXED_LIMITS_EXTENSION);
+    if (the_driver.version >= API(14)) {
+        add_extension(IMMEDIATE_APPEND_EXTENSION);
+        add_extension(SYSMEM_EXTENSION);
+    }
+    if (imitating) {
+        add_extension(IP_VERSION_EXTENSION);
+        add_extension(PCI_EXTENSION);
+    }
 }
 
 ze_result_t backend_start(void) {
@@ -88,10 +172,8 @@ ze_result_t backend_start(void) {
     imitating = shape != shapes;
     init_condition(&progress);
     the_driver.version = API(shape->minor);
-    the_driver.extensions[0] = (ze_driver_extension_properties_t){"AIOZE_driver_cpu", API(0)};
-    the_driver.extensions[1] =
-        (ze_driver_extension_properties_t){"AIOZE_native_opencl_source", API(0)};
-    the_driver.device_count = shape->devices;
-    for (uint32_t i = 0; i < shape->devices; i++) describe(&the_driver.devices[i], shape, i);
+    the_driver.release = 1u << 24 | shape->minor << 16;
+    add_extensions();
+    add_devices(shape);
     return ZE_RESULT_SUCCESS;
 }

@@ -8,9 +8,18 @@ enum {
     CLOCK_RATE = 13,
     MULTIPROCESSOR_COUNT = 16,
     INTEGRATED = 18,
+    ECC_ENABLED = 32,
+    PCI_BUS_ID = 33,
+    PCI_DEVICE_ID = 34, /* the slot on the bus */
+    MEMORY_CLOCK_RATE = 36,
+    L2_CACHE_SIZE = 38,
+    PCI_DOMAIN_ID = 50,
     COMPUTE_CAPABILITY_MAJOR = 75,
     COMPUTE_CAPABILITY_MINOR = 76,
+    STREAM_PRIORITIES_SUPPORTED = 78,
+    HOST_NATIVE_ATOMIC_SUPPORTED = 86,
     CONCURRENT_MANAGED_ACCESS = 89,
+    COOPERATIVE_LAUNCH = 95,
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
 };
 
@@ -61,20 +70,33 @@ static ze_result_t describe(ze_device_handle_t device, struct gpu *gpu) {
     TRY(CU(NULL, DeviceTotalMem, &memory, gpu->ordinal));
     device->memory = memory;
     device->concurrent_shared = attribute(gpu, CONCURRENT_MANAGED_ACCESS);
+    device->host_atomics = attribute(gpu, HOST_NATIVE_ATOMIC_SUPPORTED);
+    device->memory_clock = attribute(gpu, MEMORY_CLOCK_RATE) / 1000;
+    device->ticks_per_second = SECOND;
+    device->pci = (ze_pci_address_ext_t){
+        .domain = attribute(gpu, PCI_DOMAIN_ID),
+        .bus = attribute(gpu, PCI_BUS_ID),
+        .device = attribute(gpu, PCI_DEVICE_ID),
+    };
+    add_cache(device, attribute(gpu, L2_CACHE_SIZE));
     device->properties = (ze_device_properties_t){
         .type = ZE_DEVICE_TYPE_GPU,
         .vendorId = 0x10de,
         /* The compute capability, which compilers need. CUDA does not tell the PCI id. */
         .deviceId = attribute(gpu, COMPUTE_CAPABILITY_MAJOR) * 10 +
                     attribute(gpu, COMPUTE_CAPABILITY_MINOR),
-        .flags = attribute(gpu, INTEGRATED) ? ZE_DEVICE_PROPERTY_FLAG_INTEGRATED : 0,
+        .flags = (attribute(gpu, INTEGRATED) ? ZE_DEVICE_PROPERTY_FLAG_INTEGRATED : 0) |
+                 (attribute(gpu, ECC_ENABLED) ? ZE_DEVICE_PROPERTY_FLAG_ECC : 0),
         .coreClockRate = attribute(gpu, CLOCK_RATE) / 1000,
         .maxMemAllocSize = memory,
+        .maxCommandQueuePriority = attribute(gpu, STREAM_PRIORITIES_SUPPORTED) ? 2 : 0,
         .physicalEUSimdWidth = 32,
         .numThreadsPerEU = 1,
         .numEUsPerSubslice = 1,
         .numSubslicesPerSlice = attribute(gpu, MULTIPROCESSOR_COUNT),
         .numSlices = 1,
+        .timestampValidBits = 64,
+        .kernelTimestampValidBits = 64,
     };
     TRY(CU(NULL, DeviceGetName, device->properties.name, sizeof device->properties.name,
            gpu->ordinal));
@@ -97,6 +119,8 @@ static ze_result_t describe(ze_device_handle_t device, struct gpu *gpu) {
         .printfBufferSize = 1 << 20,
     };
     add_queue_group(device, true, 1, 16);
+    if (attribute(gpu, COOPERATIVE_LAUNCH))
+        device->groups[0].flags |= ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
     add_queue_group(device, false, 1, 16);
     add_queue_group(device, false, 2, 16);
     return ZE_RESULT_SUCCESS;
@@ -111,11 +135,18 @@ ze_result_t backend_start(void) {
     if (missing)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
                       "NVIDIA's driver lacks %s: release 550 or later is needed", missing);
-    int count;
+    int count, release;
     if (CU(NULL, Init, 0) || CU(NULL, DeviceGetCount, &count)) return ZE_RESULT_ERROR_UNINITIALIZED;
-    the_driver.version = API(13);
-    the_driver.extensions[0] = (ze_driver_extension_properties_t){"AIOZE_driver_cuda", API(0)};
-    the_driver.extensions[1] = (ze_driver_extension_properties_t){"AIOZE_native_ptx", API(0)};
+    TRY(CU(NULL, DriverGetVersion, &release)); /* 12040 for CUDA 12.4 */
+    the_driver.release = (uint32_t)(release / 1000 << 24 | release % 1000 / 10 << 16);
+    the_driver.version = API(14);
+    add_extension("AIOZE_driver_cuda");
+    add_extension("AIOZE_native_ptx");
+    add_extension(GLOBAL_OFFSET_EXTENSION);
+    add_extension(IMMEDIATE_APPEND_EXTENSION);
+    add_extension(MODULE_PROGRAM_EXTENSION);
+    add_extension(PCI_EXTENSION);
+    add_extension(SYSMEM_EXTENSION);
     the_driver.device_count = count < MAX_DEVICES ? (uint32_t)count : MAX_DEVICES;
     for (uint32_t i = 0; i < the_driver.device_count; i++) {
         TRY(CU(NULL, DeviceGet, &gpus[i].ordinal, (int)i));

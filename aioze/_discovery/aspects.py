@@ -1,0 +1,64 @@
+"""The capabilities that `DeviceInfo.has` knows."""
+
+from collections.abc import Callable
+
+from .._ze.hardware import INTEL, NVIDIA, Hardware
+
+_RELAXED_LIMITS = (
+    "ZE_experimental_relaxed_allocation_limits",
+    "ZE_extension_relaxed_allocation_limits",
+)
+
+
+def _large_buffers(hardware: Hardware) -> bool:
+    relaxed = not hardware.extensions.isdisjoint(_RELAXED_LIMITS)
+    return (hardware.total_memory if relaxed else hardware.max_allocation) > 4 << 30
+
+
+def _never(hardware: Hardware) -> bool:
+    """For what aioze offers on no device, whatever the hardware could do."""
+    return False
+
+
+ASPECTS: dict[str, Callable[[Hardware], bool]] = {
+    "fp16": lambda h: h.has_fp16,
+    "fp64": lambda h: h.has_fp64,
+    "atomic64": lambda h: h.has_atomic64,
+    "device_memory": lambda h: h.has_device,
+    "host_memory": lambda h: h.has_host,
+    "shared_memory": lambda h: h.has_shared,
+    "concurrent_shared": lambda h: h.concurrent_shared,
+    "atomic_host_memory": lambda h: h.atomic_host,
+    "atomic_shared_memory": lambda h: h.atomic_shared,
+    "pinning": lambda h: "ZE_extension_external_memmap_sysmem" in h.extensions,
+    "large_buffers": _large_buffers,
+    "ecc": lambda h: h.ecc,
+    "copy_engine": lambda h: any(g.engines and g.copies and not g.computes for g in h.groups),
+    "timestamps": lambda h: h.ticks_per_second > 0 and h.kernel_timestamp_bits > 0,
+    "priority": lambda h: h.priorities,
+    "cooperative_launch": lambda h: h.cooperative,
+    "global_offset": lambda h: "ZE_experimental_global_offset" in h.extensions,
+    "linking": lambda h: "ZE_experimental_module_program" in h.extensions,
+    "spirv": lambda h: h.spirv_version >= (1, 0),
+    # Level Zero has no query for forward progress, so these rest on each vendor's promises. A CPU
+    # runtime runs a group's items one after another. NVIDIA's are independent from Volta on.
+    "group_progress": lambda h: h.cooperative and h.vendor_id in (INTEL, NVIDIA),
+    "sub_group_progress": lambda h: h.vendor_id in (INTEL, NVIDIA),
+    "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
+    "tiles": lambda h: bool(h.tiles),
+    "compute_slices": lambda h: not h.tiles and any(g.computes and g.engines > 1 for g in h.groups),
+    "system_memory": _never,
+    "images": _never,
+    "external_semaphores": _never,
+    "host_pipes": _never,
+    "cluster_launch": _never,
+    "kernel_fusion": _never,
+}
+
+
+def has(hardware: Hardware, aspect: str) -> bool:
+    if not isinstance(aspect, str):
+        raise TypeError(f"an aspect is a string, not {type(aspect).__name__}")
+    if aspect not in ASPECTS:
+        raise ValueError(f"unknown aspect {aspect!r}; the known ones are {', '.join(ASPECTS)}")
+    return ASPECTS[aspect](hardware)
