@@ -92,6 +92,7 @@ def test_falling_back_to_the_cpu_warns_once_and_says_why():
     assert done.stderr.count("no GPU was found") == 1
     assert "\n  intel: " in done.stderr
     assert "\n  cuda: " in done.stderr
+    assert "CUDA_VISIBLE_DEVICES is ''" in done.stderr
 
 
 @pytest.mark.once

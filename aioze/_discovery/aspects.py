@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .._ze.hardware import INTEL, NVIDIA, Hardware
+from .partitions import sliced_group
 
 _RELAXED_LIMITS = (
     "ZE_experimental_relaxed_allocation_limits",
@@ -46,7 +47,7 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "sub_group_progress": lambda h: h.vendor_id in (INTEL, NVIDIA),
     "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
     "tiles": lambda h: bool(h.tiles),
-    "compute_slices": lambda h: not h.tiles and any(g.computes and g.engines > 1 for g in h.groups),
+    "compute_slices": lambda h: sliced_group(h) is not None,
     "system_memory": _never,
     "images": _never,
     "external_semaphores": _never,

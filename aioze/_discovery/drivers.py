@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
@@ -11,7 +10,8 @@ from .._errors import DriverError, Error
 from .._native._binding import lib
 from .._ze.hardware import Hardware, read_devices, start_drivers
 from .._ze.library import Library, text
-from .info import DeviceInfo
+from .info import DeviceInfo, describe, walk
+from .visibility import VARIABLE, Visibility
 
 FAMILIES = ("intel", "cuda", "cpu")
 FORKED = (
@@ -19,6 +19,8 @@ FORKED = (
     "start child processes with multiprocessing's 'spawn' method"
 )
 
+# The variables by which each family's driver hides devices.
+_MASKS = {"intel": "ZE_AFFINITY_MASK", "cuda": "CUDA_VISIBLE_DEVICES", "cpu": "ZE_AFFINITY_MASK"}
 _LOADER_HINTS = {
     "ZE_RESULT_ERROR_UNINITIALIZED": "the Level Zero loader found no driver with a GPU",
     "ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS": (
@@ -109,32 +111,47 @@ def _hardware_of(family: str) -> list[Hardware]:
     return _source(family).devices
 
 
+def _all_of(family: str, visibility: Visibility) -> Iterator[DeviceInfo]:
+    """Roots and sub-devices. They are numbered before `visibility` hides any."""
+    if visibility.needs(family):
+        for index, hardware in enumerate(_hardware_of(family)):
+            yield from walk(describe(hardware, f"{family}:{index}"))
+
+
 def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
-    """The devices of these families, best first."""
-    counts: Counter[str] = Counter()
-    found = []
-    for family in families:
-        for hardware in _hardware_of(family):
-            info = DeviceInfo(
-                name=hardware.name,
-                id=f"{family}:{counts[family]}",
-                type="gpu" if hardware.type == lib.ZE_DEVICE_TYPE_GPU else "cpu",
-                discrete=hardware.discrete,
-                total_memory=hardware.total_memory,
-                _hardware=hardware,
-            )
-            counts[family] += 1
-            found.append((family == "cpu", info))
-    found.sort(key=lambda entry: (entry[0], not entry[1].discrete, -entry[1].total_memory))
-    return [info for _, info in found]
+    """The listed devices of these families, best first."""
+    visibility = Visibility()
+    found = [
+        info
+        for family in families
+        for info in _all_of(family, visibility)
+        if visibility.lists(info)
+    ]
+    return sorted(
+        found, key=lambda info: (info.id.startswith("cpu"), not info.discrete, -info.total_memory)
+    )
+
+
+def find_selectable(family: str) -> list[DeviceInfo]:
+    """The devices and sub-devices of a family that an id can select."""
+    visibility = Visibility()
+    return list(filter(visibility.allows, _all_of(family, visibility)))
 
 
 def absences(families: tuple[str, ...] = FAMILIES) -> list[str]:
-    """A line for each family with a fault or without a device, saying why."""
+    """A line for each family with a fault, a hidden device or no device, saying why."""
+    visibility = Visibility()
     lines = []
     for family in families:
-        found = _hardware_of(family)
-        problems = _sources[family].problems if family in _sources else []
-        if problems or not found:
-            lines.append(f"{family}: {'; '.join(problems) or 'its driver lists no device'}")
+        found = list(_all_of(family, visibility))
+        reasons = list(_sources[family].problems) if family in _sources else []
+        hidden = [info.id for info in found if not visibility.allows(info)]
+        if hidden or not visibility.needs(family):
+            reasons.append(f"{VARIABLE}={visibility.text!r} hides {', '.join(hidden) or 'it'}")
+        elif not found:
+            reasons = reasons or ["its driver lists no device"]
+            if (mask := os.environ.get(_MASKS[family])) is not None:
+                reasons.append(f"{_MASKS[family]} is {mask!r}")
+        if reasons:
+            lines.append(f"{family}: {'; '.join(reasons)}")
     return lines

@@ -1,8 +1,26 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from .._ze.hardware import Hardware
-from . import aspects
+from .._native._binding import lib
+from .._ze.hardware import INTEL, NVIDIA, Hardware
+from . import aspects, partitions
+
+_VENDORS = {INTEL: "Intel", NVIDIA: "NVIDIA"}
+_NVIDIA_FAMILIES = (
+    (range(50, 60), "Maxwell"),
+    (range(60, 70), "Pascal"),
+    (range(70, 75), "Volta"),
+    (range(75, 80), "Turing"),
+    (range(80, 89), "Ampere"),
+    (range(89, 90), "Ada"),
+    (range(90, 100), "Hopper"),
+    (range(100, 130), "Blackwell"),
+)
 
 
 @dataclass(frozen=True)
@@ -11,14 +29,201 @@ class DeviceInfo:
 
     name: str
     id: str
-    """A selector for this device, such as "intel:0"."""
+    """A selector for this device, such as "intel:0", or "intel:0.1" for a sub-device."""
     type: Literal["gpu", "cpu"]
     discrete: bool
     """Whether the device has memory of its own."""
     total_memory: int
     """In bytes."""
+    parent: DeviceInfo | None = field(repr=False, compare=False)
+    """The device that this one is a part of."""
     _hardware: Hardware = field(repr=False, compare=False)
+
+    @property
+    def vendor(self) -> str:
+        return _VENDORS.get(self.vendor_id, "unknown")
+
+    @property
+    def vendor_id(self) -> int:
+        return self._hardware.vendor_id
+
+    @property
+    def pci_id(self) -> int | None:
+        """The PCI device id, such as 0xE20B."""
+        if self.vendor_id != NVIDIA:
+            return self._hardware.device_id or None
+        try:  # Most releases of CUDA do not tell it.
+            return int(Path(f"/sys/bus/pci/devices/{self.pci_address}/device").read_text(), 16)
+        except OSError:
+            return None
+
+    @property
+    def pci_address(self) -> str | None:
+        """As in "0000:03:00.0"."""
+        return self._hardware.pci_address
+
+    @property
+    def uuid(self) -> str:
+        """In the 8-4-4-4-12 form. A compute slice has its parent's."""
+        digits = self._hardware.uuid.hex()
+        return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+    @property
+    def architecture(self) -> str:
+        """Such as "bmg-g21", "sm_90" or "x86_64", or else "unknown"."""
+        if chip := self._hardware.chip:
+            return chip.architecture
+        if self.vendor_id == NVIDIA:
+            return f"sm_{self._hardware.device_id}"
+        return os.uname().machine if self.type == "cpu" else "unknown"
+
+    @property
+    def family(self) -> str:
+        """Such as "Xe2" or "Hopper", or else "unknown"."""
+        if chip := self._hardware.chip:
+            return chip.family
+        for capabilities, family in _NVIDIA_FAMILIES:
+            if self.vendor_id == NVIDIA and self._hardware.device_id in capabilities:
+                return family
+        return "unknown"
+
+    @property
+    def ip_version(self) -> tuple[int, int, int] | None:
+        """Intel's number for the chip: architecture, release and revision."""
+        return self._hardware.ip_version
+
+    @property
+    def driver_version(self) -> tuple[int, int, int]:
+        return self._hardware.driver_version
+
+    @property
+    def api_version(self) -> tuple[int, int]:
+        """Of Level Zero."""
+        return self._hardware.version
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        return self._hardware.extensions
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The values of `language` that `compile` takes, once a compiler is installed."""
+        if "AIOZE_native_ptx" in self.extensions:
+            return "opencl", "cuda"
+        return ("opencl",) if self.has("spirv") else ()
+
+    @property
+    def clock_mhz(self) -> int | None:
+        return self._hardware.clock_mhz or None
+
+    @property
+    def memory_clock_mhz(self) -> int | None:
+        return self._hardware.memory_clock_mhz or None
+
+    @property
+    def compute_units(self) -> int:
+        """Intel's execution units, NVIDIA's multiprocessors, or a CPU's hardware threads."""
+        return self._hardware.compute_units
+
+    @property
+    def compute_engines(self) -> int:
+        return sum(group.engines for group in self._hardware.groups if group.computes)
+
+    @property
+    def copy_engines(self) -> int:
+        groups = self._hardware.groups
+        return sum(group.engines for group in groups if group.copies and not group.computes)
+
+    @property
+    def cache_sizes(self) -> tuple[int, ...]:
+        """In bytes. A GPU's driver tells only the last level."""
+        return self._hardware.caches
+
+    @property
+    def max_group_items(self) -> int:
+        """The most work-items in one group. A kernel may allow fewer."""
+        return self._hardware.max_group
+
+    @property
+    def max_group_size(self) -> tuple[int, int, int]:
+        return self._hardware.max_group_size
+
+    @property
+    def max_group_count(self) -> tuple[int, int, int]:
+        return self._hardware.max_group_count
+
+    @property
+    def sub_group_sizes(self) -> tuple[int, ...]:
+        return self._hardware.sub_group_sizes
+
+    @property
+    def max_allocation(self) -> int:
+        """The bytes in the driver's largest ordinary allocation. See the aspect "large_buffers"."""
+        return self._hardware.max_allocation
+
+    @property
+    def max_local_memory(self) -> int:
+        """In bytes, for each group."""
+        return self._hardware.max_local
+
+    @property
+    def max_argument_bytes(self) -> int:
+        """For all of a kernel's arguments together."""
+        return self._hardware.max_arguments
+
+    @property
+    def aspects(self) -> frozenset[str]:
+        """Every name that `has` says yes to."""
+        return frozenset(filter(self.has, aspects.ASPECTS))
 
     def has(self, aspect: str) -> bool:
         """Whether the device has a capability, such as "fp64". An unknown name is a ValueError."""
         return aspects.has(self._hardware, aspect)
+
+    @property
+    def root(self) -> DeviceInfo:
+        """The device at the top of this one's parents, which is itself if it has none."""
+        return self.parent.root if self.parent else self
+
+    def partition(
+        self,
+        *,
+        by: str | None = None,
+        equally: int | None = None,
+        counts: Iterable[int] | None = None,
+    ) -> list[DeviceInfo]:
+        """Sub-devices that share no compute unit. Give exactly one argument.
+
+        `by` is "numa" for tiles, "compute_slice", or "next_partitionable" for whichever comes next.
+        `equally` is the number of compute units in every part, and `counts` has one for each part.
+        A division that the driver does not offer raises `UnsupportedError`.
+        """
+        if by is not None and equally is None and counts is None:
+            paths = partitions.by_domain(self._hardware, self.id, by)
+        elif equally is not None and by is None and counts is None:
+            paths = partitions.equally(self._hardware, self.id, equally)
+        elif counts is not None and by is None and equally is None:
+            paths = partitions.by_counts(self._hardware, self.id, counts)
+        else:
+            raise TypeError("partition() takes exactly one of by, equally and counts")
+        below = {info.id: info for info in walk(self)}
+        return [below[".".join((self.id, *map(str, path)))] for path in paths]
+
+
+def describe(hardware: Hardware, id: str, parent: DeviceInfo | None = None) -> DeviceInfo:
+    return DeviceInfo(
+        name=hardware.name,
+        id=id,
+        type="gpu" if hardware.type == lib.ZE_DEVICE_TYPE_GPU else "cpu",
+        discrete=hardware.discrete,
+        total_memory=hardware.total_memory,
+        parent=parent,
+        _hardware=hardware,
+    )
+
+
+def walk(info: DeviceInfo) -> Iterator[DeviceInfo]:
+    """The device and all of its sub-devices, each before its own parts."""
+    yield info
+    for index, part in enumerate(partitions.parts(info._hardware)):
+        yield from walk(describe(part, f"{info.id}.{index}", info))

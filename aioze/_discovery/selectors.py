@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TypeAlias
 
 from .._errors import DeviceNotFoundError
-from .drivers import FAMILIES, absences, find
+from .drivers import FAMILIES, absences, find, find_selectable
 from .info import DeviceInfo
 
 Selector: TypeAlias = str | DeviceInfo | Callable[[DeviceInfo], float] | None
@@ -35,14 +35,17 @@ def _by_name(selector: str) -> list[DeviceInfo]:
     family = name.partition(":")[0]
     if family not in FAMILIES:
         return []
-    return [info for info in find((family,)) if name in (family, info.id)]
+    if name == family:
+        return find((family,))
+    return [info for info in find_selectable(family) if info.id == name]
 
 
 def devices(selector: Selector = None) -> list[DeviceInfo]:
     """List the devices that match the selector, best first.
 
-    With no selector that is every device, or those that `AIOZE_DEVICE` selects. The first call
-    starts drivers, which can take a second: `open_device` does that off the loop; this does not.
+    With no selector that is every device, or those that `AIOZE_DEVICE` selects. A sub-device is
+    listed only for its own id, or if `ONEAPI_DEVICE_SELECTOR` names it. The first call starts
+    drivers, which can take a second: `open_device` does that off the loop; this does not.
     """
     if selector is None:
         selector = _from_environment()
@@ -75,12 +78,18 @@ def select(selector: Selector) -> DeviceInfo:
     return found[0]
 
 
+def _line_for(info: DeviceInfo) -> str:
+    family = info.id.partition(":")[0]
+    parts = ", ".join(each.id for each in find_selectable(family) if each.parent == info)
+    return f"{info.id}: {info.name}" + (f", with the sub-devices {parts}" if parts else "")
+
+
 def _explain_absence(selector: Selector) -> str:
     wanted = repr(selector)
     if selector is None:
         name = _from_environment()
         wanted = f"AIOZE_DEVICE={name!r}" if name else "the default selector"
-    lines = [f"{info.id}: {info.name}" for info in find()] + absences()
+    lines = [_line_for(info) for info in find()] + absences()
     return (
         f"no device matches {wanted}. Selectors are 'gpu', 'cpu', 'intel', 'cuda' and ids such as "
         "'cuda:0'. On this machine:\n  " + "\n  ".join(lines)

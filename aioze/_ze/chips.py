@@ -57,6 +57,11 @@ CHIPS = (
 )
 
 
+def unpack(ip_version: int) -> tuple[int, int, int]:
+    """Its architecture, release and revision."""
+    return ip_version >> 22, ip_version >> 14 & 0xFF, ip_version & 0x3F
+
+
 def identify(ip_version: tuple[int, int, int] | None, pci_id: int) -> Chip | None:
     for chip in CHIPS:
         if ip_version and ip_version[:2] == chip.ip:
@@ -68,9 +73,7 @@ def identify(ip_version: tuple[int, int, int] | None, pci_id: int) -> Chip | Non
 
 
 def trusts_immediate_lists(chip: Chip | None, driver_version: tuple[int, int, int]) -> bool:
-    """False where Intel's own SYCL runtime avoids them. An unknown chip is taken for a new one."""
-    if chip is None:
-        return True
-    if chip.family == "Xe-HPG":
+    """False where Intel's own SYCL runtime avoids them. An unknown chip is judged by its driver."""
+    if chip is None or chip.family == "Xe-HPG":
         return driver_version >= (1, 5, 30820)
     return chip.family not in ("Gen9", "Gen11", "Xe-LP", "Xe-LPG")

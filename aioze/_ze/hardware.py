@@ -133,10 +133,9 @@ def _read_core(
             link.pNext, core.pNext = core.pNext, link
     api.call("zeDeviceGetProperties", device, core)
     core.pNext = ffi.NULL
-    packed = ip.ipVersion
     return (
         core,
-        (packed >> 22, packed >> 14 & 0xFF, packed & 0x3F) if packed else None,
+        chips.unpack(ip.ipVersion) if ip.ipVersion else None,
         # The product also counts units that are fused off.
         units.numTotalEUs or core.numSlices * core.numSubslicesPerSlice * core.numEUsPerSubslice,
     )
@@ -180,6 +179,7 @@ def _read_device(
     chip = chips.identify(ip_version, core.deviceId) if intel or imitation else None
     named_version = driver_version(core.vendorId, version, release)
     timer = core.timerResolution  # a rate from API 1.2 on, and nanoseconds before
+    trusted = not (intel or chip) or chips.trusts_immediate_lists(chip, named_version)
     cooperative = lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS
     return Hardware(
         api=api,
@@ -223,7 +223,7 @@ def _read_device(
         cooperative=any(group.flags & cooperative for group in groups),
         # Intel's driver reports a maximum of zero, and honours priorities all the same.
         priorities=intel or core.maxCommandQueuePriority > 0,
-        trusts_immediate_lists=chips.trusts_immediate_lists(chip, named_version),
+        trusts_immediate_lists=trusted,
         max_group=compute.maxTotalGroupSize,
         max_group_size=(compute.maxGroupSizeX, compute.maxGroupSizeY, compute.maxGroupSizeZ),
         max_group_count=(compute.maxGroupCountX, compute.maxGroupCountY, compute.maxGroupCountZ),
