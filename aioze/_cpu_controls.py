@@ -14,6 +14,7 @@ _KINDS = {
     "launch": lib.AIOZE_LAUNCH,
     "barrier": lib.AIOZE_BARRIER,
 }
+_PRIORITIES = "normal", "low", "high"
 
 
 class Pending(NamedTuple):
@@ -25,6 +26,7 @@ class Pending(NamedTuple):
     """Its ordinal and index."""
     nbytes: int
     held: bool
+    priority: str
 
 
 class Counts(NamedTuple):
@@ -32,6 +34,9 @@ class Counts(NamedTuple):
     allocations: int
     nbytes: int
     appended: int
+    """Commands given to engines. A recorded one counts each time that its list is executed."""
+    executed: int
+    """Executions of regular lists."""
 
 
 class CpuControls:
@@ -83,20 +88,27 @@ class CpuControls:
         self._call("Fail", ffi.NULL, 0, 0, 0)
 
     def pending(self) -> list[Pending]:
-        """In the order of their appends."""
+        """In the order in which they reached their engines."""
         room = self._call("Pending", ffi.NULL, 0) + 1024
         commands = ffi.new("aioze_cpu_command[]", room)
         count = min(self._call("Pending", commands, room), room)
         names = {number: name for name, number in _KINDS.items()}
         return sorted(
-            Pending(c.id, names[c.kind], (c.ordinal, c.index), c.bytes, bool(c.held))
+            Pending(
+                c.id,
+                names[c.kind],
+                (c.ordinal, c.index),
+                c.bytes,
+                bool(c.held),
+                _PRIORITIES[c.priority],
+            )
             for c in commands[0:count]
         )
 
     def counts(self) -> Counts:
         out = ffi.new("aioze_cpu_counts *")
         self._call("Count", out)
-        return Counts(out.handles, out.allocations, out.bytes, out.appended)
+        return Counts(out.handles, out.allocations, out.bytes, out.appended, out.executed)
 
     def take_misuse(self) -> str:
         """What the driver first objected to since the last call; empty if nothing."""

@@ -4,87 +4,18 @@ These call Level Zero directly, and wrongly. A passing suite means little if tho
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
+from raw import FOREVER, NO_WAITS, NULL, raw_fixture  # noqa: F401
 from support import KERNELS, run_python, wait_until
 
 import aioze
-from aioze._discovery.drivers import bundled_path
 from aioze._native._binding import ffi, lib
 from aioze._programs import compilers, toolchain
 from aioze._ze.context import Context
-from aioze._ze.hardware import read_devices, start_drivers
-from aioze._ze.library import Api, Library, structure
+from aioze._ze.library import structure
 
 pytestmark = pytest.mark.cpu_driver
-
-NULL, FOREVER = ffi.NULL, 2**64 - 1
-NO_WAITS = 0, NULL
-
-
-class Raw:
-    """A context, reached without any loader. It undoes all that is made through it."""
-
-    def __init__(self, driver, stack):
-        library = Library(bundled_path("cpu"))
-        self.hardware = read_devices(library, start_drivers(library)[0])[0]
-        self.api = Api(library, (1, 99), self.hardware.driver)
-        self.ze, self.driver, self.defer = self.api.table, driver, stack.callback
-        self.context = Context(self.hardware)
-        self.handle = self.context._handle
-        self.defer(lambda: self.context.close())
-        self.imitating = self.hardware.type == lib.ZE_DEVICE_TYPE_GPU
-
-    def memory(self, kind="host", size=4096):
-        return ffi.cast("char *", self.context.allocate(kind, size))
-
-    def list(self, ordinal=0, flags=0):
-        desc = structure("command_queue_desc", ordinal=ordinal, flags=flags, mode=2)
-        arguments = self.handle, self.hardware.device, desc
-        handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
-        self.context._lists.append(handle)
-        return handle
-
-    def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST):
-        desc = structure("event_pool_desc", flags=visible, count=1)
-        pool = self.api.create("zeEventPoolCreate", "event_pool", self.handle, desc, 0, NULL)
-        event = self.api.create(
-            "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
-        )
-        self.context._pools.append(pool)
-        self.context._events.append(event)
-        return event
-
-    def kernel(self, name):
-        toolchain.offer_cpu_runtime()
-        binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
-        return self.context.create_module(binary, True, "", {}).kernels[name].handle
-
-    def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
-        return self.ze.zeCommandListAppendMemoryCopy(
-            to, dst, src, size, signal, len(waits), list(waits) or NULL
-        )
-
-    def fill(self, to, dst, pattern, size=64, signal=NULL):
-        return self.ze.zeCommandListAppendMemoryFill(
-            to, dst, ffi.from_buffer(pattern), len(pattern), size, signal, *NO_WAITS
-        )
-
-    def refused(self, result, why):
-        assert result not in (lib.ZE_RESULT_SUCCESS, lib.ZE_RESULT_NOT_READY)
-        assert why in self.driver.take_misuse()
-
-    def finish(self):
-        self.driver.reset()
-        wait_until(lambda: not self.driver.pending())
-
-
-@pytest.fixture
-def raw(driver):
-    with ExitStack() as stack:
-        yield Raw(driver, stack)
-        driver.reset()
 
 
 def test_structures(raw):

@@ -24,6 +24,8 @@ enum handle_kind {
     HANDLE_DEVICE,
     HANDLE_CONTEXT,
     HANDLE_LIST,
+    HANDLE_QUEUE,
+    HANDLE_FENCE,
     HANDLE_POOL,
     HANDLE_EVENT,
     HANDLE_MODULE,
@@ -36,7 +38,7 @@ struct handle {
     uint32_t kind; /* zero once destroyed */
     pid_t pid;
     atomic_bool busy; /* a thread is inside a call that must not overlap another */
-    atomic_int children;
+    atomic_int children, holders;
     struct handle *parent;
 };
 
@@ -46,6 +48,10 @@ extern pid_t current_pid;
 void handle_init(struct handle *handle, enum handle_kind kind, void *parent);
 void *handle_new(size_t size, enum handle_kind kind, void *parent);
 void handle_delete(void *handle);
+
+/* A held handle can be destroyed, but stays readable, so that its holder can tell. Null is fine. */
+void handle_hold(void *handle);
+void handle_drop(void *handle);
 
 /* Both set this thread's error description and return `code`. refuse() is for what a correct
  * client can meet, such as exhausted memory; misuse() is for the client's bugs, and keeps count. */
@@ -151,6 +157,55 @@ ze_result_t check_fill(const ze_command_queue_group_properties_t *group, const v
 ze_result_t check_region(const void *base, const ze_copy_region_t *region,
                          const ze_copy_region_t *other, uint32_t pitch, uint32_t slice_pitch,
                          struct pitched *out);
+
+/* ---- lists.c ---- */
+
+/* Where commands run. */
+struct place {
+    ze_context_handle_t context;
+    ze_device_handle_t device;
+    uint32_t ordinal;
+};
+
+enum list_state { LIST_IMMEDIATE, LIST_OPEN, LIST_CLOSED };
+
+/* The first member of a driver's command list. */
+struct list {
+    struct handle handle;
+    struct place place;
+    enum list_state state;
+    bool in_order;
+};
+
+static inline const ze_command_queue_group_properties_t *group_of(const struct list *list) {
+    return &list->place.device->groups[list->place.ordinal];
+}
+
+/* For what runs commands: a queue, or an immediate list. */
+ze_result_t check_lane(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
+ze_result_t regular_list_new(ze_context_handle_t context, ze_device_handle_t device,
+                             const ze_command_list_desc_t *desc, size_t size,
+                             ze_command_list_handle_t *out);
+ze_result_t immediate_list_new(ze_context_handle_t context, ze_device_handle_t device,
+                               const ze_command_queue_desc_t *desc, size_t size,
+                               ze_command_list_handle_t *out);
+/* Whether these lists, and the fence if there is one, may be given to `queue` at `place`. */
+ze_result_t check_submission(const struct place *place, uint32_t count,
+                             ze_command_list_handle_t *lists, ze_command_queue_handle_t queue,
+                             ze_fence_handle_t fence);
+/* Whether an event or kernel that a list recorded, and holds, still exists. Null does. */
+ze_result_t check_recorded(const void *handle);
+ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *desc, size_t size,
+                      ze_fence_handle_t *out);
+
+#define IMMEDIATE(object)                                                                          \
+    REQUIRE((object)->list.state == LIST_IMMEDIATE, INVALID_ARGUMENT, "the list is not immediate")
+
+#define NOT_CLOSED(object)                                                                         \
+    REQUIRE((object)->list.state != LIST_CLOSED, INVALID_ARGUMENT, "the list is closed")
+
+#define OPEN(object)                                                                               \
+    REQUIRE((object)->list.state == LIST_OPEN, INVALID_ARGUMENT, "the list is immediate or closed")
 
 /* ---- events.c ---- */
 

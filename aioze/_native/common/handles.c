@@ -39,8 +39,17 @@ void *handle_new(size_t size, enum handle_kind kind, void *parent) {
     struct handle *handle = calloc(1, size);
     if (!handle) return NULL;
     handle_init(handle, kind, parent);
+    handle->holders = 1;
     live_handles++;
     return handle;
+}
+
+void handle_hold(void *object) {
+    if (object) ((struct handle *)object)->holders++;
+}
+
+void handle_drop(void *object) {
+    if (object && !--((struct handle *)object)->holders) free(object);
 }
 
 void handle_delete(void *object) {
@@ -50,7 +59,7 @@ void handle_delete(void *object) {
     live_handles--;
     LOCKED(&mutex);
     void **slot = &quarantine[quarantine_next++ % COUNT(quarantine)];
-    free(*slot);
+    handle_drop(*slot);
     *slot = handle;
 }
 

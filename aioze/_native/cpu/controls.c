@@ -80,6 +80,7 @@ uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity) {
                 .ordinal = engine->ordinal,
                 .index = engine->index,
                 .held = command->held,
+                .priority = command->lane->priority,
             };
         count++;
     }
@@ -89,7 +90,7 @@ uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity) {
 void aiozeCpuCount(aioze_cpu_counts *out) {
     LOCKED(&state);
     *out = (aioze_cpu_counts){(uint64_t)live_handles, allocation_count, allocated_bytes,
-                              appended_count};
+                              appended_count, executed_count};
 }
 
 uint32_t aiozeCpuTakeMisuses(char *first, size_t size) { return take_misuses(first, size); }

@@ -7,13 +7,16 @@
 enum { AIOZE_COPY = 1, AIOZE_FILL = 2, AIOZE_LAUNCH = 4, AIOZE_BARRIER = 8 };
 
 typedef struct {
-    uint64_t id; /* counts up in the order of the appends */
+    uint64_t id; /* counts up in the order in which commands reach their engines */
     uint64_t bytes;
     uint32_t kind, ordinal, index, held;
+    uint32_t priority; /* a ze_command_queue_priority_t */
 } aioze_cpu_command;
 
 typedef struct {
-    uint64_t handles, allocations, bytes, appended;
+    uint64_t handles, allocations, bytes;
+    uint64_t appended; /* commands given to engines; a recorded one counts at each execution */
+    uint64_t executed; /* executions of regular lists */
 } aioze_cpu_counts;
 
 #pragma GCC visibility push(default)
@@ -23,7 +26,8 @@ void aiozeCpuSetRuntime(const char *path);
 /* Call before exit(): the runtime's destructors crash under a running kernel. */
 void aiozeCpuPrepareExit(void);
 
-/* Commands of these kinds that are appended from now on keep their engine busy until released. */
+/* Commands of these kinds that reach an engine from now on keep it busy until released, for all
+ * commands of their priority. Those of a regular list reach it when the list is executed. */
 void aiozeCpuHold(uint32_t kinds);
 /* Releases one command or, given zero, all that are held. */
 void aiozeCpuRelease(uint64_t id);

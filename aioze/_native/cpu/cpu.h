@@ -20,6 +20,7 @@ struct allocation {
     char *address; /* as the client knows it; unreadable for a discrete shape's device memory */
     char *backing;
     size_t size;
+    uint64_t serial; /* tells it from a later allocation at the same address */
     enum memory_kind kind;
     ze_context_handle_t context;
     ze_device_handle_t device;
@@ -31,7 +32,7 @@ extern size_t allocation_count;
 
 struct allocation *find_allocation(const void *address);
 
-/* ---- engines.c ---- */
+/* ---- contexts.c ---- */
 
 struct _ze_context_handle_t {
     struct handle handle;
@@ -39,12 +40,21 @@ struct _ze_context_handle_t {
     bool hung;
 };
 
+extern ze_context_handle_t contexts;
+
+/* Needs `state` held. */
+ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
+                       uint64_t timeout);
+
+/* ---- engines.c ---- */
+
 struct engine {
     struct engine *next;
     ze_context_handle_t context;
     ze_device_handle_t device;
     uint32_t ordinal, index;
     struct command *head, *tail, *running;
+    uint32_t queued[3]; /* commands of each priority */
     atomic_uint nudges;
     bool stopping;
     bool stuck; /* a hang kept it from signalling the end of a command */
@@ -53,11 +63,24 @@ struct engine {
     void *opencl_queue;
 };
 
-struct _ze_command_list_handle_t {
-    struct handle handle;
+/* A queue, or the part of an immediate list that acts as one. A barrier orders one lane. */
+struct lane {
     struct engine *engine;
-    bool in_order;
+    ze_command_queue_priority_t priority;
+    uint32_t pending;
+};
+
+struct _ze_command_list_handle_t {
+    struct list list;
+    struct lane lane;            /* of an immediate list */
+    struct command *head, *tail; /* what a regular list has recorded */
     uint32_t pending, patterns;
+};
+
+struct _ze_fence_handle_t {
+    struct handle handle;
+    atomic_bool signalled;
+    uint32_t pending;
 };
 
 struct _ze_event_handle_t {
@@ -72,6 +95,8 @@ struct _ze_event_handle_t {
 struct use {
     struct allocation *allocation;
     bool writes;
+    const char *address; /* with `serial`, finds the allocation again if it still exists */
+    uint64_t serial;
 };
 
 struct command {
@@ -80,6 +105,9 @@ struct command {
     uint32_t kind;
     bool held;
     ze_command_list_handle_t list;
+    struct lane *lane;
+    ze_fence_handle_t fence;
+    bool borrows; /* its arrays belong to the recorded command that it is a copy of */
     ze_event_handle_t signal, *waits;
     struct use *uses;
     uint32_t wait_count, use_count;
@@ -97,21 +125,51 @@ struct command {
     size_t data_size;
 };
 
-extern ze_context_handle_t contexts;
 extern struct engine *engines;
 extern uint32_t held_kinds;
-extern uint64_t shuffle_state, appended_count;
+extern uint64_t shuffle_state, appended_count, executed_count;
+
+/* Stops and frees the context's engines. */
+void stop_engines(ze_context_handle_t context);
+void command_free(struct command *command);
 
 /* All of these need `state` held. */
-ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device, uint32_t ordinal,
-                        uint32_t index, struct engine **out);
+ze_result_t open_lane(struct lane *lane, const struct place *place,
+                      const ze_command_queue_desc_t *desc);
 void enqueue(struct command *command);
-void discard_commands(ze_command_list_handle_t list);
+void dequeue(struct command *command);
+/* If the context hangs, drops the commands that name this list, lane or fence. */
+void discard_if_hung(ze_context_handle_t context, const void *owner);
 void nudge_engines(void);
-ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
-                       uint64_t timeout);
 
-void command_free(struct command *command);
+/* ---- commands.c: all of it needs `state` held ---- */
+
+ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t kind,
+                  uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
+                  ze_event_handle_t *waits);
+/* Notes that the command uses `span` bytes at `*address`, and points it at the backing memory. */
+ze_result_t use_memory(struct command *command, char **address, size_t span, bool writes);
+/* These take the command if they succeed. submit() gives it to the lane's engine; commit() does
+ * the same on an immediate list, and records it on a regular one. */
+ze_result_t submit(struct command **command, struct lane *lane);
+ze_result_t commit(struct command **command);
+ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
+                            ze_fence_handle_t fence);
+void forget_recorded(ze_command_list_handle_t list);
+
+static inline void drop_command(struct command **command) {
+    if (*command) command_free(*command);
+}
+
+/* Declares a command that is freed at the end of the block, unless it has been taken. */
+#define COMMAND(name) __attribute__((cleanup(drop_command))) struct command *name = NULL
+
+/* Opens an append to `list`: declares `command`. */
+#define APPEND(kind, max_uses, signal, wait_count, waits)                                          \
+    EXCLUSIVE(list);                                                                               \
+    LOCKED(&state);                                                                                \
+    COMMAND(command);                                                                              \
+    TRY(begin(&command, list, kind, max_uses, signal, wait_count, waits))
 
 /* ---- execute.c ---- */
 
@@ -140,6 +198,8 @@ struct _ze_kernel_handle_t {
     pthread_mutex_t launching;
     uint32_t users;
 };
+
+/* ---- launch.c ---- */
 
 ze_result_t run_kernel(struct engine *engine, const struct command *command);
 void release_opencl_queue(struct engine *engine);

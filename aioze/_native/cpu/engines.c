@@ -1,20 +1,17 @@
-/* Contexts and their engines. All lists of one ordinal and index feed one engine, so a command
- * that waits holds up everything appended after it, as on a GPU. */
+/* Engines. All lanes of one ordinal and index feed one engine, so a command that waits holds up
+ * every later one of its priority, as on a GPU. */
 #include <sched.h>
-#include <unistd.h>
 
 #include "cpu.h"
 
 enum { WINDOW = 8 };
 #define IDLE_SPIN (50 * MICROSECOND)
-#define HANG_NOTICED (500 * MILLISECOND)
 
 pthread_mutex_t state = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t progress;
-ze_context_handle_t contexts;
 struct engine *engines;
 uint32_t held_kinds;
-uint64_t shuffle_state, appended_count;
+uint64_t shuffle_state, appended_count, executed_count;
 
 static uint64_t next_rank(void) {
     shuffle_state = shuffle_state * UINT64_C(6364136223846793005) + 1442695040888963407;
@@ -32,28 +29,42 @@ void nudge_engines(void) {
         if (engine->head) nudge(engine);
 }
 
+static bool must_follow(const struct command *command, const struct command *earlier) {
+    if (command->lane != earlier->lane) return false;
+    return earlier->kind == AIOZE_BARRIER ||
+           (command->kind == AIOZE_BARRIER && !command->wait_count) ||
+           (command->list == earlier->list && command->list->list.in_order);
+}
+
 static bool may_start(const struct engine *engine, const struct command *command) {
     if (command->held) return false;
     for (uint32_t i = 0; i < command->wait_count; i++)
         if (!command->waits[i]->signalled) return false;
-    bool follows_list =
-        command->list->in_order || (command->kind == AIOZE_BARRIER && !command->wait_count);
     for (const struct command *earlier = engine->head; earlier != command; earlier = earlier->next)
-        if (earlier->list == command->list && (follows_list || earlier->kind == AIOZE_BARRIER))
-            return false;
+        if (must_follow(command, earlier)) return false;
     return true;
 }
 
 /* Commands start in order, but those that have started may end in any. An imitated GPU ends the
  * latest first, which exposes a client that relies on an order it did not ask for. */
-static struct command *candidate(const struct engine *engine) {
-    if (engine->context->hung) return NULL;
-    struct command *best = NULL, *command = engine->head;
-    for (int n = 0; command && n < WINDOW && may_start(engine, command); n++) {
+static struct command *candidate_at(const struct engine *engine,
+                                    ze_command_queue_priority_t priority) {
+    uint32_t left = engine->queued[priority] < WINDOW ? engine->queued[priority] : WINDOW;
+    struct command *best = NULL;
+    for (struct command *command = engine->head; left; command = command->next) {
+        if (command->lane->priority != priority) continue;
+        if (!may_start(engine, command)) break;
         if (!best || (shuffle_state ? command->rank < best->rank : imitating)) best = command;
-        command = command->next;
+        left--;
     }
     return best;
+}
+
+static struct command *candidate(const struct engine *engine) {
+    if (engine->context->hung) return NULL;
+    struct command *best = candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH);
+    if (!best) best = candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_NORMAL);
+    return best ? best : candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW);
 }
 
 static struct command *choose(const struct engine *engine) {
@@ -68,15 +79,17 @@ static struct command *choose(const struct engine *engine) {
 }
 
 void command_free(struct command *command) {
-    free(command->waits);
-    free(command->uses);
-    free(command->arguments);
-    free(command->data);
+    if (!command->borrows) {
+        free(command->waits);
+        free(command->uses);
+        free(command->arguments);
+        free(command->data);
+    }
     free(command);
 }
 
 void enqueue(struct command *command) {
-    struct engine *engine = command->list->engine;
+    struct engine *engine = command->lane->engine;
     command->id = ++appended_count;
     command->held = held_kinds & command->kind;
     if (shuffle_state) command->rank = next_rank();
@@ -87,13 +100,17 @@ void enqueue(struct command *command) {
     }
     if (command->kernel) command->kernel->users++;
     if (command->signal) command->signal->signaller = command;
+    if (command->fence) command->fence->pending++;
     command->list->pending++;
+    command->lane->pending++;
+    engine->queued[command->lane->priority]++;
     *(engine->head ? &engine->tail->next : &engine->head) = command;
     engine->tail = command;
     nudge(engine);
 }
 
-static void dequeue(struct engine *engine, struct command *command) {
+void dequeue(struct command *command) {
+    struct engine *engine = command->lane->engine;
     struct command *before = NULL, **link = &engine->head;
     for (; *link != command; link = &before->next) before = *link;
     *link = command->next;
@@ -105,16 +122,26 @@ static void dequeue(struct engine *engine, struct command *command) {
     }
     if (command->kernel) command->kernel->users--;
     if (command->signal) command->signal->signaller = NULL;
+    if (command->fence) command->fence->pending--;
     command->list->pending--;
+    command->lane->pending--;
+    engine->queued[command->lane->priority]--;
     command_free(command);
 }
 
-void discard_commands(ze_command_list_handle_t list) {
-    struct engine *engine = list->engine;
-    while (engine->running) pthread_cond_wait(&progress, &state);
-    for (struct command *command = engine->head, *next; command; command = next) {
-        next = command->next;
-        if (command->list == list) dequeue(engine, command);
+static bool names(const struct command *command, const void *owner) {
+    return command->list == owner || command->lane == owner || command->fence == owner;
+}
+
+void discard_if_hung(ze_context_handle_t context, const void *owner) {
+    if (!context->hung) return;
+    for (struct engine *engine = engines; engine; engine = engine->next) {
+        while (engine->running && names(engine->running, owner))
+            pthread_cond_wait(&progress, &state);
+        for (struct command *command = engine->head, *next; command; command = next) {
+            next = command->next;
+            if (names(command, owner)) dequeue(command);
+        }
     }
 }
 
@@ -127,16 +154,18 @@ static bool writes_host_memory(const struct command *command) {
 
 static void finish(struct engine *engine, struct command *command, ze_result_t result) {
     ze_event_handle_t signal = command->signal;
+    ze_fence_handle_t fence = command->fence;
     if (signal)
         signal->stale = !(signal->event.signal_scope & ZE_EVENT_SCOPE_FLAG_HOST) &&
                         writes_host_memory(command);
-    dequeue(engine, command);
+    dequeue(command);
     if (result) {
         /* Level Zero cannot fail one command after its append. */
         engine->context->hung = true;
         if (signal) signal->failure = ZE_RESULT_ERROR_DEVICE_LOST;
-    } else if (signal && !engine->context->hung) {
-        signal->signalled = true;
+    } else if (!engine->context->hung) {
+        if (signal) signal->signalled = true;
+        if (fence && !fence->pending) fence->signalled = true;
     }
     engine->stuck = engine->context->hung;
     nudge_engines();
@@ -176,8 +205,8 @@ static void *run_engine(void *argument) {
     return NULL;
 }
 
-ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device, uint32_t ordinal,
-                        uint32_t index, struct engine **out) {
+static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device,
+                               uint32_t ordinal, uint32_t index, struct engine **out) {
     for (*out = engines; *out; *out = (*out)->next)
         if ((*out)->context == context && (*out)->device == device && (*out)->ordinal == ordinal &&
             (*out)->index == index)
@@ -195,32 +224,10 @@ ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device, 
     return ZE_RESULT_SUCCESS;
 }
 
-/* As on Intel's driver, only a long wait notices a hang. */
-ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
-                       uint64_t timeout) {
-    uint64_t began = now_ns();
-    while (!ready(subject)) {
-        uint64_t waited = now_ns() - began;
-        if (context->hung && waited >= HANG_NOTICED) return ZE_RESULT_ERROR_DEVICE_LOST;
-        if (waited >= timeout) return ZE_RESULT_NOT_READY;
-        uint64_t left = timeout - waited;
-        struct timespec until =
-            as_timespec(began + waited + (left < HANG_NOTICED ? left : HANG_NOTICED));
-        pthread_cond_timedwait(&progress, &state, &until);
-    }
-    return ZE_RESULT_SUCCESS;
-}
-
-ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,
-                            ze_context_handle_t *out) {
-    ENTER(driver, DRIVER);
-    STRUCTURE(desc, CONTEXT_DESC);
-    POINTER(out);
-    HAVE(*out = handle_new(sizeof **out, HANDLE_CONTEXT, NULL));
-    LOCKED(&state);
-    (*out)->next = contexts;
-    contexts = *out;
-    return ZE_RESULT_SUCCESS;
+ze_result_t open_lane(struct lane *lane, const struct place *place,
+                      const ze_command_queue_desc_t *desc) {
+    lane->priority = desc->priority;
+    return find_engine(place->context, place->device, place->ordinal, desc->index, &lane->engine);
 }
 
 static struct engine *detach_engine(ze_context_handle_t context) {
@@ -236,50 +243,11 @@ static struct engine *detach_engine(ze_context_handle_t context) {
     return NULL;
 }
 
-ze_result_t zeContextDestroy(ze_context_handle_t context) {
-    ENTER(context, CONTEXT);
-    CHILDLESS(context);
+void stop_engines(ze_context_handle_t context) {
     for (struct engine *engine; (engine = detach_engine(context));) {
         pthread_join(engine->thread, NULL);
         release_opencl_queue(engine);
         pthread_cond_destroy(&engine->wake);
         free(engine);
     }
-    LOCKED(&state);
-    ze_context_handle_t *link = &contexts;
-    while (*link != context) link = &(*link)->next;
-    *link = context->next;
-    handle_delete(context);
-    return ZE_RESULT_SUCCESS;
-}
-
-static bool nothing_runs(void *unused) {
-    (void)unused;
-    for (const struct engine *engine = engines; engine; engine = engine->next)
-        if (engine->running) return false;
-    return true;
-}
-
-static void skip_destructors(int status, void *unused) {
-    (void)unused;
-    fflush(NULL);
-    _exit(status);
-}
-
-void aiozeCpuPrepareExit(void) {
-    if (the_driver.handle.pid != current_pid) return;
-    aiozeCpuHang();
-    LOCKED(&state);
-    /* A kernel cannot be stopped, and may never end. The latest handler runs first. */
-    if (contexts && wait_until(nothing_runs, NULL, contexts, HANG_NOTICED))
-        on_exit(skip_destructors, NULL);
-}
-
-ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
-    ENTER(device, DEVICE);
-    LOCKED(&state);
-    for (const struct engine *engine = engines; engine; engine = engine->next)
-        if (engine->device == device && engine->context->hung && (engine->head || engine->stuck))
-            return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "an engine hangs");
-    return ZE_RESULT_SUCCESS;
 }

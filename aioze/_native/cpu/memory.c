@@ -9,6 +9,7 @@ enum { PAGE = 4096, HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20 };
 uint64_t allocated_bytes, memory_limit;
 size_t allocation_count;
 static void *tree;
+static uint64_t last_serial;
 
 /* Ranges that overlap compare equal, so a one-byte key finds the allocation around it. */
 static int compare(const void *left, const void *right) {
@@ -52,6 +53,7 @@ static bool record(struct allocation *allocation) {
     if (memory_limit && allocated_bytes + allocation->size > memory_limit) return false;
     if (!tsearch(allocation, &tree, compare)) return false;
     allocated_bytes += allocation->size;
+    allocation->serial = ++last_serial;
     allocation_count++;
     allocation->context->handle.children++;
     return true;

@@ -244,39 +244,3 @@ ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
     destroy_kernel(kernel);
     return ZE_RESULT_SUCCESS;
 }
-
-static int set_argument(void *kernel, uint32_t index, const struct argument *argument,
-                        const char *values) {
-    const char *value = values + argument->offset;
-    if (argument->kind == ARGUMENT_POINTER)
-        return cl.SetKernelArgSVMPointer(kernel, index, *(void *const *)value);
-    return cl.SetKernelArg(kernel, index, argument->given,
-                           argument->kind == ARGUMENT_LOCAL ? NULL : value);
-}
-
-static int enqueue_kernel(void *queue, const struct command *command) {
-    ze_kernel_handle_t kernel = command->kernel;
-    LOCKED(&kernel->launching);
-    for (uint32_t i = 0; i < kernel->kernel.argument_count; i++) {
-        int error = set_argument(kernel->opencl, i, &command->arguments[i], command->data);
-        if (error) return error;
-    }
-    /* Level Zero passes no number of dimensions. This is how Intel's driver derives it. */
-    uint32_t dimensions = command->size[2] > 1 ? 3 : command->size[1] > 1 ? 2 : 1;
-    return cl.EnqueueNDRangeKernel(queue, kernel->opencl, dimensions, NULL, command->size,
-                                   command->group, 0, NULL, NULL);
-}
-
-ze_result_t run_kernel(struct engine *engine, const struct command *command) {
-    int error = 0;
-    if (!engine->opencl_queue)
-        engine->opencl_queue = cl.CreateCommandQueue(cl.context, cl.device, 0, &error);
-    if (!error) error = enqueue_kernel(engine->opencl_queue, command);
-    if (!error) error = cl.Finish(engine->opencl_queue);
-    REQUIRE(!error, UNKNOWN, "the OpenCL runtime failed a launch with error %d", error);
-    return ZE_RESULT_SUCCESS;
-}
-
-void release_opencl_queue(struct engine *engine) {
-    if (engine->opencl_queue) cl.ReleaseCommandQueue(engine->opencl_queue);
-}

@@ -46,11 +46,20 @@ typedef struct {
     X(DevicePrimaryCtxRetain, "", (void **, int))                                                  \
     X(CtxGetCurrent, "", (void **))                                                                \
     X(CtxSetCurrent, "", (void *))                                                                 \
+    X(CtxGetStreamPriorityRange, "", (int *, int *))                                               \
+    X(StreamCreateWithPriority, "", (void **, unsigned, int))                                      \
     X(StreamCreate, "", (void **, unsigned))                                                       \
     X(StreamDestroy, "_v2", (void *))                                                              \
     X(StreamQuery, "", (void *))                                                                   \
     X(StreamSynchronize, "", (void *))                                                             \
     X(StreamWaitEvent, "", (void *, void *, unsigned))                                             \
+    X(StreamBeginCapture, "_v2", (void *, int))                                                    \
+    X(StreamEndCapture, "", (void *, void **))                                                     \
+    X(GraphInstantiateWithFlags, "", (void **, void *, unsigned long long))                        \
+    X(GraphUpload, "", (void *, void *))                                                           \
+    X(GraphLaunch, "", (void *, void *))                                                           \
+    X(GraphDestroy, "", (void *))                                                                  \
+    X(GraphExecDestroy, "", (void *))                                                              \
     X(EventCreate, "", (void **, unsigned))                                                        \
     X(EventDestroy, "_v2", (void *))                                                               \
     X(EventRecord, "", (void *, void *))                                                           \

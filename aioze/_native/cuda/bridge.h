@@ -1,5 +1,6 @@
 /* The CUDA bridge: Level Zero on NVIDIA's driver, which it loads at run time.
- * A list is a stream, an event is a CUDA event, and every context is the device's primary one. */
+ * A queue or an immediate list is a stream, an event or a fence is a CUDA event, and every context
+ * is the device's primary one. A stream is always in order, which Level Zero allows of any list. */
 #pragma once
 #include "../common/driver.h"
 #include "api.h"
@@ -37,6 +38,7 @@ ze_result_t copy_region(struct gpu *gpu, void *stream, const struct pitched *dst
 
 /* ---- events.c ---- */
 
+enum { DISABLE_TIMING = 2, CUDA_NOT_READY = 600 };
 enum event_state { EVENT_RESET, EVENT_RECORDED, EVENT_SIGNALLED };
 
 struct _ze_event_handle_t {
@@ -44,6 +46,7 @@ struct _ze_event_handle_t {
     struct gpu *gpu;
     void *cuda, *stream;
     _Atomic enum event_state state;
+    uint64_t promised; /* the latest submission that was found to signal it */
 };
 
 /* Repeats `query` until it stops answering "not ready", or the timeout ends. */
@@ -57,4 +60,94 @@ struct _ze_kernel_handle_t {
     void *function;
 };
 
-ze_result_t launch(ze_kernel_handle_t kernel, const ze_group_count_t *groups, void *stream);
+/* ---- launch.c ---- */
+
+struct launch {
+    ze_kernel_handle_t kernel;
+    uint32_t groups[3], group[3], shared;
+    void **arguments;
+};
+
+/* Gives the launch its own copy of the arguments, and takes that back. */
+ze_result_t keep_launch(struct launch *launch);
+void forget_launch(struct launch *launch);
+ze_result_t issue_launch(const struct launch *launch, void *stream);
+
+/* ---- commands.c ---- */
+
+enum command_kind { BARRIER, COPY, COPY_REGION, FILL, LAUNCH };
+
+/* An append makes one on its stack. An immediate list issues it, and a regular one keeps a copy. */
+struct command {
+    enum command_kind kind;
+    ze_event_handle_t signal;
+    uint32_t wait_count;
+    ze_event_handle_t *waits;
+    union {
+        struct {
+            void *dst;
+            const void *src;
+            size_t size;
+        } copy;
+        struct {
+            struct pitched dst, src;
+            ze_copy_region_t extent;
+        } region;
+        struct {
+            void *dst;
+            size_t size, pattern_size;
+            char pattern[16];
+        } fill;
+        struct launch launch;
+    };
+};
+
+struct _ze_command_list_handle_t {
+    struct list list;
+    struct gpu *gpu;
+    void *stream;             /* of an immediate list */
+    struct command *commands; /* of a regular one */
+    size_t count, capacity;
+    void *graph; /* all of `commands`, ready to launch; or null */
+};
+
+/* Opens an append to `list`. */
+#define APPEND()                                                                                   \
+    ENTER(list, LIST);                                                                             \
+    EXCLUSIVE(list)
+
+ze_result_t check_events(const struct command *command);
+ze_result_t append(ze_command_list_handle_t list, const struct command *command);
+void forget_recorded(ze_command_list_handle_t list);
+
+/* These need the GPU's context to be current. */
+ze_result_t issue_waits(struct gpu *gpu, void *stream, const struct command *command);
+ze_result_t issue_signal(struct gpu *gpu, void *stream, ze_event_handle_t signal);
+ze_result_t issue_recorded(ze_command_list_handle_t list, void *stream);
+ze_result_t refuse_early_wait(void);
+
+/* ---- graphs.c ---- */
+
+/* Makes a graph of the list's commands, if they suit one. */
+ze_result_t build_graph(ze_command_list_handle_t list);
+
+/* ---- queues.c ---- */
+
+struct _ze_command_queue_handle_t {
+    struct handle handle;
+    struct place place;
+    struct gpu *gpu;
+    void *stream;
+    pthread_mutex_t submitting;
+};
+
+struct _ze_fence_handle_t {
+    struct handle handle;
+    struct gpu *gpu;
+    void *cuda;
+    atomic_bool recorded;
+};
+
+ze_result_t open_stream(struct gpu *gpu, ze_command_queue_priority_t priority, void **out);
+/* Waits for the stream's work. */
+void close_stream(struct gpu *gpu, void *stream);

@@ -3,8 +3,6 @@
 
 #include "bridge.h"
 
-enum { DISABLE_TIMING = 2 };
-
 ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *desc,
                           ze_event_handle_t *out) {
     ENTER(pool, POOL);
@@ -42,7 +40,8 @@ ze_result_t zeEventHostReset(ze_event_handle_t event) {
 static CUresult query_event(void *subject) {
     ze_event_handle_t event = subject;
     enum event_state state = event->state;
-    return state == EVENT_RECORDED ? cu.EventQuery(event->cuda) : state == EVENT_RESET ? 600 : 0;
+    if (state == EVENT_RECORDED) return cu.EventQuery(event->cuda);
+    return state == EVENT_RESET ? CUDA_NOT_READY : 0;
 }
 
 ze_result_t poll_for(struct gpu *gpu, CUresult (*query)(void *), void *subject, uint64_t timeout) {

@@ -11,7 +11,6 @@ enum {
     FUNCTION_MAX_THREADS = 0,
     FUNCTION_STATIC_SHARED = 1,
     FUNCTION_MAX_DYNAMIC_SHARED = 8,
-    LOCAL_ALIGNMENT = 128, /* that of OpenCL's widest vector */
 };
 
 struct _ze_module_handle_t {
@@ -173,21 +172,4 @@ ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
     ENTER(kernel, KERNEL);
     kernel_delete(&kernel->kernel);
     return ZE_RESULT_SUCCESS;
-}
-
-ze_result_t launch(ze_kernel_handle_t kernel, const ze_group_count_t *groups, void *stream) {
-    const struct kernel *facts = &kernel->kernel;
-    void *pointers[MAX_ARGUMENTS];
-    uint64_t shared = 0;
-    for (uint32_t i = 0; i < facts->argument_count; i++) {
-        const struct argument *argument = &facts->arguments[i];
-        pointers[i] = facts->values + argument->offset;
-        if (argument->kind != ARGUMENT_LOCAL) continue;
-        shared = (shared + LOCAL_ALIGNMENT - 1) / LOCAL_ALIGNMENT * LOCAL_ALIGNMENT;
-        memcpy(pointers[i], &shared, sizeof shared);
-        shared += argument->given;
-    }
-    return CU(kernel->gpu, LaunchKernel, kernel->function, groups->groupCountX, groups->groupCountY,
-              groups->groupCountZ, facts->group[0], facts->group[1], facts->group[2],
-              (unsigned)shared, stream, pointers, NULL);
 }

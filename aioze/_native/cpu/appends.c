@@ -1,0 +1,86 @@
+/* Barriers, copies and fills, on any list. */
+#include "cpu.h"
+
+enum {
+    HOST_COPY_LIMIT = 64 << 10, /* up to here, Intel's driver may copy inside the append */
+    PATTERN_LIMIT = 1024,
+};
+
+static ze_result_t use_both_sides(struct command *command) {
+    TRY(use_memory(command, &command->dst.address, command->dst.span, true));
+    return use_memory(command, &command->src.address, command->src.span, false);
+}
+
+static bool would_copy_inside_append(const struct command *command) {
+    ze_command_list_handle_t list = command->list;
+    for (uint32_t i = 0; i < command->wait_count; i++)
+        if (!command->waits[i]->signalled) return false;
+    return list->list.in_order && list->lane.pending && command->width <= HOST_COPY_LIMIT &&
+           !(list->list.place.device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED) &&
+           (command->uses[0].allocation->kind == MEMORY_DEVICE) !=
+               (command->uses[1].allocation->kind == MEMORY_DEVICE);
+}
+
+ze_result_t zeCommandListAppendBarrier(ze_command_list_handle_t list, ze_event_handle_t signal,
+                                       uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    APPEND(AIOZE_BARRIER, 0, signal, wait_count, waits);
+    return commit(&command);
+}
+
+ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *dst,
+                                          const void *src, size_t size, ze_event_handle_t signal,
+                                          uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
+    REQUIRE(size, INVALID_SIZE, "an empty copy is undefined");
+    uintptr_t to = (uintptr_t)dst, from = (uintptr_t)src;
+    REQUIRE((to > from ? to - from : from - to) >= size, OVERLAPPING_REGIONS,
+            "an overlapping copy is undefined");
+    command->dst = (struct pitched){.address = dst, .span = size};
+    command->src = (struct pitched){.address = (char *)src, .span = size};
+    command->width = size;
+    command->height = command->depth = 1;
+    TRY(use_both_sides(command));
+    REQUIRE(!would_copy_inside_append(command), INVALID_ARGUMENT,
+            "a small copy on a busy list, with no pending wait event, would block");
+    return commit(&command);
+}
+
+ze_result_t zeCommandListAppendMemoryCopyRegion(
+    ze_command_list_handle_t list, void *dst, const ze_copy_region_t *dst_region,
+    uint32_t dst_pitch, uint32_t dst_slice_pitch, const void *src,
+    const ze_copy_region_t *src_region, uint32_t src_pitch, uint32_t src_slice_pitch,
+    ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
+    struct pitched *to = &command->dst, *from = &command->src;
+    TRY(check_region(dst, dst_region, src_region, dst_pitch, dst_slice_pitch, to));
+    TRY(check_region(src, src_region, dst_region, src_pitch, src_slice_pitch, from));
+    REQUIRE(to->address + to->span <= from->address || from->address + from->span <= to->address,
+            OVERLAPPING_REGIONS, "the regions overlap");
+    command->width = dst_region->width;
+    command->height = dst_region->height;
+    command->depth = dst_region->depth ? dst_region->depth : 1;
+    TRY(use_both_sides(command));
+    return commit(&command);
+}
+
+ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *dst,
+                                          const void *pattern, size_t pattern_size, size_t size,
+                                          ze_event_handle_t signal, uint32_t wait_count,
+                                          ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    APPEND(AIOZE_FILL, 1, signal, wait_count, waits);
+    TRY(check_fill(group_of(&list->list), dst, pattern, pattern_size, size));
+    REQUIRE(list->patterns < PATTERN_LIMIT, OUT_OF_DEVICE_MEMORY,
+            "fill patterns pile up: the list is never synchronized");
+    command->dst.address = dst;
+    command->width = size;
+    command->height = command->depth = 1;
+    TRY(use_memory(command, &command->dst.address, size, true));
+    HAVE(command->data = malloc(pattern_size));
+    memcpy(command->data, pattern, command->data_size = pattern_size);
+    list->patterns += pattern_size > 1 && list->list.state == LIST_IMMEDIATE;
+    return commit(&command);
+}

@@ -1,0 +1,136 @@
+/* A command's way from its append to an engine. What it names is checked at the append. The state
+ * of its events is checked when it reaches the engine, which for a recorded one is at execution. */
+#include "cpu.h"
+
+enum { CHECKSUM_LIMIT = 16 << 10 };
+
+static ze_result_t check_event(const struct place *place, ze_event_handle_t event) {
+    HANDLE(event, EVENT);
+    ze_event_pool_handle_t pool = pool_of(&event->event);
+    REQUIRE(pool->handle.parent == &place->context->handle &&
+                (!pool->device || pool->device == place->device),
+            INVALID_SYNCHRONIZATION_OBJECT, "the event is of another context or device");
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t kind,
+                  uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
+                  ze_event_handle_t *waits) {
+    NOT_CLOSED(list);
+    if (signal) TRY(check_event(&list->list.place, signal));
+    if (wait_count) POINTER(waits);
+    struct command *command = *out = calloc(1, sizeof *command);
+    HAVE(command);
+    HAVE(command->waits = malloc((wait_count + 1) * sizeof *waits));
+    HAVE(command->uses = malloc((max_uses + 1) * sizeof *command->uses));
+    for (uint32_t i = 0; i < wait_count; i++) {
+        TRY(check_event(&list->list.place, waits[i]));
+        REQUIRE(waits[i] != signal, INVALID_SYNCHRONIZATION_OBJECT,
+                "deadlock: the command waits for its own signal");
+        command->waits[i] = waits[i];
+    }
+    command->list = list;
+    command->kind = kind;
+    command->signal = signal;
+    command->wait_count = wait_count;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t use_memory(struct command *command, char **address, size_t span, bool writes) {
+    const struct place *place = &command->list->list.place;
+    struct allocation *allocation = find_allocation(*address);
+    REQUIRE(allocation, INVALID_ARGUMENT, "%p is pageable or freed memory", (void *)*address);
+    size_t offset = (size_t)(*address - allocation->address);
+    REQUIRE(span <= allocation->size - offset, INVALID_SIZE, "the range leaves its allocation");
+    REQUIRE(allocation->context == place->context, INVALID_ARGUMENT,
+            "the memory is of another context");
+    REQUIRE(!allocation->device || allocation->device == place->device, INVALID_ARGUMENT,
+            "the memory is of a device that this one cannot reach");
+    command->uses[command->use_count++] =
+        (struct use){allocation, writes, *address, allocation->serial};
+    *address = allocation->backing + offset;
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t check_signal(const struct engine *engine, ze_event_handle_t signal) {
+    REQUIRE(!signal->signalled && !signal->signaller, INVALID_SYNCHRONIZATION_OBJECT,
+            "the signal event was not reset, or a pending command signals it");
+    if (!signal->waiters) return ZE_RESULT_SUCCESS;
+    for (const struct command *earlier = engine->head; earlier; earlier = earlier->next)
+        for (uint32_t i = 0; i < earlier->wait_count; i++)
+            REQUIRE(earlier->waits[i] != signal, INVALID_SYNCHRONIZATION_OBJECT,
+                    "deadlock: an earlier command of this engine waits for the signal event");
+    return ZE_RESULT_SUCCESS;
+}
+
+static void sum_source(struct command *command) {
+    const struct allocation *source = command->uses[1].allocation;
+    command->checksummed = imitating && source->kind == MEMORY_HOST && !source->writers &&
+                           command->depth * command->height == 1 &&
+                           command->src.span <= CHECKSUM_LIMIT;
+    if (command->checksummed) command->checksum = checksum(command->src.address, command->src.span);
+}
+
+ze_result_t submit(struct command **taken, struct lane *lane) {
+    struct command *command = *taken;
+    if (command->signal) TRY(check_signal(lane->engine, command->signal));
+    if (command->kind == AIOZE_COPY) sum_source(command);
+    command->lane = lane;
+    enqueue(command);
+    *taken = NULL;
+    return ZE_RESULT_SUCCESS;
+}
+
+static void each_handle(const struct command *command, void (*visit)(void *)) {
+    visit(command->kernel);
+    visit(command->signal);
+    for (uint32_t i = 0; i < command->wait_count; i++) visit(command->waits[i]);
+}
+
+ze_result_t commit(struct command **taken) {
+    struct command *command = *taken;
+    ze_command_list_handle_t list = command->list;
+    if (list->list.state == LIST_IMMEDIATE) return submit(taken, &list->lane);
+    each_handle(command, handle_hold);
+    *(list->head ? &list->tail->next : &list->head) = command;
+    list->tail = command;
+    *taken = NULL;
+    return ZE_RESULT_SUCCESS;
+}
+
+void forget_recorded(ze_command_list_handle_t list) {
+    while (list->head) {
+        struct command *command = list->head;
+        list->head = command->next;
+        each_handle(command, handle_drop);
+        command_free(command);
+    }
+}
+
+static ze_result_t check_survivors(const struct command *command) {
+    TRY(check_recorded(command->kernel));
+    TRY(check_recorded(command->signal));
+    for (uint32_t i = 0; i < command->wait_count; i++) TRY(check_recorded(command->waits[i]));
+    for (uint32_t i = 0; i < command->use_count; i++) {
+        const struct allocation *now = find_allocation(command->uses[i].address);
+        REQUIRE(now && now->serial == command->uses[i].serial, INVALID_ARGUMENT,
+                "memory was freed after a list recorded it");
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
+                            ze_fence_handle_t fence) {
+    REQUIRE(!list->pending, HANDLE_OBJECT_IN_USE, "the list is still running");
+    for (const struct command *recorded = list->head; recorded; recorded = recorded->next) {
+        TRY(check_survivors(recorded));
+        COMMAND(command);
+        HAVE(command = malloc(sizeof *command));
+        *command = *recorded;
+        command->next = NULL;
+        command->borrows = true;
+        command->fence = fence;
+        TRY(submit(&command, lane));
+    }
+    return ZE_RESULT_SUCCESS;
+}

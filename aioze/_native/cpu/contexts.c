@@ -1,0 +1,79 @@
+/* Contexts, and how a hang in one shows. */
+#include <unistd.h>
+
+#include "cpu.h"
+
+#define HANG_NOTICED (500 * MILLISECOND)
+
+ze_context_handle_t contexts;
+
+/* As on Intel's driver, only a long wait notices a hang. */
+ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
+                       uint64_t timeout) {
+    uint64_t began = now_ns();
+    while (!ready(subject)) {
+        uint64_t waited = now_ns() - began;
+        if (context->hung && waited >= HANG_NOTICED) return ZE_RESULT_ERROR_DEVICE_LOST;
+        if (waited >= timeout) return ZE_RESULT_NOT_READY;
+        uint64_t left = timeout - waited;
+        struct timespec until =
+            as_timespec(began + waited + (left < HANG_NOTICED ? left : HANG_NOTICED));
+        pthread_cond_timedwait(&progress, &state, &until);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,
+                            ze_context_handle_t *out) {
+    ENTER(driver, DRIVER);
+    STRUCTURE(desc, CONTEXT_DESC);
+    POINTER(out);
+    HAVE(*out = handle_new(sizeof **out, HANDLE_CONTEXT, NULL));
+    LOCKED(&state);
+    (*out)->next = contexts;
+    contexts = *out;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeContextDestroy(ze_context_handle_t context) {
+    ENTER(context, CONTEXT);
+    CHILDLESS(context);
+    stop_engines(context);
+    LOCKED(&state);
+    ze_context_handle_t *link = &contexts;
+    while (*link != context) link = &(*link)->next;
+    *link = context->next;
+    handle_delete(context);
+    return ZE_RESULT_SUCCESS;
+}
+
+static bool nothing_runs(void *unused) {
+    (void)unused;
+    for (const struct engine *engine = engines; engine; engine = engine->next)
+        if (engine->running) return false;
+    return true;
+}
+
+static void skip_destructors(int status, void *unused) {
+    (void)unused;
+    fflush(NULL);
+    _exit(status);
+}
+
+void aiozeCpuPrepareExit(void) {
+    if (the_driver.handle.pid != current_pid) return;
+    aiozeCpuHang();
+    LOCKED(&state);
+    /* A kernel cannot be stopped, and may never end. The latest handler runs first. */
+    if (contexts && wait_until(nothing_runs, NULL, contexts, HANG_NOTICED))
+        on_exit(skip_destructors, NULL);
+}
+
+ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
+    ENTER(device, DEVICE);
+    LOCKED(&state);
+    for (const struct engine *engine = engines; engine; engine = engine->next)
+        if (engine->device == device && engine->context->hung && (engine->head || engine->stuck))
+            return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "an engine hangs");
+    return ZE_RESULT_SUCCESS;
+}

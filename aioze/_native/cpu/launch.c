@@ -1,0 +1,78 @@
+/* Launches: what an append captures from its kernel, and how an engine runs that. */
+#include "opencl.h"
+
+static ze_result_t capture_arguments(struct command *command, const struct kernel *kernel) {
+    size_t size = kernel->argument_count * sizeof *kernel->arguments;
+    HAVE(command->arguments = malloc(size + 1));
+    HAVE(command->data = malloc(kernel->values_size + 1));
+    memcpy(command->arguments, kernel->arguments, size);
+    memcpy(command->data, kernel->values, kernel->values_size);
+    for (uint32_t i = 0; i < kernel->argument_count; i++) {
+        char **pointer = (char **)(command->data + kernel->arguments[i].offset);
+        if (kernel->arguments[i].kind == ARGUMENT_POINTER && *pointer)
+            TRY(use_memory(command, pointer, 1, true));
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
+                                            ze_kernel_handle_t kernel,
+                                            const ze_group_count_t *groups,
+                                            ze_event_handle_t signal, uint32_t wait_count,
+                                            ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    HANDLE(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    const struct kernel *facts = &kernel->kernel;
+    APPEND(AIOZE_LAUNCH, facts->argument_count, signal, wait_count, waits);
+    REQUIRE(group_of(&list->list)->flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE,
+            INVALID_COMMAND_LIST_TYPE, "a copy engine runs no kernels");
+    REQUIRE(facts->device == list->list.place.device &&
+                facts->handle.parent->parent == list->list.handle.parent,
+            INVALID_ARGUMENT, "the kernel is of another context or device");
+    TRY(check_launch(facts, groups));
+    TRY(capture_arguments(command, facts));
+    uint32_t counts[3] = {groups->groupCountX, groups->groupCountY, groups->groupCountZ};
+    for (int i = 0; i < 3; i++) {
+        command->group[i] = facts->group[i];
+        command->size[i] = command->group[i] * counts[i];
+    }
+    command->kernel = kernel;
+    return commit(&command);
+}
+
+static int set_argument(void *kernel, uint32_t index, const struct argument *argument,
+                        const char *values) {
+    const char *value = values + argument->offset;
+    if (argument->kind == ARGUMENT_POINTER)
+        return cl.SetKernelArgSVMPointer(kernel, index, *(void *const *)value);
+    return cl.SetKernelArg(kernel, index, argument->given,
+                           argument->kind == ARGUMENT_LOCAL ? NULL : value);
+}
+
+static int enqueue_kernel(void *queue, const struct command *command) {
+    ze_kernel_handle_t kernel = command->kernel;
+    LOCKED(&kernel->launching);
+    for (uint32_t i = 0; i < kernel->kernel.argument_count; i++) {
+        int error = set_argument(kernel->opencl, i, &command->arguments[i], command->data);
+        if (error) return error;
+    }
+    /* Level Zero passes no number of dimensions. This is how Intel's driver derives it. */
+    uint32_t dimensions = command->size[2] > 1 ? 3 : command->size[1] > 1 ? 2 : 1;
+    return cl.EnqueueNDRangeKernel(queue, kernel->opencl, dimensions, NULL, command->size,
+                                   command->group, 0, NULL, NULL);
+}
+
+ze_result_t run_kernel(struct engine *engine, const struct command *command) {
+    int error = 0;
+    if (!engine->opencl_queue)
+        engine->opencl_queue = cl.CreateCommandQueue(cl.context, cl.device, 0, &error);
+    if (!error) error = enqueue_kernel(engine->opencl_queue, command);
+    if (!error) error = cl.Finish(engine->opencl_queue);
+    REQUIRE(!error, UNKNOWN, "the OpenCL runtime failed a launch with error %d", error);
+    return ZE_RESULT_SUCCESS;
+}
+
+void release_opencl_queue(struct engine *engine) {
+    if (engine->opencl_queue) cl.ReleaseCommandQueue(engine->opencl_queue);
+}

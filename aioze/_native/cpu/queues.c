@@ -1,0 +1,93 @@
+/* Executing regular lists, on a queue or through an immediate list. The lists of one queue are no
+ * more ordered than its commands: only barriers and events keep one after another. */
+#include "cpu.h"
+
+struct _ze_command_queue_handle_t {
+    struct handle handle;
+    struct place place;
+    struct lane lane;
+};
+
+ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t device,
+                                 const ze_command_queue_desc_t *desc,
+                                 ze_command_queue_handle_t *out) {
+    ENTER(context, CONTEXT);
+    TRY(check_lane(device, desc));
+    POINTER(out);
+    ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
+    HAVE(queue);
+    queue->place = (struct place){context, device, desc->ordinal};
+    LOCKED(&state);
+    ze_result_t result = open_lane(&queue->lane, &queue->place, desc);
+    if (result) handle_delete(queue);
+    else *out = queue;
+    return result;
+}
+
+ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
+    ENTER(queue, QUEUE);
+    CHILDLESS(queue);
+    LOCKED(&state);
+    discard_if_hung(queue->place.context, &queue->lane);
+    REQUIRE(!queue->lane.pending, HANDLE_OBJECT_IN_USE, "the queue is busy");
+    handle_delete(queue);
+    return ZE_RESULT_SUCCESS;
+}
+
+/* A call submits all of its commands or none. No engine can start one while `state` is held. */
+struct submission {
+    struct engine *engine;
+    struct command *tail;
+    uint64_t appended;
+    bool accepted;
+};
+
+static void undo_unless_accepted(struct submission *submission) {
+    if (submission->accepted) return;
+    struct command **first = submission->tail ? &submission->tail->next : &submission->engine->head;
+    while (*first) dequeue(*first);
+    appended_count = submission->appended;
+}
+
+#define SUBMISSION(lane)                                                                           \
+    __attribute__((cleanup(undo_unless_accepted))) struct submission submission = {                \
+        (lane).engine, (lane).engine->tail, appended_count, false}
+
+ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, uint32_t count,
+                                              ze_command_list_handle_t *lists,
+                                              ze_fence_handle_t fence) {
+    ENTER(queue, QUEUE);
+    LOCKED(&state);
+    TRY(check_submission(&queue->place, count, lists, queue, fence));
+    REQUIRE(!fence || (!fence->signalled && !fence->pending), INVALID_SYNCHRONIZATION_OBJECT,
+            "the fence was not reset, or a running list signals it");
+    SUBMISSION(queue->lane);
+    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &queue->lane, fence));
+    submission.accepted = true;
+    executed_count += count;
+    if (fence && !fence->pending && !queue->place.context->hung) {
+        fence->signalled = true;
+        pthread_cond_broadcast(&progress);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+/* The lists run between two barriers: one takes the waits, and the other the signal. */
+ze_result_t zeCommandListImmediateAppendCommandListsExp(
+    ze_command_list_handle_t list, uint32_t count, ze_command_list_handle_t *lists,
+    ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    SINCE(9);
+    APPEND(AIOZE_BARRIER, 0, NULL, wait_count, waits);
+    IMMEDIATE(list);
+    TRY(check_submission(&list->list.place, count, lists, NULL, NULL));
+    COMMAND(closing);
+    TRY(begin(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
+    SUBMISSION(list->lane);
+    if (wait_count || list->list.in_order) TRY(commit(&command));
+    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &list->lane, NULL));
+    TRY(commit(&closing));
+    submission.accepted = true;
+    executed_count += count;
+    return ZE_RESULT_SUCCESS;
+}

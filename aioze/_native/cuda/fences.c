@@ -1,0 +1,44 @@
+/* Fences: a CUDA event that is recorded after the lists of an execution. */
+#include "bridge.h"
+
+ze_result_t zeFenceCreate(ze_command_queue_handle_t queue, const ze_fence_desc_t *desc,
+                          ze_fence_handle_t *out) {
+    ENTER(queue, QUEUE);
+    TRY(fence_new(queue, desc, sizeof **out, out));
+    (*out)->gpu = queue->gpu;
+    ON(queue->gpu);
+    ze_result_t result = CU(queue->gpu, EventCreate, &(*out)->cuda, DISABLE_TIMING);
+    if (result) handle_delete(*out);
+    return result;
+}
+
+ze_result_t zeFenceDestroy(ze_fence_handle_t fence) {
+    ENTER(fence, FENCE);
+    ON(fence->gpu);
+    cu.EventDestroy(fence->cuda); /* It fails only in a lost context, which took the event along. */
+    handle_delete(fence);
+    return ZE_RESULT_SUCCESS;
+}
+
+static CUresult query_fence(void *subject) {
+    ze_fence_handle_t fence = subject;
+    return fence->recorded ? cu.EventQuery(fence->cuda) : CUDA_NOT_READY;
+}
+
+ze_result_t zeFenceHostSynchronize(ze_fence_handle_t fence, uint64_t timeout) {
+    ENTER(fence, FENCE);
+    TRY(poll_for(fence->gpu, query_fence, fence, timeout));
+    ON(fence->gpu);
+    return CU(fence->gpu, EventSynchronize, fence->cuda); /* prints what kernels wrote */
+}
+
+ze_result_t zeFenceQueryStatus(ze_fence_handle_t fence) {
+    ENTER(fence, FENCE);
+    return poll_for(fence->gpu, query_fence, fence, 0);
+}
+
+ze_result_t zeFenceReset(ze_fence_handle_t fence) {
+    ENTER(fence, FENCE);
+    fence->recorded = false;
+    return ZE_RESULT_SUCCESS;
+}

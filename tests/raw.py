@@ -1,0 +1,116 @@
+"""Level Zero calls made straight to a bundled driver."""
+
+from contextlib import ExitStack
+
+import pytest
+from support import KERNELS, wait_until
+
+from aioze._discovery.drivers import bundled_path
+from aioze._native._binding import ffi, lib
+from aioze._programs import compilers, toolchain
+from aioze._ze.context import Context
+from aioze._ze.hardware import read_devices, start_drivers
+from aioze._ze.library import Api, Library, structure
+
+NULL, FOREVER = ffi.NULL, 2**64 - 1
+NO_WAITS = 0, NULL
+
+
+class Raw:
+    """A context, reached without any loader. It undoes all that is made through it."""
+
+    def __init__(self, driver, stack, name="cpu", index=0):
+        library = Library(bundled_path(name))
+        self.hardware = read_devices(library, start_drivers(library)[0])[index]
+        self.api = Api(library, (1, 99), self.hardware.driver)
+        self.ze, self.driver, self.defer = self.api.table, driver, stack.callback
+        self.context = Context(self.hardware)
+        self.handle = self.context._handle
+        self.defer(lambda: self.context.close())
+        self.imitating = self.hardware.type == lib.ZE_DEVICE_TYPE_GPU
+
+    def memory(self, kind="host", size=4096):
+        return ffi.cast("char *", self.context.allocate(kind, size))
+
+    def list(self, ordinal=0, flags=0, priority=0):
+        desc = structure(
+            "command_queue_desc", ordinal=ordinal, flags=flags, mode=2, priority=priority
+        )
+        arguments = self.handle, self.hardware.device, desc
+        handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
+        self.context._lists.append(handle)
+        return handle
+
+    def regular(self, ordinal=0, flags=0):
+        desc = structure("command_list_desc", commandQueueGroupOrdinal=ordinal, flags=flags)
+        arguments = self.handle, self.hardware.device, desc
+        handle = self.api.create("zeCommandListCreate", "command_list", *arguments)
+        self.defer(self.api.call, "zeCommandListDestroy", handle)
+        return handle
+
+    def queue(self, ordinal=0, priority=0):
+        desc = structure("command_queue_desc", ordinal=ordinal, mode=2, priority=priority)
+        arguments = self.handle, self.hardware.device, desc
+        handle = self.api.create("zeCommandQueueCreate", "command_queue", *arguments)
+        self.defer(self.api.call, "zeCommandQueueDestroy", handle)
+        return handle
+
+    def fence(self, queue):
+        handle = self.api.create("zeFenceCreate", "fence", queue, structure("fence_desc"))
+        self.defer(self.api.call, "zeFenceDestroy", handle)
+        return handle
+
+    def closed(self, to):
+        self.api.call("zeCommandListClose", to)
+        return to
+
+    def execute(self, queue, *lists, fence=NULL):
+        return self.ze.zeCommandQueueExecuteCommandLists(queue, len(lists), lists, fence)
+
+    def replay(self, to, *lists, signal=NULL, waits=()):
+        return self.ze.zeCommandListImmediateAppendCommandListsExp(
+            to, len(lists), lists, signal, len(waits), waits or NULL
+        )
+
+    def barrier(self, to, signal=NULL, waits=()):
+        return self.ze.zeCommandListAppendBarrier(to, signal, len(waits), waits or NULL)
+
+    def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST):
+        desc = structure("event_pool_desc", flags=visible, count=1)
+        pool = self.api.create("zeEventPoolCreate", "event_pool", self.handle, desc, 0, NULL)
+        event = self.api.create(
+            "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
+        )
+        self.context._pools.append(pool)
+        self.context._events.append(event)
+        return event
+
+    def kernel(self, name):
+        toolchain.offer_cpu_runtime()
+        binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
+        return self.context.create_module(binary, True, "", {}).kernels[name].handle
+
+    def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
+        return self.ze.zeCommandListAppendMemoryCopy(
+            to, dst, src, size, signal, len(waits), list(waits) or NULL
+        )
+
+    def fill(self, to, dst, pattern, size=64, signal=NULL):
+        return self.ze.zeCommandListAppendMemoryFill(
+            to, dst, ffi.from_buffer(pattern), len(pattern), size, signal, *NO_WAITS
+        )
+
+    def refused(self, result, why):
+        assert result not in (lib.ZE_RESULT_SUCCESS, lib.ZE_RESULT_NOT_READY)
+        assert why in self.driver.take_misuse()
+
+    def finish(self):
+        self.driver.reset()
+        wait_until(lambda: not self.driver.pending())
+
+
+@pytest.fixture(name="raw")
+def raw_fixture(driver):
+    with ExitStack() as stack:
+        yield Raw(driver, stack)
+        driver.reset()

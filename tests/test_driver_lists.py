@@ -1,0 +1,165 @@
+"""Regular lists, queues, fences and priorities on the CPU driver."""
+
+import pytest
+from raw import FOREVER, NO_WAITS, NULL, raw_fixture  # noqa: F401
+from support import wait_until
+
+import aioze
+from aioze._native._binding import ffi, lib
+
+pytestmark = pytest.mark.cpu_driver
+
+NOT_READY = lib.ZE_RESULT_NOT_READY
+LOW, HIGH = lib.ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW, lib.ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH
+
+
+def filling(raw, memory, *values, signal=NULL, **options):
+    """A closed list that fills the memory with each value."""
+    to = raw.regular(**options)
+    assert not any(raw.fill(to, memory, bytes([value]), signal=signal) for value in values)
+    return raw.closed(to)
+
+
+def test_batches_chained_by_events(raw):
+    queue, a, b, c = raw.queue(), raw.memory(), raw.memory("device"), raw.memory()
+    first, second, fence = raw.regular(), raw.regular(), raw.fence(queue)
+    sent, back = raw.event(), raw.event()
+    for turn in b"x", b"y":
+        before = raw.driver.counts()
+        assert not raw.copy(first, b, a, signal=sent)
+        assert not raw.copy(second, c, b, signal=back, waits=[sent])
+        a[0] = turn  # The source is read at execution.
+        assert raw.driver.counts() == before
+        with raw.driver.holding("copy"):
+            assert not raw.execute(queue, raw.closed(first))
+            assert not raw.execute(queue, raw.closed(second), fence=fence)
+            assert [(p.kind, p.held) for p in raw.driver.pending()] == [("copy", True)] * 2
+            assert raw.ze.zeFenceQueryStatus(fence) == raw.ze.zeEventQueryStatus(sent) == NOT_READY
+        assert not raw.ze.zeFenceHostSynchronize(fence, FOREVER)
+        assert (c[0], raw.ze.zeEventQueryStatus(back)) == (turn, 0)
+        assert raw.driver.counts()[3:] == (before.appended + 2, before.executed + 2)
+        assert not raw.ze.zeFenceReset(fence)
+        assert not any(map(raw.ze.zeEventHostReset, [sent, back]))
+        assert not any(map(raw.ze.zeCommandListReset, [first, second]))
+    assert not raw.execute(queue, raw.closed(first), fence=fence)
+    assert not raw.ze.zeFenceQueryStatus(fence)
+
+
+def test_a_replay_uses_the_arguments_of_the_append(raw):
+    queue, to, kernel, memory = raw.queue(), raw.regular(), raw.kernel("add"), raw.memory()
+    numbers, set_argument = ffi.cast("int *", memory), raw.ze.zeKernelSetArgumentValue
+    numbers[0] = 0
+    assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
+    assert not set_argument(kernel, 0, 8, ffi.new("void **", memory))
+    for amount in 1, 10:
+        assert not set_argument(kernel, 1, 4, ffi.new("int *", amount))
+        assert not raw.ze.zeCommandListAppendLaunchKernel(to, kernel, [[1, 1, 1]], NULL, *NO_WAITS)
+        assert not raw.barrier(to)
+    raw.closed(to)
+    for total in 11, 22:
+        assert not raw.execute(queue, to)
+        raw.finish()
+        assert numbers[0] == total
+    raw.context.destroy_module(*raw.context._modules)
+    raw.refused(raw.execute(queue, to), "destroyed after a list recorded it")
+
+
+def test_only_barriers_and_the_flag_order_lists(raw):
+    queue, memory, barrier = raw.queue(), raw.memory(), raw.regular()
+    assert not raw.barrier(barrier)
+    one, two = filling(raw, memory, 1), filling(raw, memory, 2)
+
+    def endings(*lists):
+        seen = set()
+        for seed in range(1, 12):
+            raw.driver.shuffle(seed)
+            assert not raw.execute(queue, *lists)
+            wait_until(lambda: not raw.driver.pending())
+            seen.add(memory[0][0])
+        return seen
+
+    assert endings(one, two) == endings(filling(raw, memory, 1, 2)) == {1, 2}
+    assert endings(one, raw.closed(barrier), two) == {2}
+    if raw.hardware.version >= (1, 7):
+        assert endings(filling(raw, memory, 1, 2, flags=lib.ZE_COMMAND_LIST_FLAG_IN_ORDER)) == {2}
+    else:
+        with pytest.raises(aioze.DriverError):
+            raw.regular(flags=lib.ZE_COMMAND_LIST_FLAG_IN_ORDER)
+        assert "needs API version 1.7" in raw.driver.take_misuse()
+
+
+def test_a_replay_through_an_immediate_list(raw):
+    to, memory, gate, done = raw.list(), raw.memory(), raw.event(), raw.event()
+    graph = filling(raw, memory, 7)
+    result = raw.replay(to, graph, signal=done, waits=[gate])
+    if raw.hardware.version < (1, 9):
+        raw.refused(result, "needs API version 1.9")
+        return
+    assert [p.kind for p in raw.driver.pending()] == ["barrier", "fill", "barrier"]
+    raw.refused(raw.replay(to, graph), "still running")
+    raw.refused(raw.replay(raw.regular(), graph), "not immediate")
+    assert not raw.ze.zeEventHostSignal(gate)
+    assert not raw.ze.zeEventHostSynchronize(done, FOREVER)
+    assert memory[0] == b"\7"
+    raw.refused(raw.replay(to, graph, signal=done), "not reset")
+    assert not raw.driver.pending()
+
+
+def test_a_running_list_is_left_alone(raw):
+    queue, memory = raw.queue(), raw.memory()
+    to, fence = filling(raw, memory, 1), raw.fence(queue)
+    raw.driver.hold("fill")
+    assert not raw.execute(queue, to, fence=fence)
+    raw.refused(raw.execute(queue, to), "still running")
+    raw.refused(raw.ze.zeCommandListReset(to), "busy")
+    raw.refused(raw.ze.zeCommandListDestroy(to), "busy")
+    raw.refused(raw.ze.zeFenceReset(fence), "running list")
+    raw.refused(raw.ze.zeFenceDestroy(fence), "running list")
+    raw.refused(raw.ze.zeCommandQueueDestroy(queue), "destroyed before")
+    raw.refused(raw.ze.zeMemFree(raw.handle, memory), "pending command")
+    raw.finish()
+    raw.refused(raw.execute(queue, to, fence=fence), "not reset")
+
+
+def test_what_cannot_be_executed(raw):
+    queue, memory, event = raw.queue(), raw.memory(), raw.event()
+    good = filling(raw, memory, 1)
+    raw.refused(raw.execute(queue, raw.regular()), "not closed")
+    raw.refused(raw.execute(queue, raw.list()), "immediate")
+    raw.refused(raw.ze.zeCommandListClose(raw.list()), "immediate")
+    raw.refused(raw.fill(good, memory, b"a"), "is closed")
+    raw.refused(raw.execute(queue, good, fence=raw.fence(raw.queue())), "another queue")
+    for group in raw.hardware.groups[1:]:
+        raw.refused(raw.execute(raw.queue(group.ordinal), good), "another ordinal")
+    before = raw.driver.counts()[3:]
+    twice = filling(raw, memory, 2, 3, signal=event)
+    raw.refused(raw.execute(queue, good, twice), "a pending command signals it")
+    assert (raw.driver.pending(), raw.driver.counts()[3:]) == ([], before)
+    raw.context.free(int(ffi.cast("uintptr_t", memory)))
+    raw.memory()
+    raw.refused(raw.execute(queue, good), "freed after a list recorded it")
+
+
+def test_a_hang_leaves_the_fence_pending(raw):
+    queue = raw.queue()
+    fence = raw.fence(queue)
+    raw.driver.hang()
+    assert not raw.execute(queue, filling(raw, raw.memory(), 1), fence=fence)
+    assert raw.ze.zeFenceHostSynchronize(fence, 1000) == NOT_READY
+    assert raw.ze.zeDeviceGetStatus(raw.hardware.device) == lib.ZE_RESULT_ERROR_DEVICE_LOST
+
+
+def test_an_engine_prefers_higher_priorities(raw):
+    memory = raw.memory()
+    for order in (LOW, 0, HIGH), (HIGH, 0, LOW):
+        with raw.driver.holding():
+            for priority in order:
+                assert not raw.execute(raw.queue(priority=priority), filling(raw, memory, priority))
+            assert not raw.fill(raw.list(priority=HIGH), memory, b"h")
+            names = [{LOW: "low", 0: "normal", HIGH: "high"}[p] for p in (*order, HIGH)]
+            assert [p.priority for p in raw.driver.pending()] == names
+        raw.finish()
+        assert memory[0][0] == LOW
+    with pytest.raises(aioze.DriverError):
+        raw.queue(priority=3)
+    assert "no such priority" in raw.driver.take_misuse()
