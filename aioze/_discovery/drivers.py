@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from .._errors import DriverError, Error
@@ -29,10 +28,10 @@ _LOADER_HINTS = {
 }
 
 
-@dataclass
 class _Source:
-    devices: list[Hardware] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.devices: list[Hardware] = []
+        self.problems: list[str] = []
 
 
 _lock = threading.Lock()

@@ -32,9 +32,9 @@ def parts(hardware: Hardware) -> tuple[Hardware, ...]:
             hardware,
             compute_units=hardware.compute_units // sliced.engines,
             groups=tuple(
-                replace(group, engines=1, first_index=index)
+                group._replace(engines=1, first_index=index)
                 if group is sliced
-                else replace(group, engines=0 if group.computes else group.engines)
+                else group._replace(engines=0 if group.computes else group.engines)
                 for group in hardware.groups
             ),
         )

@@ -1,7 +1,7 @@
 """Starts a library's drivers, and reads what their devices report."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import Error
 from .._native._binding import ffi, lib
@@ -11,8 +11,7 @@ from .library import Api, Handle, Library, structure, text
 INTEL, NVIDIA = 0x8086, 0x10DE
 
 
-@dataclass(frozen=True, slots=True)
-class QueueGroup:
+class QueueGroup(NamedTuple):
     ordinal: int
     computes: bool
     copies: bool
@@ -22,7 +21,8 @@ class QueueGroup:
     """The driver's index of the first of the `engines`. Only a compute slice's is not zero."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Nothing changes one. It is not frozen only because each option costs `import aioze` time.
+@dataclass(eq=False, repr=False)
 class Hardware:
     """One device's handles and facts. Everything above decides from these, never from a name."""
 
