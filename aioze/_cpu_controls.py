@@ -79,8 +79,12 @@ class CpuControls:
     def limit_memory(self, nbytes: int) -> None:
         self._call("LimitMemory", nbytes)
 
+    def set_clock(self, ticks: int) -> None:
+        """Set the devices' clock, which runs on. A negative value is that far below every wrap."""
+        self._call("SetClock", ticks % 2**64)
+
     def reset(self) -> None:
-        """Undo every control but `hang`."""
+        """Undo every control but `hang` and `set_clock`."""
         self.hold()
         self.release()
         self.shuffle(0)

@@ -75,8 +75,9 @@ class Raw:
     def barrier(self, to, signal=NULL, waits=()):
         return self.ze.zeCommandListAppendBarrier(to, signal, len(waits), waits or NULL)
 
-    def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST):
-        desc = structure("event_pool_desc", flags=visible, count=1)
+    def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST, timed=False):
+        flags = visible | timed * lib.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP
+        desc = structure("event_pool_desc", flags=flags, count=1)
         pool = self.api.create("zeEventPoolCreate", "event_pool", self.handle, desc, 0, NULL)
         event = self.api.create(
             "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
@@ -84,6 +85,19 @@ class Raw:
         self.context._pools.append(pool)
         self.context._events.append(event)
         return event
+
+    def times(self, event):
+        """Wait for the event, and return its start and end in ticks."""
+        out = ffi.new("ze_kernel_timestamp_result_t *")
+        self.api.call("zeEventHostSynchronize", event, FOREVER)
+        self.api.call("zeEventQueryKernelTimestamp", event, out)
+        return getattr(out, "global").kernelStart, getattr(out, "global").kernelEnd
+
+    def clocks(self):
+        """The host's time and the device's ticks."""
+        pair = ffi.new("uint64_t[2]")
+        self.api.call("zeDeviceGetGlobalTimestamps", self.hardware.device, pair, pair + 1)
+        return tuple(pair)
 
     def kernel(self, name):
         toolchain.offer_cpu_runtime()

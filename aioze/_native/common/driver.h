@@ -229,3 +229,10 @@ static inline ze_event_pool_handle_t pool_of(const struct event *event) {
 ze_result_t event_new(ze_event_pool_handle_t pool, const ze_event_desc_t *desc, size_t size,
                       ze_event_handle_t *out);
 void event_delete(struct event *event);
+
+static inline bool is_timed(const struct event *event) {
+    return pool_of(event)->flags & ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP;
+}
+
+/* The host's side of a pair of timestamps: CLOCK_MONOTONIC_RAW, as on Intel's driver. */
+uint64_t raw_ns(void);

@@ -52,3 +52,9 @@ void event_delete(struct event *event) {
     pool_of(event)->taken[event->index] = false;
     handle_delete(event);
 }
+
+uint64_t raw_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC_RAW, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}

@@ -7,8 +7,9 @@ enum { CHECKSUM_LIMIT = 16 << 10 };
 static ze_result_t check_event(const struct place *place, ze_event_handle_t event) {
     HANDLE(event, EVENT);
     ze_event_pool_handle_t pool = pool_of(&event->event);
+    ze_device_handle_t device = pool->device;
     REQUIRE(pool->handle.parent == &place->context->handle &&
-                (!pool->device || pool->device == place->device),
+                (!device || device == place->device || device == place->device->parent),
             INVALID_SYNCHRONIZATION_OBJECT, "the event is of another context or device");
     return ZE_RESULT_SUCCESS;
 }
@@ -120,7 +121,7 @@ static ze_result_t check_survivors(const struct command *command) {
 }
 
 ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
-                            ze_fence_handle_t fence) {
+                            ze_fence_handle_t fence, ze_event_handle_t replay) {
     REQUIRE(!list->pending, HANDLE_OBJECT_IN_USE, "the list is still running");
     for (const struct command *recorded = list->head; recorded; recorded = recorded->next) {
         TRY(check_survivors(recorded));
@@ -130,6 +131,7 @@ ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
         command->next = NULL;
         command->borrows = true;
         command->fence = fence;
+        command->replay = replay;
         TRY(submit(&command, lane));
     }
     return ZE_RESULT_SUCCESS;

@@ -40,6 +40,8 @@ void aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t
 void aiozeCpuHang(void);
 /* Refuses allocations past this many bytes in all. Zero lifts the limit. */
 void aiozeCpuLimitMemory(uint64_t bytes);
+/* Sets the clock of every device, which runs on from there. */
+void aiozeCpuSetClock(uint64_t ticks);
 
 /* Lists unfinished commands, and returns how many there are. */
 uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity);

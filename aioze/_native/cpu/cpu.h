@@ -90,6 +90,8 @@ struct _ze_event_handle_t {
     _Atomic ze_result_t failure;
     struct command *signaller;
     uint32_t waiters;
+    bool stamped; /* `ticks` is of a command since the last reset */
+    ze_kernel_timestamp_data_t ticks;
 };
 
 struct use {
@@ -107,6 +109,7 @@ struct command {
     ze_command_list_handle_t list;
     struct lane *lane;
     ze_fence_handle_t fence;
+    ze_event_handle_t replay; /* the signal of the append that executes its list */
     bool borrows; /* its arrays belong to the recorded command that it is a copy of */
     ze_event_handle_t signal, *waits;
     struct use *uses;
@@ -154,7 +157,7 @@ ze_result_t use_memory(struct command *command, char **address, size_t span, boo
 ze_result_t submit(struct command **command, struct lane *lane);
 ze_result_t commit(struct command **command);
 ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
-                            ze_fence_handle_t fence);
+                            ze_fence_handle_t fence, ze_event_handle_t replay);
 void forget_recorded(ze_command_list_handle_t list);
 
 static inline void drop_command(struct command **command) {
@@ -170,6 +173,11 @@ static inline void drop_command(struct command **command) {
     LOCKED(&state);                                                                                \
     COMMAND(command);                                                                              \
     TRY(begin(&command, list, kind, max_uses, signal, wait_count, waits))
+
+/* ---- timestamps.c: both need `state` held, and pass over an event that is null or untimed ---- */
+
+void stamp_start(ze_event_handle_t event, ze_device_handle_t device);
+void stamp_end(ze_event_handle_t event, ze_device_handle_t device);
 
 /* ---- execute.c ---- */
 

@@ -158,6 +158,7 @@ static void finish(struct engine *engine, struct command *command, ze_result_t r
     if (signal)
         signal->stale = !(signal->event.signal_scope & ZE_EVENT_SCOPE_FLAG_HOST) &&
                         writes_host_memory(command);
+    stamp_end(signal, engine->device);
     dequeue(command);
     if (result) {
         /* Level Zero cannot fail one command after its append. */
@@ -192,6 +193,8 @@ static void *run_engine(void *argument) {
         struct command *command = choose(engine);
         if (command) {
             engine->running = command;
+            stamp_start(command->replay, engine->device);
+            stamp_start(command->signal, engine->device);
             pthread_mutex_unlock(&state);
             ze_result_t result = execute(engine, command);
             pthread_mutex_lock(&state);

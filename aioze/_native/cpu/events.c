@@ -66,6 +66,6 @@ ze_result_t zeEventHostReset(ze_event_handle_t event) {
     HOST_VISIBLE(event);
     LOCKED(&state);
     UNUSED(event);
-    event->signalled = false;
+    event->signalled = event->stamped = false;
     return ZE_RESULT_SUCCESS;
 }

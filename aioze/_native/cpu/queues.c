@@ -62,7 +62,7 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
     REQUIRE(!fence || (!fence->signalled && !fence->pending), INVALID_SYNCHRONIZATION_OBJECT,
             "the fence was not reset, or a running list signals it");
     SUBMISSION(queue->lane);
-    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &queue->lane, fence));
+    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &queue->lane, fence, NULL));
     submission.accepted = true;
     executed_count += count;
     if (fence && !fence->pending && !queue->place.context->hung) {
@@ -85,7 +85,7 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     TRY(begin(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
     SUBMISSION(list->lane);
     if (wait_count || list->list.in_order) TRY(commit(&command));
-    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &list->lane, NULL));
+    for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &list->lane, NULL, signal));
     TRY(commit(&closing));
     submission.accepted = true;
     executed_count += count;

@@ -65,6 +65,7 @@ typedef struct {
     X(EventRecord, "", (void *, void *))                                                           \
     X(EventQuery, "", (void *))                                                                    \
     X(EventSynchronize, "", (void *))                                                              \
+    X(EventElapsedTime, "", (float *, void *, void *))                                             \
     X(MemAlloc, "_v2", (void **, size_t))                                                          \
     X(MemAllocManaged, "", (void **, size_t, unsigned))                                            \
     X(MemHostAlloc, "", (void **, size_t, unsigned))                                               \

@@ -12,6 +12,9 @@ struct gpu {
     int ordinal;
     void *context, *fill, *copy_region;
     atomic_bool started, lost;
+    void *base; /* an event that has fired, at `base_ticks` on the device's clock */
+    uint64_t base_ticks;
+    void *probe, *probe_stream; /* for reading that clock */
 };
 
 /* ---- library.c ---- */
@@ -47,6 +50,9 @@ struct _ze_event_handle_t {
     void *cuda, *stream;
     _Atomic enum event_state state;
     uint64_t promised; /* the latest submission that was found to signal it */
+    void *start;       /* in a pool with timestamps: recorded before the command */
+    bool measured;     /* `ticks` is of the latest command */
+    ze_kernel_timestamp_data_t ticks;
 };
 
 /* Repeats `query` until it stops answering "not ready", or the timeout ends. */
@@ -120,8 +126,8 @@ ze_result_t check_events(const struct command *command);
 ze_result_t append(ze_command_list_handle_t list, const struct command *command);
 void forget_recorded(ze_command_list_handle_t list);
 
-/* These need the GPU's context to be current. */
-ze_result_t issue_waits(struct gpu *gpu, void *stream, const struct command *command);
+/* These need the GPU's context to be current. A prelude is the waits, and the start of timing. */
+ze_result_t issue_prelude(struct gpu *gpu, void *stream, const struct command *command);
 ze_result_t issue_signal(struct gpu *gpu, void *stream, ze_event_handle_t signal);
 ze_result_t issue_recorded(ze_command_list_handle_t list, void *stream);
 ze_result_t refuse_early_wait(void);

@@ -14,14 +14,17 @@ ze_result_t refuse_early_wait(void) {
                   "CUDA cannot wait for an event before its signal is submitted");
 }
 
-ze_result_t issue_waits(struct gpu *gpu, void *stream, const struct command *command) {
+ze_result_t issue_prelude(struct gpu *gpu, void *stream, const struct command *command) {
     for (uint32_t i = 0; i < command->wait_count; i++) {
         ze_event_handle_t event = command->waits[i];
         if (event->stream == stream || event->state == EVENT_SIGNALLED) continue;
         if (event->state == EVENT_RESET) return refuse_early_wait();
         TRY(CU(gpu, StreamWaitEvent, stream, event->cuda, 0));
     }
-    return ZE_RESULT_SUCCESS;
+    ze_event_handle_t signal = command->signal;
+    if (!signal || !signal->start) return ZE_RESULT_SUCCESS;
+    signal->measured = false;
+    return CU(gpu, EventRecord, signal->start, stream);
 }
 
 ze_result_t issue_signal(struct gpu *gpu, void *stream, ze_event_handle_t signal) {
@@ -51,7 +54,7 @@ static ze_result_t issue_work(struct gpu *gpu, void *stream, const struct comman
 }
 
 static ze_result_t issue(struct gpu *gpu, void *stream, const struct command *command) {
-    TRY(issue_waits(gpu, stream, command));
+    TRY(issue_prelude(gpu, stream, command));
     TRY(issue_work(gpu, stream, command));
     return issue_signal(gpu, stream, command->signal);
 }

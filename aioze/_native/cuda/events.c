@@ -3,6 +3,13 @@
 
 #include "bridge.h"
 
+static void destroy(ze_event_handle_t event) {
+    /* These fail only in a lost context, which took the events along. */
+    if (event->cuda) cu.EventDestroy(event->cuda);
+    if (event->start) cu.EventDestroy(event->start);
+    event_delete(&event->event);
+}
+
 ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *desc,
                           ze_event_handle_t *out) {
     ENTER(pool, POOL);
@@ -11,16 +18,17 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *de
     TRY(event_new(pool, desc, sizeof **out, out));
     (*out)->gpu = gpu;
     ON(gpu);
-    ze_result_t result = CU(gpu, EventCreate, &(*out)->cuda, DISABLE_TIMING);
-    if (result) event_delete(&(*out)->event);
+    bool timed = is_timed(&(*out)->event);
+    ze_result_t result = CU(gpu, EventCreate, &(*out)->cuda, timed ? 0 : DISABLE_TIMING);
+    if (!result && timed) result = CU(gpu, EventCreate, &(*out)->start, 0);
+    if (result) destroy(*out);
     return result;
 }
 
 ze_result_t zeEventDestroy(ze_event_handle_t event) {
     ENTER(event, EVENT);
     ON(event->gpu);
-    cu.EventDestroy(event->cuda); /* It fails only in a lost context, which took the event along. */
-    event_delete(&event->event);
+    destroy(event);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -107,7 +107,7 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     TRY(check_submission(&list->list.place, count, lists, NULL, NULL));
     TRY(check_commands(count, lists));
     ON(list->gpu);
-    TRY(issue_waits(list->gpu, list->stream, &around));
+    TRY(issue_prelude(list->gpu, list->stream, &around));
     ze_result_t result = issue_lists(list->stream, count, lists);
     if (!result) result = issue_signal(list->gpu, list->stream, signal);
     return settle(list->stream, result);

@@ -13,6 +13,7 @@ enum {
     ZE_COMMAND_QUEUE_FLAG_IN_ORDER = 2, /* since 1.7 */
     ZE_COMMAND_LIST_FLAG_IN_ORDER = 8,  /* since 1.7 */
     ZE_EVENT_POOL_FLAG_HOST_VISIBLE = 1,
+    ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP = 4,
     ZE_EVENT_SCOPE_FLAG_HOST = 4,
 };
 
@@ -65,6 +66,14 @@ typedef struct {
     const void *pNext;
     uint32_t index, signal, wait;
 } ze_event_desc_t;
+
+typedef struct {
+    uint64_t kernelStart, kernelEnd;
+} ze_kernel_timestamp_data_t;
+
+typedef struct {
+    ze_kernel_timestamp_data_t global, context;
+} ze_kernel_timestamp_result_t;
 
 ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,
                             ze_context_handle_t *out);
@@ -125,3 +134,6 @@ ze_result_t zeEventHostSignal(ze_event_handle_t event);
 ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout);
 ze_result_t zeEventQueryStatus(ze_event_handle_t event);
 ze_result_t zeEventHostReset(ze_event_handle_t event);
+ze_result_t zeEventQueryKernelTimestamp(ze_event_handle_t event, ze_kernel_timestamp_result_t *out);
+ze_result_t zeDeviceGetGlobalTimestamps(ze_device_handle_t device, uint64_t *host_time,
+                                        uint64_t *ticks);
