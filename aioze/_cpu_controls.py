@@ -13,6 +13,8 @@ _KINDS = {
     "fill": lib.AIOZE_FILL,
     "launch": lib.AIOZE_LAUNCH,
     "barrier": lib.AIOZE_BARRIER,
+    "prefetch": lib.AIOZE_PREFETCH,
+    "advise": lib.AIOZE_ADVISE,
 }
 _PRIORITIES = "normal", "low", "high"
 
@@ -37,6 +39,17 @@ class Counts(NamedTuple):
     """Commands given to engines. A recorded one counts each time that its list is executed."""
     executed: int
     """Executions of regular lists."""
+
+
+class Memory(NamedTuple):
+    """What has been asked of one allocation."""
+
+    prefetched: int
+    """Bytes, over all prefetches that have run."""
+    advice: str | None
+    """The last that has run, such as "SET_READ_MOSTLY"."""
+    resident: bool
+    imported: bool
 
 
 class CpuControls:
@@ -79,6 +92,10 @@ class CpuControls:
     def limit_memory(self, nbytes: int) -> None:
         self._call("LimitMemory", nbytes)
 
+    def allow_peers(self, allowed: bool) -> None:
+        """Let different root devices reach each other's memory, as they do at first, or not."""
+        self._call("AllowPeers", allowed)
+
     def set_clock(self, ticks: int) -> None:
         """Set the devices' clock, which runs on. A negative value is that far below every wrap."""
         self._call("SetClock", ticks % 2**64)
@@ -89,6 +106,7 @@ class CpuControls:
         self.release()
         self.shuffle(0)
         self.limit_memory(0)
+        self.allow_peers(True)
         self._call("Fail", ffi.NULL, 0, 0, 0)
 
     def pending(self) -> list[Pending]:
@@ -113,6 +131,15 @@ class CpuControls:
         out = ffi.new("aioze_cpu_counts *")
         self._call("Count", out)
         return Counts(out.handles, out.allocations, out.bytes, out.appended, out.executed)
+
+    def memory(self, address: int) -> Memory | None:
+        """The allocation around an address, if there is one."""
+        out = ffi.new("aioze_cpu_memory *")
+        if not self._call("Inspect", address, out):
+            return None
+        name = ffi.typeof("ze_memory_advice_t").elements.get(out.advice)
+        advice = name and name.removeprefix("ZE_MEMORY_ADVICE_")
+        return Memory(out.prefetched, advice, bool(out.resident), bool(out.imported))
 
     def take_misuse(self) -> str:
         """What the driver first objected to since the last call; empty if nothing."""

@@ -32,6 +32,18 @@ class Raw:
     def memory(self, kind="host", size=4096):
         return ffi.cast("char *", self.context.allocate(kind, size))
 
+    def allocate(self, kind, size, alignment=0, chain=NULL):
+        """Return the result, and the address."""
+        out, device = ffi.new("void **"), self.hardware.device
+        on_device = structure("device_mem_alloc_desc", pNext=chain)
+        on_host = structure("host_mem_alloc_desc", pNext=chain if kind == "host" else NULL)
+        call, *arguments = {
+            "host": (self.ze.zeMemAllocHost, on_host, size, alignment),
+            "device": (self.ze.zeMemAllocDevice, on_device, size, alignment, device),
+            "shared": (self.ze.zeMemAllocShared, on_device, on_host, size, alignment, device),
+        }[kind]
+        return call(self.handle, *arguments, out), ffi.cast("char *", out[0])
+
     def list(self, ordinal=0, flags=0, priority=0):
         desc = structure(
             "command_queue_desc", ordinal=ordinal, flags=flags, mode=2, priority=priority
@@ -99,10 +111,10 @@ class Raw:
         self.api.call("zeDeviceGetGlobalTimestamps", self.hardware.device, pair, pair + 1)
         return tuple(pair)
 
-    def kernel(self, name):
+    def kernel(self, name, flags=""):
         toolchain.offer_cpu_runtime()
         binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
-        return self.context.create_module(binary, True, "", {}).kernels[name].handle
+        return self.context.create_module(binary, True, flags, {}).kernels[name].handle
 
     def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
         return self.ze.zeCommandListAppendMemoryCopy(

@@ -104,11 +104,17 @@ extern ze_result_t (*_Atomic intercept)(const char *function);
 #define SINCE(minor)                                                                               \
     REQUIRE(the_driver.version >= API(minor), UNSUPPORTED_FEATURE, "needs API version 1." #minor)
 
-#define STRUCTURE(pointer, TYPE)                                                                   \
+/* For a structure that extensions may be chained to. */
+#define EXTENSIBLE(pointer, TYPE)                                                                  \
     do {                                                                                           \
         POINTER(pointer);                                                                          \
         REQUIRE((pointer)->stype == ZE_STRUCTURE_TYPE_##TYPE, INVALID_ENUMERATION,                 \
                 "stype is not " #TYPE);                                                            \
+    } while (0)
+
+#define STRUCTURE(pointer, TYPE)                                                                   \
+    do {                                                                                           \
+        EXTENSIBLE(pointer, TYPE);                                                                 \
         REQUIRE(!(pointer)->pNext, UNSUPPORTED_ENUMERATION, "pNext of " #TYPE " is not null");     \
     } while (0)
 
@@ -144,6 +150,10 @@ enum memory_kind { MEMORY_DEVICE, MEMORY_HOST, MEMORY_SHARED };
 /* `device` is null for host memory. */
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
                              enum memory_kind kind, size_t size, size_t alignment, void **out);
+/* Makes whole pages of the client's into a host allocation, until zeMemFree. */
+ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size);
+
+ze_result_t check_advice(ze_device_handle_t device, ze_memory_advice_t advice);
 
 /* One side of a region copy. */
 struct pitched {

@@ -6,9 +6,9 @@ enum {
     PATTERN_LIMIT = 1024,
 };
 
-static ze_result_t use_both_sides(struct command *command) {
+static ze_result_t use_both_sides(struct command *command, ze_context_handle_t src_context) {
     TRY(use_memory(command, &command->dst.address, command->dst.span, true));
-    return use_memory(command, &command->src.address, command->src.span, false);
+    return use_memory_of(src_context, command, &command->src.address, command->src.span, false);
 }
 
 static bool would_copy_inside_append(const struct command *command) {
@@ -28,11 +28,8 @@ ze_result_t zeCommandListAppendBarrier(ze_command_list_handle_t list, ze_event_h
     return commit(&command);
 }
 
-ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *dst,
-                                          const void *src, size_t size, ze_event_handle_t signal,
-                                          uint32_t wait_count, ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
+static ze_result_t describe_copy(struct command *command, void *dst,
+                                 ze_context_handle_t src_context, const void *src, size_t size) {
     REQUIRE(size, INVALID_SIZE, "an empty copy is undefined");
     uintptr_t to = (uintptr_t)dst, from = (uintptr_t)src;
     REQUIRE((to > from ? to - from : from - to) >= size, OVERLAPPING_REGIONS,
@@ -41,9 +38,28 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *d
     command->src = (struct pitched){.address = (char *)src, .span = size};
     command->width = size;
     command->height = command->depth = 1;
-    TRY(use_both_sides(command));
+    TRY(use_both_sides(command, src_context));
     REQUIRE(!would_copy_inside_append(command), INVALID_ARGUMENT,
             "a small copy on a busy list, with no pending wait event, would block");
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *dst,
+                                          const void *src, size_t size, ze_event_handle_t signal,
+                                          uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
+    TRY(describe_copy(command, dst, list->list.place.context, src, size));
+    return commit(&command);
+}
+
+ze_result_t zeCommandListAppendMemoryCopyFromContext(
+    ze_command_list_handle_t list, void *dst, ze_context_handle_t src_context, const void *src,
+    size_t size, ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    HANDLE(src_context, CONTEXT);
+    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
+    TRY(describe_copy(command, dst, src_context, src, size));
     return commit(&command);
 }
 
@@ -62,7 +78,7 @@ ze_result_t zeCommandListAppendMemoryCopyRegion(
     command->width = dst_region->width;
     command->height = dst_region->height;
     command->depth = dst_region->depth ? dst_region->depth : 1;
-    TRY(use_both_sides(command));
+    TRY(use_both_sides(command, list->list.place.context));
     return commit(&command);
 }
 

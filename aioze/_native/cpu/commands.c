@@ -37,20 +37,18 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
     return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t use_memory(struct command *command, char **address, size_t span, bool writes) {
-    const struct place *place = &command->list->list.place;
-    struct allocation *allocation = find_allocation(*address);
-    REQUIRE(allocation, INVALID_ARGUMENT, "%p is pageable or freed memory", (void *)*address);
-    size_t offset = (size_t)(*address - allocation->address);
-    REQUIRE(span <= allocation->size - offset, INVALID_SIZE, "the range leaves its allocation");
-    REQUIRE(allocation->context == place->context, INVALID_ARGUMENT,
-            "the memory is of another context");
-    REQUIRE(!allocation->device || allocation->device == place->device, INVALID_ARGUMENT,
-            "the memory is of a device that this one cannot reach");
+ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, char **address,
+                          size_t span, bool writes) {
+    struct allocation *allocation;
+    TRY(find_range(context, command->list->list.place.device, *address, span, &allocation));
     command->uses[command->use_count++] =
         (struct use){allocation, writes, *address, allocation->serial};
-    *address = allocation->backing + offset;
+    *address = allocation->backing + (*address - allocation->address);
     return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t use_memory(struct command *command, char **address, size_t span, bool writes) {
+    return use_memory_of(command->list->list.place.context, command, address, span, writes);
 }
 
 static ze_result_t check_signal(const struct engine *engine, ze_event_handle_t signal) {

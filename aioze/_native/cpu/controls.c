@@ -68,6 +68,11 @@ void aiozeCpuLimitMemory(uint64_t bytes) {
     memory_limit = bytes;
 }
 
+void aiozeCpuAllowPeers(uint32_t allowed) {
+    LOCKED(&state);
+    peers_allowed = allowed;
+}
+
 uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity) {
     LOCKED(&state);
     uint32_t count = 0;
@@ -91,6 +96,14 @@ void aiozeCpuCount(aioze_cpu_counts *out) {
     LOCKED(&state);
     *out = (aioze_cpu_counts){(uint64_t)live_handles, allocation_count, allocated_bytes,
                               appended_count, executed_count};
+}
+
+uint32_t aiozeCpuInspect(uintptr_t address, aioze_cpu_memory *out) {
+    LOCKED(&state);
+    const struct allocation *found = find_allocation((const void *)address);
+    if (!found) return 0;
+    *out = (aioze_cpu_memory){found->prefetched, found->advice, !!found->resident, found->imported};
+    return 1;
 }
 
 uint32_t aiozeCpuTakeMisuses(char *first, size_t size) { return take_misuses(first, size); }

@@ -4,7 +4,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { AIOZE_COPY = 1, AIOZE_FILL = 2, AIOZE_LAUNCH = 4, AIOZE_BARRIER = 8 };
+enum {
+    AIOZE_COPY = 1,
+    AIOZE_FILL = 2,
+    AIOZE_LAUNCH = 4,
+    AIOZE_BARRIER = 8,
+    AIOZE_PREFETCH = 16,
+    AIOZE_ADVISE = 32,
+};
 
 typedef struct {
     uint64_t id; /* counts up in the order in which commands reach their engines */
@@ -18,6 +25,12 @@ typedef struct {
     uint64_t appended; /* commands given to engines; a recorded one counts at each execution */
     uint64_t executed; /* executions of regular lists */
 } aioze_cpu_counts;
+
+typedef struct {
+    uint64_t prefetched; /* bytes, over all prefetches that have run */
+    int32_t advice;      /* the last ze_memory_advice_t that has run, or -1 */
+    uint32_t resident, imported;
+} aioze_cpu_memory;
 
 #pragma GCC visibility push(default)
 
@@ -40,12 +53,16 @@ void aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t
 void aiozeCpuHang(void);
 /* Refuses allocations past this many bytes in all. Zero lifts the limit. */
 void aiozeCpuLimitMemory(uint64_t bytes);
+/* Whether different root devices reach each other's memory. They do at first. */
+void aiozeCpuAllowPeers(uint32_t allowed);
 /* Sets the clock of every device, which runs on from there. */
 void aiozeCpuSetClock(uint64_t ticks);
 
 /* Lists unfinished commands, and returns how many there are. */
 uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity);
 void aiozeCpuCount(aioze_cpu_counts *out);
+/* Describes the allocation around an address. Returns zero if there is none. */
+uint32_t aiozeCpuInspect(uintptr_t address, aioze_cpu_memory *out);
 /* Returns and forgets the number of API misuses, with the description of the first. */
 uint32_t aiozeCpuTakeMisuses(char *first, size_t size);
 

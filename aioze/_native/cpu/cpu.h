@@ -25,12 +25,26 @@ struct allocation {
     ze_context_handle_t context;
     ze_device_handle_t device;
     uint32_t users, writers; /* unfinished commands */
+    bool imported;           /* the pages are the client's */
+    bool oversized;          /* over its device's limit, by the relaxed one */
+    uint64_t resident;       /* a bit for each device, by its index */
+    uint64_t prefetched;
+    int32_t advice;
 };
 
 extern uint64_t allocated_bytes, memory_limit;
 extern size_t allocation_count;
 
 struct allocation *find_allocation(const void *address);
+
+/* ---- placement.c ---- */
+
+extern bool peers_allowed;
+
+/* Finds the context's allocation that holds the range, which the device must reach. Needs `state`
+ * held. */
+ze_result_t find_range(ze_context_handle_t context, ze_device_handle_t device, const char *address,
+                       size_t span, struct allocation **out);
 
 /* ---- contexts.c ---- */
 
@@ -117,6 +131,7 @@ struct command {
 
     struct pitched dst, src; /* copies and fills, in backing memory */
     size_t width, height, depth;
+    ze_memory_advice_t advice;
     bool checksummed;
     uint64_t checksum;
 
@@ -152,6 +167,8 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
                   ze_event_handle_t *waits);
 /* Notes that the command uses `span` bytes at `*address`, and points it at the backing memory. */
 ze_result_t use_memory(struct command *command, char **address, size_t span, bool writes);
+ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, char **address,
+                          size_t span, bool writes);
 /* These take the command if they succeed. submit() gives it to the lane's engine; commit() does
  * the same on an immediate list, and records it on a regular one. */
 ze_result_t submit(struct command **command, struct lane *lane);
@@ -203,6 +220,7 @@ size_t spirv_constant_size(const struct spirv *module, uint32_t id);
 struct _ze_kernel_handle_t {
     struct kernel kernel;
     void *opencl;
+    bool wide_offsets; /* built to address more than 4 GiB */
     pthread_mutex_t launching;
     uint32_t users;
 };

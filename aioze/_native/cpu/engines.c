@@ -158,6 +158,8 @@ static void finish(struct engine *engine, struct command *command, ze_result_t r
     if (signal)
         signal->stale = !(signal->event.signal_scope & ZE_EVENT_SCOPE_FLAG_HOST) &&
                         writes_host_memory(command);
+    if (command->kind == AIOZE_PREFETCH) command->uses->allocation->prefetched += command->width;
+    if (command->kind == AIOZE_ADVISE) command->uses->allocation->advice = command->advice;
     stamp_end(signal, engine->device);
     dequeue(command);
     if (result) {

@@ -32,6 +32,9 @@ ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
             INVALID_ARGUMENT, "the kernel is of another context or device");
     TRY(check_launch(facts, groups));
     TRY(capture_arguments(command, facts));
+    for (uint32_t i = 0; i < command->use_count; i++)
+        REQUIRE(kernel->wide_offsets || !command->uses[i].allocation->oversized, INVALID_ARGUMENT,
+                "the kernel was built with 32-bit offsets, and an argument is too large for them");
     uint32_t counts[3] = {groups->groupCountX, groups->groupCountY, groups->groupCountZ};
     for (int i = 0; i < 3; i++) {
         command->group[i] = facts->group[i];

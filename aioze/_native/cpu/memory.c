@@ -1,10 +1,11 @@
 /* Allocations, kept in a search tree by address. */
 #include <search.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "cpu.h"
 
-enum { PAGE = 4096, HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20 };
+enum { HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20 };
 
 uint64_t allocated_bytes, memory_limit;
 size_t allocation_count;
@@ -24,34 +25,70 @@ struct allocation *find_allocation(const void *address) {
     return found ? *found : NULL;
 }
 
+/* Address space that costs nothing until it is touched. */
+static char *reserve(size_t size, size_t alignment, int protection) {
+    size_t page = (size_t)getpagesize(), slack = alignment > page ? alignment : 0;
+    size = (size + page - 1) / page * page;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    char *base = mmap(NULL, size + slack, protection, flags, -1, 0);
+    if (base == MAP_FAILED) return NULL;
+    if (!slack) return base;
+    size_t before = -(uintptr_t)base % alignment;
+    if (before) munmap(base, before);
+    munmap(base + before + size, slack - before);
+    return base + before;
+}
+
 static void destroy(struct allocation *allocation) {
     if (allocation->address && allocation->address != allocation->backing)
         munmap(allocation->address, allocation->size);
-    free(allocation->backing);
+    if (allocation->backing && !allocation->imported) {
+        if (allocation->oversized) munmap(allocation->backing, allocation->size);
+        else free(allocation->backing);
+    }
     free(allocation);
+}
+
+static char *take_from_heap(size_t size, size_t alignment) {
+    size_t least = size >= 2 * HUGE_PAGE ? HUGE_PAGE : 128;
+    void *backing;
+    if (posix_memalign(&backing, alignment > least ? alignment : least, size)) return NULL;
+    if (least == HUGE_PAGE) madvise(backing, size, MADV_HUGEPAGE);
+    if (imitating) memset(backing, 0xa5, size < POISON_LIMIT ? size : POISON_LIMIT);
+    return backing;
 }
 
 static bool provide(struct allocation *allocation, size_t alignment) {
     size_t size = allocation->size;
-    size_t least = size >= 2 * HUGE_PAGE ? HUGE_PAGE : 128;
-    void *backing;
-    if (posix_memalign(&backing, alignment > least ? alignment : least, size)) return false;
-    allocation->address = allocation->backing = backing;
-    if (least == HUGE_PAGE) madvise(backing, size, MADV_HUGEPAGE);
-    if (!imitating) return true;
-    memset(backing, 0xa5, size < POISON_LIMIT ? size : POISON_LIMIT);
-    if (allocation->kind != MEMORY_DEVICE ||
-        allocation->device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED)
-        return true;
-    void *decoy = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    allocation->address = decoy == MAP_FAILED ? NULL : decoy;
+    allocation->address = allocation->backing =
+        allocation->oversized ? reserve(size, alignment, PROT_READ | PROT_WRITE)
+                              : take_from_heap(size, alignment);
+    if (allocation->backing && allocation->kind == MEMORY_DEVICE &&
+        !(allocation->device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED))
+        allocation->address = reserve(size, alignment, PROT_NONE);
     return allocation->address;
+}
+
+static struct allocation *allocation_new(ze_context_handle_t context, ze_device_handle_t device,
+                                         enum memory_kind kind, size_t size) {
+    struct allocation *allocation = malloc(sizeof *allocation);
+    if (!allocation) return NULL;
+    *allocation = (struct allocation){
+        .size = size,
+        .kind = kind,
+        .context = context,
+        .device = device,
+        .oversized = size > (device ? device : the_driver.devices)->properties.maxMemAllocSize,
+        .advice = -1,
+    };
+    return allocation;
 }
 
 static bool record(struct allocation *allocation) {
     LOCKED(&state);
     if (memory_limit && allocated_bytes + allocation->size > memory_limit) return false;
-    if (!tsearch(allocation, &tree, compare)) return false;
+    struct allocation **entry = tsearch(allocation, &tree, compare);
+    if (!entry || *entry != allocation) return false;
     allocated_bytes += allocation->size;
     allocation->serial = ++last_serial;
     allocation_count++;
@@ -61,11 +98,8 @@ static bool record(struct allocation *allocation) {
 
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
                              enum memory_kind kind, size_t size, size_t alignment, void **out) {
-    REQUIRE(alignment <= PAGE, UNSUPPORTED_ALIGNMENT, "the alignment is over a page");
-    struct allocation *allocation = malloc(sizeof *allocation);
+    struct allocation *allocation = allocation_new(context, device, kind, size);
     HAVE(allocation);
-    *allocation =
-        (struct allocation){.size = size, .kind = kind, .context = context, .device = device};
     if (!provide(allocation, alignment) || !record(allocation)) {
         destroy(allocation);
         return refuse(kind == MEMORY_HOST ? ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY
@@ -74,6 +108,25 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
     }
     *out = allocation->address;
     return ZE_RESULT_SUCCESS;
+}
+
+static bool is_mapped(void *address, size_t size) { return !msync(address, size, MS_ASYNC); }
+
+static bool overlaps(void *address, size_t size) {
+    LOCKED(&state);
+    return tfind(&(struct allocation){.address = address, .size = size}, &tree, compare);
+}
+
+ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
+    REQUIRE(is_mapped(address, size), INVALID_ARGUMENT, "the pages are not mapped");
+    REQUIRE(!overlaps(address, size), INVALID_ARGUMENT, "the pages overlap an allocation");
+    struct allocation *allocation = allocation_new(context, NULL, MEMORY_HOST, size);
+    HAVE(allocation);
+    allocation->address = allocation->backing = address;
+    allocation->imported = true;
+    if (record(allocation)) return ZE_RESULT_SUCCESS;
+    destroy(allocation);
+    return refuse(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, "no room to pin %zu bytes", size);
 }
 
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
@@ -90,6 +143,8 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
         allocation_count--;
         context->handle.children--;
     }
+    bool vanished = allocation->imported && !is_mapped(address, allocation->size);
     destroy(allocation);
+    REQUIRE(!vanished, INVALID_ARGUMENT, "imported pages were unmapped before their release");
     return ZE_RESULT_SUCCESS;
 }

@@ -6,11 +6,13 @@
 #include "opencl.h"
 
 static const char SOURCE_MARK[] = "// aioze: OpenCL C\n";
+static const char WIDE_OFFSETS[] = "-ze-opt-greater-than-4GB-buffer-required";
 
 struct _ze_module_handle_t {
     struct module module;
     void *program;
     struct spirv spirv; /* empty if built from source */
+    bool wide_offsets;
 };
 
 static ze_result_t create_from_spirv(ze_module_handle_t module, const ze_module_desc_t *desc,
@@ -157,6 +159,7 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
     HAVE(module);
     module->module.device = device;
+    module->wide_offsets = desc->pBuildFlags && strstr(desc->pBuildFlags, WIDE_OFFSETS);
     bool from_source = desc->format == ZE_MODULE_FORMAT_NATIVE;
     ze_result_t result = (from_source ? create_from_source : create_from_spirv)(module, desc, log);
     if (!result) result = build(module->program, desc->pBuildFlags, log);
@@ -228,6 +231,7 @@ ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *de
     ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
     HAVE(kernel);
     pthread_mutex_init(&kernel->launching, NULL);
+    kernel->wide_offsets = module->wide_offsets;
     kernel->kernel.device = module->module.device;
     ze_result_t result = prepare(kernel, module, desc->pKernelName);
     if (result) destroy_kernel(kernel);

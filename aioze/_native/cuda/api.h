@@ -44,6 +44,8 @@ typedef struct {
     X(DeviceTotalMem, "_v2", (size_t *, int))                                                      \
     X(DeviceGetAttribute, "", (int *, int, int))                                                   \
     X(DevicePrimaryCtxRetain, "", (void **, int))                                                  \
+    X(DeviceCanAccessPeer, "", (int *, int, int))                                                  \
+    X(CtxEnablePeerAccess, "", (void *, unsigned))                                                 \
     X(CtxGetCurrent, "", (void **))                                                                \
     X(CtxSetCurrent, "", (void *))                                                                 \
     X(CtxGetStreamPriorityRange, "", (int *, int *))                                               \
@@ -71,6 +73,10 @@ typedef struct {
     X(MemHostAlloc, "", (void **, size_t, unsigned))                                               \
     X(MemFree, "_v2", (void *))                                                                    \
     X(MemFreeHost, "", (void *))                                                                   \
+    X(MemHostRegister, "_v2", (void *, size_t, unsigned))                                          \
+    X(MemHostUnregister, "", (void *))                                                             \
+    X(MemPrefetchAsync, "_v2", (const void *, size_t, cuda_location, unsigned, void *))            \
+    X(MemAdvise, "_v2", (const void *, size_t, int, cuda_location))                                \
     X(MemAddressReserve, "", (void **, size_t, size_t, void *, unsigned long long))                \
     X(MemAddressFree, "", (void *, size_t))                                                        \
     X(MemCreate, "", (void **, size_t, const cuda_allocation *, unsigned long long))               \

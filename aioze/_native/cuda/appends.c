@@ -15,6 +15,16 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *d
     return append(list, &command);
 }
 
+/* CUDA tells a pointer's device from its address. */
+ze_result_t zeCommandListAppendMemoryCopyFromContext(
+    ze_command_list_handle_t list, void *dst, ze_context_handle_t src_context, const void *src,
+    size_t size, ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {
+    APPEND();
+    HANDLE(src_context, CONTEXT);
+    struct command command = {COPY, signal, wait_count, waits, .copy = {dst, src, size}};
+    return append(list, &command);
+}
+
 ze_result_t zeCommandListAppendMemoryCopyRegion(
     ze_command_list_handle_t list, void *dst, const ze_copy_region_t *dst_region,
     uint32_t dst_pitch, uint32_t dst_slice_pitch, const void *src,

@@ -12,6 +12,7 @@ struct gpu {
     int ordinal;
     void *context, *fill, *copy_region;
     atomic_bool started, lost;
+    _Atomic uint64_t peers; /* a bit for each device whose memory it has been given access to */
     void *base; /* an event that has fired, at `base_ticks` on the device's clock */
     uint64_t base_ticks;
     void *probe, *probe_stream; /* for reading that clock */
@@ -66,6 +67,21 @@ struct _ze_kernel_handle_t {
     void *function;
 };
 
+/* ---- memory.c ---- */
+
+/* Checks that one allocation holds the whole range, and says of which kind it is. */
+ze_result_t find_range(const void *address, size_t size, enum memory_kind *kind);
+
+/* ---- placement.c ---- */
+
+/* A prefetch, or advice. */
+struct hint {
+    const void *address;
+    size_t size;
+    cuda_location location;
+    int advice;
+};
+
 /* ---- launch.c ---- */
 
 struct launch {
@@ -81,7 +97,7 @@ ze_result_t issue_launch(const struct launch *launch, void *stream);
 
 /* ---- commands.c ---- */
 
-enum command_kind { BARRIER, COPY, COPY_REGION, FILL, LAUNCH };
+enum command_kind { BARRIER, COPY, COPY_REGION, FILL, LAUNCH, PREFETCH, ADVISE };
 
 /* An append makes one on its stack. An immediate list issues it, and a regular one keeps a copy. */
 struct command {
@@ -105,6 +121,7 @@ struct command {
             char pattern[16];
         } fill;
         struct launch launch;
+        struct hint hint;
     };
 };
 

@@ -48,6 +48,12 @@ static ze_result_t issue_work(struct gpu *gpu, void *stream, const struct comman
                     command->fill.pattern_size, command->fill.size);
     case LAUNCH:
         return issue_launch(&command->launch, stream);
+    case PREFETCH:
+        return CU(gpu, MemPrefetchAsync, command->hint.address, command->hint.size,
+                  command->hint.location, 0, stream);
+    case ADVISE:
+        return CU(gpu, MemAdvise, command->hint.address, command->hint.size, command->hint.advice,
+                  command->hint.location);
     default:
         return ZE_RESULT_SUCCESS;
     }

@@ -9,6 +9,7 @@ static bool suits_a_graph(ze_command_list_handle_t list) {
     for (size_t i = 0; i < list->count; i++) {
         const struct command *command = &list->commands[i];
         if (command->signal || command->wait_count) return false;
+        if (command->kind == PREFETCH || command->kind == ADVISE) return false; /* no such nodes */
         works |= command->kind != BARRIER;
     }
     return works;

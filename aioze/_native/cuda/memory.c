@@ -5,22 +5,37 @@
 
 enum { HOST_PORTABLE = 1, HOST_MAPPED = 2, ATTACH_GLOBAL = 1, CUDA_ALIGNMENT = 256 };
 enum { PINNED = 1, ON_DEVICE = 1, ON_NUMA_NODE = 3, READ_WRITE = 3, HOST_NUMA_ID = 134 };
+enum { REGISTERED_AT_HOST_ADDRESS = 91, ALREADY_REGISTERED = 712 };
 enum { GRANULE = 2 << 20, PIECE = 32 << 20 };
 
 struct allocation {
-    void *address;
+    char *address; /* as the client knows it: `base`, rounded up to the alignment */
+    size_t size;
+    void *base;
     struct gpu *gpu;
     enum memory_kind kind;
     size_t mapped; /* not zero if it came from map_pinned() */
+    bool imported;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void *tree;
 
+/* Ranges that overlap compare equal, so a one-byte key finds the allocation around it. */
 static int compare(const void *left, const void *right) {
-    uintptr_t a = (uintptr_t)((const struct allocation *)left)->address;
-    uintptr_t b = (uintptr_t)((const struct allocation *)right)->address;
-    return (a > b) - (a < b);
+    const struct allocation *a = left, *b = right;
+    uintptr_t x = (uintptr_t)a->address, y = (uintptr_t)b->address;
+    return x + a->size <= y ? -1 : y + b->size <= x;
+}
+
+ze_result_t find_range(const void *address, size_t size, enum memory_kind *kind) {
+    struct allocation key = {.address = (char *)address, .size = 1};
+    LOCKED(&mutex);
+    struct allocation **found = tfind(&key, &tree, compare);
+    REQUIRE(found && size && size <= (*found)->size - (size_t)(key.address - (*found)->address),
+            INVALID_ARGUMENT, "the range is empty, or not inside one allocation");
+    *kind = (*found)->kind;
+    return ZE_RESULT_SUCCESS;
 }
 
 static bool remember(struct allocation allocation) {
@@ -28,7 +43,8 @@ static bool remember(struct allocation allocation) {
     if (!copy) return false;
     *copy = allocation;
     LOCKED(&mutex);
-    if (tsearch(copy, &tree, compare)) return true;
+    struct allocation **entry = tsearch(copy, &tree, compare);
+    if (entry && *entry == copy) return true;
     free(copy);
     return false;
 }
@@ -36,7 +52,7 @@ static bool remember(struct allocation allocation) {
 static bool forget(struct allocation *allocation) {
     LOCKED(&mutex);
     struct allocation **found = tfind(allocation, &tree, compare);
-    if (!found) return false;
+    if (!found || (*found)->address != allocation->address) return false;
     struct allocation *copy = *found;
     *allocation = *copy;
     tdelete(allocation, &tree, compare);
@@ -86,40 +102,62 @@ static void *map_pinned(const struct gpu *gpu, size_t size) {
 
 static ze_result_t release(const struct allocation *allocation) {
     struct gpu *gpu = allocation->gpu;
-    void *address = allocation->address;
+    void *base = allocation->base;
     size_t mapped = allocation->mapped;
     ON(gpu);
     ze_result_t result =
-        mapped ? translate(gpu, unmap_pinned(address, mapped, mapped), "cuMemUnmap")
-        : allocation->kind == MEMORY_HOST ? CU(gpu, MemFreeHost, address)
-                                          : CU(gpu, MemFree, address);
+        mapped                 ? translate(gpu, unmap_pinned(base, mapped, mapped), "cuMemUnmap")
+        : allocation->imported ? CU(gpu, MemHostUnregister, base)
+        : allocation->kind == MEMORY_HOST ? CU(gpu, MemFreeHost, base)
+                                          : CU(gpu, MemFree, base);
     return gpu->lost ? ZE_RESULT_SUCCESS : result;
 }
 
-ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
-                             enum memory_kind kind, size_t size, size_t alignment, void **out) {
-    (void)context;
-    REQUIRE(alignment <= CUDA_ALIGNMENT, UNSUPPORTED_ALIGNMENT, "CUDA aligns to 256 bytes");
-    struct gpu *gpu;
-    TRY(start_gpu(device, &gpu));
-    ON(gpu);
-    if (kind == MEMORY_DEVICE) TRY(CU(gpu, MemAlloc, out, size));
-    if (kind == MEMORY_SHARED) TRY(CU(gpu, MemAllocManaged, out, size, ATTACH_GLOBAL));
-    size_t mapped = 0;
-    if (kind == MEMORY_HOST) {
-        size_t whole = (size + GRANULE - 1) / GRANULE * GRANULE;
-        if (size >= GRANULE && (*out = map_pinned(gpu, whole))) mapped = whole;
-        else TRY(CU(gpu, MemHostAlloc, out, size, HOST_PORTABLE | HOST_MAPPED));
-    }
-    struct allocation allocation = {*out, gpu, kind, mapped};
+static ze_result_t keep(struct allocation allocation) {
     if (remember(allocation)) return ZE_RESULT_SUCCESS;
     release(&allocation);
     return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
 }
 
+ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
+                             enum memory_kind kind, size_t size, size_t alignment, void **out) {
+    (void)context;
+    struct gpu *gpu;
+    TRY(start_gpu(device, &gpu));
+    ON(gpu);
+    size_t padded = size + (alignment > CUDA_ALIGNMENT ? alignment : 0), mapped = 0;
+    void *base = NULL;
+    if (kind == MEMORY_DEVICE) TRY(CU(gpu, MemAlloc, &base, padded));
+    if (kind == MEMORY_SHARED) TRY(CU(gpu, MemAllocManaged, &base, padded, ATTACH_GLOBAL));
+    if (kind == MEMORY_HOST) {
+        size_t whole = (padded + GRANULE - 1) / GRANULE * GRANULE;
+        if (padded >= GRANULE && (base = map_pinned(gpu, whole))) mapped = whole;
+        else TRY(CU(gpu, MemHostAlloc, &base, padded, HOST_PORTABLE | HOST_MAPPED));
+    }
+    *out = (char *)base + (padded > size ? -(uintptr_t)base % alignment : 0);
+    return keep((struct allocation){*out, size, base, gpu, kind, mapped, false});
+}
+
+ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
+    (void)context;
+    struct gpu *gpu;
+    TRY(start_gpu(NULL, &gpu));
+    ON(gpu);
+    int same_address;
+    TRY(CU(gpu, DeviceGetAttribute, &same_address, REGISTERED_AT_HOST_ADDRESS, gpu->ordinal));
+    if (!same_address)
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+                      "this GPU cannot reach registered memory at its host address");
+    CUresult result = cu.MemHostRegister(address, size, HOST_PORTABLE | HOST_MAPPED);
+    if (result == ALREADY_REGISTERED)
+        return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "some of the pages are pinned already");
+    TRY(translate(gpu, result, "cuMemHostRegister"));
+    return keep((struct allocation){address, size, address, gpu, MEMORY_HOST, 0, true});
+}
+
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     ENTER(context, CONTEXT);
-    struct allocation allocation = {.address = address};
+    struct allocation allocation = {.address = address, .size = 1};
     REQUIRE(forget(&allocation), INVALID_ARGUMENT, "%p is not an allocation", address);
     return release(&allocation);
 }
