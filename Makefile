@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(shell find aioze/_native -name '*.[ch]')
+HOT := $(shell find aioze -name '*.pxd')
+SOURCES := pyproject.toml setup.py $(shell find aioze/_native -name '*.[ch]') $(HOT) $(HOT:.pxd=.py)
 GPU_SHAPES := integrated discrete tiles legacy
 QUICK := $(BIN)/pytest -q -m 'not once'
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from cffi import FFI
+from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 NATIVE = Path("aioze/_native")
@@ -72,4 +73,24 @@ def driver(name: str) -> Extension:
     )
 
 
-setup(ext_modules=[binding(), driver("cpu"), driver("cuda")])
+def hot_path() -> list[Extension]:
+    """The Python modules that have a .pxd file beside them, which gives their C types."""
+    modules = [
+        Extension(
+            ".".join(path.with_suffix("").parts),
+            [str(path.with_suffix(".py"))],
+            extra_compile_args=["-O2", "-g0"],
+        )
+        for path in sorted(Path("aioze").rglob("*.pxd"))
+    ]
+    directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+    translated: list[Extension] = cythonize(  # type: ignore[no-untyped-call]
+        modules, build_dir="build/cython", compiler_directives=directives, quiet=True
+    )
+    return translated
+
+
+setup(
+    ext_modules=[binding(), driver("cpu"), driver("cuda"), *hot_path()],
+    options={"build_ext": {"parallel": str(os.cpu_count() or 1)}},
+)

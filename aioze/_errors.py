@@ -1,5 +1,15 @@
 """The exceptions of aioze. Wrong arguments raise Python's own."""
 
+import sys
+
+
+def outside_aioze() -> int:
+    """The `stacklevel` that points the caller's warning at the user's code."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("aioze."):
+        level, frame = level + 1, frame.f_back
+    return level
+
 
 class Error(Exception):
     """The base of aioze's exceptions."""

@@ -53,7 +53,7 @@ async def test_calls_for_each_command(device, kernels, driver, name):
     wait_until(lambda: not driver.pending())
     with counting(totals):
         for lane in list(device._scheduler.poller.busy):
-            device._scheduler._retire(lane.retire)
+            device._scheduler._retire(lane, 0)
     assert all(operation.done() for operation in operations)
     found = tuple(total // COUNT for total in totals)
     assert all(n <= budget for n, budget in zip(found, BUDGETS[name], strict=True)), found

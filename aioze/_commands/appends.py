@@ -35,7 +35,7 @@ class _Copy(Command):
 class EngineCopy(_Copy):
     """Both sides are the device's own memory, of any kind."""
 
-    __slots__ = ("_box", "migrates")
+    __slots__ = ("_box",)
 
     def __init__(self, dst: Region, src: Region, box: Box, lane: Lane) -> None:
         """The box holds addresses."""
@@ -53,7 +53,7 @@ class _Staged(_Copy):
     `plan` is for a host side that needs packing, and is None for a plain run of bytes.
     """
 
-    __slots__ = ("_plan", "_staging", "migrates", "staged")
+    __slots__ = ("_plan", "_staging")
 
     def __init__(
         self, dst: Region, src: Region, plan: bytes | None, lane: Lane, keep: object
@@ -122,14 +122,14 @@ class SmallHostCopy(Command):
 
 
 class EngineFill(Command):
-    __slots__ = ("_pattern", "migrates")
+    __slots__ = ("_pattern",)
 
     title = "fill"
-    patterned = True
 
     def __init__(self, dst: Region, pattern: bytes, lane: Lane) -> None:
         Command.__init__(self, (), (dst,), lane, None)
         self._pattern = pattern
+        self.patterned = True
         self.migrates = migrates(dst)
 
     def suits(self, lane: Lane) -> bool:

@@ -10,7 +10,6 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -29,33 +28,7 @@ CLOSING = " as the device closed"
 
 
 class Command(Job):
-    __slots__ = (
-        "ahead",
-        "code",
-        "dependents",
-        "done",
-        "dropped",
-        "earlier",
-        "failure",
-        "home",
-        "instruction",
-        "keep",
-        "lane",
-        "needs",
-        "position",
-        "queue",
-        "reads",
-        "scheduler",
-        "serial",
-        "sleepers",
-        "value",
-        "writes",
-    )
-
     title = "command"
-    overwrites = True
-    """Whether it replaces what it writes, without reading it."""
-    is_barrier = False
 
     scheduler: Scheduler
     queue: QueueState
@@ -65,15 +38,26 @@ class Command(Job):
     instruction: int
 
     def __init__(
-        self, reads: Sequence[Region], writes: Sequence[Region], home: Lane | None, keep: Any
+        self, reads: tuple[Region, ...], writes: tuple[Region, ...], home: Lane | None, keep: Any
     ) -> None:
         """`home` is the lane of a command that is one append. The regions are not empty."""
+        self._set_up(reads, writes, home, keep)
+
+    def _set_up(
+        self, reads: tuple[Region, ...], writes: tuple[Region, ...], home: Lane | None, keep: Any
+    ) -> None:
+        """Compiled subclasses call this, which costs far less than calling `__init__`."""
+        self._reset()
+        self.overwrites = True
+        """Whether it replaces what it writes, without reading it."""
+        self.is_barrier = False
         self.reads = reads
         self.writes = writes
         self.home = home
         self.keep = keep
-        self.state = WAITING
-        self.done = self.dropped = False
+        self.done = False
+        self.handles = 0
+        """How many `Operation` objects stand for it."""
         self.earlier: list[Command] = []
         """What must end first."""
         self.needs: list[Command] | None = None
@@ -115,11 +99,13 @@ class Command(Job):
                 return
             needs.pop()
         earlier = self.earlier
-        while earlier:
-            other = earlier[-1]
-            if other.state != ENDED and not self._get_behind(other):
-                return
-            earlier.pop()
+        if earlier:
+            for at in range(len(earlier) - 1, -1, -1):
+                other = earlier[at]
+                if other.state != ENDED and not self._get_behind(other):
+                    del earlier[at + 1 :]
+                    return
+            earlier.clear()
         lane, ahead = self.home, self.ahead
         if ahead is not None and ahead.state != ENDED and ahead.lane is not lane:
             lane = ahead.lane
@@ -237,7 +223,7 @@ class Command(Job):
             *notes.get("__notes__", ()),
             f"The {self.title} was submitted at {place}",
         ]
-        if self.dropped:
+        if not self.handles:
             failure.log.drop(failure)
 
     def _announce(self) -> None:
@@ -262,26 +248,31 @@ class Command(Job):
         scheduler, queue, failure = self.scheduler, self.queue, self.failure
         if failure is not None:
             self._leave_damage(failure)
-        for region in (*self.writes, *self.reads) if self.reads else self.writes:
-            allocation = region.allocation
-            if allocation is None:
-                scheduler.domain.host.remove(self, region.low, region.high)
-                continue
-            allocation.ledger.remove(self, region.low, region.high)
-            allocation.holds -= 1
-            if allocation.dropped and not allocation.holds:
-                allocation.owner.release(allocation)
+        for region in self.writes:
+            self._let_go(region)
+        for region in self.reads:
+            self._let_go(region)
         self.reads = self.writes = ()
         if queue.last is self:
             queue.last = None
         if self.dependents is not None:
             self._wake_dependents()
         del scheduler.pending[self]
-        queue.pending.pop(self, None)
+        if queue.pending is not scheduler.pending:
+            del queue.pending[self]
         if queue.halt is not None:
             queue.forget_seen_halt()
         if scheduler.on_idle is not None and not scheduler.pending:
             scheduler.poller.soon(scheduler.on_idle)
+
+    def _let_go(self, region: Region) -> None:
+        allocation = region.allocation
+        ledger = self.scheduler.domain.host if allocation is None else allocation.ledger
+        ledger.remove(self, region.low, region.high)
+        if allocation is not None:
+            allocation.holds -= 1
+            if allocation.dropped and not allocation.holds:
+                allocation.owner.release(allocation)
 
     def _leave_damage(self, failure: Failure) -> None:
         if self.queue.ordered and failure.queue is not None:  # not for a withdrawal
@@ -307,11 +298,11 @@ class Barrier(Command):
     __slots__ = ("covers_earlier",)
 
     title = "barrier"
-    is_barrier = True
 
     def __init__(self, pending: dict[Command, None] | None, queue: QueueState) -> None:
         """Wait for all of `pending`, or with None for nothing but `after`."""
         super().__init__((), (), None, None)
+        self.is_barrier = True
         self.covers_earlier = pending is not None
         for other in reversed(pending or {}):
             self.earlier.append(other)

@@ -31,14 +31,16 @@ class _UnresponsiveError(DeviceLostError):
 class Job:
     """One append."""
 
-    __slots__ = ("state",)
+    def __init__(self) -> None:
+        self._reset()
 
-    staged = 0
-    """The bytes of staging that it needs."""
-    migrates = False
-    """Whether the append may block to move shared memory."""
-    patterned = False
-    state: int
+    def _reset(self) -> None:
+        self.state = WAITING
+        self.staged = 0
+        """The bytes of staging that it needs."""
+        self.migrates = False
+        """Whether the append may block to move shared memory."""
+        self.patterned = False
 
     def append(self, ring: Handle, staging: int) -> int:
         """Return the driver's result."""
@@ -55,9 +57,10 @@ class Job:
 class _Refused(Job):
     """Stands in for a job whose append failed, until the device cannot be running part of it."""
 
-    __slots__ = ("_error", "_job", "staged")
+    __slots__ = ("_error", "_job")
 
     def __init__(self, job: Job | None, error: Error) -> None:
+        super().__init__()
         self.staged = 0 if job is None else job.staged
         self._job = job
         self._error = error
@@ -111,7 +114,7 @@ class Lane:
             append = partial(self._append, job, staging)
             self._engines.threads.submit(append, partial(self._returned, job))
         else:
-            self._record(job, self._refusal() if job.append(self.ring, staging) else None)
+            self._record(job, self._append(job, staging))
         return True
 
     def _append(self, job: Job, staging: int) -> Error | None:
@@ -245,7 +248,7 @@ class Engines:
             for group in sorted(copying, key=lambda group: group.engines > 1)
             for index in range(group.engines)
         ]
-        self.compute = Lane(self, compute, 0)
+        self.compute = Lane(self, compute, compute.first_index)
         self.up, self.down, self.across = (
             Lane(self, *copiers[i % len(copiers)]) if copiers else self.compute for i in range(3)
         )

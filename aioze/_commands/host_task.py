@@ -72,7 +72,6 @@ class HostTask(Command):
     __slots__ = ("_cancel", "_cancelled")
 
     title = "call"
-    overwrites = False
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], poller: Poller) -> None:
         if not callable(function):
@@ -87,7 +86,9 @@ class HostTask(Command):
                 pinned.append(owner)
                 if region.nbytes:
                     (writes if writable else reads).append(region)
-        super().__init__(reads, writes, None, (function, args, contextvars.copy_context(), pinned))
+        keep = function, args, contextvars.copy_context(), pinned
+        super().__init__(tuple(reads), tuple(writes), None, keep)
+        self.overwrites = False
         self._cancel: Callable[[], object] | None = None
         self._cancelled = False
 

@@ -1,30 +1,70 @@
+"""Kernel launches."""
+
+from __future__ import annotations
+
+from types import FrameType
 from typing import Any
 
 from .._native._binding import lib
+from .._programs.arguments import Bound
 from .._programs.module import Kernel
 from .._ze.library import Handle
-from .appends import migrates
 from .command import Command
 from .engines import Lane
+from .operation import After, Operation
+from .order import QueueState
+from .scheduler import Scheduler
+
+_append_launch = lib.aioze_ring_launch
 
 
 class Launch(Command):
     """A kernel's arguments are state of its handle, so they are set only at the append."""
 
-    __slots__ = ("migrates",)
-
     title = "launch"
-    overwrites = False
 
-    def __init__(self, kernel: Kernel, grid: bytes, args: tuple[Any, ...], lane: Lane) -> None:
-        layout, values, reads, writes = kernel._bind(args)
-        if not grid:
-            reads, writes = [], []
-        Command.__init__(
-            self, reads, writes, lane if grid else None, (kernel, layout, grid, values)
-        )
-        self.migrates = kernel._allocator.has_migrating and migrates(*reads, *writes)
+    def prepare(self, kernel: Kernel, grid: bytes, bound: Bound, lane: Lane) -> None:
+        """It stands in for `__init__`, whose call would cost more than this does."""
+        if grid:
+            self._set_up(bound.reads, bound.writes, lane, kernel)
+        else:
+            self._set_up((), (), None, None)
+        self.overwrites = False
+        self.migrates = bound.migrates
+        self._layout, self._grid, self._values = bound.layout, grid, bound.values
 
     def append(self, ring: Handle, staging: int) -> int:
-        kernel, layout, grid, values = self.keep
-        return lib.aioze_ring_launch(ring, kernel._handle, layout, grid, values)
+        return _append_launch(ring, self.keep._handle, self._layout, self._grid, self._values)
+
+
+def plan_launch(
+    scheduler: Scheduler, lane: Lane, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
+) -> Launch:
+    if type(kernel) is not Kernel:
+        raise TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
+    binder = kernel._binder
+    if binder._allocator is not scheduler.allocator:
+        raise ValueError(f"the kernel {kernel.name} was built for another device")
+    grids = kernel._grids
+    grid = grids.get(size) if type(size) is int and group is None else None
+    if grid is None:
+        grid = kernel._grid(size, group)
+    launch = Launch.__new__(Launch)
+    launch.prepare(kernel, grid, binder.bind(args), lane)
+    return launch
+
+
+def submit_launch(
+    scheduler: Scheduler,
+    queue: QueueState,
+    kernel: Kernel,
+    size: Any,
+    group: Any,
+    args: tuple[Any, ...],
+    after: After,
+    frame: FrameType,
+) -> Operation[None]:
+    """Admit, plan and submit, as one call from the interpreter."""
+    scheduler.admit()
+    launch = plan_launch(scheduler, scheduler.engines.compute, kernel, size, group, args)
+    return scheduler.submit(launch, queue, after, frame)

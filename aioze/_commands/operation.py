@@ -1,39 +1,26 @@
 from __future__ import annotations
 
-import types
-from collections.abc import Generator
-from typing import Any, Generic, NoReturn, TypeVar
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from .command import Command
 from .engines import ENDED
+from .waiting import Completion, Outcome
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Operation(Generic[T_co]):
+class Operation(Outcome, Generic[T_co]):
     """A submitted command. It finishes whether it is awaited once, many times or never.
 
     Cancelling an await ends only that wait: the work goes on, and keeps its memory alive.
     """
 
-    __slots__ = ("__weakref__", "_command")
+    __slots__ = ("__weakref__",)
 
-    def __init__(self, command: Command) -> None:
-        self._command = command
+    if TYPE_CHECKING:
 
-    def __del__(self) -> None:
-        command = self._command
-        command.dropped = True
-        if command.failure is not None:
-            command.failure.log.drop(command.failure)
-
-    def __await__(self) -> Generator[Any, Any, T_co]:
-        command = self._command
-        yield from _begin_wait(command)
-        if command.failure is not None:
-            raise command.failure.see()
-        value: T_co = command.value
-        return value
+        def __await__(self) -> Generator[Any, Any, T_co]: ...
 
     async def wait(self) -> T_co:
         """The same as awaiting it, as a coroutine for task groups and `create_task`."""
@@ -71,40 +58,19 @@ class Operation(Generic[T_co]):
         return f"<aioze.Operation {command.title} {state}>"
 
 
-def _begin_wait(command: Command) -> Generator[Any, Any, None] | tuple[()]:
-    """What to `yield from` until the command is done. Each generator in between would cost time."""
-    scheduler = command.scheduler
-    poller = scheduler.poller
-    if poller.current() is not poller.identity:
-        poller.check_loop()
-    if not command.done:
-        if scheduler.domain.host_tasks:
-            scheduler.refuse_deadlock([command], "awaiting this operation")
-        if not poller.sleeping:
-            scheduler.hurry(command)
-    if command.done:
-        return poller.checkpoint() if poller.must_yield() else ()
-    if command.sleepers is None:
-        command.sleepers = {}
-    return poller.suspend(command.sleepers)
-
-
-@types.coroutine
-def wait_for(command: Command) -> Generator[Any, Any, None]:
-    """Wait until the command is done, without looking at how."""
-    yield from _begin_wait(command)
+After: TypeAlias = Iterable[Operation[Any]] | None
 
 
 async def wait_for_all(commands: list[Command]) -> None:
     # Latest first: by the time that one is done, most of the others are too.
     while commands:
-        await wait_for(commands.pop())
+        await Completion(commands.pop())
 
 
 async def wait_for_ends(commands: list[Command]) -> None:
     """Also wait for the commands that an aborted one stands in for."""
     for command in reversed(commands):
-        await wait_for(command)
+        await Completion(command)
         while command.state != ENDED:
             if command.sleepers is None:
                 command.sleepers = {}

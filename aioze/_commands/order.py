@@ -1,22 +1,24 @@
-"""The state that orders commands: one `Domain` for each loop, one `QueueState` for each queue."""
+"""The state that orders commands: for each loop, for each device and for each queue."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .._loop.poller import Poller
+from .failures import Failure, FailureLog
 from .hazards import Ledger
 
 if TYPE_CHECKING:
     from .command import Command
-    from .failures import Failure
 
 
 class Domain:
     """What the devices of one loop share."""
 
     def __init__(self) -> None:
-        self.host: Ledger[Command] = Ledger()
+        self.host: Ledger = Ledger()
         self.serial = 0
         self.host_tasks = 0
         """How many host tasks are running."""
@@ -24,18 +26,21 @@ class Domain:
         """Whether a buffer was ever spoiled, or a closing cut short. Until then nothing checks."""
 
 
-class QueueState:
-    __slots__ = (
-        "draining",
-        "drains_failures",
-        "halt",
-        "last",
-        "latest_skip",
-        "ordered",
-        "pending",
-        "unseen",
-    )
+class DeviceState:
+    """The part of a scheduler that its commands keep up to date."""
 
+    def __init__(self, poller: Poller, on_error: Callable[[BaseException], object] | None) -> None:
+        self.poller = poller
+        self.domain = poller.shared(Domain)
+        self.failures = FailureLog(poller, self.domain, on_error)
+        self.pending: dict[Command, None] = {}
+        """In the order of submission, with the empty nodes that aborted commands leave."""
+        self.unfinished = 0
+        self.closing = self.withdrawing = False
+        self.on_idle: Callable[[], None] | None = None
+
+
+class QueueState:
     def __init__(self, ordered: bool, drains_failures: bool = True) -> None:
         self.ordered = ordered
         self.drains_failures = drains_failures

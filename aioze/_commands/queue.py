@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from sys import _getframe
 from typing import Any, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -14,13 +15,12 @@ from .command import Barrier
 from .copy import plan_copy, plan_memcpy, side
 from .fill import plan_fill
 from .host_task import HostTask
-from .launch import Launch
-from .operation import Operation, wait_for_all
+from .launch import submit_launch
+from .operation import After, Operation, wait_for_all
 from .order import QueueState
 from .scheduler import Scheduler
 
 T = TypeVar("T")
-After: TypeAlias = Iterable[Operation[Any]] | None
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
@@ -44,7 +44,7 @@ class Commands:
         """
         scheduler = self._scheduler
         scheduler.admit()
-        return scheduler.submit(plan_memcpy(scheduler, dst, src), self._queue, after)
+        return scheduler.submit(plan_memcpy(scheduler, dst, src), self._queue, after, _getframe(1))
 
     def to_host(self, buffer: Buffer, *, after: After = None) -> Operation[NDArray[Any]]:
         """Copy a buffer to a new C-ordered array, which is the operation's result."""
@@ -57,13 +57,13 @@ class Commands:
         dst = Region(array.ctypes.data, src.shape, None, src.dtype)
         command = plan_copy(scheduler, "memcpy", dst, src, (), (array, owner))
         command.value = array
-        return scheduler.submit(command, self._queue, after)
+        return scheduler.submit(command, self._queue, after, _getframe(1))
 
     def fill(self, dst: Any, value: Any, *, after: After = None) -> Operation[None]:
         """Set every element of a buffer or a host array to the value."""
         scheduler = self._scheduler
         scheduler.admit()
-        return scheduler.submit(plan_fill(scheduler, dst, value), self._queue, after)
+        return scheduler.submit(plan_fill(scheduler, dst, value), self._queue, after, _getframe(1))
 
     def launch(
         self,
@@ -77,14 +77,9 @@ class Commands:
 
         `group` must divide the size; by default aioze picks. The arguments are captured now.
         """
-        scheduler = self._scheduler
-        scheduler.admit()
-        if type(kernel) is not Kernel:
-            raise TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
-        if kernel._allocator is not scheduler.allocator:
-            raise ValueError(f"the kernel {kernel.name} was built for another device")
-        command = Launch(kernel, kernel._grid(size, group), args, scheduler.engines.compute)
-        return scheduler.submit(command, self._queue, after)
+        return submit_launch(
+            self._scheduler, self._queue, kernel, size, group, args, after, _getframe(1)
+        )
 
     def barrier(self, after: After = None) -> Operation[None]:
         """End when all earlier commands have ended or, given `after`, when those have.
@@ -94,7 +89,7 @@ class Commands:
         scheduler, queue = self._scheduler, self._queue
         scheduler.admit()
         command = Barrier(queue.pending if after is None else None, queue)
-        return scheduler.submit(command, queue, after)
+        return scheduler.submit(command, queue, after, _getframe(1))
 
     @overload
     def call(
@@ -110,7 +105,9 @@ class Commands:
         """
         scheduler = self._scheduler
         scheduler.admit()
-        return scheduler.submit(HostTask(function, args, scheduler.poller), self._queue, after)
+        return scheduler.submit(
+            HostTask(function, args, scheduler.poller), self._queue, after, _getframe(1)
+        )
 
     async def _wait_for_pending(self) -> None:
         scheduler = self._scheduler

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
@@ -19,12 +18,11 @@ from .._memory.region import Region
 from .._memory.staging import Ring
 from .._ze.context import Context
 from .command import CLOSING, Command
-from .engines import ENDED, QUEUED, Engines
-from .failures import FailureLog
+from .engines import ENDED, QUEUED, Engines, Lane
 from .hazards import Ledger
 from .host_task import HostTask, enclosing_tasks
-from .operation import Operation
-from .order import Domain, QueueState
+from .operation import After, Operation
+from .order import DeviceState, QueueState
 
 _HOST_TASK_THREADS = 256
 _PATIENCE_NS = 30_000
@@ -48,7 +46,7 @@ def _reaches(commands: list[Command], tasks: list[HostTask]) -> bool:
     return False
 
 
-class Scheduler:
+class Scheduler(DeviceState):
     """It is made in a worker thread, and from then on touched only by its loop."""
 
     def __init__(
@@ -59,9 +57,7 @@ class Scheduler:
         max_pending: int,
         on_error: Callable[[BaseException], object] | None,
     ) -> None:
-        self.poller = poller
-        self.domain = poller.shared(Domain)
-        self.failures = FailureLog(poller, self.domain, on_error)
+        super().__init__(poller, on_error)
         self.threads = Workers(poller, "aioze-driver", 8)
         self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
         self.engines = Engines(context, poller, self.threads, self._lost)
@@ -76,13 +72,8 @@ class Scheduler:
         self.upload_ring = Ring(self.allocator.pool, poller)
         self.download_ring = Ring(self.allocator.pool, poller)
         self.copier = Copier(poller)
-        self.pending: dict[Command, None] = {}
-        """In the order of submission, with the empty nodes that aborted commands leave."""
-        self.unfinished = 0
         self.own_queue = QueueState(ordered=False, drains_failures=False)
         self.own_queue.pending = self.pending
-        self.closing = self.withdrawing = False
-        self.on_idle: Callable[[], None] | None = None
         self._admitted = max_pending
         """`max_pending`, or zero once every command is refused."""
         self._unhurried = self._lingerings = 0
@@ -105,13 +96,9 @@ class Scheduler:
             )
 
     def submit(
-        self,
-        command: Command,
-        queue: QueueState,
-        after: Iterable[Operation[Any]] | None,
-        frame: FrameType | None = None,
+        self, command: Command, queue: QueueState, after: After, frame: FrameType
     ) -> Operation[Any]:
-        """`frame` is the user's code; by default, the caller of the method that calls this."""
+        """`frame` is the user's code."""
         domain, earlier = self.domain, command.earlier
         if after is not None:
             command.needs = self._commands_of(after)
@@ -126,7 +113,6 @@ class Scheduler:
         if domain.host_tasks and enclosing_tasks():
             conflicts = self.conflicts(command.reads, command.writes)
             self.refuse_deadlock([*earlier, *(command.needs or ()), *conflicts], command.title)
-        frame = frame or sys._getframe(2)
         command.code, command.instruction = frame.f_code, frame.f_lasti
         command.scheduler, command.queue = self, queue
         command.serial = domain.serial = domain.serial + 1
@@ -136,14 +122,16 @@ class Scheduler:
             self._record(command, region, region.exclusive, True)
         if queue.ordered or command.is_barrier:
             queue.last = command
-        self.pending[command] = queue.pending[command] = None
+        self.pending[command] = None
+        if queue is not self.own_queue:
+            queue.pending[command] = None
         self.unfinished += 1
         operation: Operation[Any] = Operation(command)
         lane = command.home
         command.advance()
         if lane is not None and lane.backlog:
             # A long run of submissions must not leave the device idle until the loop's next turn.
-            self._retire(lane.retire)
+            self._retire(lane, 0)
         return operation
 
     def _commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
@@ -162,10 +150,11 @@ class Scheduler:
     def _record(self, command: Command, region: Region, writes: bool, reads: bool) -> None:
         allocation = region.allocation
         if allocation is not None:
-            if allocation.ledger is None:
-                allocation.ledger = Ledger()
+            ledger = allocation.ledger
+            if ledger is None:
+                ledger = allocation.ledger = Ledger()
             allocation.holds += 1
-            allocation.ledger.add(command, region.low, region.high, writes, command.earlier)
+            ledger.add(command, region.low, region.high, writes, command.earlier)
             return
         earlier, count = command.earlier, len(command.earlier)
         self.domain.host.add(command, region.low, region.high, writes, earlier)
@@ -200,16 +189,16 @@ class Scheduler:
         return sum(
             each.nbytes
             for each in allocations
-            if _reaches(list(each.ledger.conflicts(0, 1 << 64, True)), tasks)
+            if _reaches(each.ledger.conflicts(0, 1 << 64, True), tasks)
         )
 
-    def _retire(self, retire: Callable[..., bool], *patience: int) -> bool:
+    def _retire(self, lane: Lane, patience: int) -> bool:
         """Retire from one lane outside the poller's turn."""
         poller = self.poller
         if poller.armed is not None:
             poller.disarm()
             poller.kick()
-        progress = retire(*patience)
+        progress = lane.retire(patience)
         if poller.ready:
             poller.run_ready()
         return progress
@@ -227,7 +216,7 @@ class Scheduler:
             return
         lane, began = command.lane, perf_counter()
         lingered = lane.linger.retired
-        while not command.done and self._retire(lane.retire, _PATIENCE_NS):
+        while not command.done and self._retire(lane, _PATIENCE_NS):
             pass
         if not command.done:
             self._unhurried = 8

@@ -85,11 +85,12 @@ class Transfer(Command):
 
 
 class _BoxCopy(Job):
-    __slots__ = ("_arguments", "_finished", "_poller", "migrates")
+    __slots__ = ("_arguments", "_finished", "_poller")
 
     def __init__(
         self, arguments: tuple[int, int, Box], migrating: bool, poller: Poller, finished: Finished
     ) -> None:
+        super().__init__()
         self._arguments = arguments
         self.migrates = migrating
         self._poller = poller

@@ -1,6 +1,6 @@
 """What the poller needs from an event loop."""
 
-from collections.abc import Callable, Coroutine, Generator, Sized
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sized
 from contextvars import Context
 from typing import Any, Protocol, TypeAlias
 
@@ -9,7 +9,7 @@ Finished: TypeAlias = Callable[[Any, BaseException | None], None]
 
 
 class Wakeup(Protocol):
-    """One task's sleep. An `asyncio.Future` is one."""
+    """One task's sleep."""
 
     def done(self) -> bool: ...
     def set_result(self, result: None, /) -> None: ...
@@ -40,7 +40,7 @@ class Loop(Protocol):
 
     def current_task(self) -> object: ...
 
-    def checkpoint(self) -> Generator[Any, Any, None]: ...
+    def checkpoint(self) -> Awaitable[None]: ...
 
     def spawn(
         self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished

@@ -1,12 +1,13 @@
 """The adapter for asyncio and uvloop."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator, Sized
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
 from functools import partial
 from typing import Any
 
 from .adapter import Finished, Wakeup
+from .resuming import Resumer
 
 
 class AsyncioLoop:
@@ -16,7 +17,11 @@ class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.identity: object = loop
         self.current: Callable[[], object] = asyncio._get_running_loop
-        self.wakeup: Callable[[], Wakeup] = loop.create_future
+        self._resumer = Resumer(loop)
+        # In debug mode the loop times each callback, and should blame a slow step on its own task.
+        self.wakeup: Callable[[], Wakeup] = (
+            loop.create_future if loop.get_debug() else self._resumer.wakeup
+        )
         self.runnable: Sized = getattr(loop, "_ready", ())
         self._loop = loop
         self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
@@ -24,8 +29,10 @@ class AsyncioLoop:
     def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
         self._fd = fd
         # Contexts of their own, so that these callbacks keep no task's variables alive.
-        Context().run(self._loop.add_reader, fd, readable)
-        self.request_turn = partial(self._loop.call_soon, turn, context=Context())
+        Context().run(self._loop.add_reader, fd, self._resumer.run, readable)
+        self.request_turn = partial(
+            self._loop.call_soon, self._resumer.run, turn, context=Context()
+        )
 
     def stop(self) -> None:
         if not self._loop.is_closed():
@@ -35,8 +42,8 @@ class AsyncioLoop:
     def current_task(self) -> object:
         return asyncio.current_task()
 
-    def checkpoint(self) -> Generator[Any, Any, None]:
-        yield
+    def checkpoint(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
 
     def spawn(
         self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished

@@ -1,6 +1,6 @@
 """The adapter for trio. It is imported only under a running trio."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
 from typing import Any
 
@@ -86,8 +86,8 @@ class TrioLoop:
     def current_task(self) -> object:
         return lowlevel.current_task()
 
-    def checkpoint(self) -> Generator[Any, Any, None]:
-        return lowlevel.checkpoint().__await__()
+    def checkpoint(self) -> Awaitable[None]:
+        return lowlevel.checkpoint()
 
     def spawn(
         self, coroutine: Coroutine[Any, Any, Any], context: Context, finished: Finished

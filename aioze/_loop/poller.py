@@ -8,11 +8,10 @@ import atexit
 import os
 import sys
 import threading
-import types
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Protocol, TypeAlias, TypeVar, cast
 
 from .._discovery.drivers import FORKED
 from .._native._binding import ffi, lib
@@ -40,7 +39,10 @@ class Poller:
     """Only `post` may be called from other threads."""
 
     def __init__(self, loop: Loop) -> None:
+        self.fd, self._close = -1, os.close  # At exit, the module's names may be gone.
         self.loop = loop
+        self.always_yields = loop.always_yields
+        self._wakeup = loop.wakeup
         self.identity = loop.identity
         self.current = loop.current
         self._pid = os.getpid()
@@ -65,10 +67,10 @@ class Poller:
             raise OSError("cannot start aioze's waiter thread")
         loop.start(self.fd, self._readable, self._requested_turn)
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+    def __del__(self) -> None:
         # Not before: a finalizer on another thread may still be about to write to it.
-        if hasattr(self, "fd"):
-            close(self.fd)
+        if self.fd >= 0:
+            self._close(self.fd)
 
     def shared(self, kind: type[T]) -> T:
         """The one instance of a class for this loop, for state that its devices share."""
@@ -162,18 +164,25 @@ class Poller:
             if perf_counter() > deadline:
                 break
 
-    @types.coroutine
-    def suspend(self, sleepers: Sleepers) -> Generator[Any, Any, None]:
-        """Sleep until `wake(sleepers)`."""
-        wakeup = self.loop.wakeup()
+    def fall_asleep(self, sleepers: Sleepers) -> Wakeup:
+        """What to await until `wake(sleepers)`. However that ends, call `get_up` then."""
+        wakeup = self._wakeup()
         sleepers[wakeup] = None
         self.sleeping += 1
+        return wakeup
+
+    def get_up(self, sleepers: Sleepers, wakeup: Wakeup) -> None:
+        self.sleeping -= 1
+        del sleepers[wakeup]
+        self._resumed_at = perf_counter()
+
+    async def suspend(self, sleepers: Sleepers) -> None:
+        """Sleep until `wake(sleepers)`."""
+        wakeup = self.fall_asleep(sleepers)
         try:
-            yield from wakeup.__await__()
+            await wakeup
         finally:
-            self.sleeping -= 1
-            del sleepers[wakeup]
-            self._resumed_at = perf_counter()
+            self.get_up(sleepers, wakeup)
 
     def is_crowded(self) -> bool:
         """Whether the loop is known to have callbacks ready that are not the poller's."""
@@ -181,15 +190,14 @@ class Poller:
 
     def must_yield(self) -> bool:
         """Whether an await that has nothing to wait for should let other tasks run."""
-        return self.loop.always_yields or perf_counter() - self._resumed_at > _SLICE
+        return self.always_yields or perf_counter() - self._resumed_at > _SLICE
 
-    @types.coroutine
-    def checkpoint(self) -> Generator[Any, Any, None]:
+    async def checkpoint(self) -> None:
         if not self.must_yield():
             return
         self.sleeping += 1
         try:
-            yield from self.loop.checkpoint()
+            await self.loop.checkpoint()
         finally:
             self.sleeping -= 1
             self._resumed_at = perf_counter()

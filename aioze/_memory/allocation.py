@@ -29,22 +29,6 @@ class Block(NamedTuple):
 
 
 class Allocation:
-    __slots__ = (
-        "__weakref__",
-        "block",
-        "damage",
-        "dropped",
-        "holds",
-        "host_side",
-        "kind",
-        "ledger",
-        "migrates",
-        "nbytes",
-        "owner",
-        "reservation",
-        "reserved",
-    )
-
     def __init__(self, owner: Allocator, block: Block, nbytes: int) -> None:
         hardware = owner.hardware
         self.owner = owner
@@ -77,8 +61,6 @@ class Claim:
 
 
 class Lease:
-    __slots__ = ("__weakref__", "claim")
-
     def __init__(self, claim: Claim | None) -> None:
         self.claim = claim
 

@@ -43,7 +43,6 @@ class Allocator:
         self._host_visible: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
         self._shown: set[int] = set()
         self.detached = False
-        self.has_migrating = False
 
     def reserve(self, nbytes: int) -> Reservation:
         return Reservation(self.budget, self.poller, self._refresh, self._collect_garbage, nbytes)
@@ -76,7 +75,6 @@ class Allocator:
             raise
         allocation = Allocation(self, block, nbytes)
         allocation.reservation, allocation.reserved = reservation, reserved
-        self.has_migrating |= allocation.migrates
         claim = Claim(allocation)
         lease = Lease(claim)
         if kind != "device" and nbytes:

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._errors import ClosedError
 from .._ze.context import MemoryKind
-from .allocation import Allocation, Claim, Lease
-from .region import Index, Region, as_shape, plain_dtype
+from .allocation import Claim, Lease
+from .region import Index, Region, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
 
@@ -27,22 +27,13 @@ class _Export:
         }
 
 
-class Buffer:
+class Buffer(View):
     """An array in device, pinned host or shared memory, or a view of one.
 
     Its attributes, views, `numpy()` and `free()` work from any thread.
     """
 
-    __slots__ = ("__weakref__", "_allocation", "_lease", "_readonly", "_region", "_root")
-
-    def __init__(
-        self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
-    ) -> None:
-        self._lease = lease
-        self._allocation = allocation
-        self._region = region
-        self._readonly = readonly
-        self._root = root
+    __slots__ = ("__weakref__",)
 
     @property
     def shape(self) -> tuple[int, ...]:

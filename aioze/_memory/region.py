@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .allocation import Allocation
+from .allocation import Allocation, Lease
 
 Shape: TypeAlias = tuple[int, ...]
 _Key: TypeAlias = SupportsIndex | slice | EllipsisType | None
@@ -49,20 +49,6 @@ def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 class Region:
     """Immutable. It keeps no host array alive."""
-
-    __slots__ = (
-        "address",
-        "allocation",
-        "contiguous",
-        "dtype",
-        "exclusive",
-        "high",
-        "low",
-        "nbytes",
-        "shape",
-        "slow",
-        "strides",
-    )
 
     def __init__(
         self,
@@ -192,6 +178,21 @@ class Region:
             shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
         strides += packed_strides(dtype.shape, dtype.base.itemsize)
         return self.derive(self.address, shape + dtype.shape, strides, dtype.base)
+
+
+class View:
+    """The fields of a `Buffer`, which compiled code reads."""
+
+    __slots__ = ("_allocation", "_lease", "_readonly", "_region", "_root")
+
+    def __init__(
+        self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
+    ) -> None:
+        self._lease = lease
+        self._allocation = allocation
+        self._region = region
+        self._readonly = readonly
+        self._root = root
 
 
 def _position(key: Any, extent: int) -> int:

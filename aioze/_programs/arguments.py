@@ -83,6 +83,37 @@ def _record(parameter: Parameter, value: Any, label: str) -> bytes:
     return data
 
 
+class Bound:
+    """One launch's arguments, as `aioze_ring_launch` takes them, and the memory that they name."""
+
+    def __init__(self) -> None:
+        self.layout = self.values = b""
+        self.reads: tuple[Region, ...] = ()
+        self.writes: tuple[Region, ...] = ()
+        self.migrates = False
+
+
+class _Check:
+    """What the usual argument for one parameter must pass."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        numbers = {"i": int, "u": int, "f": float}
+        self.plain: Any = Buffer if parameter.kind == "pointer" else None
+        """Numbers of this type go straight to `struct`, which checks their range."""
+        if parameter.kind == "number":
+            self.plain = numbers.get(parameter.dtypes[0].kind)
+        self.pointer = parameter.kind == "pointer"
+        self.dtypes = parameter.dtypes
+        self.alignment = parameter.alignment
+        self.reads_only = parameter.const
+
+    def passes(self, region: Region) -> bool:
+        address = region.address
+        if not region.contiguous or address % self.alignment:
+            return False
+        return region.dtype in self.dtypes if self.dtypes else region.dtype.isnative
+
+
 class Binder:
     """One kernel's arguments, for a signature in which every kind is known."""
 
@@ -101,15 +132,7 @@ class Binder:
         self._local_room = local_room
         self._has_local = any(parameter.kind == "local" for parameter in parameters)
         self._pack = struct.Struct("=" + "".join(map(_code, parameters))).pack
-        # Values of these types go straight to `struct`, which checks their range.
-        self._plain: tuple[Any, ...] = tuple(
-            {"i": int, "u": int, "f": float}.get(parameter.dtypes[0].kind)
-            if parameter.kind == "number"
-            else Buffer
-            if parameter.kind == "pointer"
-            else None
-            for parameter in parameters
-        )
+        self._checks = tuple(map(_Check, parameters))
         words = [prints, len(parameters)]
         for parameter in parameters:
             words += _NATIVE_KINDS.get(parameter.kind, lib.AIOZE_ARGUMENT_VALUE), parameter.size
@@ -126,46 +149,41 @@ class Binder:
             f"{self._kernel}({names}) takes {len(self._parameters)} arguments, not {given}"
         )
 
-    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, bytes, list[Region], list[Region]]:
-        """The layout and values for `aioze_ring_launch`, and what is read and what is written."""
-        parameters = self._parameters
-        if len(args) != len(parameters):
+    def bind(self, args: tuple[Any, ...]) -> Bound:
+        if len(args) != len(self._checks):
             raise self._wrong_count(len(args))
-        values = list(args)
-        reads: list[Region] = []
-        writes: list[Region] = []
-        for index, plain in enumerate(self._plain):
-            value: Any = args[index]
-            if type(value) is not plain:
-                values[index] = self._convert(index, value)
-            elif plain is Buffer:
-                parameter, region = parameters[index], value._region
-                if (
-                    value._lease.claim is None
-                    or value._allocation.owner is not self._allocator
-                    or not region.contiguous
-                    or region.address % parameter.alignment
-                    or not (
-                        region.dtype in parameter.dtypes
-                        if parameter.dtypes
-                        else region.dtype.isnative
-                    )
-                ):
-                    raise self._unfit_buffer(index, value)
-                if region.nbytes:
-                    values[index] = region.address
-                    (reads if parameter.const or value._readonly else writes).append(region)
-                else:
-                    values[index] = 0
+        bound, values = Bound(), list(args)
+        for index in range(len(args)):
+            check = self._checks[index]
+            if type(args[index]) is not check.plain:
+                values[index] = self._convert(index, args[index])
+            elif check.pointer:
+                values[index] = self._point_at(index, args[index], check, bound)
         if self._has_local:
             self._check_local(args)
+        bound.layout = self._layout
         try:
-            return self._layout, self._pack(*values), reads, writes
+            bound.values = self._pack(*values)
         except (struct.error, OverflowError):
-            for index, plain in enumerate(self._plain):
-                if plain in (int, float):
+            for index, check in enumerate(self._checks):
+                if check.plain in (int, float):
                     values[index] = self._convert(index, args[index])
-            return self._layout, self._pack(*values), reads, writes
+            bound.values = self._pack(*values)
+        return bound
+
+    def _point_at(self, index: int, buffer: Buffer, check: _Check, bound: Bound) -> int:
+        region, allocation = buffer._region, buffer._allocation
+        foreign = allocation.owner is not self._allocator
+        if buffer._lease.claim is None or foreign or not check.passes(region):
+            raise self._unfit_buffer(index, buffer)
+        if not region.nbytes:
+            return 0
+        if check.reads_only or buffer._readonly:
+            bound.reads += (region,)
+        else:
+            bound.writes += (region,)
+        bound.migrates |= allocation.migrates
+        return region.address
 
     def _convert(self, index: int, value: Any) -> object:
         parameter = self._parameters[index]
@@ -219,7 +237,7 @@ class LooseBinder(Binder):
         super().__init__(*args)
         self._variants: dict[tuple[object, ...], Binder] = {}
 
-    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, bytes, list[Region], list[Region]]:
+    def bind(self, args: tuple[Any, ...]) -> Bound:
         if len(args) != len(self._parameters):
             raise self._wrong_count(len(args))
         key = tuple([each.nbytes if isinstance(each, _SIZED) else type(each) for each in args])

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._errors import outside_aioze
 from .._memory.allocator import Allocator
 from .._ze.context import NativeKernel, NativeModule
 from .arguments import Binder, LooseBinder
@@ -36,7 +37,7 @@ class Kernel:
     __slots__ = (
         "__weakref__",
         "_allocator",
-        "_bind",
+        "_binder",
         "_grids",
         "_handle",
         "_loaded",
@@ -58,9 +59,9 @@ class Kernel:
             signature = Signature((Parameter("", "unknown"),) * native.argument_count)
         loose = any(each.kind in ("word", "unknown") for each in signature.parameters)
         local_room = allocator.hardware.max_local - native.static_local
-        self._bind = (LooseBinder if loose else Binder)(
+        self._binder = (LooseBinder if loose else Binder)(
             name, signature.parameters, loaded.binary.prints, allocator, local_room
-        ).bind
+        )
         self._name = name
         self._handle = native.handle
         self._loaded = loaded
@@ -76,15 +77,16 @@ class Kernel:
 
     def _grid(self, size: Any, group: Any) -> bytes:
         """The grid for `aioze_ring_launch`; empty if there are no work-items."""
-        if type(size) is int and (group is None or type(group) is int):
-            key = size, group
-        else:  # 8.0 equals 8 as a key, and must be refused all the same.
-            key = as_triple(size, "size"), None if group is None else as_triple(group, "group")  # type: ignore[assignment]
+        if type(size) is not int or not (group is None or type(group) is int):
+            # 8.0 equals 8 as a key, and must be refused all the same.
+            size = as_triple(size, "size")
+            group = None if group is None else as_triple(group, "group")
+        key = size if group is None else (size, group)
         grid = self._grids.get(key)
         if grid is None:
             if len(self._grids) >= _REMEMBERED_GRIDS:
                 self._grids.clear()
-            grid = self._grids[key] = self._make_grid(*key)
+            grid = self._grids[key] = self._make_grid(size, group)
         return grid
 
     def _make_grid(self, size: Any, group: Any) -> bytes:
@@ -103,7 +105,7 @@ class Kernel:
                 f"the size {size} of {self._name} allows only groups of {chosen}, which is slow; "
                 "round the size up to a multiple of 64 and check the bound in the kernel",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=outside_aioze(),
             )
         return struct.pack("=6I", *chosen, *counts) if all(counts) else b""
 

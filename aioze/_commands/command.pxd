@@ -1,0 +1,38 @@
+cimport cython
+
+from .._loop.poller cimport wake
+from .._memory.region cimport Region
+from .engines cimport Job, Lane
+from .hazards cimport Ledger
+from .order cimport DeviceState, QueueState
+
+cdef class Command(Job):
+    cdef readonly DeviceState scheduler
+    cdef readonly QueueState queue
+    cdef readonly Lane home, lane
+    cdef readonly long long serial
+    cdef readonly tuple reads, writes
+    cdef readonly object keep, failure, code
+    cdef readonly list earlier, needs
+    cdef readonly bint done
+    cdef public bint overwrites, is_barrier
+    cdef public object value
+    cdef public dict sleepers
+    cdef Command ahead
+    cdef list dependents
+    cdef long long position
+    cdef Py_ssize_t handles, instruction
+
+    cdef _set_up(self, tuple reads, tuple writes, Lane home, keep)
+    cpdef bint may_follow(self, Command earlier)
+    @cython.locals(other=Command, at=Py_ssize_t)
+    cpdef advance(self)
+    cdef bint _get_behind(self, Command other)
+    cdef _wait_for(self, Command other)
+    cpdef appended(self, Lane lane)
+    cpdef fired(self, error)
+    cdef _announce(self)
+    cdef _wake_dependents(self)
+    cdef _end(self)
+    @cython.locals(ledger=Ledger)
+    cdef _let_go(self, Region region)

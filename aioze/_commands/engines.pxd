@@ -1,0 +1,33 @@
+cimport cython
+
+from .._loop.poller cimport Poller
+
+cdef class Lane
+
+cdef class Job:
+    cdef public object state
+    cdef public Py_ssize_t staged
+    cdef public bint migrates, patterned
+
+    cdef _reset(self)
+    cpdef append(self, ring, staging)
+    cpdef appended(self, Lane lane)
+    cpdef fired(self, error)
+
+@cython.final
+cdef class Lane:
+    cdef readonly object ring, linger, engine, max_pattern, running, backlog
+    cdef readonly bint lent
+    cdef long long appends
+    cdef Poller _poller
+    cdef object _api, _engines, _list, _staged, _strip
+    cdef Py_ssize_t _limit, _patterns
+
+    cpdef submit(self, Job job)
+    cdef bint _start(self, Job job)
+    cpdef _append(self, Job job, staging)
+    cdef _record(self, Job job, error)
+    @cython.locals(job=Job, count=Py_ssize_t)
+    cpdef bint retire(self, patience=*)
+    @cython.locals(job=Job)
+    cdef _refill(self)

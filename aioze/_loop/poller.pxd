@@ -1,0 +1,33 @@
+cimport cython
+
+cdef double _SPIN, _SLICE, _BATCH
+
+@cython.final
+cdef class Poller:
+    cdef object __weakref__
+    cdef readonly object loop, current, ready, armed, fd
+    cdef public object identity
+    cdef readonly list listeners
+    cdef readonly dict busy
+    cdef readonly Py_ssize_t sleeping
+    cdef public Py_ssize_t _users
+    cdef readonly bint _turn_due
+    cdef bint always_yields
+    cdef object _close, _inbox, _pid, _waiter, _wakeup
+    cdef dict _shared
+    cdef double _resumed_at, _spin_until
+
+    cpdef check_loop(self)
+    cpdef kick(self)
+    cpdef soon(self, callback)
+    cpdef watch(self, work)
+    cpdef disarm(self)
+    @cython.locals(again=bint)
+    cdef _turn(self)
+    cpdef run_ready(self)
+    cdef fall_asleep(self, dict sleepers)
+    cdef get_up(self, dict sleepers, wakeup)
+    cdef bint is_crowded(self)
+    cdef bint must_yield(self)
+
+cpdef wake(dict sleepers)

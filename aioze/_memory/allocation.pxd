@@ -1,0 +1,15 @@
+cimport cython
+
+@cython.final
+cdef class Allocation:
+    cdef object __weakref__
+    cdef readonly object owner, block, kind, nbytes
+    cdef readonly bint migrates, host_side
+    cdef public Py_ssize_t holds
+    cdef public bint dropped
+    cdef public object reservation, reserved, ledger, damage
+
+@cython.final
+cdef class Lease:
+    cdef object __weakref__
+    cdef public object claim

@@ -1,0 +1,30 @@
+cimport cython
+
+from .._memory.region cimport Region, View
+
+@cython.final
+cdef class Bound:
+    cdef readonly object layout, values
+    cdef readonly tuple reads, writes
+    cdef readonly bint migrates
+
+@cython.final
+cdef class _Check:
+    cdef object plain
+    cdef tuple dtypes
+    cdef size_t alignment
+    cdef bint pointer, reads_only
+
+    @cython.locals(address=size_t)
+    cdef bint passes(self, Region region)
+
+cdef class Binder:
+    cdef readonly object _kernel, _prints, _allocator, _local_room
+    cdef readonly tuple _parameters
+    cdef tuple _checks
+    cdef object _layout, _pack
+    cdef bint _has_local
+
+    @cython.locals(check=_Check, index=Py_ssize_t)
+    cpdef Bound bind(self, tuple args)
+    cdef _point_at(self, Py_ssize_t index, View buffer, _Check check, Bound bound)
