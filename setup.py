@@ -43,7 +43,9 @@ def binding() -> Extension:
     )
     ffi = FFI()
     ffi.cdef(prototype.sub("", level_zero) + "struct aioze_api {" + fields + "...; };")
-    ffi.cdef(declarations("host/host.h") + declarations("floor/floor.h") + controls)
+    ffi.cdef(
+        "".join(map(declarations, ["host/host.h", "host/launch.h", "floor/floor.h"])) + controls
+    )
     ffi.set_source(
         "aioze._native._binding",
         '#include "host/api.h"\n#include "floor/floor.h"\n' + controls,

@@ -2,7 +2,8 @@
 
 from ._commands.operation import Operation, gather
 from ._commands.queue import Queue
-from ._device import Device, Stats, open_device
+from ._device.device import Device, Stats
+from ._device.opening import open_device
 from ._discovery.info import DeviceInfo
 from ._discovery.selectors import devices
 from ._errors import (

@@ -25,7 +25,7 @@ class Raw:
         self.api = Api(library, (1, 99), self.hardware.driver)
         self.ze, self.driver, self.defer = self.api.table, driver, stack.callback
         self.context = Context(self.hardware)
-        self.handle = self.context._handle
+        self.handle = self.context.handle
         self.defer(lambda: self.context.close())
         self.imitating = self.hardware.type == lib.ZE_DEVICE_TYPE_GPU
 
@@ -50,7 +50,7 @@ class Raw:
         )
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
-        self.context._lists.append(handle)
+        self.context.lists._lists.append(handle)
         return handle
 
     def regular(self, ordinal=0, flags=0):
@@ -94,8 +94,8 @@ class Raw:
         event = self.api.create(
             "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
         )
-        self.context._pools.append(pool)
-        self.context._events.append(event)
+        self.context.lists._pools.append(pool)
+        self.context.lists._events.append(event)
         return event
 
     def times(self, event):
@@ -114,7 +114,7 @@ class Raw:
     def kernel(self, name, flags=""):
         toolchain.offer_cpu_runtime()
         binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
-        return self.context.create_module(binary, True, flags, {}).kernels[name].handle
+        return self.context.modules.create(binary, True, flags, {}).kernels[name].handle
 
     def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
         return self.ze.zeCommandListAppendMemoryCopy(

@@ -60,7 +60,7 @@ def test_a_replay_uses_the_arguments_of_the_append(raw):
         assert not raw.execute(queue, to)
         raw.finish()
         assert numbers[0] == total
-    raw.context.destroy_module(*raw.context._modules)
+    raw.context.modules.destroy(*raw.context.modules._modules)
     raw.refused(raw.execute(queue, to), "destroyed after a list recorded it")
 
 

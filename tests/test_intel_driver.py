@@ -26,7 +26,7 @@ SCRIPT = """
     async def play_the_gpu(context):
         # No event ever fires by itself here.
         while not device._scheduler.closing:
-            for event in context._events:
+            for event in context.lists._events:
                 context.api.call("zeEventHostSignal", event)
             await asyncio.sleep(0.001)
 

@@ -103,7 +103,7 @@ def test_nothing_is_released_under_a_pending_command(raw):
 
 def test_a_destroyed_handle(raw):
     to = raw.list()
-    assert not raw.ze.zeCommandListDestroy(raw.context._lists.pop())
+    assert not raw.ze.zeCommandListDestroy(raw.context.lists._lists.pop())
     raw.refused(raw.ze.zeCommandListReset(to), "destroyed")
 
 
@@ -212,7 +212,7 @@ def test_truncated_spirv_never_reaches_the_runtime(raw):
     binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
     for length in range(3, len(binary) // 2, 97):
         with pytest.raises(aioze.BuildError, match="module is invalid"):
-            raw.context.create_module(binary[:length], True, "", {})
+            raw.context.modules.create(binary[:length], True, "", {})
 
 
 @pytest.mark.once

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._device import Device
+from .._device.device import Device
 from .._memory.buffer import Buffer
 from .._programs.module import Module
 

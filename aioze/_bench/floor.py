@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._device import Device
+from .._device.device import Device
 from .._errors import Error
 from .._memory.buffer import Buffer
 from .._native._binding import ffi, lib
@@ -44,9 +44,9 @@ class Floor:
         else:
             engines = device._scheduler.engines
             lanes = engines.compute, engines.up, engines.down
-            lists = [context.create_list(*lane.engine, 1).handle for lane in lanes]
+            lists = [context.lists.create(*lane.engine, 1).handle for lane in lanes]
             kernels = module["empty"]._handle, module["work"]._handle
-            (event,) = context.create_events(1)
+            (event,) = context.lists.create_events(1)
             self._native = lib.aioze_floor_on_level_zero(context.api.table, lists, event, *kernels)
         if not self._native:
             raise Error("cannot set up the benchmark's floor on this driver")

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._device import open_device
+from .._device.opening import open_device
 from . import copies, launches, manners, peers, targets
 from .arena import Arena
 from .contender import OPENCL, Aioze

@@ -74,6 +74,9 @@ class Command(Job):
         """Start a command that is not one append. All that it waited for has ended."""
         self.fired(None)
 
+    def cover(self, queue: QueueState) -> None:
+        """Add to `earlier` what a barrier waits for."""
+
     def may_follow(self, earlier: Command) -> bool:
         """Whether being behind `earlier` on a lane is as good as its having ended."""
         return self.home is not None
@@ -299,12 +302,18 @@ class Barrier(Command):
 
     title = "barrier"
 
-    def __init__(self, pending: dict[Command, None] | None, queue: QueueState) -> None:
-        """Wait for all of `pending`, or with None for nothing but `after`."""
+    def __init__(self, covers_earlier: bool) -> None:
+        """Wait for all that is pending on the queue, or else for nothing but `after`."""
         super().__init__((), (), None, None)
         self.is_barrier = True
-        self.covers_earlier = pending is not None
-        for other in reversed(pending or {}):
+        self.covers_earlier = covers_earlier
+
+    def cover(self, queue: QueueState) -> None:
+        for other in reversed(queue.pending) if self.covers_earlier else ():
             self.earlier.append(other)
             if isinstance(other, Barrier) and other.covers_earlier and other.queue is queue:
                 break
+
+
+def plan_barrier(scheduler: Scheduler, covers_earlier: bool) -> Command:
+    return Barrier(covers_earlier)

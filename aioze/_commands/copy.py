@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._errors import UnsupportedError
 from .._memory.buffer import Buffer
 from .._memory.host import as_array, is_raw, region_of
 from .._memory.layout import Axis, Box, Parts, align, boxes, element_parts, host_plan, split_run
 from .._memory.region import Region, packed_strides
-from .._memory.staging import CHUNK, SMALL
+from .._memory.staging import SMALL
 from . import transfer
 from .appends import EngineCopy, SmallDownload, SmallHostCopy, SmallUpload
 from .command import Command, Nothing
@@ -87,6 +89,17 @@ def plan_memcpy(scheduler: Scheduler, destination: Any, source: Any) -> Command:
     return plan_copy(scheduler, "memcpy", dst, src, parts, (dst_owner, src_owner))
 
 
+def plan_to_host(scheduler: Scheduler, buffer: Buffer) -> Command:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"to_host takes a Buffer, not {type(buffer).__name__}")
+    src, owner = side(scheduler, buffer, "source")
+    array = np.empty(src.shape, src.dtype)
+    dst = Region(array.ctypes.data, src.shape, None, src.dtype)
+    command = plan_copy(scheduler, "memcpy", dst, src, (), (array, owner))
+    command.value = array
+    return command
+
+
 def plan_copy(
     scheduler: Scheduler, title: str, dst: Region, src: Region, parts: Parts, keep: object
 ) -> Command:
@@ -155,7 +168,7 @@ def phases(scheduler: Scheduler, dst: Region, src: Region, parts: Parts) -> Iter
         if reachable and _suits_engine(scheduler, dst, src, align(dst, src)[2]):
             yield transfer.on_device(scheduler, dst, src, _lane(scheduler, dst, src))
             return
-        oversized = dst.dtype.itemsize > CHUNK
+        oversized = dst.dtype.itemsize > scheduler.settings.staging_chunk
         if host_dst != host_src and not (oversized and parts):
             if oversized:
                 dst, src = dst.as_bytes(), src.as_bytes()

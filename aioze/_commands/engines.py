@@ -73,7 +73,7 @@ class _Refused(Job):
 class Lane:
     def __init__(self, engines: Engines, group: QueueGroup, index: int) -> None:
         context = engines.context
-        native = context.create_list(group.ordinal, index, DEPTH + _SPARE_EVENTS)
+        native = context.lists.create(group.ordinal, index, DEPTH + _SPARE_EVENTS)
         self.ring = native.ring
         self.linger = lib.aioze_ring_linger(native.ring)
         self.engine = group.ordinal, index

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from .._memory.buffer import Buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region
 from .command import Command
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
 
 _enclosing: contextvars.ContextVar[tuple[HostTask, ...]] = contextvars.ContextVar(
     "aioze host tasks", default=()
@@ -135,3 +138,7 @@ class HostTask(Command):
         if self._cancel is not None:
             cancel, self._cancel = self._cancel, None
             cancel()
+
+
+def plan_call(scheduler: Scheduler, function: Callable[..., Any], args: tuple[Any, ...]) -> Command:
+    return HostTask(function, args, scheduler.poller)

@@ -3,7 +3,6 @@ cimport cython
 from .._programs.arguments cimport Binder, Bound
 from .command cimport Command
 from .engines cimport Lane
-from .order cimport QueueState
 from .scheduler cimport Scheduler
 
 cdef object _append_launch
@@ -15,5 +14,4 @@ cdef class Launch(Command):
     cpdef append(self, ring, staging)
 
 @cython.locals(binder=Binder, launch=Launch, grids=dict)
-cpdef Launch plan_launch(Scheduler scheduler, Lane lane, kernel, size, group, tuple args)
-cpdef submit_launch(Scheduler scheduler, QueueState queue, kernel, size, group, tuple args, after, frame)
+cpdef Launch plan_launch(Scheduler scheduler, kernel, size, group, tuple args)

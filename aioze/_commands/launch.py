@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import FrameType
 from typing import Any
 
 from .._native._binding import lib
@@ -11,8 +10,6 @@ from .._programs.module import Kernel
 from .._ze.library import Handle
 from .command import Command
 from .engines import Lane
-from .operation import After, Operation
-from .order import QueueState
 from .scheduler import Scheduler
 
 _append_launch = lib.aioze_ring_launch
@@ -38,7 +35,7 @@ class Launch(Command):
 
 
 def plan_launch(
-    scheduler: Scheduler, lane: Lane, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
+    scheduler: Scheduler, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
 ) -> Launch:
     if type(kernel) is not Kernel:
         raise TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
@@ -50,21 +47,5 @@ def plan_launch(
     if grid is None:
         grid = kernel._grid(size, group)
     launch = Launch.__new__(Launch)
-    launch.prepare(kernel, grid, binder.bind(args), lane)
+    launch.prepare(kernel, grid, binder.bind(args), scheduler.engines.compute)
     return launch
-
-
-def submit_launch(
-    scheduler: Scheduler,
-    queue: QueueState,
-    kernel: Kernel,
-    size: Any,
-    group: Any,
-    args: tuple[Any, ...],
-    after: After,
-    frame: FrameType,
-) -> Operation[None]:
-    """Admit, plan and submit, as one call from the interpreter."""
-    scheduler.admit()
-    launch = plan_launch(scheduler, scheduler.engines.compute, kernel, size, group, args)
-    return scheduler.submit(launch, queue, after, frame)

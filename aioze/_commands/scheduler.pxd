@@ -9,7 +9,7 @@ from .order cimport DeviceState, QueueState
 @cython.final
 cdef class Scheduler(DeviceState):
     cdef readonly object threads, task_threads, engines, allocator, copier
-    cdef readonly object upload_ring, download_ring
+    cdef readonly object upload_ring, download_ring, settings
     cdef readonly QueueState own_queue
     cdef object _admitted
     cdef Py_ssize_t _unhurried, _lingerings

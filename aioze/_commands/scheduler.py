@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from time import perf_counter
 from types import FrameType
@@ -23,6 +23,7 @@ from .hazards import Ledger
 from .host_task import HostTask, enclosing_tasks
 from .operation import After, Operation
 from .order import DeviceState, QueueState
+from .settings import Settings
 
 _HOST_TASK_THREADS = 256
 _PATIENCE_NS = 30_000
@@ -49,32 +50,27 @@ def _reaches(commands: list[Command], tasks: list[HostTask]) -> bool:
 class Scheduler(DeviceState):
     """It is made in a worker thread, and from then on touched only by its loop."""
 
-    def __init__(
-        self,
-        context: Context,
-        poller: Poller,
-        memory_limit: int | None,
-        max_pending: int,
-        on_error: Callable[[BaseException], object] | None,
-    ) -> None:
-        super().__init__(poller, on_error)
+    def __init__(self, context: Context, poller: Poller, settings: Settings) -> None:
+        super().__init__(poller, settings.on_error)
+        self.settings = settings
         self.threads = Workers(poller, "aioze-driver", 8)
         self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
         self.engines = Engines(context, poller, self.threads, self._lost)
         self.allocator = Allocator(
             context,
             poller,
-            memory_limit,
+            settings.memory_limit,
             self.check_usable,
             self.failures.report_error,
             self._stuck_bytes,
         )
-        self.upload_ring = Ring(self.allocator.pool, poller)
-        self.download_ring = Ring(self.allocator.pool, poller)
+        chunks = settings.staging_chunk, settings.staging_chunks
+        self.upload_ring = Ring(self.allocator.pool, poller, *chunks)
+        self.download_ring = Ring(self.allocator.pool, poller, *chunks)
         self.copier = Copier(poller)
         self.own_queue = QueueState(ordered=False, drains_failures=False)
         self.own_queue.pending = self.pending
-        self._admitted = max_pending
+        self._admitted = settings.max_pending
         """`max_pending`, or zero once every command is refused."""
         self._unhurried = self._lingerings = 0
 
@@ -106,6 +102,8 @@ class Scheduler(DeviceState):
             for region in (*command.reads, *command.writes):
                 if region.allocation is not None and region.allocation.dropped:
                     raise ClosedError("the buffer was freed")
+        if command.is_barrier:
+            command.cover(queue)
         if queue.last is not None:
             earlier.append(queue.last)
         if (barrier := self.own_queue.last) is not None and queue is not self.own_queue:

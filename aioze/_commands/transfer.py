@@ -17,7 +17,6 @@ from .._loop.adapter import Finished
 from .._loop.poller import Poller
 from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan
 from .._memory.region import Region, packed_strides
-from .._memory.staging import CHUNK, CHUNKS
 from .._ze.library import Handle
 from .appends import append_box, migrates
 from .command import Command
@@ -30,6 +29,7 @@ Piece: TypeAlias = Generator[Callable[[Finished], None], Any, None]
 Phase: TypeAlias = Iterator[Piece]
 
 _SMALLEST_CHUNK = 256 << 10
+_QUICK_TO_UNMAP = 2 << 20
 _PAST_THE_CACHE = 32 << 20
 WHOLE = 1 << 62
 """As a limit on a box: none."""
@@ -52,7 +52,7 @@ class Transfer(Command):
         """Start pieces until enough are running, or end the command when none is left."""
         phases = self.keep[1]
         try:
-            while self._error is None and self._active < CHUNKS:
+            while self._error is None and self._active < self.scheduler.settings.staging_chunks:
                 if (piece := next(self._pieces, None)) is not None:
                     self._active += 1
                     self._step(piece, None, None)
@@ -113,9 +113,10 @@ def _one_step(start: Callable[[Finished], None]) -> Piece:
     yield start
 
 
-def _chunk_size(region: Region) -> int:
+def _chunk_size(scheduler: Scheduler, region: Region) -> int:
     """Small enough that the host's copies and the engine's overlap, even in a short transfer."""
-    return max(region.dtype.itemsize, min(CHUNK, max(_SMALLEST_CHUNK, region.nbytes // 8)))
+    most = scheduler.settings.staging_chunk
+    return max(region.dtype.itemsize, min(most, max(_SMALLEST_CHUNK, region.nbytes // 8)))
 
 
 def _against_packed(axes: list[Axis], itemsize: int) -> tuple[list[Axis], list[Axis]]:
@@ -131,7 +132,7 @@ def on_host(scheduler: Scheduler, dst: Region, src: Region, parts: Parts) -> Pha
     itemsize = dst.dtype.itemsize
     to, origin, axes = align(dst, src)
     plan = host_plan(axes, itemsize, parts)
-    total, step = dst.nbytes // itemsize, _chunk_size(dst) // itemsize
+    total, step = dst.nbytes // itemsize, _chunk_size(scheduler, dst) // itemsize
     for first in range(0, total, step):
         count = min(step, total - first)
         yield _one_step(partial(scheduler.copier.copy, plan, to, origin, first, count))
@@ -171,7 +172,9 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
             raise
         ring.give(chunk)
 
-    yield from map(piece, boxes(unpacking if upload else packing, itemsize, _chunk_size(dst)))
+    yield from map(
+        piece, boxes(unpacking if upload else packing, itemsize, _chunk_size(scheduler, dst))
+    )
 
 
 def bounced(
@@ -182,5 +185,5 @@ def bounced(
     """Run phases around a temporary host array with the shape and type of `like`."""
     holder = [np.empty(like.nbytes, np.uint8)]
     yield from phases(Region(holder[0].ctypes.data, like.shape, None, like.dtype))
-    if like.nbytes > CHUNK:  # Unmapping it takes too long for the loop.
+    if like.nbytes > _QUICK_TO_UNMAP:  # Unmapping it takes too long for the loop.
         scheduler.threads.submit(holder.clear, lambda *_: None)

@@ -7,8 +7,6 @@ from .._loop.adapter import Finished
 from .._loop.poller import Poller
 from .pool import Pool
 
-CHUNK = 2 << 20
-CHUNKS = 16
 SMALL = 256 << 10
 """The largest copy that the loop stages itself."""
 
@@ -39,7 +37,8 @@ class Strip:
 class Ring:
     """One direction's chunks for large copies, first come first served. Allocated on first use."""
 
-    def __init__(self, pool: Pool, poller: Poller) -> None:
+    def __init__(self, pool: Pool, poller: Poller, chunk: int, chunks: int) -> None:
+        self._chunk, self._chunks = chunk, chunks
         self._pool = pool
         self._poller = poller
         self._free: list[int] = []
@@ -54,12 +53,12 @@ class Ring:
         self._waiting.append(finished)
         if not self._asked:
             self._asked = True
-            self._pool.create_staging(CHUNK * CHUNKS, self._allocated)
+            self._pool.create_staging(self._chunk * self._chunks, self._allocated)
 
     def _allocated(self, address: int, error: BaseException | None) -> None:
         if error is None:
-            for i in range(CHUNKS):
-                self.give(address + i * CHUNK)
+            for i in range(self._chunks):
+                self.give(address + i * self._chunk)
             return
         self._asked = False
         while self._waiting:

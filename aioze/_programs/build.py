@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from .._errors import BuildError, UnsupportedError
-from .._ze.context import Context, NativeModule
+from .._ze.context import Context
+from .._ze.modules import NativeModule
 from . import compilers, ptx, spirv, toolchain
 from .arguments import pack_number
 from .compile_worker import command_line
@@ -121,7 +122,7 @@ def _create(
         toolchain.offer_cpu_runtime()
     line = command_line(flags or []).decode()
     try:
-        return context.create_module(binary.data, binary.spirv, line, constants or {}), binary
+        return context.modules.create(binary.data, binary.spirv, line, constants or {}), binary
     except UnsupportedError as error:
         if not on_opencl:
             raise

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import outside_aioze
 from .._memory.allocator import Allocator
-from .._ze.context import NativeKernel, NativeModule
+from .._ze.modules import NativeKernel, NativeModule
 from .arguments import Binder, LooseBinder
 from .grid import TINY, as_triple, count_groups, pick_group
 from .signature import Binary, Parameter, Signature

@@ -7,12 +7,6 @@
 
 enum { LANES = 3, NON_BLOCKING = 1 };
 
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        int result_ = (int)(call);                                                                 \
-        if (result_) return result_;                                                               \
-    } while (0)
-
 struct aioze_floor {
     const struct aioze_api *ze; /* null on CUDA */
     struct cuda cu;

@@ -14,6 +14,7 @@ struct aioze_api {
 };
 
 #include "host.h"
+#include "launch.h"
 
 struct aioze_ring {
     const struct aioze_api *api;
@@ -42,6 +43,39 @@ struct aioze_ring {
         bool used, prints;
     } slots[];
 };
+
+/* What one append signals, and what it waits for. */
+struct events {
+    ze_event_handle_t signal;
+    uint32_t count;
+    ze_event_handle_t *waits;
+};
+
+ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out);
+void end_append(struct aioze_ring *ring);
+/* Notes which call failed, and returns its result. */
+ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
+
+#define TRY(step)                                                                                  \
+    do {                                                                                           \
+        ze_result_t tried_ = (step);                                                               \
+        if (tried_) return tried_;                                                                 \
+    } while (0)
+
+#define CALL(name, ...)                                                                            \
+    do {                                                                                           \
+        ze_result_t result_ = ring->api->name(__VA_ARGS__);                                        \
+        if (result_) return fail(ring, result_, #name);                                            \
+    } while (0)
+
+/* Appends with the next slot's event, behind the previous slot's. */
+#define APPEND(kind, prints, name, ...)                                                            \
+    do {                                                                                           \
+        struct events events_;                                                                     \
+        TRY(begin_append(ring, kind, prints, &events_));                                           \
+        CALL(name, ring->list, __VA_ARGS__, events_.signal, events_.count, events_.waits);         \
+        end_append(ring);                                                                          \
+    } while (0)
 
 /* Asks whether the head command has ended. Every half second of waiting it also asks whether the
  * device is alive, because a hung one leaves its events pending for ever. */

@@ -1,14 +1,12 @@
 /* What Python calls in the extension. cffi reads this file too, without the preprocessor lines. */
 #pragma once
 
-/* ---- ring.c: an immediate list with a ring of events ----
+/* ---- ring.c, appends.c: an immediate list with a ring of events ----
  *
  * Each append signals the next event of the ring and waits for the one before it. The caller keeps
  * at least four slots unused, so an event comes round only after its one waiter has ended. */
 
 struct aioze_ring;
-
-enum { AIOZE_ARGUMENT_VALUE = 0, AIOZE_ARGUMENT_POINTER = 1, AIOZE_ARGUMENT_LOCAL = 2 };
 
 struct aioze_ring *aioze_ring_new(const struct aioze_api *api, ze_device_handle_t device,
                                   ze_command_list_handle_t list, ze_event_handle_t *events,
@@ -26,6 +24,9 @@ struct aioze_linger *aioze_ring_linger(struct aioze_ring *ring);
 
 /* Appends return a ze_result_t. */
 uint32_t aioze_ring_copy(struct aioze_ring *ring, uintptr_t dst, uintptr_t src, size_t size);
+/* The source is memory of another context. */
+uint32_t aioze_ring_copy_from(struct aioze_ring *ring, uintptr_t dst, ze_context_handle_t context,
+                              uintptr_t src, size_t size);
 /* Copies `src` to the pinned block `staging` at once, then appends a copy from there. */
 uint32_t aioze_ring_upload(struct aioze_ring *ring, uintptr_t dst, uintptr_t staging, uintptr_t src,
                            size_t size);
@@ -34,11 +35,6 @@ uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_
                                 uint32_t src_pitch, uint32_t dst_slice, uint32_t src_slice);
 uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pattern,
                          size_t pattern_size, size_t size);
-/* `layout` is 32-bit words: whether the kernel prints, the number of arguments, then the kind and
- * size of each. `grid` is six such words: group size, then group counts. `values` has no padding;
- * a pointer, or a size of local memory, takes eight bytes. */
-uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                           const char *grid, const char *values);
 /* After a failed append, which may have left part of its work on the list: gives up that slot, and
  * appends a barrier in the next. Both count as ended once the barrier has. */
 uint32_t aioze_ring_fence(struct aioze_ring *ring);

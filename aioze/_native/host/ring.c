@@ -1,31 +1,10 @@
-/* Appends and polls. Each is one call from Python, however many it makes to the driver. */
+/* The ring of events: which one an append signals, and which have fired. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "api.h"
 
 enum { LEAP = 16 };
 #define WATCHDOG (500 * MILLISECOND)
-
-#define CALL(name, ...)                                                                            \
-    do {                                                                                           \
-        ze_result_t result_ = ring->api->name(__VA_ARGS__);                                        \
-        if (result_) return fail(ring, result_, #name);                                            \
-    } while (0)
-
-/* Appends with the next slot's event, behind the previous slot's. */
-#define APPEND(name, ...)                                                                          \
-    do {                                                                                           \
-        struct slot *slot = slot_at(ring, ring->appended);                                         \
-        if (slot->used) CALL(zeEventHostReset, slot->event);                                       \
-        slot->used = true;                                                                         \
-        slot->watched = slot->event;                                                               \
-        slot->kind = kind;                                                                         \
-        slot->prints = prints;                                                                     \
-        CALL(name, ring->list, ##__VA_ARGS__, slot->event, chained,                                \
-             chained ? &slot_at(ring, ring->appended - 1)->event : NULL);                          \
-        if (ring->appended++ == ring->retired) start_alone(ring);                                  \
-    } while (0)
 
 static struct slot *slot_at(struct aioze_ring *ring, uint64_t position) {
     return &ring->slots[position % ring->size];
@@ -56,7 +35,7 @@ static void start_alone(struct aioze_ring *ring) {
 
 struct aioze_linger *aioze_ring_linger(struct aioze_ring *ring) { return &ring->linger; }
 
-static ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) {
+ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) {
     ring->failure = result;
     ring->call = call;
     return result;
@@ -79,71 +58,25 @@ void aioze_ring_free(struct aioze_ring *ring) { free(ring); }
 uint32_t aioze_ring_failure(const struct aioze_ring *ring) { return ring->failure; }
 const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring->call; }
 
-uint32_t aioze_ring_copy(struct aioze_ring *ring, uintptr_t dst, uintptr_t src, size_t size) {
-    bool chained = ring->appended, prints = false;
-    uint64_t kind = size;
-    APPEND(zeCommandListAppendMemoryCopy, (void *)dst, (void *)src, size);
+ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out) {
+    struct slot *slot = slot_at(ring, ring->appended);
+    if (slot->used) CALL(zeEventHostReset, slot->event);
+    *slot = (struct slot){kind, slot->event, slot->event, true, prints};
+    *out = (struct events){slot->event, ring->appended > 0, NULL};
+    if (out->count) out->waits = &slot_at(ring, ring->appended - 1)->event;
     return ZE_RESULT_SUCCESS;
 }
 
-uint32_t aioze_ring_upload(struct aioze_ring *ring, uintptr_t dst, uintptr_t staging, uintptr_t src,
-                           size_t size) {
-    memcpy((void *)staging, (void *)src, size);
-    return aioze_ring_copy(ring, dst, staging, size);
-}
-
-uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_t src,
-                                uint32_t width, uint32_t height, uint32_t depth, uint32_t dst_pitch,
-                                uint32_t src_pitch, uint32_t dst_slice, uint32_t src_slice) {
-    bool chained = ring->appended, prints = false;
-    uint64_t kind = (uint64_t)width * height * depth + 1;
-    ze_copy_region_t region = {.width = width, .height = height, .depth = depth > 1 ? depth : 0};
-    APPEND(zeCommandListAppendMemoryCopyRegion, (void *)dst, &region, dst_pitch, dst_slice,
-           (void *)src, &region, src_pitch, src_slice);
-    return ZE_RESULT_SUCCESS;
-}
-
-uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pattern,
-                         size_t pattern_size, size_t size) {
-    bool chained = ring->appended, prints = false;
-    uint64_t kind = ~size;
-    APPEND(zeCommandListAppendMemoryFill, (void *)dst, pattern, pattern_size, size);
-    return ZE_RESULT_SUCCESS;
-}
-
-static uint32_t word(const char *words, size_t index) {
-    uint32_t value;
-    memcpy(&value, words + 4 * index, sizeof value);
-    return value;
-}
-
-uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                           const char *grid, const char *values) {
-    uint64_t kind = (uintptr_t)kernel;
-    for (int i = 0; i < 6; i++) kind = kind * 31 + word(grid, i);
-    CALL(zeKernelSetGroupSize, kernel, word(grid, 0), word(grid, 1), word(grid, 2));
-    for (uint32_t i = 0; i < word(layout, 1); i++) {
-        uint32_t role = word(layout, 2 + 2 * i), size = word(layout, 3 + 2 * i);
-        uint64_t number = 0; /* drivers read a value of up to eight bytes as an aligned one */
-        if (size <= sizeof number) memcpy(&number, values, size);
-        if (role == AIOZE_ARGUMENT_LOCAL) CALL(zeKernelSetArgumentValue, kernel, i, number, NULL);
-        else if (role == AIOZE_ARGUMENT_POINTER)
-            CALL(zeKernelSetArgumentValue, kernel, i, size, number ? &number : NULL);
-        else
-            CALL(zeKernelSetArgumentValue, kernel, i, size,
-                 size <= sizeof number ? (const void *)&number : values);
-        values += size;
-    }
-    bool chained = ring->appended, prints = word(layout, 0);
-    ze_group_count_t counts = {word(grid, 3), word(grid, 4), word(grid, 5)};
-    APPEND(zeCommandListAppendLaunchKernel, kernel, &counts);
-    return ZE_RESULT_SUCCESS;
+void end_append(struct aioze_ring *ring) {
+    if (ring->appended++ == ring->retired) start_alone(ring);
 }
 
 static ze_result_t append_barrier(struct aioze_ring *ring) {
-    bool chained = false, prints = false; /* With no wait events, it waits for all before it. */
-    uint64_t kind = 0;
-    APPEND(zeCommandListAppendBarrier);
+    struct events events;
+    TRY(begin_append(ring, 0, false, &events));
+    /* With no wait events, it waits for all before it. */
+    CALL(zeCommandListAppendBarrier, ring->list, events.signal, 0, NULL);
+    end_append(ring);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -6,17 +6,19 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 
-from ._commands.scheduler import Scheduler
-from ._discovery.info import DeviceInfo
-from ._discovery.selectors import Selector, select
-from ._errors import Error
-from ._loop import poller as pollers
-from ._loop.poller import Poller, Sleepers, wake
-from ._loop.workers import Workers, in_background
-from ._ze.context import Context, NativeModule
+from .._commands.scheduler import Scheduler
+from .._commands.settings import Settings
+from .._discovery.info import DeviceInfo
+from .._discovery.selectors import Selector, select
+from .._errors import Error
+from .._loop import poller as pollers
+from .._loop.poller import Poller, Sleepers, wake
+from .._loop.workers import Workers, in_background
+from .._ze.context import Context
+from .._ze.modules import NativeModule
 
 _LOOP_CHECK = 0.05
 _EXIT_WAIT = 10.0
@@ -25,15 +27,13 @@ _open: set[Lifetime] = set()
 
 
 class Lifetime:
-    def __init__(
-        self, poller: Poller, selector: Selector, make: Callable[[Context, Poller], Scheduler]
-    ) -> None:
+    def __init__(self, poller: Poller, selector: Selector, settings: Settings) -> None:
         """This blocks."""
         self.info: DeviceInfo = select(selector)
         self.poller = poller
         self.context = Context(self.info._hardware)
         try:
-            self.scheduler = make(self.context, poller)
+            self.scheduler = Scheduler(self.context, poller, settings)
         except BaseException:
             self.context.close()
             raise
@@ -47,13 +47,11 @@ class Lifetime:
         _open.add(self)
 
     @classmethod
-    async def open(
-        cls, selector: Selector, make: Callable[[Context, Poller], Scheduler]
-    ) -> Lifetime:
+    async def open(cls, selector: Selector, settings: Settings) -> Lifetime:
         poller = pollers.join()
         thread = Workers(poller, "aioze-open", 1)
         try:
-            lifetime = await thread.run(partial(cls, poller, selector, make), cls._discard)
+            lifetime = await thread.run(partial(cls, poller, selector, settings), cls._discard)
         except BaseException:
             poller.leave()
             raise
@@ -77,7 +75,7 @@ class Lifetime:
                 self.scheduler.failures.report_error(error)
 
         if not self.scheduler.allocator.pool.frozen:
-            self.builders.submit(partial(self.context.destroy_module, module), finished)
+            self.builders.submit(partial(self.context.modules.destroy, module), finished)
 
     def begin_closing(self, abort: bool) -> None:
         scheduler = self.scheduler
@@ -112,7 +110,7 @@ class Lifetime:
             threads.wait()
         scheduler.copier.close()
         if not scheduler.engines.stopped:
-            self.context.wait()
+            self.context.lists.wait()
         return self.context.close(keep)
 
     def _finish(self) -> None:

@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from sys import _getframe
+from typing import Any, SupportsIndex, TypeAlias, TypeVar, overload
+
+from numpy.typing import NDArray
+
+from .._memory.buffer import Buffer
+from .._programs.module import Kernel
+from .command import plan_barrier
+from .copy import plan_memcpy, plan_to_host
+from .fill import plan_fill
+from .host_task import plan_call
+from .launch import plan_launch
+from .operation import After, Operation
+from .scheduler import Scheduler
+from .submitter import Submitter
+
+T = TypeVar("T")
+Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Commands:
+    """The commands of a `Device`, a `Queue` and a `Graph`.
+
+    Each checks its arguments, submits the work at once, and returns an `Operation`. `after` names
+    operations that must succeed first.
+    """
+
+    __slots__ = ("_scheduler", "_target")
+
+    _scheduler: Scheduler
+    _target: Submitter
+
+    def memcpy(self, dst: Any, src: Any, *, after: After = None) -> Operation[None]:
+        """Do `dst[...] = src`, without broadcasting or casting.
+
+        Each side is a `Buffer`, a NumPy array or an object with the buffer protocol. A host array
+        belongs to the operation until that is done.
+        """
+        return self._target.submit(plan_memcpy, (dst, src), after, _getframe(1))
+
+    def to_host(self, buffer: Buffer, *, after: After = None) -> Operation[NDArray[Any]]:
+        """Copy a buffer to a new C-ordered array, which is the operation's result."""
+        return self._target.submit(plan_to_host, (buffer,), after, _getframe(1))
+
+    def fill(self, dst: Any, value: Any, *, after: After = None) -> Operation[None]:
+        """Set every element of a buffer or a host array to the value."""
+        return self._target.submit(plan_fill, (dst, value), after, _getframe(1))
+
+    def launch(
+        self,
+        kernel: Kernel,
+        size: Extent,
+        *args: Any,
+        group: Extent | None = None,
+        after: After = None,
+    ) -> Operation[None]:
+        """Run exactly `size` work-items, where `size[i]` belongs to `get_global_id(i)`.
+
+        `group` must divide the size; by default aioze picks. The arguments are captured now.
+        """
+        return self._target.submit(plan_launch, (kernel, size, group, args), after, _getframe(1))
+
+    def barrier(self, after: After = None) -> Operation[None]:
+        """End when all earlier commands have ended or, given `after`, when those have.
+
+        Later commands wait for it. A device's barrier covers its queues too.
+        """
+        return self._target.submit(plan_barrier, (after is None,), after, _getframe(1))
+
+    @overload
+    def call(
+        self, function: Callable[..., Awaitable[T]], *args: Any, after: After = None
+    ) -> Operation[T]: ...
+    @overload
+    def call(self, function: Callable[..., T], *args: Any, after: After = None) -> Operation[T]: ...
+    def call(self, function: Callable[..., Any], *args: Any, after: After = None) -> Operation[Any]:
+        """Run `function(*args)` in dependency order. Its result is the operation's.
+
+        A coroutine function runs on the loop, and a plain one in a worker thread. Arguments that
+        are buffers or arrays count as read and written, or as read if they are read-only.
+        """
+        return self._target.submit(plan_call, (function, args), after, _getframe(1))

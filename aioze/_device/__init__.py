@@ -1,0 +1,1 @@
+"""`Device`, which ties the layers below together."""

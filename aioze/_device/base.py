@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from .._commands.commands import Commands
+from .._commands.submitter import Submitter
+from .._discovery.info import DeviceInfo
+from .lifetime import Lifetime
+
+
+class DeviceBase(Commands):
+    """What the parts of `Device` share."""
+
+    __slots__ = ("__weakref__", "_lifetime")
+
+    def __init__(self, lifetime: Lifetime) -> None:
+        self._lifetime = lifetime
+        self._scheduler = lifetime.scheduler
+        self._target = Submitter(lifetime.scheduler, lifetime.scheduler.own_queue)
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._lifetime.info

@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from .._commands import failures
+from .._commands.host_task import footprint
+from .._commands.operation import wait_for_ends
+from .._commands.queue import Queue, wait_for_pending
+from .._memory.buffer import Buffer
+from .memory import Allocating
+from .programs import Building
+
+_GRACE = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A snapshot from `Device.stats`."""
+
+    pending: int
+    """Operations that are not done."""
+    bytes_in_use: int
+    """By live buffers, and by freed ones that operations still hold."""
+    bytes_cached: int
+    """Kept for later allocations."""
+    lost: bool
+
+
+class Device(Allocating, Building):
+    """An open device, from `aioze.open_device`. It belongs to the event loop that opened it.
+
+    Its own commands are unordered: only hazards, barriers and `after` order them.
+    """
+
+    __slots__ = ()
+
+    def stats(self) -> Stats:
+        """Count pending operations and memory. Any thread may ask."""
+        scheduler = self._scheduler
+        allocator = scheduler.allocator
+        if scheduler.poller.on_loop():
+            allocator.collect()
+        return Stats(
+            pending=scheduler.unfinished,
+            bytes_in_use=0 if allocator.detached else allocator.budget.in_use,
+            bytes_cached=0 if allocator.detached else allocator.pool.cached,
+            lost=scheduler.engines.lost is not None,
+        )
+
+    def queue(self, ordered: bool = True) -> Queue:
+        """A new queue. An ordered one runs its commands in the order given."""
+        return Queue(self, bool(ordered))
+
+    async def settled(self, *buffers_or_arrays: Any) -> None:
+        """Wait for every pending command that touches these. It raises none of their failures."""
+        scheduler = self._scheduler
+        scheduler.poller.check_loop()
+        regions = [
+            each._region if isinstance(each, Buffer) else footprint(each, scheduler.poller)[0]
+            for each in buffers_or_arrays
+        ]
+        touched = [region.touched_by_host() for region in regions if region.nbytes]
+        commands = scheduler.conflicts((), touched)
+        scheduler.refuse_deadlock(commands, "settled()")
+        await scheduler.poller.checkpoint()
+        await wait_for_ends(commands)
+
+    async def drain(self) -> None:
+        """Wait for the commands that are pending now, on the device and on its queues.
+
+        Then raise, in an `ExceptionGroup`, the failures that were logged because nothing saw them.
+        """
+        await wait_for_pending(self._scheduler, self._scheduler.own_queue)
+        self._scheduler.failures.flush()
+        self._raise_kept()
+
+    def _raise_kept(self) -> None:
+        if kept := self._scheduler.failures.kept:
+            raise failures.group("operations failed, and nothing awaited them", kept)
+
+    async def aclose(self) -> None:
+        """Refuse new commands, wait for pending ones, and release everything.
+
+        If it is cancelled, it withdraws what has not started and waits at most a second more.
+        """
+        # In a `finally` block, asyncio's cancellation shows only as the exception being handled.
+        handled = sys.exception()
+        interrupted = (
+            handled is not None
+            and not isinstance(handled, Exception | GeneratorExit)
+            and self._scheduler.poller.on_loop()
+            and self._scheduler.poller.loop.is_ending_task(handled)
+        )
+        await self._close(handled if interrupted else None)
+
+    async def _close(self, leaving: BaseException | None) -> None:
+        lifetime, scheduler = self._lifetime, self._scheduler
+        if not lifetime.closed:
+            scheduler.poller.check_loop()
+            if leaving is None:
+                scheduler.refuse_deadlock(list(scheduler.pending), "closing the device")
+            lifetime.begin_closing(abort=leaving is not None)
+            try:
+                if leaving is None or isinstance(leaving, Exception):
+                    await lifetime.wait_closed()
+            except BaseException as interruption:
+                if isinstance(interruption, GeneratorExit):
+                    lifetime.outlive_loop()
+                    raise
+                await self._close_in_haste()
+                if leaving is None:
+                    raise
+            else:
+                await self._close_in_haste()
+        if leaving is None:
+            self._raise_kept()
+
+    async def _close_in_haste(self) -> None:
+        if self._lifetime.closed:
+            return
+        import anyio
+
+        try:
+            self._lifetime.begin_closing(abort=True)
+            with anyio.move_on_after(_GRACE, shield=True):
+                await self._lifetime.wait_closed()
+        finally:
+            self._scheduler.failures.report_all()
+            self._lifetime.outlive_loop()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, GeneratorExit) and not self._scheduler.poller.on_loop():
+            self._lifetime.outlive_loop()  # The collector is closing a coroutine of a dead loop.
+        else:
+            await self._close(error)
+
+    def __del__(self) -> None:
+        lifetime = self._lifetime
+        if self._scheduler.closing or sys.is_finalizing() or lifetime.poller.forked:
+            return
+        lifetime.poller.post(partial(lifetime.begin_closing, False))
+        lifetime.outlive_loop()
+        warnings.warn(f"{self!r} was never closed", ResourceWarning, stacklevel=1, source=self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<aioze.Device {self.info.id} {self.info.name!r}{' closed' * self._scheduler.closing}>"
+        )

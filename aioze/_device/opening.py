@@ -1,0 +1,61 @@
+"""`open_device`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from .._commands.settings import Settings, count, error_handler
+from .._discovery.selectors import Selector
+from .._memory.staging import SMALL
+from .device import Device
+from .lifetime import Lifetime
+
+
+class _Opening:
+    """What `open_device` returns."""
+
+    def __init__(self, selector: Selector, settings: Settings) -> None:
+        self._selector = selector
+        self._settings = settings
+        self._entered: list[Device] = []
+
+    async def _open(self) -> Device:
+        return Device(await Lifetime.open(self._selector, self._settings))
+
+    def __await__(self) -> Generator[Any, Any, Device]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Device:
+        self._entered.append(await self._open())
+        return self._entered[-1]
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._entered.pop().__aexit__(kind, error, trace)
+
+
+def open_device(
+    selector: Selector = None,
+    *,
+    memory_limit: int | None = None,
+    max_pending: int = 1_000_000,
+    profile: bool = False,
+    on_error: Callable[[BaseException], object] | None = None,
+    staging_chunk: int = 2 << 20,
+    staging_chunks: int = 16,
+) -> _Opening:
+    """Open a device. Use it with `async with`, or await it and await `device.aclose()` later.
+
+    `selector` is "gpu", "cpu", "intel", "cuda", an id, a `DeviceInfo`, or a function that scores
+    one. None reads `AIOZE_DEVICE`, or else takes the best device. `memory_limit` bounds the bytes
+    of all buffers, and `max_pending` the operations. `on_error` is given, on the loop, each failure
+    that nothing saw. `profile` is accepted, and has no effect yet.
+    """
+    settings = Settings(
+        memory_limit=None if memory_limit is None else count(memory_limit, "memory_limit", 0),
+        max_pending=count(max_pending, "max_pending", 1),
+        on_error=error_handler(on_error),
+        staging_chunk=count(staging_chunk, "staging_chunk", SMALL, 1 << 30),
+        staging_chunks=count(staging_chunks, "staging_chunks", 1, 1024),
+    )
+    return _Opening(selector, settings)

@@ -1,0 +1,10 @@
+/* launch.c, as Python calls it. cffi reads this file after host.h. */
+#pragma once
+
+enum { AIOZE_ARGUMENT_VALUE = 0, AIOZE_ARGUMENT_POINTER = 1, AIOZE_ARGUMENT_LOCAL = 2 };
+
+/* `layout` is 32-bit words: whether the kernel prints, the number of arguments, then the kind and
+ * size of each. `grid` is six such words: group size, then group counts. `values` has no padding;
+ * a pointer, or a size of local memory, takes eight bytes. */
+uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
+                           const char *grid, const char *values);
