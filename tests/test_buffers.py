@@ -158,3 +158,14 @@ async def test_a_stored_failure_does_not_keep_its_buffer(device):
 
     await request()
     await until(lambda: gc.collect() >= 0 and device.stats().bytes_in_use == 0)
+
+
+async def test_address(device):
+    x = await device.empty((4, 6), np.int32, kind="host")
+    assert x.address == x.numpy().ctypes.data
+    view = x[::-1, 2:]
+    assert view.address == view.numpy().ctypes.data == x.address + 3 * 24 + 8
+    x.free()
+    for closed in x, view:
+        with pytest.raises(aioze.ClosedError, match="freed"):
+            _ = closed.address

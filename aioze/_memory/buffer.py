@@ -56,6 +56,11 @@ class Buffer(View):
     def kind(self) -> MemoryKind:
         return self._allocation.kind
 
+    @property
+    def address(self) -> int:
+        """The pointer to the first element, as the driver and kernels know it."""
+        return self._open_region().address
+
     def _closed(self) -> ClosedError:
         if self._allocation.owner.detached:
             return ClosedError("the buffer's device is closed")
