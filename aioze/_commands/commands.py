@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from sys import _getframe
-from typing import Any, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar, overload
 
 from numpy.typing import NDArray
 
@@ -12,7 +12,7 @@ from .command import plan_barrier
 from .copy import plan_memcpy, plan_to_host
 from .fill import plan_fill
 from .host_task import plan_call
-from .launch import plan_launch
+from .launch import capture_options, plan_launch, plan_special_launch
 from .operation import After, Operation
 from .scheduler import Scheduler
 from .submitter import Submitter
@@ -55,13 +55,29 @@ class Commands:
         size: Extent,
         *args: Any,
         group: Extent | None = None,
+        offset: Extent | None = None,
+        cooperative: bool = False,
+        constants: Mapping[int, float] | None = None,
+        reaches: Iterable[Buffer] | None = None,
+        cache: Literal["local", "data"] | None = None,
         after: After = None,
     ) -> Operation[None]:
         """Run exactly `size` work-items, where `size[i]` belongs to `get_global_id(i)`.
 
         `group` must divide the size; by default aioze picks. The arguments are captured now.
+        `offset` is added to the global ids, `cooperative` runs all groups at the same time,
+        `constants` specializes the kernel, `reaches` names the buffers that it finds through
+        stored pointers, and `cache` says which on-chip memory to favour.
         """
-        return self._target.submit(plan_launch, (kernel, size, group, args), after, _getframe(1))
+        plain = offset is None and constants is None and reaches is None and cache is None
+        if plain and cooperative is False:
+            return self._target.submit(
+                plan_launch, (kernel, size, group, args), after, _getframe(1)
+            )
+        arguments = kernel, size, group, args, *capture_options(offset, constants, reaches)
+        return self._target.submit(
+            plan_special_launch, (*arguments, cooperative, cache), after, _getframe(1)
+        )
 
     def barrier(self, after: After = None) -> Operation[None]:
         """End when all earlier commands have ended or, given `after`, when those have.

@@ -13,7 +13,7 @@ _WAVE = 32  # GPUs run this many work-items together, or a divisor of it
 TINY = 16
 
 
-def as_triple(value: Any, what: str) -> Triple:
+def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
     try:
         items = value if hasattr(value, "__len__") else (value,)
         extents = tuple(map(operator.index, items))
@@ -23,7 +23,7 @@ def as_triple(value: Any, what: str) -> Triple:
         raise ValueError(f"{what} has one to three dimensions, not {len(extents)}")
     if min(extents) < 0:
         raise ValueError(f"{what} cannot be negative: {value!r}")
-    return extents + (1,) * (3 - len(extents))
+    return extents + (fill,) * (3 - len(extents))
 
 
 def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:
