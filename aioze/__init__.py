@@ -1,5 +1,6 @@
 """An asyncio-native GPU runtime on Level Zero: await copies, fills and kernel launches."""
 
+from ._commands.events import Event
 from ._commands.operation import Operation, gather
 from ._commands.queue import Queue
 from ._device.device import Device, Stats
@@ -19,6 +20,7 @@ from ._errors import (
     UnsupportedError,
     WithdrawnError,
 )
+from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
 from ._programs.arguments import Local
 from ._programs.module import Kernel, Module
@@ -34,9 +36,12 @@ __all__ = [
     "DeviceNotFoundError",
     "DriverError",
     "Error",
+    "Event",
+    "Graph",
     "Kernel",
     "Local",
     "Module",
+    "Node",
     "Operation",
     "OutOfMemoryError",
     "OverloadedError",

@@ -50,7 +50,7 @@ class Raw:
         )
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
-        self.context.lists._lists.append(handle)
+        self.context.lists._made["CommandList"][handle] = None
         return handle
 
     def regular(self, ordinal=0, flags=0):
@@ -94,8 +94,8 @@ class Raw:
         event = self.api.create(
             "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
         )
-        self.context.lists._pools.append(pool)
-        self.context.lists._events.append(event)
+        self.context.lists._made["EventPool"][pool] = None
+        self.context.lists._made["Event"][event] = None
         return event
 
     def times(self, event):

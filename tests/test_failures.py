@@ -331,12 +331,27 @@ async def test_a_lost_device_fails_every_await(device, kernels, driver, how):
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize(
-    "call",
-    ["zeContextCreate", "zeCommandListCreateImmediate", "zeEventCreate", "zeMemAllocHost"],
+    ("call", "lists"),
+    [
+        *((call, None) for call in ("zeContextCreate", "zeEventCreate", "zeMemAllocHost")),
+        ("zeCommandListCreateImmediate", "immediate"),
+        *((f"ze{kind}Create", "regular") for kind in ("CommandQueue", "CommandList", "Fence")),
+    ],
 )
-async def test_a_failed_opening_leaves_nothing_behind(driver, call):
+async def test_a_failed_opening_leaves_nothing_behind(driver, call, lists):
     driver.fail(call, skip=100 * (call == "zeEventCreate"))
     with pytest.raises(aioze.DriverError, match=call):
-        await aioze.open_device()
+        await aioze.open_device(lists=lists)
     gc.collect()
     assert driver.counts()[:3] == (0, 0, 0)
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.once
+async def test_a_driver_that_cannot_tell_its_status_has_not_lost_the_device(driver):
+    async with aioze.open_device() as device:
+        x = await device.empty(MIB, np.uint8)
+        driver.fail("zeDeviceGetStatus", "UNSUPPORTED_FEATURE")
+        driver.hang()
+        with pytest.raises(aioze.DeviceLostError, match="ERROR_DEVICE_LOST"):  # the second answer
+            await device.fill(x, 0)

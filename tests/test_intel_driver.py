@@ -26,7 +26,7 @@ SCRIPT = """
     async def play_the_gpu(context):
         # No event ever fires by itself here.
         while not device._scheduler.closing:
-            for event in context.lists._events:
+            for event in list(context.lists._made["Event"]):
                 context.api.call("zeEventHostSignal", event)
             await asyncio.sleep(0.001)
 
@@ -50,6 +50,16 @@ SCRIPT = """
                     device.to_host(y.reshape(16, 16, 1024)[::2, ::2, :64]),
                     device.to_host(y),
                 )
+            graph = device.graph()
+            graph.fill(y, 2.5)
+            graph.launch(kernel, y.size, y, y, None, aioze.Local(4096), 2.0)
+            graph.memcpy(y[0], y[1])
+            for _ in range(3):
+                await graph.replay()
+            await aioze.gather(device.prefetch(x), device.advise(x, "read_mostly"))
+            for priority in ("low", "high"):
+                queue = device.queue(priority=priority)
+                await queue.launch(kernel, y.size, y, y, None, aioze.Local(4096), 2.0)
             engines = device._scheduler.engines
             print(device.info.id, device.info.discrete, engines.up is not engines.compute)
         await gpu
@@ -58,19 +68,21 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize(
-    ("chip", "compiler", "expected"),
+    ("chip", "compiler", "lists", "expected"),
     [
-        ("tgllp", "ocloc", "intel:0 False"),
-        ("dg1", "ocloc", "intel:0 True True"),
-        ("tgllp", "opencl-clang", "intel:0 False"),
+        ("tgllp", "ocloc", "auto", "intel:0 False"),
+        ("dg1", "ocloc", "regular", "intel:0 True True"),
+        ("dg1", "ocloc", "immediate", "intel:0 True True"),
+        ("tgllp", "opencl-clang", "immediate", "intel:0 False"),
     ],
 )
-def test_recording_mode(tmp_path, chip, compiler, expected):
+def test_recording_mode(tmp_path, chip, compiler, lists, expected):
     found = find_library("ze_intel_gpu") and find_library("ze_loader") and shutil.which("ocloc")
     require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
     printed = run_script(
         SCRIPT,
         tmp_path,
+        AIOZE_LISTS=lists,
         NEOReadDebugKeys="1",
         SetCommandStreamReceiver="1",
         ProductFamilyOverride=chip,

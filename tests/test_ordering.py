@@ -28,10 +28,10 @@ async def test_gathered_commands_are_in_flight_together(device, kernels, driver)
         gathered = asyncio.gather(
             device.memcpy(a, up), device.launch(kernels["add"], MIB, b, 1), device.memcpy(down, c)
         )
+        await turns()
         pending = driver.pending()
         assert [command.kind for command in pending] == ["copy", "launch", "copy"]
         assert len({command.engine for command in pending}) == 1 + min(2, copy_engines(device))
-        await turns()
         assert not gathered.done()
     await gathered
 

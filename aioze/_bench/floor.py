@@ -8,6 +8,7 @@ from .._memory.buffer import Buffer
 from .._native._binding import ffi, lib
 from .._programs import compilers, ptx
 from .._programs.module import Module
+from .._ze.lists import Route
 from .contender import OPENCL
 
 
@@ -44,7 +45,7 @@ class Floor:
         else:
             engines = device._scheduler.engines
             lanes = engines.compute, engines.up, engines.down
-            lists = [context.lists.create(*lane.engine, 1).handle for lane in lanes]
+            lists = [context.lists.create(Route(*lane.engine), 1).handle for lane in lanes]
             kernels = module["empty"]._handle, module["work"]._handle
             (event,) = context.lists.create_events(1)
             self._native = lib.aioze_floor_on_level_zero(context.api.table, lists, event, *kernels)

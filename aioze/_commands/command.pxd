@@ -9,11 +9,13 @@ from .order cimport DeviceState, QueueState
 cdef class Command(Job):
     cdef readonly DeviceState scheduler
     cdef readonly QueueState queue
-    cdef readonly Lane home, lane
+    cdef public Lane home
+    cdef readonly Lane lane
     cdef readonly long long serial
     cdef readonly tuple reads, writes
     cdef readonly object keep, failure, code
-    cdef readonly list earlier, needs
+    cdef readonly list earlier
+    cdef public list needs
     cdef readonly bint done
     cdef public bint overwrites, is_barrier
     cdef public object value

@@ -10,6 +10,7 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 from __future__ import annotations
 
 import traceback
+from time import monotonic
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -126,11 +127,15 @@ class Command(Job):
             lane.submit(self)
         else:
             self.state = RUNNING
+            if self.times is not None:
+                self.times.append(monotonic())
             self.begin()
 
     def _get_behind(self, other: Command) -> bool:
         ahead = self.ahead
-        if other.lane is not None and other.scheduler is self.scheduler and self.may_follow(other):
+        scheduler = self.scheduler
+        beside = other.lane is not None and other.scheduler is scheduler and not scheduler.serial
+        if beside and self.may_follow(other):
             if ahead is None or ahead.state == ENDED:
                 self.ahead = other
                 return True
@@ -206,6 +211,7 @@ class Command(Job):
     def _stands_in_for(self, other: Command) -> bool:
         if (
             self.is_barrier
+            or self.scheduler.serial
             or other.is_barrier
             or (other.queue is self.queue and self.queue.ordered)
         ):
@@ -230,6 +236,8 @@ class Command(Job):
             failure.log.drop(failure)
 
     def _announce(self) -> None:
+        if self.times is not None and len(self.times) < 3:
+            self.times.append(monotonic())
         self.keep = None
         self.done = True
         self.scheduler.unfinished -= 1
@@ -260,9 +268,11 @@ class Command(Job):
             queue.last = None
         if self.dependents is not None:
             self._wake_dependents()
-        del scheduler.pending[self]
+        if scheduler.series is self:
+            scheduler.series = None
+        del queue.pending[self]
         if queue.pending is not scheduler.pending:
-            del queue.pending[self]
+            scheduler.pending.pop(self, None)
         if queue.halt is not None:
             queue.forget_seen_halt()
         if scheduler.on_idle is not None and not scheduler.pending:

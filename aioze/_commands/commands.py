@@ -11,9 +11,11 @@ from .._programs.module import Kernel
 from .command import plan_barrier
 from .copy import plan_memcpy, plan_to_host
 from .fill import plan_fill
+from .hints import Advice, plan_advise, plan_prefetch
 from .host_task import plan_call
 from .launch import capture_options, plan_launch, plan_special_launch
 from .operation import After, Operation
+from .recorded import plan_native
 from .scheduler import Scheduler
 from .submitter import Submitter
 
@@ -78,6 +80,24 @@ class Commands:
         return self._target.submit(
             plan_special_launch, (*arguments, cooperative, cache), after, _getframe(1)
         )
+
+    def prefetch(self, buffer: Buffer, *, after: After = None) -> Operation[None]:
+        """Move shared memory to the device ahead of its use. It is a hint, and counts as a read."""
+        return self._target.submit(plan_prefetch, (buffer,), after, _getframe(1))
+
+    def advise(self, buffer: Buffer, advice: Advice, *, after: After = None) -> Operation[None]:
+        """Tell the driver how shared memory will be used. It is a hint, and counts as a read."""
+        return self._target.submit(plan_advise, (buffer, advice), after, _getframe(1))
+
+    def native(
+        self, function: Callable[[int], T], *buffers: Buffer, after: After = None
+    ) -> Operation[T]:
+        """Give `function` a fresh `ze_command_list_handle_t` to append to, then run that list.
+
+        It is called in a worker thread, in dependency order, and holds up the device's launches
+        until it returns. The buffers count as for `call`. Its result is the operation's.
+        """
+        return self._target.submit(plan_native, (function, buffers), after, _getframe(1))
 
     def barrier(self, after: After = None) -> Operation[None]:
         """End when all earlier commands have ended or, given `after`, when those have.

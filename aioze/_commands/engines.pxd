@@ -7,7 +7,8 @@ cdef class Lane
 cdef class Job:
     cdef public object state
     cdef public Py_ssize_t staged
-    cdef public bint migrates, patterned
+    cdef public bint migrates, patterned, executes, stamped
+    cdef public list times
 
     cdef _reset(self)
     cpdef append(self, ring, staging)
@@ -16,11 +17,13 @@ cdef class Job:
 
 @cython.final
 cdef class Lane:
-    cdef readonly object ring, linger, engine, max_pattern, running, backlog
-    cdef readonly bint lent
-    cdef long long appends
+    cdef readonly object ring, linger, route, engine, max_pattern, running, backlog
+    cdef readonly bint lent, computes
+    cdef public bint paused
+    cdef long long appends, _retired
     cdef Poller _poller
-    cdef object _api, _engines, _list, _staged, _strip
+    cdef object _api, _engines, _list, _staged, _stopwatch, _strip
+    cdef bint _batched, _unsent
     cdef Py_ssize_t _limit, _patterns
 
     cpdef submit(self, Job job)
@@ -30,4 +33,6 @@ cdef class Lane:
     @cython.locals(job=Job, count=Py_ssize_t)
     cpdef bint retire(self, patience=*)
     @cython.locals(job=Job)
-    cdef _refill(self)
+    cpdef refill(self)
+    @cython.locals(job=Job)
+    cdef _fail_backlog(self, error)

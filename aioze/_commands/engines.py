@@ -1,19 +1,25 @@
-"""Lanes: immediate lists, each a bounded FIFO with a line on the host in front of it."""
+"""Lanes: command lists, each a bounded FIFO with a line on the host in front of it."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from functools import partial
+from time import monotonic
 
 from .._errors import DeviceLostError, Error, UnsupportedError
+from .._loop.adapter import Finished
 from .._loop.poller import Poller
 from .._loop.workers import Workers
 from .._memory.staging import Strip
 from .._native._binding import lib
 from .._ze.context import Context
-from .._ze.hardware import QueueGroup
-from .._ze.library import Handle, text
+from .._ze.hardware import Hardware, QueueGroup
+from .._ze.library import Api, Handle, text
+from .._ze.lists import Priority, Route
+from .settings import Settings
+from .timing import Clock, Stopwatch
 
 WAITING, QUEUED, RUNNING, ENDED = range(4)
 
@@ -26,6 +32,11 @@ _MAX_PATTERNS = 128
 
 class _UnresponsiveError(DeviceLostError):
     """aioze has given up on the device, although the driver has not."""
+
+
+def ring_error(api: Api, ring: Handle) -> Error:
+    """The exception for the ring's call that last failed."""
+    return api.error(text(lib.aioze_ring_failed_call(ring)), lib.aioze_ring_failure(ring))
 
 
 class Job:
@@ -41,6 +52,12 @@ class Job:
         self.migrates = False
         """Whether the append may block to move shared memory."""
         self.patterned = False
+        self.executes = False
+        """Whether it runs a recorded list."""
+        self.stamped = True
+        """Whether its event times the work itself, and not a barrier after it."""
+        self.times: list[float] | None = None
+        """While profiling: when it was submitted, was started and ended, as far as is known."""
 
     def append(self, ring: Handle, staging: int) -> int:
         """Return the driver's result."""
@@ -71,26 +88,45 @@ class _Refused(Job):
 
 
 class Lane:
-    def __init__(self, engines: Engines, group: QueueGroup, index: int) -> None:
-        context = engines.context
-        native = context.lists.create(group.ordinal, index, DEPTH + _SPARE_EVENTS)
-        self.ring = native.ring
-        self.linger = lib.aioze_ring_linger(native.ring)
-        self.engine = group.ordinal, index
+    def __init__(self, engines: Engines, group: QueueGroup, route: Route) -> None:
+        self.ring: Handle = None
+        self.linger: Handle = None
+        self.route = route
+        self.engine = route.ordinal, route.engine
+        self.computes = group.computes
         self.max_pattern = group.max_pattern
         self.appends = 0
         self.running: deque[Job] = deque()
         self.backlog: deque[Job] = deque()
-        self._list = native.handle
-        self._api = context.api
+        self.lent = False
+        """Whether a thread is using the list."""
+        self.paused = False
+        """Whether a thread is using the device's kernels."""
+        self._api = engines.context.api
         self._engines = engines
         self._poller = engines.poller
-        self._strip = Strip(context.allocate("host", Strip.SIZE))
+        self._batched = route.batched
+        self._stopwatch = None if engines.clock is None else Stopwatch(engines.clock)
         self._staged: deque[tuple[Job, int]] = deque()
-        self._limit = DEPTH
-        """Zero while the list must take nothing: it is lent to a thread, draining, or lost."""
+        self._limit = 0
+        """Zero while the list must take nothing: it is not open, lent, draining, or lost."""
+        self._patterns = self._retired = 0
+        self._unsent = False
+
+    def open(self) -> None:
+        """This blocks. A lane that is not opened with its device opens for its first job."""
+        context = self._engines.context
+        self._strip = Strip(context.allocate("host", Strip.SIZE))
+        self._list, ring = context.lists.create(self.route, DEPTH + _SPARE_EVENTS)
+        self.linger, self.ring = lib.aioze_ring_linger(ring), ring
+
+    def opened(self, _: None, error: BaseException | None) -> None:
         self.lent = False
-        self._patterns = 0
+        if error is not None:
+            self._fail_backlog(error)
+        elif self._engines.lost is None:
+            self._limit = DEPTH
+            self.refill()
 
     def submit(self, job: Job) -> None:
         if self.backlog or not self._start(job):
@@ -98,9 +134,14 @@ class Lane:
             self.backlog.append(job)
             if self._engines.lost is not None:
                 self._poller.soon(self.abandon)
+            elif self.ring is None and not self.lent:
+                self.lent = True
+                self._engines.threads.submit(self.open, self.opened)
 
     def _start(self, job: Job) -> bool:
-        if len(self.running) >= self._limit:
+        if len(self.running) >= self._limit or self.paused:
+            return False
+        if self._batched and not self._make_room(job):
             return False
         staging = 0
         if job.staged:
@@ -109,16 +150,44 @@ class Lane:
             if not (staging := self._strip.take(job.staged)):
                 return False
         job.state = RUNNING
+        if job.times is not None:
+            job.times.append(monotonic())
         if job.migrates:
             self.lent, self._limit, self.linger.patience = True, 0, 0
-            append = partial(self._append, job, staging)
-            self._engines.threads.submit(append, partial(self._returned, job))
+            lend = self._engines.lend_kernels if self.computes else self._engines.threads.submit
+            lend(partial(self._append_and_send, job, staging), partial(self._returned, job))
         else:
             self._record(job, self._append(job, staging))
+            if self._batched and not self._unsent:
+                self._unsent = True
+                self._poller.soon(self.send)
         return True
+
+    def _make_room(self, job: Job) -> bool:
+        if job.executes or job.migrates:
+            self.send()
+        result = lib.aioze_ring_make_room(self.ring) if self._limit else lib.ZE_RESULT_NOT_READY
+        if result and result != lib.ZE_RESULT_NOT_READY:
+            self._engines.lose(self._last_error())
+        elif result and not self.running:  # A fence fires a moment after its batch's last event.
+            self._poller.soon(self.refill)
+        return not result
+
+    def send(self) -> None:
+        """Execute the open batch."""
+        unsent, self._unsent = self._unsent, False
+        if unsent and self._engines.lost is None and lib.aioze_ring_send(self.ring):
+            # Later commands may already count on these, so they cannot fail alone.
+            self._engines.lose(_UnresponsiveError(f"a batch was refused: {self._last_error()}"))
 
     def _append(self, job: Job, staging: int) -> Error | None:
         return self._refusal() if job.append(self.ring, staging) else None
+
+    def _append_and_send(self, job: Job, staging: int) -> Error | None:
+        error = self._append(job, staging)
+        if lib.aioze_ring_send(self.ring):
+            return _UnresponsiveError(f"a batch was refused: {self._last_error()}")
+        return error
 
     def _refusal(self) -> Error:
         error = self._last_error()
@@ -128,8 +197,7 @@ class Lane:
         return error
 
     def _last_error(self) -> Error:
-        call = text(lib.aioze_ring_failed_call(self.ring))
-        return self._api.error(call, lib.aioze_ring_failure(self.ring))
+        return ring_error(self._api, self.ring)
 
     def _returned(self, job: Job, refusal: Error | None, error: BaseException | None) -> None:
         """A thread has made an append, and gives the list back."""
@@ -142,7 +210,7 @@ class Lane:
             job.fired(error)
         else:
             self._record(job, refusal)
-        self._refill()
+        self.refill()
 
     def _record(self, job: Job, error: Error | None) -> None:
         running = self.running
@@ -159,7 +227,7 @@ class Lane:
                 return
         if job.staged:
             self._staged.append((job, self._strip.head))
-        if job.patterned:
+        if job.patterned and not self._batched:
             self._patterns += 1
             if self._patterns >= _MAX_PATTERNS:
                 self._limit = 0
@@ -167,7 +235,11 @@ class Lane:
     def retire(self, patience: int = 0) -> bool:
         """End the jobs whose events have fired, waiting `patience` nanoseconds for the first."""
         running = self.running
-        if self.linger.retired and running:
+        if self._unsent:
+            self.send()
+        if not running:
+            return False
+        if self.linger.retired:
             count, self.linger.retired = 1, 0
         else:
             count = lib.aioze_ring_retire(self.ring, len(running), patience)
@@ -179,16 +251,26 @@ class Lane:
         staged = self._staged
         for _ in range(count):
             job = running.popleft()
-            job.fired(None)
+            self._retired += 1
+            job.fired(None if job.times is None else self._time(job))
             if staged and staged[0][0] is job:
                 self._strip.tail = staged.popleft()[1]
         if not running:
             del self._poller.busy[self]
         if self.backlog or self._patterns:
-            self._refill()
+            self.refill()
         return True
 
-    def _refill(self) -> None:
+    def _time(self, job: Job) -> Error | None:
+        assert self._stopwatch is not None and job.times is not None
+        try:
+            event = lib.aioze_ring_event(self.ring, self._retired - 1)
+            self._stopwatch.read(event, job.times, job.stamped)
+        except Error as error:
+            return error
+        return None
+
+    def refill(self) -> None:
         if self._patterns and not self.running and not self.lent:
             self._release_patterns()
         backlog = self.backlog
@@ -196,6 +278,8 @@ class Lane:
             job = backlog.popleft()
             if job.state == QUEUED and not self._start(job):
                 backlog.appendleft(job)
+                if self._engines.lost is not None:
+                    self.abandon()
                 break
 
     def _release_patterns(self) -> None:
@@ -219,16 +303,30 @@ class Lane:
         self._poller.busy.pop(self, None)
         while self.running:
             self.running.popleft().fired(DeviceLostError(*lost.args))
-        while self.backlog:
-            if (job := self.backlog.popleft()).state == QUEUED:
-                job.fired(DeviceLostError(*lost.args))
+        self._fail_backlog(lost)
+
+    def _fail_backlog(self, error: BaseException) -> None:
+        for _ in range(len(self.backlog)):
+            job = self.backlog.popleft()
+            if job.state == QUEUED:
+                job.fired(copy(error))  # Each gets a note of its own.
+
+
+def _appends_lists(hardware: Hardware) -> bool:
+    listed = "ZE_experimental_immediate_command_list_append" in hardware.extensions
+    return listed and hardware.api.has("zeCommandListImmediateAppendCommandListsExp")
 
 
 class Engines:
     """A device's lanes. Where it has no copy engine, they are all the compute lane."""
 
     def __init__(
-        self, context: Context, poller: Poller, threads: Workers, on_lost: Callable[[], None]
+        self,
+        context: Context,
+        poller: Poller,
+        threads: Workers,
+        settings: Settings,
+        on_lost: Callable[[], None],
     ) -> None:
         self.context = context
         self.poller = poller
@@ -237,10 +335,11 @@ class Engines:
         self.stopped = False
         """Whether the driver itself said that the device is lost, so that nothing runs on it."""
         self._on_lost = on_lost
-        groups = [group for group in context.hardware.groups if group.engines]
+        hardware = context.hardware
+        groups = [group for group in hardware.groups if group.engines]
         compute = next((group for group in groups if group.computes), None)
         if compute is None:
-            raise UnsupportedError(f"{context.hardware.name} has no compute engine")
+            raise UnsupportedError(f"{hardware.name} has no compute engine")
         # The copy group with one queue is the main engine; one with several holds the link engines.
         copying = [group for group in groups if group.copies and not group.computes]
         copiers = [
@@ -248,10 +347,58 @@ class Engines:
             for group in sorted(copying, key=lambda group: group.engines > 1)
             for index in range(group.engines)
         ]
-        self.compute = Lane(self, compute, compute.first_index)
-        self.up, self.down, self.across = (
-            Lane(self, *copiers[i % len(copiers)]) if copiers else self.compute for i in range(3)
+        self._compute_group = compute
+        self._borrowers: deque[tuple[Callable[[], object], Finished]] = deque()
+        self._batched = settings.lists == "regular" or (
+            settings.lists == "auto" and not hardware.trusts_immediate_lists
         )
+        self.clock = Clock(hardware, threads) if settings.profile else None
+        self.lanes: list[Lane] = []
+        self._computing: dict[tuple[Priority, bool], Lane] = {}
+        self.compute = self.computing("normal")
+        self.up, self.down, self.across = (
+            self._add(*copiers[i % len(copiers)], "normal", self._batched)
+            if copiers
+            else self.compute
+            for i in range(3)
+        )
+        for lane in self.lanes:
+            lane.open()
+            lane.opened(None, None)
+
+    def _add(self, group: QueueGroup, index: int, priority: Priority, batched: bool) -> Lane:
+        route = Route(group.ordinal, index, priority, batched, self.clock is not None)
+        self.lanes.append(Lane(self, group, route))
+        return self.lanes[-1]
+
+    def computing(self, priority: Priority, executes: bool = False) -> Lane:
+        """The compute lane with this priority. If it `executes`, one that takes recorded lists."""
+        batched = self._batched or (executes and not _appends_lists(self.context.hardware))
+        if (priority, batched) not in self._computing:
+            group = self._compute_group
+            lane = self._add(group, group.first_index, priority, batched)
+            lane.paused = bool(self._borrowers)
+            self._computing[priority, batched] = lane
+        return self._computing[priority, batched]
+
+    def lend_kernels(self, function: Callable[[], object], finished: Finished) -> None:
+        """Call it in a thread while nothing else sets a kernel's arguments."""
+        self._borrowers.append((function, finished))
+        if len(self._borrowers) == 1:
+            self._lend_next()
+
+    def _lend_next(self) -> None:
+        for lane in self._computing.values():
+            lane.paused = bool(self._borrowers)
+        if self._borrowers:
+            self.threads.submit(self._borrowers[0][0], self._given_back)
+
+    def _given_back(self, value: object, error: BaseException | None) -> None:
+        _, finished = self._borrowers.popleft()
+        self._lend_next()
+        finished(value, error)
+        for lane in list(self._computing.values()):
+            lane.refill()
 
     def lose(self, cause: Error) -> None:
         if self.lost is not None:
@@ -260,7 +407,7 @@ class Engines:
         self.stopped = type(cause) is DeviceLostError
         self.lost = DeviceLostError(str(cause) if lost else f"the device is lost: {cause}")
         self.poller.disarm()
-        for lane in (self.compute, self.up, self.down, self.across):
+        for lane in self.lanes:
             lane.abandon()
         self._on_lost()
         self.poller.kick()

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from .._errors import WithdrawnError
+from .._errors import Error
 from .._loop.poller import Poller
 
 if TYPE_CHECKING:
@@ -104,9 +104,17 @@ class FailureLog:
             queue.unseen[failure] = None
         return failure
 
-    def add_withdrawal(self, error: WithdrawnError) -> Failure:
+    def add_withdrawal(self, error: Error) -> Failure:
         """One that is never reported."""
         return Failure(error, self, None)
+
+    def merge(self, failures: list[Failure], queue: QueueState) -> Failure:
+        """One that stands for all of these, with the first one's error."""
+        for failure in failures:
+            self._unreported.pop(failure, None)
+        if failures[0].queue is None:
+            return Failure(failures[0].error, self, None)
+        return self.add(failures[0].error, queue, tuple(failures))
 
     def forget(self, failure: Failure) -> None:
         failure.seen_at = self._domain.serial
@@ -171,12 +179,15 @@ class FailureLog:
         queue = failure.queue
         if queue is not None and len(queue.unseen) > _KEPT and failure is not queue.halt:
             queue.unseen.pop(failure, None)
-        if self.on_error is None:
+        on_error = self.on_error
+        if queue is not None and queue.on_error is not None and self._poller.on_loop():
+            on_error = queue.on_error
+        if on_error is None:
             _log.error("an operation failed, and nothing awaited it", exc_info=failure.error)
             if len(self.kept) < _KEPT:
                 self.kept[failure] = None
             return
         try:
-            self.on_error(failure.error)
+            on_error(failure.error)
         except Exception:
             _log.exception("on_error raised an exception while it was given %r", failure.error)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from .command import Command
 from .engines import ENDED
+from .timing import Profile
 from .waiting import Completion, Outcome
 
 T_co = TypeVar("T_co", covariant=True)
@@ -48,6 +49,23 @@ class Operation(Outcome, Generic[T_co]):
         """Take the command back if it has not been started, and return whether it was."""
         self._command.scheduler.poller.check_loop()
         return self._command.withdraw("")
+
+    def profile(self) -> Profile:
+        """When it was submitted, was started and ended. The device needs `profile=True`."""
+        command = self._command
+        if command.times is None:
+            raise RuntimeError("the device was opened without profile=True")
+        if not command.done:
+            raise RuntimeError(f"the {command.title} is still pending; await it first")
+        if len(command.times) < 3:
+            raise RuntimeError(f"the {command.title} was never started")
+        return Profile(*command.times)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Operation) and other._command is self._command
+
+    def __hash__(self) -> int:
+        return hash(self._command)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Operation cannot be pickled or copied")

@@ -17,7 +17,8 @@ cdef class DeviceState:
     cdef readonly dict pending
     cdef readonly Py_ssize_t unfinished
     cdef public bint closing
-    cdef readonly bint withdrawing
+    cdef readonly bint withdrawing, serial
+    cdef object series
     cdef public object on_idle
 
 @cython.final
@@ -26,3 +27,4 @@ cdef class QueueState:
     cdef readonly dict pending, unseen
     cdef readonly object last, halt, latest_skip
     cdef public Py_ssize_t draining
+    cdef public object on_error, lane

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from .._loop.poller import Poller
 from .failures import Failure, FailureLog
 from .hazards import Ledger
+from .settings import ErrorHandler, Settings
 
 if TYPE_CHECKING:
     from .command import Command
+    from .engines import Lane
 
 
 class Domain:
@@ -29,21 +31,27 @@ class Domain:
 class DeviceState:
     """The part of a scheduler that its commands keep up to date."""
 
-    def __init__(self, poller: Poller, on_error: Callable[[BaseException], object] | None) -> None:
+    def __init__(self, poller: Poller, settings: Settings) -> None:
         self.poller = poller
         self.domain = poller.shared(Domain)
-        self.failures = FailureLog(poller, self.domain, on_error)
+        self.failures = FailureLog(poller, self.domain, settings.on_error)
         self.pending: dict[Command, None] = {}
         """In the order of submission, with the empty nodes that aborted commands leave."""
         self.unfinished = 0
         self.closing = self.withdrawing = False
         self.on_idle: Callable[[], None] | None = None
+        self.serial = settings.serial
+        self.series: Command | None = None
+        """In serial mode, the command that the next one waits for."""
 
 
 class QueueState:
     def __init__(self, ordered: bool, drains_failures: bool = True) -> None:
         self.ordered = ordered
         self.drains_failures = drains_failures
+        self.on_error: ErrorHandler = None
+        self.lane: Lane | None = None
+        """Where its kernels run, if not on the usual compute lane."""
         self.pending: dict[Command, None] = {}
         self.last: Command | None = None
         """What the next command follows: the latest one if ordered, else the latest barrier."""

@@ -10,13 +10,16 @@ from .order cimport DeviceState, QueueState
 cdef class Scheduler(DeviceState):
     cdef readonly object threads, task_threads, engines, allocator, copier
     cdef readonly object upload_ring, download_ring, settings
-    cdef readonly QueueState own_queue
-    cdef object _admitted
-    cdef Py_ssize_t _unhurried, _lingerings
+    cdef readonly QueueState own_queue, outside
+    cdef object _clock
+    cdef Py_ssize_t _admitted, _unhurried, _lingerings
 
-    cpdef admit(self)
-    @cython.locals(region=Region)
+    cpdef admit(self, Py_ssize_t more=*)
     cpdef submit(self, Command command, QueueState queue, after, frame)
+    @cython.locals(region=Region)
+    cpdef enter(self, Command command, QueueState queue, after, frame)
+    cdef _enrol(self, Command command, QueueState queue, frame)
+    cpdef start(self, Command command)
     @cython.locals(ledger=Ledger)
     cdef _record(self, Command command, Region region, bint writes, bint reads)
     cpdef bint _retire(self, Lane lane, patience)

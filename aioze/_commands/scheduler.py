@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from copy import copy
 from functools import partial
 from time import perf_counter
-from types import FrameType
-from typing import Any
+from types import CodeType
+from typing import Any, Protocol, cast
 
-from .._errors import ClosedError, DeviceLostError, OverloadedError
+from .._errors import ClosedError, DeviceLostError, Error, OverloadedError
 from .._loop.poller import Poller
 from .._loop.workers import Workers
 from .._memory.allocation import Allocation
@@ -19,6 +21,7 @@ from .._memory.staging import Ring
 from .._ze.context import Context
 from .command import CLOSING, Command
 from .engines import ENDED, QUEUED, Engines, Lane
+from .events import Outside
 from .hazards import Ledger
 from .host_task import HostTask, enclosing_tasks
 from .operation import After, Operation
@@ -30,6 +33,15 @@ _PATIENCE_NS = 30_000
 _HURRIED_BACKLOG = 4
 _CONTENDED = 1e-3
 _MAX_LINGERINGS = 16
+
+
+class Place(Protocol):
+    """Where in the user's code a command comes from. A frame is one."""
+
+    @property
+    def f_code(self) -> CodeType: ...
+    @property
+    def f_lasti(self) -> int: ...
 
 
 def _reaches(commands: list[Command], tasks: list[HostTask]) -> bool:
@@ -51,11 +63,11 @@ class Scheduler(DeviceState):
     """It is made in a worker thread, and from then on touched only by its loop."""
 
     def __init__(self, context: Context, poller: Poller, settings: Settings) -> None:
-        super().__init__(poller, settings.on_error)
+        super().__init__(poller, settings)
         self.settings = settings
         self.threads = Workers(poller, "aioze-driver", 8)
         self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
-        self.engines = Engines(context, poller, self.threads, self._lost)
+        self.engines = Engines(context, poller, self.threads, settings, self._lost)
         self.allocator = Allocator(
             context,
             poller,
@@ -70,7 +82,10 @@ class Scheduler(DeviceState):
         self.copier = Copier(poller)
         self.own_queue = QueueState(ordered=False, drains_failures=False)
         self.own_queue.pending = self.pending
-        self._admitted = settings.max_pending
+        self.outside = QueueState(ordered=False, drains_failures=False)
+        """Of the operations that something else ends. No barrier or drain waits for one."""
+        self._clock = self.engines.clock
+        self._admitted = min(settings.max_pending, sys.maxsize)
         """`max_pending`, or zero once every command is refused."""
         self._unhurried = self._lingerings = 0
 
@@ -80,10 +95,10 @@ class Scheduler(DeviceState):
         if self.engines.lost is not None:
             raise DeviceLostError(*self.engines.lost.args)
 
-    def admit(self) -> None:
-        """Raise unless a command may be submitted now."""
+    def admit(self, more: int = 0) -> None:
+        """Raise unless a command, and `more` after it, may be submitted now."""
         poller = self.poller
-        if poller.current() is not poller.identity or self.unfinished >= self._admitted:
+        if poller.current() is not poller.identity or self.unfinished + more >= self._admitted:
             poller.check_loop()
             self.check_usable()
             raise OverloadedError(
@@ -92,12 +107,19 @@ class Scheduler(DeviceState):
             )
 
     def submit(
-        self, command: Command, queue: QueueState, after: After, frame: FrameType
+        self, command: Command, queue: QueueState, after: After, frame: Place
     ) -> Operation[Any]:
         """`frame` is the user's code."""
+        self.enter(command, queue, after, frame)
+        operation: Operation[Any] = Operation(command)
+        self.start(command)
+        return operation
+
+    def enter(self, command: Command, queue: QueueState, after: After, frame: Place) -> None:
+        """Give it its place in the order. Then `start` must follow."""
         domain, earlier = self.domain, command.earlier
         if after is not None:
-            command.needs = self._commands_of(after)
+            command.needs = self.commands_of(after)
             self.admit()  # The iterable may have run user code, which may have freed a buffer too.
             for region in (*command.reads, *command.writes):
                 if region.allocation is not None and region.allocation.dropped:
@@ -111,9 +133,12 @@ class Scheduler(DeviceState):
         if domain.host_tasks and enclosing_tasks():
             conflicts = self.conflicts(command.reads, command.writes)
             self.refuse_deadlock([*earlier, *(command.needs or ()), *conflicts], command.title)
-        command.code, command.instruction = frame.f_code, frame.f_lasti
-        command.scheduler, command.queue = self, queue
-        command.serial = domain.serial = domain.serial + 1
+        if self.serial and not enclosing_tasks():
+            earlier += [] if self.series is None else [self.series]
+            self.series = command
+        if queue.lane is not None and command.home is self.engines.compute:
+            command.home = queue.lane
+        self._enrol(command, queue, frame)
         for region in command.writes:
             self._record(command, region, True, not command.overwrites)
         for region in command.reads:
@@ -121,18 +146,31 @@ class Scheduler(DeviceState):
         if queue.ordered or command.is_barrier:
             queue.last = command
         self.pending[command] = None
+
+    def _enrol(self, command: Command, queue: QueueState, frame: Place) -> None:
+        command.code, command.instruction = frame.f_code, frame.f_lasti
+        command.scheduler, command.queue = self, queue
+        command.serial = self.domain.serial = self.domain.serial + 1
+        if self._clock is not None:
+            command.times = [self._clock.now()]
         if queue is not self.own_queue:
             queue.pending[command] = None
         self.unfinished += 1
-        operation: Operation[Any] = Operation(command)
+
+    def start(self, command: Command) -> None:
         lane = command.home
         command.advance()
         if lane is not None and lane.backlog:
             # A long run of submissions must not leave the device idle until the loop's next turn.
             self._retire(lane, 0)
-        return operation
 
-    def _commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
+    def adopt(self, command: Command, frame: Place) -> None:
+        """Count an operation that waits for nothing here."""
+        self.admit()
+        self._enrol(command, self.outside, frame)
+        command.advance()
+
+    def commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
         if isinstance(after, Operation):
             raise TypeError("after takes an iterable of operations: write after=[operation]")
         commands = []
@@ -229,6 +267,11 @@ class Scheduler(DeviceState):
         self.closing = True
         self._admitted = 0
         self.allocator.interrupt()
+        self._give_up_outside(ClosedError("the device was closed before the event was set"))
+
+    def _give_up_outside(self, error: Error) -> None:
+        for command in list(self.outside.pending):
+            cast(Outside, command).give_up(copy(error))
 
     def withdraw_all(self) -> None:
         if self.withdrawing:
@@ -252,6 +295,7 @@ class Scheduler(DeviceState):
         self._admitted = 0
         self.allocator.pool.frozen = True
         self.allocator.interrupt()
+        self._give_up_outside(lost)
         for command in reversed(list(self.pending)):
             if not command.done and command.state <= QUEUED:
                 command.abort(self.failures.add(DeviceLostError(*lost.args), command.queue))

@@ -13,6 +13,9 @@ class Settings(NamedTuple):
     memory_limit: int | None
     max_pending: int
     on_error: ErrorHandler
+    profile: bool
+    lists: str
+    serial: bool
     staging_chunk: int
     staging_chunks: int
 

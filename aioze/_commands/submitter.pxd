@@ -6,3 +6,6 @@ cdef class Submitter:
     cdef readonly QueueState queue
 
     cpdef submit(self, plan, tuple arguments, after, frame)
+
+cdef class Discarding(Submitter):
+    cpdef submit(self, plan, tuple arguments, after, frame)

@@ -4,13 +4,19 @@ import sys
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from .._commands import failures
+from .._commands.events import Event, Foreign, Outside
 from .._commands.host_task import footprint
-from .._commands.operation import wait_for_ends
+from .._commands.operation import Operation, wait_for_ends
 from .._commands.queue import Queue, wait_for_pending
+from .._commands.settings import ErrorHandler, count
+from .._commands.timing import Timestamps, read_clocks
+from .._graphs.graph import Graph
 from .._memory.buffer import Buffer
+from .._native._binding import ffi
+from .._ze.lists import Priority
 from .memory import Allocating
 from .programs import Building
 
@@ -28,6 +34,14 @@ class Stats:
     bytes_cached: int
     """Kept for later allocations."""
     lost: bool
+
+
+class NativeHandles(NamedTuple):
+    library: str
+    """The shared library whose `ze` functions take these handles."""
+    driver: int
+    device: int
+    context: int
 
 
 class Device(Allocating, Building):
@@ -51,9 +65,58 @@ class Device(Allocating, Building):
             lost=scheduler.engines.lost is not None,
         )
 
-    def queue(self, ordered: bool = True) -> Queue:
-        """A new queue. An ordered one runs its commands in the order given."""
-        return Queue(self, bool(ordered))
+    def queue(
+        self,
+        ordered: bool = True,
+        *,
+        priority: Priority = "normal",
+        on_error: ErrorHandler = None,
+        discard: bool = False,
+        max_pending: int | None = None,
+        fallback: Queue | None = None,
+    ) -> Queue:
+        """A new queue. An ordered one runs its commands in the order given.
+
+        `priority` is that of its kernels. `on_error` replaces the device's. With `discard`, its
+        commands return nothing that can be awaited. A submission that it refuses with an
+        `aioze.Error`, as it does past `max_pending`, goes to the `fallback` queue.
+        """
+        return Queue(self, bool(ordered), priority, on_error, bool(discard), max_pending, fallback)
+
+    def graph(self) -> Graph:
+        """A new graph: it records commands, to be replayed."""
+        return Graph(self)
+
+    def event(self) -> Event:
+        """An operation that ends when the host calls its `set` or `fail`."""
+        command = Outside()
+        self._scheduler.adopt(command, sys._getframe(1))
+        return Event(command)
+
+    def watch(self, event: int) -> Operation[None]:
+        """An operation that ends when other code's host-visible `ze_event_handle_t` has fired.
+
+        That event must not be reset or destroyed until the operation is done or withdrawn.
+        """
+        handle = ffi.cast("ze_event_handle_t", count(event, "the event's handle", 1, 2**64 - 1))
+        command = Foreign(self._lifetime.context.lists.ring(ffi.NULL, [handle]))
+        self._scheduler.adopt(command, sys._getframe(1))
+        return Operation(command)
+
+    @property
+    def native_handles(self) -> NativeHandles:
+        """Its Level Zero handles. They last until it is closed, and stay aioze's to destroy."""
+        self._scheduler.check_usable()
+        context = self._lifetime.context
+        handles = context.hardware.driver, context.hardware.device, context.handle
+        return NativeHandles(context.api.path, *(int(ffi.cast("uintptr_t", h)) for h in handles))
+
+    async def timestamps(self) -> Timestamps:
+        """Read the host's clock and the device's at one moment."""
+        scheduler = self._scheduler
+        scheduler.poller.check_loop()
+        scheduler.check_usable()
+        return await scheduler.threads.run(partial(read_clocks, self._lifetime.context.hardware))
 
     async def settled(self, *buffers_or_arrays: Any) -> None:
         """Wait for every pending command that touches these. It raises none of their failures."""

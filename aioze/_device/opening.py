@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Literal
 
 from .._commands.settings import Settings, count, error_handler
 from .._discovery.selectors import Selector
@@ -41,6 +42,8 @@ def open_device(
     max_pending: int = 1_000_000,
     profile: bool = False,
     on_error: Callable[[BaseException], object] | None = None,
+    lists: Literal["auto", "immediate", "regular"] | None = None,
+    serial: bool | None = None,
     staging_chunk: int = 2 << 20,
     staging_chunks: int = 16,
 ) -> _Opening:
@@ -49,12 +52,26 @@ def open_device(
     `selector` is "gpu", "cpu", "intel", "cuda", an id, a `DeviceInfo`, or a function that scores
     one. None reads `AIOZE_DEVICE`, or else takes the best device. `memory_limit` bounds the bytes
     of all buffers, and `max_pending` the operations. `on_error` is given, on the loop, each failure
-    that nothing saw. `profile` is accepted, and has no effect yet.
+    that nothing saw. `profile` makes `Operation.profile` work.
+
+    `lists` overrides the kind of command list that is chosen for the device. `serial` is for
+    debugging: each command ends before the next starts. None reads `AIOZE_LISTS` and
+    `AIOZE_SERIAL`. Large host copies pass through `staging_chunks` pinned chunks of
+    `staging_chunk` bytes in each direction.
     """
+    kind = os.environ.get("AIOZE_LISTS", "").strip().lower() or "auto" if lists is None else lists
+    if kind not in ("auto", "immediate", "regular"):
+        name = "AIOZE_LISTS" if lists is None else "lists"
+        raise ValueError(f"{name} is 'auto', 'immediate' or 'regular', not {kind!r}")
+    if serial is None:
+        serial = os.environ.get("AIOZE_SERIAL", "").strip().lower() not in ("", "0", "false", "no")
     settings = Settings(
         memory_limit=None if memory_limit is None else count(memory_limit, "memory_limit", 0),
         max_pending=count(max_pending, "max_pending", 1),
         on_error=error_handler(on_error),
+        profile=bool(profile),
+        lists=kind,
+        serial=bool(serial),
         staging_chunk=count(staging_chunk, "staging_chunk", SMALL, 1 << 30),
         staging_chunks=count(staging_chunks, "staging_chunks", 1, 1024),
     )

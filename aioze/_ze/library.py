@@ -50,6 +50,7 @@ class Api:
         self, library: Library, version: tuple[int, int] = (1, 0), driver: Handle = None
     ) -> None:
         self.table = ffi.new("struct aioze_api *")
+        self.path = library.path
         self._driver = driver
         for name, field in ffi.typeof("struct aioze_api").fields:
             function = library.function(name, field.type)

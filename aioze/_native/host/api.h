@@ -19,9 +19,17 @@ struct aioze_api {
 struct aioze_ring {
     const struct aioze_api *api;
     ze_device_handle_t device;
-    ze_command_list_handle_t list;
+    ze_command_list_handle_t list; /* with a queue: the open batch, or null */
     ze_result_t failure;
     const char *call;
+
+    ze_command_queue_handle_t queue; /* null unless it batches */
+    struct batch {
+        ze_command_list_handle_t list;
+        ze_fence_handle_t fence;
+        bool running;
+    } batches[AIOZE_BATCHES];
+    uint32_t batch, unsent; /* the open or next batch, and the commands in it */
 
     struct aioze_linger linger;
     uint32_t size;
@@ -53,6 +61,10 @@ struct events {
 
 ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out);
 void end_append(struct aioze_ring *ring);
+/* A barrier that signals the next slot's event once all that is before it has ended. */
+ze_result_t append_barrier(struct aioze_ring *ring);
+/* With a queue, makes sure that a batch is open. */
+void open_batch(struct aioze_ring *ring);
 /* Notes which call failed, and returns its result. */
 ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
 

@@ -1,4 +1,4 @@
-/* Copies and fills. Each is one call from Python, however many it makes to the driver. */
+/* Copies, fills and hints. Each is one call from Python, however many it makes to the driver. */
 #include <string.h>
 
 #include "api.h"
@@ -35,4 +35,18 @@ uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pat
                          size_t pattern_size, size_t size) {
     APPEND(~size, false, zeCommandListAppendMemoryFill, (void *)dst, pattern, pattern_size, size);
     return ZE_RESULT_SUCCESS;
+}
+
+/* A hint takes no events, so a barrier follows it. */
+uint32_t aioze_ring_prefetch(struct aioze_ring *ring, uintptr_t address, size_t size) {
+    open_batch(ring);
+    CALL(zeCommandListAppendMemoryPrefetch, ring->list, (void *)address, size);
+    return append_barrier(ring);
+}
+
+uint32_t aioze_ring_advise(struct aioze_ring *ring, uintptr_t address, size_t size,
+                           ze_memory_advice_t advice) {
+    open_batch(ring);
+    CALL(zeCommandListAppendMemAdvise, ring->list, ring->device, (void *)address, size, advice);
+    return append_barrier(ring);
 }

@@ -1,10 +1,12 @@
 /* What Python calls in the extension. cffi reads this file too, without the preprocessor lines. */
 #pragma once
 
-/* ---- ring.c, appends.c: an immediate list with a ring of events ----
+/* ---- ring.c, appends.c: a command list with a ring of events ----
  *
  * Each append signals the next event of the ring and waits for the one before it. The caller keeps
- * at least four slots unused, so an event comes round only after its one waiter has ended. */
+ * at least four slots unused, so an event comes round only after its one waiter has ended.
+ *
+ * A ring with no events records a regular list, with a barrier before each command. */
 
 struct aioze_ring;
 
@@ -35,6 +37,14 @@ uint32_t aioze_ring_copy_region(struct aioze_ring *ring, uintptr_t dst, uintptr_
                                 uint32_t src_pitch, uint32_t dst_slice, uint32_t src_slice);
 uint32_t aioze_ring_fill(struct aioze_ring *ring, uintptr_t dst, const char *pattern,
                          size_t pattern_size, size_t size);
+uint32_t aioze_ring_prefetch(struct aioze_ring *ring, uintptr_t address, size_t size);
+uint32_t aioze_ring_advise(struct aioze_ring *ring, uintptr_t address, size_t size,
+                           ze_memory_advice_t advice);
+/* Runs a closed regular list, which begins and ends with a barrier and is not running. With a
+ * queue, no batch may be open. */
+uint32_t aioze_ring_execute(struct aioze_ring *ring, ze_command_list_handle_t list);
+/* Counts the next slot's event as pending: other code signals it. */
+void aioze_ring_expect(struct aioze_ring *ring);
 /* After a failed append, which may have left part of its work on the list: gives up that slot, and
  * appends a barrier in the next. Both count as ended once the barrier has. */
 uint32_t aioze_ring_fence(struct aioze_ring *ring);
@@ -44,9 +54,22 @@ uint32_t aioze_ring_fence(struct aioze_ring *ring);
 int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patience);
 /* Sleeps until everything appended has ended, or the device is lost. Not for the loop. */
 void aioze_ring_wait(struct aioze_ring *ring);
+/* The event of the append with this number, counted from zero. */
+ze_event_handle_t aioze_ring_event(struct aioze_ring *ring, uint64_t position);
 /* The result and the name of the call that last failed. */
 uint32_t aioze_ring_failure(const struct aioze_ring *ring);
 const char *aioze_ring_failed_call(const struct aioze_ring *ring);
+
+/* ---- batches.c: regular lists on a queue, in place of a ring's immediate list ---- */
+
+enum { AIOZE_BATCHES = 16 };
+
+void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t queue,
+                          ze_command_list_handle_t *lists, ze_fence_handle_t *fences);
+/* Ask before each append. It answers NOT_READY while too many batches are running. */
+uint32_t aioze_ring_make_room(struct aioze_ring *ring);
+/* Hands the open batch to the queue. If that fails, its commands no longer count as appended. */
+uint32_t aioze_ring_send(struct aioze_ring *ring);
 
 /* ---- waiter.c: the thread that watches list heads while the loop sleeps ---- */
 

@@ -30,7 +30,7 @@ static void start_alone(struct aioze_ring *ring) {
     start_head(ring, now_ns());
     uint32_t patience = ring->linger.patience;
     ring->linger.patience = 0;
-    if (patience) ring->linger.retired = aioze_ring_retire(ring, 1, patience) > 0;
+    if (patience && !ring->queue) ring->linger.retired = aioze_ring_retire(ring, 1, patience) > 0;
 }
 
 struct aioze_linger *aioze_ring_linger(struct aioze_ring *ring) { return &ring->linger; }
@@ -59,6 +59,12 @@ uint32_t aioze_ring_failure(const struct aioze_ring *ring) { return ring->failur
 const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring->call; }
 
 ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out) {
+    if (!ring->size) {
+        *out = (struct events){NULL, 0, NULL};
+        CALL(zeCommandListAppendBarrier, ring->list, NULL, 0, NULL);
+        return ZE_RESULT_SUCCESS;
+    }
+    open_batch(ring);
     struct slot *slot = slot_at(ring, ring->appended);
     if (slot->used) CALL(zeEventHostReset, slot->event);
     *slot = (struct slot){kind, slot->event, slot->event, true, prints};
@@ -68,10 +74,21 @@ ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, st
 }
 
 void end_append(struct aioze_ring *ring) {
-    if (ring->appended++ == ring->retired) start_alone(ring);
+    ring->unsent++;
+    if (ring->size && ring->appended++ == ring->retired) start_alone(ring);
 }
 
-static ze_result_t append_barrier(struct aioze_ring *ring) {
+void aioze_ring_expect(struct aioze_ring *ring) {
+    struct slot *slot = slot_at(ring, ring->appended);
+    slot->watched = slot->event;
+    end_append(ring);
+}
+
+ze_event_handle_t aioze_ring_event(struct aioze_ring *ring, uint64_t position) {
+    return slot_at(ring, position)->event;
+}
+
+ze_result_t append_barrier(struct aioze_ring *ring) {
     struct events events;
     TRY(begin_append(ring, 0, false, &events));
     /* With no wait events, it waits for all before it. */
@@ -87,7 +104,14 @@ uint32_t aioze_ring_fence(struct aioze_ring *ring) {
     failed->prints = false;
     ze_result_t result = append_barrier(ring);
     if (result) ring->appended--;
+    else ring->unsent++;
     return result;
+}
+
+/* Intel's driver of API 1.3 has the call, and answers that it does not. */
+static ze_result_t device_status(const struct aioze_ring *ring) {
+    ze_result_t result = ring->api->zeDeviceGetStatus(ring->device);
+    return result == ZE_RESULT_ERROR_UNSUPPORTED_FEATURE ? ZE_RESULT_SUCCESS : result;
 }
 
 ze_result_t query_head(struct aioze_ring *ring, uint64_t now) {
@@ -96,7 +120,8 @@ ze_result_t query_head(struct aioze_ring *ring, uint64_t now) {
         return result ? fail(ring, result, "zeEventQueryStatus") : result;
     ring->busy_at = now;
     if (now - ring->checked >= WATCHDOG) {
-        CALL(zeDeviceGetStatus, ring->device); /* If it fails, the next caller asks again. */
+        result = device_status(ring); /* If it fails, the next caller asks again. */
+        if (result) return fail(ring, result, "zeDeviceGetStatus");
         ring->checked = now;
     }
     return ZE_RESULT_NOT_READY;
@@ -126,13 +151,24 @@ int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patien
     return (int)count;
 }
 
+static bool is_lost(const struct aioze_ring *ring, ze_result_t result) {
+    return result == ZE_RESULT_ERROR_DEVICE_LOST || device_status(ring);
+}
+
 void aioze_ring_wait(struct aioze_ring *ring) {
     const struct timespec pause = as_timespec(MILLISECOND);
+    aioze_ring_send(ring);
     while (ring->retired < ring->appended) {
         int count = aioze_ring_retire(ring, (uint32_t)(ring->appended - ring->retired), 0);
-        if (count < 0 && (ring->failure == ZE_RESULT_ERROR_DEVICE_LOST ||
-                          ring->api->zeDeviceGetStatus(ring->device)))
-            return;
+        if (count < 0 && is_lost(ring, ring->failure)) return;
         if (count <= 0) nanosleep(&pause, NULL);
+    }
+    for (int i = 0; i < AIOZE_BATCHES; i++) {
+        const struct batch *batch = &ring->batches[i];
+        for (ze_result_t result;
+             batch->running && (result = ring->api->zeFenceQueryStatus(batch->fence));) {
+            if (is_lost(ring, result)) return;
+            nanosleep(&pause, NULL);
+        }
     }
 }

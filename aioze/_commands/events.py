@@ -1,0 +1,118 @@
+"""Operations that something outside aioze ends: the host, or other code's Level Zero event."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from .._errors import DeviceLostError, Error, WithdrawnError
+from .._loop.poller import Poller
+from .._native._binding import lib
+from .._ze.library import Handle
+from .command import Command
+from .engines import ring_error
+from .operation import Operation
+
+
+class Outside(Command):
+    __slots__ = ()
+
+    title = "event"
+
+    def __init__(self) -> None:
+        super().__init__((), (), None, None)
+
+    def begin(self) -> None:
+        pass
+
+    def end(self, error: BaseException | None) -> None:
+        if not self.done:
+            self.fired(error)
+
+    def give_up(self, error: Error) -> None:
+        """End with an error that only awaiters and dependents hear of: no work was lost."""
+        if not self.done:
+            self._fail(self.scheduler.failures.add_withdrawal(error))
+            self.end(None)
+
+    def withdraw(self, reason: str) -> bool:
+        pending = not self.done
+        self.give_up(WithdrawnError(f"the event was withdrawn{reason}"))
+        return pending
+
+
+class _Setter:
+    """Only its `Event` holds it. Without that, what waits for the event would wait for ever."""
+
+    def __init__(self, command: Outside) -> None:
+        self._command = command
+        self._poller: Poller = command.scheduler.poller
+        self._outcomes: list[Exception | None] = []
+
+    def __call__(self, error: Exception | None) -> None:
+        self._outcomes.append(error)  # Atomic, so all threads agree on which came first.
+        del self._outcomes[1:]
+        end = partial(self._command.end, self._outcomes[0])
+        if self._poller.on_loop():
+            end()
+        else:
+            self._poller.post(end)
+
+    def __del__(self) -> None:
+        if not self._outcomes and not self._command.done:
+            error = Error("the event was dropped without being set")
+            self._poller.post(partial(self._command.give_up, error))
+
+
+class Event(Operation[None]):
+    """An operation that the host ends, from `Device.event`. Only the first `set` or `fail` counts.
+
+    Both may be called from any thread.
+    """
+
+    __slots__ = ("_end",)
+
+    def __init__(self, command: Outside) -> None:
+        super().__init__(command)
+        self._end: Callable[[Exception | None], None] = _Setter(command)
+
+    def set(self) -> None:
+        """Let it succeed."""
+        self._end(None)
+
+    def fail(self, exception: Exception) -> None:
+        """Let it raise the exception, and skip the commands that name it in `after`."""
+        if not isinstance(exception, Exception):
+            raise TypeError(f"fail takes an instance of Exception, not {exception!r}")
+        self._end(exception)
+
+
+class Foreign(Outside):
+    """The poller watches it as a list with one command."""
+
+    __slots__ = ("ring",)
+
+    def __init__(self, ring: Handle) -> None:
+        super().__init__()
+        self.ring = ring
+
+    def begin(self) -> None:
+        lib.aioze_ring_expect(self.ring)
+        self.scheduler.poller.watch(self)
+
+    def retire(self) -> bool:
+        count = 0 if self.done else lib.aioze_ring_retire(self.ring, 1, 0)
+        if count:
+            engines = self.scheduler.engines
+            error = None if count > 0 else ring_error(engines.context.api, self.ring)
+            self.end(error)
+            if isinstance(error, DeviceLostError):
+                engines.lose(error)
+        return bool(count)
+
+    def end(self, error: BaseException | None) -> None:
+        poller = self.scheduler.poller
+        poller.disarm()
+        poller.busy.pop(self, None)
+        poller.kick()
+        super().end(error)

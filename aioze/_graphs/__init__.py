@@ -1,0 +1,1 @@
+"""Graphs: commands that are recorded once and replayed often."""

@@ -1,0 +1,313 @@
+import asyncio
+import gc
+
+import numpy as np
+import pytest
+from support import KERNELS, MIB, BoomError, Gate, boom, turns, until
+
+import aioze
+
+pytestmark = pytest.mark.asyncio
+
+
+def counting(device, kernels, x, digits=(1, 2, 3)):
+    graph = device.graph()
+    return graph, [graph.launch(kernels["push"], x.size, x, digit) for digit in digits]
+
+
+async def first(device, x):
+    return (await device.to_host(x))[0]
+
+
+@pytest.mark.parametrize("kind", ["device", "host", "shared"])
+@pytest.mark.parametrize("size", [64, MIB])
+async def test_a_replay_does_what_the_commands_would(device, kernels, kind, size):
+    data, out = np.zeros(size, np.float32), np.zeros(size, np.float32)
+    x, y, z = [await device.empty(size, np.float32, kind=kind) for _ in range(3)]
+    graph = device.graph()
+    graph.memcpy(x, data)
+    graph.fill(z, 5)
+    graph.launch(kernels["scale"], size, x, y, 2.0)
+    graph.memcpy(z[1:], y[1:])
+    graph.launch(kernels["scale"], size, z, y, 3.0)
+    graph.memcpy(out, y)
+    total, fresh = graph.call(np.sum, out), graph.to_host(x)
+    assert device.stats().pending == 0
+    with pytest.raises(RuntimeError, match="no replay"):
+        total.result()
+    for value in (1, 2, 4):
+        data[:] = value
+        assert await graph.replay() is None
+        assert out[0] == 15
+        assert (out[1:] == 6 * value).all()
+        assert total.result() == out.sum()
+        assert np.array_equal(fresh.result(), data)
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.parametrize("lists", ["immediate", "regular"])
+async def test_later_replays_run_one_recorded_list(driver, lists):
+    async with aioze.open_device(lists=lists) as device:
+        x, graph = await device.zeros(4, np.int32), device.graph()
+        add = (await device.compile(KERNELS))["add"]
+        for _ in range(100):
+            graph.launch(add, 4, x, 1)
+        await graph.replay()
+        driver.fail("zeCommandListAppendLaunchKernel", times=1000)
+        replays = [graph.replay() for _ in range(20)]
+        assert device.stats().pending <= 20
+        await aioze.gather(*replays)
+        assert await first(device, x) == 2100
+        handles = driver.counts().handles
+        del graph
+        await until(lambda: driver.counts().handles < handles)
+
+
+async def test_replays_take_part_in_hazard_ordering(device, kernels):
+    x = await device.zeros(4, np.int64)
+    graph, _ = counting(device, kernels, x, (1, 2))
+    for _ in range(2):
+        device.fill(x, 0)
+        gate = Gate(device, x)
+        device.launch(kernels["push"], 4, x, 7)
+        graph.replay()
+        device.queue().launch(kernels["push"], 4, x, 8)
+        replay = graph.replay()
+        result = device.to_host(x)
+        await turns()
+        assert not replay.done()
+        gate.open()
+        assert (await result)[0] == 712812
+        await device.drain()
+
+
+async def test_buffers_and_scalars_change_between_replays(device, kernels):
+    x, y = await device.zeros(4, np.int64), await device.zeros(4, np.int64)
+    graph, nodes = counting(device, kernels, x)
+    await graph.replay()
+    gate = Gate(device, x)
+    graph.replay()
+    nodes[1].update(kernels["push"], 4, x, 9)
+    nodes[2].update(kernels["push"], 2, y, 5, group=1)
+    for _ in range(4):
+        replay = graph.replay()
+        gate.open()
+        await replay
+    assert await first(device, x) == 123123_19191919
+    assert (await device.to_host(y)).tolist() == [5555, 5555, 0, 0]
+
+
+async def test_a_refused_update_changes_nothing(device, kernels):
+    x = await device.zeros(4, np.int64)
+    graph, (node,) = counting(device, kernels, x, (3,))
+    with pytest.raises(TypeError, match="takes an integer"):
+        node.update(kernels["push"], 4, x, 1.5)
+    with pytest.raises(TypeError, match="not its after"):
+        node.update(kernels["push"], 4, x, 1, after=[])
+    with pytest.raises(TypeError, match="a barrier has no arguments"):
+        graph.barrier().update()
+    await graph.replay()
+    assert await first(device, x) == 3
+
+
+async def test_values_are_captured_when_they_are_recorded(device):
+    x, value, graph = await device.empty(4, int), np.array(3), device.graph()
+    graph.fill(x, value)
+    value[()] = 4
+    await graph.replay()
+    assert await first(device, x) == 3
+
+
+async def test_after_and_barriers_order_unrelated_commands(device):
+    graph, log, go = device.graph(), [], asyncio.Event()
+
+    async def slow():
+        await go.wait()
+        log.append("slow")
+
+    graph.call(log.append, "after", after=[graph.call(slow)])
+    graph.call(log.append, "free")
+    graph.barrier()
+    graph.call(log.append, "last")
+    outside, event = Gate(device), device.event()
+    replay = graph.replay(after=[event])
+    await turns()
+    assert not log
+    event.set()
+    await until(lambda: log)
+    go.set()
+    await replay
+    assert log == ["free", "slow", "after", "last"]
+    outside.open()
+    await outside.operation
+
+
+async def test_a_subgraph_is_a_copy(device, kernels):
+    x, seen = await device.zeros(4, np.int64, kind="host"), []
+    inner, nodes = counting(device, kernels, x, (1, 2))
+    middle, outer = device.graph(), device.graph()
+    middle.subgraph(inner)
+    middle.subgraph(middle)
+    start = outer.call(lambda: seen.append(x.numpy()[0]))
+    end = outer.subgraph(middle, after=[start])
+    outer.call(lambda: seen.append(x.numpy()[0]), after=[end])
+    nodes[0].update(kernels["push"], 4, x, 9)
+    await outer.replay()
+    await outer.replay()
+    assert seen == [0, 1212, 1212, 12121212]
+
+
+async def test_a_replay_raises_the_first_failure_once():
+    reported = []
+    async with aioze.open_device(on_error=reported.append) as device:
+        x, y, graph = await device.zeros(4, int), await device.zeros(4, int), device.graph()
+        graph.call(boom, x)
+        graph.memcpy(y, x)
+        with pytest.raises(BoomError) as caught:
+            await graph.replay()
+        assert "The call was submitted at" in caught.value.__notes__[0]
+        with pytest.raises(aioze.DependencyError):
+            await device.to_host(y)
+        await device.fill(x, 0)
+        graph.call(int, "another cause")
+        graph.replay()
+    assert sorted(type(each).__name__ for each in reported) == ["BoomError", "ValueError"]
+
+
+async def test_a_recorded_fill_repairs_and_a_recorded_read_is_skipped(device, kernels):
+    x, y = await device.zeros(4, np.int64), await device.zeros(4, np.int64)
+    reading, _ = counting(device, kernels, x)
+    repairing = device.graph()
+    repairing.fill(x, 4)
+    repairing.subgraph(reading)
+    repairing.memcpy(y, x)
+    await aioze.gather(reading.replay(), repairing.replay())
+    failing = device.call(boom, x)
+    for replay in (reading.replay, reading.replay):  # before the failure is known, and after
+        with pytest.raises(aioze.DependencyError):
+            await replay()
+    assert isinstance(failing.exception(), BoomError)
+    await repairing.replay()
+    assert await first(device, y) == await first(device, x) == 4123
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+async def test_a_replay_is_withdrawn_whole(device, kernels, recorded):
+    x = await device.zeros(4, np.int64, kind="host")
+    graph, _ = counting(device, kernels, x)
+    if recorded:
+        await graph.replay()
+    before, gate = x.numpy()[0], Gate(device, x)
+    replay = graph.replay()
+    assert replay.withdraw()
+    gate.open()
+    with pytest.raises(aioze.WithdrawnError):
+        await replay
+    await device.drain()
+    assert x.numpy()[0] == before
+
+
+async def test_a_started_replay_is_not_withdrawn(device):
+    graph, go = device.graph(), asyncio.Event()
+    graph.call(int, after=[graph.call(go.wait)])
+    replay = graph.replay()
+    assert not replay.withdraw()
+    go.set()
+    await replay
+
+
+async def test_a_graph_keeps_its_buffers_and_refuses_freed_ones(device, kernels):
+    x = await device.zeros(4, np.int64)
+    kept, _ = counting(device, kernels, await device.zeros(4, np.int64))
+    graph, _ = counting(device, kernels, x)
+    gc.collect()
+    replay = graph.replay()
+    x.free()
+    await aioze.gather(replay, kept.replay(), kept.replay(), device.graph().replay())
+    with pytest.raises(aioze.ClosedError, match="freed"):
+        graph.replay()
+    assert device.stats().pending == 0
+
+
+async def test_a_replay_is_refused_whole():
+    async with aioze.open_device(max_pending=3) as device:
+        graph, x = device.graph(), await device.zeros(4, int)
+        graph.call(int, after=[graph.call(int)])
+        gate = Gate(device)
+        with pytest.raises(aioze.OverloadedError):
+            graph.replay()
+        assert device.stats().pending == 1
+        gate.open()
+        await gate.operation
+    async with aioze.open_device() as device:
+        graph, x, log = device.graph(), await device.zeros(4, int), []
+        graph.call(log.append, "ran")
+        graph.fill(x, 1)
+
+        async def inside(x):
+            graph.replay()
+
+        with pytest.raises(RuntimeError, match="would wait for the host task"):
+            await device.call(inside, x)
+    assert not log
+    with pytest.raises(aioze.ClosedError):
+        graph.replay()
+
+
+@pytest.mark.cpu_driver
+async def test_a_failed_recording_is_reported_and_replays_go_on(driver):
+    reported = []
+    async with aioze.open_device(on_error=reported.append) as device:
+        x = await device.zeros(4, np.int64)
+        graph, _ = counting(device, await device.compile(KERNELS), x)
+        driver.fail("zeCommandListCreate")
+        await graph.replay()
+        await graph.replay()
+        assert await first(device, x) == 123123
+    assert [error.call for error in reported] == ["zeCommandListCreate"]
+
+
+async def test_bad_recordings(device, kernels):
+    graph, other = device.graph(), device.graph()
+    node = other.barrier()
+    with pytest.raises(TypeError, match="takes 2 arguments"):
+        graph.launch(kernels["push"], 1)
+    with pytest.raises(ValueError, match="another graph"):
+        graph.barrier([node])
+    with pytest.raises(TypeError, match=r"after=\[node\]"):
+        other.barrier(node)
+    with pytest.raises(TypeError, match=r"replay\(after"):
+        graph.barrier([device.barrier()])
+    with pytest.raises(TypeError, match="not Node"):
+        graph.replay(after=[node])
+    with pytest.raises(TypeError, match=r"graph\.replay"):
+        await node
+    with pytest.raises(TypeError, match="takes a Graph"):
+        graph.subgraph(device)
+    async with aioze.open_device() as elsewhere:
+        with pytest.raises(ValueError, match="another device"):
+            graph.subgraph(elsewhere.graph())
+    assert repr(graph) == "<aioze.Graph of 0 commands>"
+
+
+async def test_dot(device, kernels):
+    def task():
+        pass
+
+    task.__name__ = 'a"];\n\\N'
+    x = await device.zeros(4, np.int64)
+    graph = device.graph()
+    graph.fill(x, 0)
+    graph.call(task, after=[graph.subgraph(counting(device, kernels, x, (1,))[0])])
+    assert graph.to_dot().splitlines() == [
+        "digraph aioze {",
+        "  node [shape=box];",
+        '  n0 [label="fill 32 bytes"];',
+        '  subgraph cluster_2 { n1 [label="launch push"]; }',
+        '  n2 [label="subgraph"];',
+        r'  n3 [label="call a\"]; \\N"];',
+        "  n0 -> n1;",
+        "  n1 -> n2 [style=dashed];",
+        "  n2 -> n3 [style=dashed];",
+        "}",
+    ]
