@@ -112,6 +112,14 @@ def test_the_code_in_the_docs(code):
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text()
     names = set(aioze.__all__)
-    for kind in (aioze.Device, aioze.Queue, aioze.Buffer, aioze.Operation, aioze.Kernel):
+    for kind in (
+        aioze.Device,
+        aioze.Queue,
+        aioze.Buffer,
+        aioze.Event,
+        aioze.Kernel,
+        aioze.Graph,
+        aioze.Node,
+    ):
         names |= {name for name in dir(kind) if not name.startswith("_")}
     assert not [name for name in names if not re.search(rf"`[^`]*\b{name}\b", text)]
