@@ -1,6 +1,6 @@
 """What every library in the benchmark must be able to do, and how aioze does it."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -36,6 +36,9 @@ class Channel(Protocol):
 
     def work_often(self, buffer: Any, count: int) -> Awaitable[object]:
         """Launch many times in order, with one wait."""
+
+    def graph(self, buffer: Any, count: int) -> Callable[[], Awaitable[object]] | None:
+        """Record that many launches, and return what replays them; None if it has no graphs."""
 
     def upload(self, buffer: Any, array: Words, pinned: bool) -> Awaitable[object]: ...
     def download(self, array: Words, buffer: Any, pinned: bool) -> Awaitable[object]: ...
@@ -85,6 +88,12 @@ class Aioze:
         for _ in range(count - 1):
             queue.launch(kernel, 1, buffer, 0)
         return queue.launch(kernel, 1, buffer, 0)
+
+    def graph(self, buffer: Buffer, count: int) -> Callable[[], Awaitable[object]]:
+        graph = self.device.graph()
+        for _ in range(count):
+            graph.launch(self.work_kernel, 1, buffer, 0)
+        return graph.replay
 
     def upload(self, buffer: Buffer, array: Words, pinned: bool) -> Awaitable[object]:
         return self.device.memcpy(buffer, array)

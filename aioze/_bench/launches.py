@@ -95,6 +95,21 @@ async def ordered(arena: Arena) -> None:
         await arena.check_count(contender, buffer, batches * count)
 
 
+async def graph(arena: Arena) -> None:
+    count, samples = 100, arena.pick(50, 2)
+    counters = [(arena.contenders[0], await arena.counter())]
+    one_by_one = partial(arena.ours.work_often, counters[0][1], count)
+    entries = [Entry("aioze, one by one", "aioze", timed(one_by_one, samples))]
+    for contender in arena.contenders:
+        buffer = await contender.zeros(8)
+        if (replay := contender.channel().graph(buffer, count)) is not None:
+            counters.append((contender, buffer))
+            entries.append(Entry(contender.name, contender.role, timed(replay, samples)))
+    batches = await arena.measure("graph", f"replay a graph of {count} small kernels", entries, 6)
+    for contender, buffer in counters:
+        await arena.check_count(contender, buffer, batches * samples * count)
+
+
 async def long_kernel(arena: Arena) -> None:
     seconds = arena.pick(0.2, 0.01)
     rounds, entries, counters = await arena.rounds_for(seconds), [], []

@@ -94,6 +94,18 @@ class _Channel:
             work(stream, buffer, 0)
         return self._wait(stream)
 
+    def graph(self, buffer: Any, count: int) -> Callable[[], Awaitable[object]] | None:
+        capture = getattr(self._library, "capture", None)
+        if capture is None:
+            return None
+        launch = capture(self._stream, buffer, count)
+
+        def replay() -> Awaitable[object]:
+            launch(self._stream)
+            return self._wait(self._stream)
+
+        return replay
+
     def _copy(self, copy: Callable[[Any, Any, Any], None], dst: Any, src: Any) -> Awaitable[object]:
         def blocking() -> None:
             copy(self._stream, dst, src)

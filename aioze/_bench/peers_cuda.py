@@ -63,6 +63,14 @@ class CuPy(_Base):
     def work(self, stream: Any, buffer: Any, rounds: int) -> None:
         self._work(_ONE, _ONE, (buffer, rounds), 0, stream)
 
+    def capture(self, stream: Any, buffer: Any, count: int) -> Any:
+        stream.begin_capture()
+        for _ in range(count):
+            self.work(stream, buffer, 0)
+        graph = stream.end_capture()
+        graph.upload(stream)
+        return graph.launch
+
     def upload(self, stream: Any, buffer: Any, array: Words) -> None:
         self._copy(buffer.data.ptr, array.ctypes.data, array.nbytes, 1, stream.ptr)
 

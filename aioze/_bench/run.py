@@ -16,6 +16,7 @@ WORKLOADS: dict[str, Callable[[Arena], Awaitable[None]]] = {
     "round-trip": launches.round_trip,
     "tasks": launches.tasks,
     "ordered": launches.ordered,
+    "graph": launches.graph,
     "numpy": copies.pageable,
     "pinned": copies.pinned,
     "overlap": copies.overlap,

@@ -49,6 +49,8 @@ def _on_gpu(r: _Rows) -> Iterator[Goal]:
         least,
         0.5,
     )
+    yield "graph, lead over one by one", lambda: 1 / r.growth("graph"), least, 5
+    yield "graph, x CuPy's at its best", lambda: _replay_over_peers(r), most, 1.2
     for way in ("upload", "download"):
         yield from _copies(r, way)
     yield "three stages, share of the floor", lambda: _share(r, "overlap", "overlap"), least, 0.9
@@ -106,6 +108,10 @@ _TRIP, _LONG = "round-trip", "long-kernel"
 
 def _share(r: _Rows, ours: str, floor: str) -> float:
     return r.floor(floor) / r.ours(ours)
+
+
+def _replay_over_peers(r: _Rows) -> float:
+    return r.all("graph", "aioze")[1] / min(r.all("graph", "peer", "spinning", "blocking"))
 
 
 def judge(rows: list[dict[str, Any]], info: DeviceInfo) -> list[dict[str, Any]]:
