@@ -1,9 +1,18 @@
 import gc
 import os
+import sys
+from importlib import machinery
 
 import pytest
 import pytest_asyncio
 from support import KERNELS, wait_until
+
+if os.environ.get("AIOZE_TEST_UNCOMPILED"):  # A .py file then hides the module built from it.
+    loaders = (
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    )
+    sys.path_hooks.insert(0, machinery.FileFinder.path_hook(*loaders))
 
 import aioze
 from aioze._cpu_controls import CpuControls

@@ -1,6 +1,7 @@
 """The same behaviour under asyncio, uvloop and trio, and the rules between loops."""
 
 import asyncio
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -215,3 +216,48 @@ def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on():
         asyncio.run(main())
     """
     assert run_script(script).split() == ["True", "True", "8"]
+
+
+@pytest.mark.asyncio
+async def test_a_sleeping_task_is_cancelled_with_its_message_and_keeps_its_context():
+    device = await aioze.open_device()
+    variable, event = contextvars.ContextVar("variable"), device.event()
+
+    async def sleeper(value):
+        variable.set(value)
+        try:
+            await event
+        except asyncio.CancelledError as error:
+            return error.args, variable.get()
+        return variable.get()
+
+    tasks = [asyncio.create_task(sleeper(n)) for n in range(3)]
+    await turns()
+    tasks[0].cancel("early")
+    event.set()
+    tasks[1].cancel("woken, and not yet resumed")
+    results = await asyncio.gather(*tasks)
+    await device.aclose()
+    assert results == [(("early",), 0), (("woken, and not yet resumed",), 1), 2]
+
+
+def test_a_task_that_stops_the_loop_strands_none_that_woke_with_it():
+    async def stop(event):
+        await event
+        raise SystemExit
+
+    async def start():
+        device = await aioze.open_device()
+        event = device.event()
+        tasks = [asyncio.create_task(each) for each in (stop(event), event.wait())]
+        await turns()
+        return device, event, tasks
+
+    with asyncio.Runner() as runner:
+        device, event, (stopper, other) = runner.run(start())
+        runner.get_loop().call_soon(event.set)
+        with pytest.raises(SystemExit):
+            runner.get_loop().run_forever()
+        assert isinstance(stopper.exception(), SystemExit)
+        runner.run(asyncio.wait_for(other, 15))
+        runner.run(device.aclose())

@@ -1,23 +1,35 @@
-"""Host overhead, counted in function calls so that no clock is involved."""
+"""Host overhead, counted in function calls so that no clock is involved.
 
+Compiled code's calls cannot be seen. So the count is taken twice: as built, which shows that the
+path is compiled, and from the same modules as plain Python, which shows how long the path is.
+"""
+
+import os
 import sys
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import Gate, wait_until
+from support import ROOT, Gate, run_python, wait_until
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.cpu_driver, pytest.mark.once]
 
 COUNT = 100
 # Calls of Python and C functions for one command: to submit it, and to end it. Lower these when the
 # path gets shorter; raising one needs a benchmark that shows what it costs.
-BUDGETS = {
-    "launch": (29, 8),
-    "ordered launch": (33, 8),
-    "upload": (66, 16),
-    "download": (70, 19),
+COMPILED = {
+    "launch": (1, 0),
+    "ordered launch": (1, 0),
+    "upload": (30, 0),
+    "download": (30, 2),
 }
+UNCOMPILED = {
+    "launch": (41, 8),
+    "ordered launch": (46, 9),
+    "upload": (75, 22),
+    "download": (80, 24),
+}
+BUDGETS = UNCOMPILED if os.environ.get("AIOZE_TEST_UNCOMPILED") else COMPILED
 
 
 @contextmanager
@@ -57,6 +69,12 @@ async def test_calls_for_each_command(device, kernels, driver, name):
     assert all(operation.done() for operation in operations)
     found = tuple(total // COUNT for total in totals)
     assert all(n <= budget for n, budget in zip(found, BUDGETS[name], strict=True)), found
+
+
+async def test_the_calls_of_the_uncompiled_modules():
+    options = "-q", "-p", "no:cacheprovider", "-k", "not uncompiled"
+    done = run_python("-m", "pytest", __file__, *options, cwd=ROOT, AIOZE_TEST_UNCOMPILED="1")
+    assert done.returncode == 0, done.stdout
 
 
 async def test_calls_do_not_grow_with_the_backlog(device, kernels):

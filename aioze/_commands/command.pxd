@@ -1,6 +1,6 @@
 cimport cython
 
-from .._loop.poller cimport wake
+from .._loop.poller cimport Poller, wake
 from .._memory.region cimport Region
 from .engines cimport Job, Lane
 from .hazards cimport Ledger
@@ -38,3 +38,6 @@ cdef class Command(Job):
     cdef _end(self)
     @cython.locals(ledger=Ledger)
     cdef _let_go(self, Region region)
+
+@cython.locals(command=Command)
+cpdef _advance_some(Poller poller, list commands)

@@ -10,12 +10,13 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 from __future__ import annotations
 
 import traceback
+from functools import partial
 from time import monotonic
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from .._errors import DependencyError, WithdrawnError
-from .._loop.poller import Sleepers, wake
+from .._loop.poller import Poller, Sleepers, wake
 from .._memory.region import Region
 from . import validity
 from .engines import ENDED, QUEUED, RUNNING, WAITING, Job, Lane
@@ -247,11 +248,9 @@ class Command(Job):
             self._wake_dependents()
 
     def _wake_dependents(self) -> None:
-        dependents, self.dependents = self.dependents or (), None
-        poller = self.scheduler.poller
-        for dependent in dependents:
-            poller.ready.append(dependent.advance)
-        poller.kick()
+        dependents, self.dependents = self.dependents or [], None
+        dependents.reverse()
+        self.scheduler.poller.soon(partial(_advance_some, self.scheduler.poller, dependents))
 
     def _end(self) -> None:
         self.state = ENDED
@@ -295,6 +294,15 @@ class Command(Job):
                 self.scheduler.domain.wary = True
                 region.allocation.owner.suspect_garbage = True
                 validity.spoil(region, failure)
+
+
+def _advance_some(poller: Poller, commands: list[Command]) -> None:
+    """Last first, and a few at a time, so that a long line does not hold up the loop."""
+    for _ in range(min(len(commands), 16)):
+        command = commands.pop()
+        command.advance()
+    if commands:
+        poller.ready.appendleft(partial(_advance_some, poller, commands))
 
 
 class Nothing(Command):

@@ -19,6 +19,9 @@ from .recorded import plan_native
 from .scheduler import Scheduler
 from .submitter import Submitter
 
+_CALLER = int(__file__.endswith(".py"))
+"""The depth of the user's frame. A compiled function has none of its own."""
+
 T = TypeVar("T")
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -41,15 +44,15 @@ class Commands:
         Each side is a `Buffer`, a NumPy array or an object with the buffer protocol. A host array
         belongs to the operation until that is done.
         """
-        return self._target.submit(plan_memcpy, (dst, src), after, _getframe(1))
+        return self._target.submit(plan_memcpy, (dst, src), after, _getframe(_CALLER))
 
     def to_host(self, buffer: Buffer, *, after: After = None) -> Operation[NDArray[Any]]:
         """Copy a buffer to a new C-ordered array, which is the operation's result."""
-        return self._target.submit(plan_to_host, (buffer,), after, _getframe(1))
+        return self._target.submit(plan_to_host, (buffer,), after, _getframe(_CALLER))
 
     def fill(self, dst: Any, value: Any, *, after: After = None) -> Operation[None]:
         """Set every element of a buffer or a host array to the value."""
-        return self._target.submit(plan_fill, (dst, value), after, _getframe(1))
+        return self._target.submit(plan_fill, (dst, value), after, _getframe(_CALLER))
 
     def launch(
         self,
@@ -74,20 +77,20 @@ class Commands:
         plain = offset is None and constants is None and reaches is None and cache is None
         if plain and cooperative is False:
             return self._target.submit(
-                plan_launch, (kernel, size, group, args), after, _getframe(1)
+                plan_launch, (kernel, size, group, args), after, _getframe(_CALLER)
             )
         arguments = kernel, size, group, args, *capture_options(offset, constants, reaches)
         return self._target.submit(
-            plan_special_launch, (*arguments, cooperative, cache), after, _getframe(1)
+            plan_special_launch, (*arguments, cooperative, cache), after, _getframe(_CALLER)
         )
 
     def prefetch(self, buffer: Buffer, *, after: After = None) -> Operation[None]:
         """Move shared memory to the device ahead of its use. It is a hint, and counts as a read."""
-        return self._target.submit(plan_prefetch, (buffer,), after, _getframe(1))
+        return self._target.submit(plan_prefetch, (buffer,), after, _getframe(_CALLER))
 
     def advise(self, buffer: Buffer, advice: Advice, *, after: After = None) -> Operation[None]:
         """Tell the driver how shared memory will be used. It is a hint, and counts as a read."""
-        return self._target.submit(plan_advise, (buffer, advice), after, _getframe(1))
+        return self._target.submit(plan_advise, (buffer, advice), after, _getframe(_CALLER))
 
     def native(
         self, function: Callable[[int], T], *buffers: Buffer, after: After = None
@@ -97,14 +100,14 @@ class Commands:
         It is called in a worker thread, in dependency order, and holds up the device's launches
         until it returns. The buffers count as for `call`. Its result is the operation's.
         """
-        return self._target.submit(plan_native, (function, buffers), after, _getframe(1))
+        return self._target.submit(plan_native, (function, buffers), after, _getframe(_CALLER))
 
     def barrier(self, after: After = None) -> Operation[None]:
         """End when all earlier commands have ended or, given `after`, when those have.
 
         Later commands wait for it. A device's barrier covers its queues too.
         """
-        return self._target.submit(plan_barrier, (after is None,), after, _getframe(1))
+        return self._target.submit(plan_barrier, (after is None,), after, _getframe(_CALLER))
 
     @overload
     def call(
@@ -118,4 +121,4 @@ class Commands:
         A coroutine function runs on the loop, and a plain one in a worker thread. Arguments that
         are buffers or arrays count as read and written, or as read if they are read-only.
         """
-        return self._target.submit(plan_call, (function, args), after, _getframe(1))
+        return self._target.submit(plan_call, (function, args), after, _getframe(_CALLER))
