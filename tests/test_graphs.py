@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -311,3 +313,55 @@ async def test_dot(device, kernels):
         "  n2 -> n3 [style=dashed];",
         "}",
     ]
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.parametrize("seed", range(8))
+async def test_random_graphs_and_queues_equal_a_sequential_model(driver, seed):
+    rng = random.Random(seed)
+    driver.shuffle(seed + 1)
+    async with aioze.open_device(lists=("immediate", "regular")[seed % 2]) as device:
+        add = (await device.compile(KERNELS))["add"]
+        kinds = "device", "device", "host", "shared"
+        real = [*[await device.zeros(32, np.int32, kind=k) for k in kinds], np.zeros(32, np.int32)]
+        model = np.zeros((5, 32), np.int32)
+
+        def command(name):
+            """Its arguments, and what it does to the model."""
+            i, j = rng.sample(range(4 if name == "launch" else 5), 2)
+            to, origin = (slice(at, at + 8) for at in rng.sample(range(24), 2))
+            dst, value = model[i, to], rng.randrange(1000)
+            return {
+                "launch": ((add, 8, real[i][to], value), partial(np.add, dst, value, dst)),
+                "memcpy": (
+                    (real[i][to], real[j][origin]),
+                    partial(np.copyto, dst, model[j, origin]),
+                ),
+                "fill": ((real[i][to], value), partial(dst.fill, value)),
+            }[name]
+
+        names = ["launch"] * 4 + ["memcpy", "memcpy", "fill"]
+        graphs = [(device.graph(), []) for _ in range(3)]
+        for graph, nodes in graphs:
+            for name in rng.choices(names, k=8):
+                arguments, effect = command(name)
+                nodes.append([getattr(graph, name)(*arguments), name, effect])
+        queues = [device, device.queue(priority="high"), device.queue(False, priority="low")]
+        for action in rng.choices(["replay", "submit", "update", "wait"], [8, 8, 1, 2], k=200):
+            graph, nodes = rng.choice(graphs)
+            node = rng.choice(nodes)
+            arguments, effect = command(node[1])
+            if action == "submit":
+                getattr(rng.choice(queues), node[1])(*arguments)
+                effect()
+            elif action == "update":
+                node[0].update(*arguments)
+                node[2] = effect
+            else:
+                replay = graph.replay()
+                for *_, effect in nodes:
+                    effect()
+                if action == "wait":
+                    await replay
+        await device.drain()
+        assert np.array_equal([*[await device.to_host(each) for each in real[:4]], real[4]], model)

@@ -106,7 +106,9 @@ void enqueue(struct command *command) {
     engine->queued[command->lane->priority]++;
     *(engine->head ? &engine->tail->next : &engine->head) = command;
     engine->tail = command;
-    nudge(engine);
+    /* In a shuffle, other engines may be giving way to the candidate that this one displaces. */
+    if (shuffle_state) nudge_engines();
+    else nudge(engine);
 }
 
 void dequeue(struct command *command) {
