@@ -6,6 +6,7 @@ others are on the copy engines, or being decoded and encoded in threads.
 
 import argparse
 import asyncio
+import contextlib
 import importlib.util
 import sys
 import time
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import aioze
+from aioze.tracing import Trace
 
 Image: TypeAlias = NDArray[Any]
 
@@ -130,11 +132,16 @@ async def process(
 
 
 async def run(jobs: list[tuple[Path, Path]], options: argparse.Namespace) -> int:
-    async with aioze.open_device(memory_limit=options.memory_mib << 20) as device:
+    limit, traced = options.memory_mib << 20, options.trace is not None
+    async with aioze.open_device(memory_limit=limit, profile=traced) as device:
         print(f"Device: {device.info.name} ({device.info.id})", flush=True)
         filters = await Filters.build(device)
         # This run goes first, so it is the one that pays for cold pools and file caches.
-        finished, overlapped = await process(filters, jobs, options.depth, "overlapped")
+        with Trace(device) if traced else contextlib.nullcontext() as trace:
+            finished, overlapped = await process(filters, jobs, options.depth, "overlapped")
+        if trace is not None:
+            save = trace.save_svg if options.trace.suffix == ".svg" else trace.save_perfetto
+            await asyncio.to_thread(save, options.trace)
         summary = f"Overlapped, {options.depth} in flight: {overlapped:.3f} s"
         if finished and not options.no_compare:
             finished, serial = await process(filters, finished, 1, "one at a time")
@@ -164,6 +171,7 @@ def main() -> int:
     add("--depth", type=positive, default=4, help="images in flight (default: 4)")
     add("--memory-mib", type=positive, default=4096, help="device memory to use (default: 4096)")
     add("--no-compare", action="store_true", help="skip the one-at-a-time run")
+    add("--trace", type=Path, metavar="FILE", help="save a timeline: .svg, or else for Perfetto")
     options = parser.parse_args()
     jobs = name_outputs(options.images or sample_photographs(), options.output)
     try:

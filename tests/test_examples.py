@@ -43,8 +43,9 @@ def assert_matches_scipy(image, output):
 
 
 def test_the_pipeline_on_its_own_photographs(tmp_path):
-    done = run_python(PIPELINE, cwd=tmp_path)
+    done = run_python(PIPELINE, "--trace", "trace.svg", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert (tmp_path / "trace.svg").read_text().count("<title>launch edges") == 14
     assert aioze.devices()[0].name in done.stdout
     assert re.search(r"Overlapped.* s; one at a time: .* s", done.stdout)
     assert "14/14" in done.stderr

@@ -223,22 +223,28 @@ class Command(Job):
             for theirs in (*other.reads, *other.writes)
         )
 
+    def place(self) -> str:
+        """Where in the user's code it was submitted."""
+        line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
+        return f"{self.code.co_filename}:{line}, in {self.code.co_name}"
+
     def _fail(self, failure: Failure) -> None:
         self.failure, self.value = failure, None
-        line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
-        place = f"{self.code.co_filename}:{line}, in {self.code.co_name}"
         # Not add_note, which an exception that is a frozen dataclass refuses.
         notes = vars(failure.error)
         notes["__notes__"] = [
             *notes.get("__notes__", ()),
-            f"The {self.title} was submitted at {place}",
+            f"The {self.title} was submitted at {self.place()}",
         ]
         if not self.handles:
             failure.log.drop(failure)
 
     def _announce(self) -> None:
-        if self.times is not None and len(self.times) < 3:
-            self.times.append(monotonic())
+        if self.times is not None:
+            if len(self.times) < 3:
+                self.times.append(monotonic())
+            for observer in self.scheduler.observers:
+                observer.finished(self)
         self.keep = None
         self.done = True
         self.scheduler.unfinished -= 1

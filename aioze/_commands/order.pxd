@@ -19,6 +19,7 @@ cdef class DeviceState:
     cdef public bint closing
     cdef readonly bint withdrawing, serial
     cdef object series
+    cdef readonly list observers
     cdef public object on_idle
 
 @cython.final

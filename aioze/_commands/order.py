@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._loop.poller import Poller
 from .failures import Failure, FailureLog
@@ -28,6 +28,13 @@ class Domain:
         """Whether a buffer was ever spoiled, or a closing cut short. Until then nothing checks."""
 
 
+class Observer(Protocol):
+    def submitted(self, command: Command) -> None:
+        """It has its place in the order, and has not been started."""
+
+    def finished(self, command: Command) -> None: ...
+
+
 class DeviceState:
     """The part of a scheduler that its commands keep up to date."""
 
@@ -40,6 +47,8 @@ class DeviceState:
         self.unfinished = 0
         self.closing = self.withdrawing = False
         self.on_idle: Callable[[], None] | None = None
+        self.observers: list[Observer] = []
+        """They hear only of commands that are profiled."""
         self.serial = settings.serial
         self.series: Command | None = None
         """In serial mode, the command that the next one waits for."""

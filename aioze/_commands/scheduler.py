@@ -158,6 +158,9 @@ class Scheduler(DeviceState):
         self.unfinished += 1
 
     def start(self, command: Command) -> None:
+        if command.times is not None:
+            for observer in self.observers:
+                observer.submitted(command)
         lane = command.home
         command.advance()
         if lane is not None and lane.backlog:
@@ -168,7 +171,7 @@ class Scheduler(DeviceState):
         """Count an operation that waits for nothing here."""
         self.admit()
         self._enrol(command, self.outside, frame)
-        command.advance()
+        self.start(command)
 
     def commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
         if isinstance(after, Operation):

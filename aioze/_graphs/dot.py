@@ -4,20 +4,13 @@ from collections import defaultdict
 
 from .._commands.command import Command
 from .._commands.hazards import Ledger
+from .._commands.labels import label
 from .._commands.scheduler import Scheduler
 from .steps import Step
 
 
-def _label(step: Step, command: Command) -> str:
-    if step.name == "launch":
-        detail = step.arguments[0].name
-    elif step.name == "call":
-        detail = getattr(step.arguments[0], "__name__", type(step.arguments[0]).__name__)
-    else:
-        regions = command.writes or command.reads
-        detail = f"{regions[0].nbytes} bytes" if regions else ""
-    text = "".join(char if char.isprintable() else " " for char in f"{step.name} {detail}")
-    return text.strip().replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
 
 def to_dot(scheduler: Scheduler, steps: list[Step]) -> str:
@@ -27,7 +20,7 @@ def to_dot(scheduler: Scheduler, steps: list[Step]) -> str:
     ledgers: defaultdict[object, Ledger] = defaultdict(Ledger)
     lines, edges = ["digraph aioze {", "  node [shape=box];"], []
     for n, (step, command) in enumerate(zip(steps, commands, strict=True)):
-        line = f'n{n} [label="{_label(step, command)}"];'
+        line = f'n{n} [label="{_escaped(label(command))}"];'
         for closer in reversed(step.within):
             line = f"subgraph cluster_{numbers[closer]} {{ {line} }}"
         lines.append(f"  {line}")

@@ -42,6 +42,10 @@ class AsyncioLoop:
     def current_task(self) -> object:
         return asyncio.current_task()
 
+    def task_name(self) -> str:
+        task = asyncio.current_task()
+        return "a callback" if task is None else task.get_name()
+
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 

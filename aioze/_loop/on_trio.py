@@ -86,6 +86,9 @@ class TrioLoop:
     def current_task(self) -> object:
         return lowlevel.current_task()
 
+    def task_name(self) -> str:
+        return lowlevel.current_task().name if lowlevel.in_trio_task() else "a callback"
+
     def checkpoint(self) -> Awaitable[None]:
         return lowlevel.checkpoint()
 
