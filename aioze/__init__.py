@@ -1,5 +1,7 @@
 """An asyncio-native GPU runtime on Level Zero: await copies, fills and kernel launches."""
 
+import typing as _typing
+
 from ._commands.events import Event
 from ._commands.operation import Operation, gather
 from ._commands.queue import Queue
@@ -49,10 +51,28 @@ __all__ = [
     "Stats",
     "UnsupportedError",
     "WithdrawnError",
+    "blocking",
     "devices",
     "gather",
     "open_device",
 ]
 
-for _name in __all__:  # Tracebacks and reprs then show the public names.
+_ON_DEMAND = {"blocking"}
+"""Subpackages that are slow to import."""
+
+for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
+
+if _typing.TYPE_CHECKING:
+    from . import blocking
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        return importlib.import_module(f".{name}", __name__)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_DEMAND})

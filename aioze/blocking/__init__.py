@@ -1,0 +1,20 @@
+"""aioze for scripts and threads: the same calls with no loop. Each returns when it is done."""
+
+from ._device import Device, Graph, Queue, open_device
+from ._objects import Event, Kernel, Module, Node, Operation, gather
+
+__all__ = [
+    "Device",
+    "Event",
+    "Graph",
+    "Kernel",
+    "Module",
+    "Node",
+    "Operation",
+    "Queue",
+    "gather",
+    "open_device",
+]
+
+for _name in __all__:  # Tracebacks and reprs then show the public names.
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,235 @@
+"""`open_device`, and the three things that take commands."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+from .._commands import commands, queue
+from .._commands.host_task import enclosing_tasks
+from .._commands.operation import After
+from .._commands.settings import ErrorHandler
+from .._device import device, opening
+from .._discovery.info import DeviceInfo
+from .._graphs import graph as graphs
+from .._memory import budget
+from .._ze.lists import Priority
+from ._calls import Call, may_wait, on_loop, wait_for, when_done
+from ._mirrors import (
+    Proxy,
+    bind,
+    like,
+    mirror,
+    recast,
+    reporter,
+    runs,
+    runs_then,
+    waits,
+    waits_then,
+)
+from ._objects import Event, Module, Node, Operation
+from ._reserving import Reservation
+from ._thread import loop_thread
+
+P = ParamSpec("P")
+T = TypeVar("T")
+C = TypeVar("C", bound=commands.Commands)
+
+_GRACE = 0.95
+"""Closing under Ctrl-C takes at most a second, counted here because the loop may be busy."""
+
+_Async = commands.Commands
+_as_operation: Callable[[Any], Operation[Any]] = recast(Operation)
+
+
+class _Commands(Proxy[C]):
+    __slots__ = ()
+
+    memcpy = waits(_Async.memcpy)
+    to_host = waits(_Async.to_host)
+    fill = waits(_Async.fill)
+    launch = waits(_Async.launch)
+    prefetch = waits(_Async.prefetch)
+    advise = waits(_Async.advise)
+    native = waits(_Async.native)
+
+    @like(_Async.barrier)
+    def barrier(self, after: After = None) -> None:
+        wait_for(bind(_Async.barrier, self, after=after), reporter(self))
+
+    @overload
+    def call(self, function: Callable[..., Awaitable[T]], *args: Any, after: After = None) -> T: ...
+    @overload
+    def call(self, function: Callable[..., T], *args: Any, after: After = None) -> T: ...
+    def call(self, function: Callable[..., Any], *args: Any, after: After = None) -> Any:
+        """Run `function(*args)` in dependency order, and return its result.
+
+        A plain function runs in a worker thread, and may call the device. A coroutine function runs
+        on aioze's own asyncio loop, and may not. Arguments that are buffers or arrays count as read
+        and written, or as read if they are read-only.
+        """
+        return wait_for(bind(_Async.call, self, function, *args, after=after), reporter(self))
+
+
+class Queue(_Commands[queue.Queue]):
+    """A stream of commands, made by `Device.queue`. It needs no closing.
+
+    With `discard=True` its commands return once they are submitted, and `drain` waits for them.
+    """
+
+    __slots__ = ()
+
+    drain = waits(queue.Queue.drain)
+
+    @property
+    def idle(self) -> bool:
+        """Whether all of its operations are done."""
+        return self.last is None
+
+    @property
+    def last(self) -> Operation[Any] | None:
+        """The latest of its operations that is not done, or None."""
+        last = on_loop(lambda: self._inner.last)
+        return None if last is None else _as_operation(last)
+
+    @property
+    def ordered(self) -> bool:
+        return self._inner.ordered
+
+
+def _records(command: Callable[..., Any]) -> Callable[..., Node]:
+    return runs_then(command, recast(Node))
+
+
+class Graph(Proxy[graphs.Graph]):
+    """It has the commands of an unordered queue, but records them, and each returns a `Node`."""
+
+    __slots__ = ()
+
+    memcpy = _records(_Async.memcpy)
+    to_host = _records(_Async.to_host)
+    fill = _records(_Async.fill)
+    launch = _records(_Async.launch)
+    prefetch = _records(_Async.prefetch)
+    advise = _records(_Async.advise)
+    native = _records(_Async.native)
+    barrier = _records(_Async.barrier)
+    call = _records(_Async.call)
+    replay = waits(graphs.Graph.replay)
+    to_dot = runs(graphs.Graph.to_dot)
+
+    @like(graphs.Graph.subgraph)
+    def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
+        return recast(Node)(on_loop(bind(graphs.Graph.subgraph, self, graph, after=after)))
+
+
+class Device(_Commands[device.Device]):
+    """An open device, from `aioze.blocking.open_device`. Any number of threads may use it."""
+
+    __slots__ = ()
+
+    empty = waits(device.Device.empty)
+    zeros = waits(device.Device.zeros)
+    from_host = waits(device.Device.from_host)
+    compile = waits_then(device.Device.compile, recast(Module))
+    load = waits_then(device.Device.load, recast(Module))
+    timestamps = waits(device.Device.timestamps)
+    settled = waits(device.Device.settled)
+    drain = waits(device.Device.drain)
+    stats = runs(device.Device.stats)
+    graph = runs_then(device.Device.graph, Graph)
+    event = runs_then(device.Device.event, recast(Event))
+    watch = runs_then(device.Device.watch, _as_operation)
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._inner.info
+
+    @property
+    def native_handles(self) -> device.NativeHandles:
+        """Its Level Zero handles. They last until it is closed, and stay aioze's to destroy."""
+        return self._inner.native_handles
+
+    @like(device.Device.queue)
+    def queue(
+        self,
+        ordered: bool = True,
+        *,
+        priority: Priority = "normal",
+        on_error: ErrorHandler = None,
+        discard: bool = False,
+        max_pending: int | None = None,
+        fallback: Queue | None = None,
+    ) -> Queue:
+        make = bind(
+            device.Device.queue,
+            self,
+            ordered,
+            priority=priority,
+            on_error=on_error,
+            discard=discard,
+            max_pending=max_pending,
+            fallback=fallback,
+        )
+        return Queue(on_loop(make))
+
+    def reserve(self, nbytes: int) -> AbstractContextManager[None]:
+        """Wait, first come first served, until that much memory can be promised.
+
+        Allocations inside the `with` block draw on the promise.
+        """
+        inner: budget.Reservation = on_loop(partial(self._inner.reserve, nbytes))
+        return Reservation(inner, self)
+
+    def close(self) -> None:
+        """Refuse new commands, wait for pending ones, and release everything.
+
+        Under Ctrl-C, it withdraws what has not started and waits at most a second more.
+        """
+        handled = sys.exception()  # as in a `finally` block
+        self._close(None if isinstance(handled, Exception | GeneratorExit) else handled)
+
+    def _close(self, leaving: BaseException | None) -> None:
+        scheduler = self._inner._scheduler
+        try:
+            if loop_thread().parked.is_set() or (leaving is not None and scheduler.poller.forked):
+                return
+            # From inside the device's own work, waiting for that work would never end.
+            inside = not may_wait() or any(t.scheduler is scheduler for t in enclosing_tasks())
+            if leaving is None or (isinstance(leaving, Exception) and not inside):
+                wait_for(partial(self._inner._close, leaving), reporter(self))
+                return
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._close_in_haste()
+            raise
+        self._close_in_haste()
+
+    def _close_in_haste(self) -> None:
+        call = Call(partial(self._inner._close, KeyboardInterrupt()), when_done)
+        call.start()
+        if may_wait():
+            call.wait(_GRACE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close(error)
+
+
+def _opens(original: Callable[P, Awaitable[device.Device]]) -> Callable[P, Device]:
+    def open_device(*args: P.args, **options: P.kwargs) -> Device:
+        return Device(wait_for(partial(original, *args, **options)))
+
+    mirror(original, open_device).__doc__ = (
+        "Open a device. Use it with `with`, or call `device.close()` later.\n\n"
+        + (original.__doc__ or "").partition("\n\n")[2]
+    )
+    return open_device
+
+
+open_device = _opens(opening.open_device)
