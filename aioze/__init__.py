@@ -55,16 +55,17 @@ __all__ = [
     "devices",
     "gather",
     "open_device",
+    "tracing",
 ]
 
-_ON_DEMAND = {"blocking"}
+_ON_DEMAND = {"blocking", "tracing"}
 """Subpackages that are slow to import."""
 
 for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import blocking
+    from . import blocking, tracing
 else:
 
     def __getattr__(name: str) -> object:

@@ -192,6 +192,20 @@ def test_a_warning_names_the_callers_line(device, kernels):
     assert here(-1).startswith(f"{caught[0].filename}:{caught[0].lineno},")
 
 
+def test_a_trace_names_the_thread_and_the_line(tmp_path):
+    with blocking.open_device(profile=True) as device:
+        with blocking.Trace(device) as trace:
+            device.call(int)
+            place = here(-1)
+        device.call(int)
+    trace.save_perfetto(tmp_path / "trace.json")
+    text = (tmp_path / "trace.json").read_text()
+    assert place in text and threading.current_thread().name in text
+    assert repr(trace).endswith(" of 1 operations>")
+    with pytest.raises(TypeError, match="blocking devices"):
+        blocking.Trace(device.info)
+
+
 def test_threads_share_a_device(device, kernels, pool):
     total = device.zeros(1, np.int32)
 

@@ -2,6 +2,7 @@
 
 from ._device import Device, Graph, Queue, open_device
 from ._objects import Event, Kernel, Module, Node, Operation, gather
+from ._trace import Trace
 
 __all__ = [
     "Device",
@@ -12,6 +13,7 @@ __all__ = [
     "Node",
     "Operation",
     "Queue",
+    "Trace",
     "gather",
     "open_device",
 ]

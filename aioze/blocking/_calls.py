@@ -63,6 +63,7 @@ class Call:
         """`function` runs in a copy of the caller's context."""
         self._work = [partial(_stand_in_for(sys._getframe(1)), function, finish)]
         self._context = copy_context()
+        self._name = threading.current_thread().name
         self._thread = loop_thread()
         self._task: asyncio.Task[None] | None = None
         self._values: list[Any] = []
@@ -95,7 +96,9 @@ class Call:
         return self._values.pop()
 
     def _begin(self) -> None:
-        self._task = asyncio.Task(self._run(), loop=self._thread.loop, context=self._context)
+        self._task = asyncio.Task(
+            self._run(), loop=self._thread.loop, name=self._name, context=self._context
+        )
         self._thread.tasks.add(self._task)
 
     async def _run(self) -> None:
