@@ -1,0 +1,66 @@
+"""`DeviceGroup`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar, TypeVarTuple
+
+from .._device.device import Device
+from .._errors import ClosedError, DeviceLostError
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+class DeviceGroup:
+    """Shares work among open devices of one loop. It does not close them."""
+
+    def __init__(self, devices: Iterable[Device]) -> None:
+        self._all = tuple(devices)
+        for device in self._all:
+            if not isinstance(device, Device):
+                raise TypeError(f"a group takes open devices, not {type(device).__name__}")
+            if device._scheduler.poller is not self._all[0]._scheduler.poller:
+                raise RuntimeError("the devices of a group belong to one event loop")
+        if not self._all:
+            raise ValueError("a group needs at least one device")
+        self._calls = dict.fromkeys(self._all, 0)
+        """The calls that are running on each. The one chosen longest ago is first."""
+        if len(self._calls) < len(self._all):
+            raise ValueError("a device can be in a group only once")
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """Those that still take work: neither lost nor closed."""
+        return tuple(filter(_is_usable, self._all))
+
+    async def run(
+        self, function: Callable[[Device, *Arguments], Awaitable[Result]], *args: *Arguments
+    ) -> Result:
+        """Await `function(device, *args)` with the least loaded device.
+
+        A device's load is its pending operations plus the calls of this group that are running on
+        it. A call whose device is lost fails, and is not repeated.
+        """
+        self._all[0]._scheduler.poller.check_loop()
+        calls = self._calls
+        device = min(filter(_is_usable, calls), key=self._load, default=None)
+        if device is None:
+            if all(each._scheduler.closing for each in calls):
+                raise ClosedError("every device of the group is closed")
+            raise DeviceLostError("every device of the group is lost or closed")
+        calls[device] = calls.pop(device) + 1
+        try:
+            return await function(device, *args)
+        finally:
+            calls[device] -= 1
+
+    def _load(self, device: Device) -> int:
+        return self._calls[device] + device._scheduler.unfinished
+
+    def __repr__(self) -> str:
+        return f"<aioze.serving.DeviceGroup {len(self.devices)} of {len(self._all)} usable>"
+
+
+def _is_usable(device: Device) -> bool:
+    return not device._scheduler.closing and device._scheduler.engines.lost is None

@@ -1,0 +1,182 @@
+"""`pipeline`."""
+
+from __future__ import annotations
+
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+)
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from .._commands.settings import count
+from .._errors import ClosedError
+from .._loop.poller import Sleepers, wake
+from ._tasks import Tasks, log
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Pipeline(Generic[Item, Result]):
+    def __init__(
+        self,
+        function: Callable[[Item], Awaitable[Result]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        depth: int,
+        ordered: bool,
+    ) -> None:
+        self._function = function
+        self._source: Iterator[Item] | AsyncIterator[Item] | None
+        self._source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        self._is_async = isinstance(items, AsyncIterable)
+        self._source_error: BaseException | None = None
+        self._depth = depth
+        self._ordered = ordered
+        # Counts of items: those started, those given to the consumer, and those it has let go of.
+        self._started = self._given = self._released = 0
+        self._ended = 0
+        self._outcomes: dict[int, tuple[Any, BaseException | None]] = {}
+        """By the turn at which each is given."""
+        self._consumer: Sleepers = {}
+        self._feeder: Sleepers = {}
+        self._entered = self._closed = self._asking = False
+
+    def _has_room(self) -> bool:
+        return self._started - self._released < self._depth
+
+    def _start(self, item: Item) -> None:
+        self._tasks.start(self._run(item), partial(self._finished, self._started))
+        self._started += 1
+
+    async def _run(self, item: Item) -> Result | None:
+        # Trio runs a task that was cancelled before its start up to its first checkpoint.
+        return None if self._closed else await self._function(item)
+
+    def _finished(self, index: int, result: Any, error: BaseException | None) -> None:
+        turn = index if self._ordered else self._ended
+        self._ended += 1
+        self._outcomes[turn] = result, error
+        if turn == self._given:
+            wake(self._consumer)
+
+    def _refill(self) -> None:
+        if self._is_async:
+            wake(self._feeder)
+            return
+        source: Any = self._source
+        try:
+            while source is not None and self._has_room():
+                self._start(next(source))
+        except StopIteration:
+            self._source = None
+        except Exception as error:
+            self._source_ended(None, error)
+
+    async def _feed(self, source: AsyncIterator[Item]) -> None:
+        """A task of its own, so that a slow source holds back no result."""
+        try:
+            while not self._closed:
+                if self._has_room():
+                    self._start(await anext(source))
+                else:
+                    await self._tasks.sleep(self._feeder)
+        except StopAsyncIteration:
+            pass
+        finally:
+            # Here, because a cancel scope inside the generator must end in the task that began it.
+            if isinstance(source, AsyncGenerator):
+                await source.aclose()
+
+    def _source_ended(self, _: None, error: BaseException | None) -> None:
+        self._source, self._source_error = None, error
+        wake(self._consumer)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        tasks = self._tasks
+        tasks.check_loop()
+        if self._asking:
+            raise RuntimeError("another task is already waiting for this pipeline's next result")
+        self._asking = True
+        try:
+            if not self._closed:
+                self._released = self._given
+                self._refill()
+            if tasks.loop.always_yields:
+                await tasks.loop.checkpoint()
+            while not self._closed and self._given not in self._outcomes:
+                if self._source is None and self._given == self._started:
+                    error, self._source_error = self._source_error, None
+                    raise StopAsyncIteration if error is None else tasks.raisable(error)
+                await tasks.sleep(self._consumer)
+        finally:
+            self._asking = False
+        if self._closed:
+            raise ClosedError("the pipeline is closed")
+        result: Result
+        result, error = self._outcomes.pop(self._given)
+        self._given += 1
+        if isinstance(error, StopAsyncIteration):  # It would end the consumer's loop in silence.
+            raise RuntimeError("the pipeline's function raised StopAsyncIteration") from error
+        if error is not None:
+            raise tasks.raisable(error)
+        return result
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a pipeline can be entered only once")
+        self._tasks = Tasks("pipeline")
+        self._entered = True
+        if self._is_async:
+            source: Any = self._source
+            self._tasks.start(self._feed(source), self._source_ended)
+        self._refill()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        tasks = self._tasks
+        if isinstance(error, GeneratorExit) and not tasks.on_loop():
+            return  # The collector is closing a coroutine of a dead loop.
+        tasks.check_loop()
+        self._closed = True
+        wake(self._consumer)
+        try:
+            await tasks.cancel()
+        finally:
+            errors = [*(error for _, error in self._outcomes.values()), self._source_error]
+            self._outcomes.clear()
+            self._source = self._source_error = None
+            for unseen in errors:
+                if unseen is not None and not tasks.loop.is_cancellation(unseen):
+                    log.error("a pipeline was left before this failure's turn", exc_info=unseen)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"{self._started - self._released} in flight"
+        return f"<aioze.serving.pipeline {self._given} given, {state}>"
+
+
+def pipeline(
+    function: Callable[[Item], Awaitable[Result]],
+    items: Iterable[Item] | AsyncIterable[Item],
+    *,
+    depth: int = 4,
+    ordered: bool = True,
+) -> AbstractAsyncContextManager[AsyncIterator[Result]]:
+    """Map an async function over items, `depth` at a time. `async with` gives the results.
+
+    An item counts against `depth` until the consumer asks for the result after its own. Results
+    come in the items' order, or as they finish. A failure is raised as itself, at its item's turn.
+    Leaving the block cancels the calls that are running, and waits for them.
+    """
+    if not callable(function):
+        raise TypeError(f"function is an async function, not {type(function).__name__}")
+    return _Pipeline(function, items, count(depth, "depth", 1), bool(ordered))

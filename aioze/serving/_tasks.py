@@ -1,0 +1,81 @@
+"""The tasks of a pipeline or a batcher.
+
+A task group would put a cancel scope around the user's block, which then could not be left from
+another task. These tasks run outside the user's task groups, and their owner waits for them.
+"""
+
+import logging
+from collections.abc import Callable, Coroutine
+from contextvars import copy_context
+from typing import Any
+
+import anyio
+
+from .._loop.adapter import Finished
+from .._loop.poller import Sleepers, _running_loop, wake
+
+log = logging.getLogger("aioze")
+
+
+class Tasks:
+    def __init__(self, owner: str) -> None:
+        self.loop = _running_loop()
+        self._owner = owner
+        self._context = copy_context()
+        self._cancels: dict[object, Callable[[], object]] = {}
+        self._sleepers: Sleepers = {}
+
+    def on_loop(self) -> bool:
+        return self.loop.current() is self.loop.identity
+
+    def check_loop(self) -> None:
+        if not self.on_loop():
+            raise RuntimeError(
+                f"this {self._owner} belongs to the event loop that entered it; hand the call to "
+                "that one (asyncio.run_coroutine_threadsafe)"
+            )
+
+    def start(self, coroutine: Coroutine[Any, Any, Any], finished: Finished) -> None:
+        """`finished` is called even if the task is cancelled before its first step."""
+
+        def report(result: Any, error: BaseException | None) -> None:
+            del self._cancels[key]
+            finished(result, error)
+            if not self._cancels:
+                wake(self._sleepers)
+
+        key = object()
+        self._cancels[key] = self.loop.spawn(coroutine, self._context.copy(), report)
+
+    def raisable(self, error: BaseException) -> BaseException:
+        """One task's cancellation, raised in another, would pass for that one's own."""
+        if not self.loop.is_cancellation(error):
+            return error
+        failure = RuntimeError(f"the {self._owner}'s work was cancelled")
+        failure.__cause__ = error
+        return failure
+
+    async def sleep(self, sleepers: Sleepers) -> None:
+        """Until `wake(sleepers)`."""
+        wakeup = self.loop.wakeup()
+        sleepers[wakeup] = None
+        try:
+            await wakeup
+        finally:
+            del sleepers[wakeup]
+
+    async def wait(self) -> None:
+        while self._cancels:
+            await self.sleep(self._sleepers)
+
+    async def cancel(self) -> None:
+        """Cancel them, and wait for their ends even if the caller is cancelled meanwhile."""
+        for cancel in list(self._cancels.values()):
+            cancel()
+        with anyio.CancelScope(shield=True):
+            try:
+                await self.wait()
+            except BaseException as error:
+                if self.loop.is_cancellation(error):  # No shield stops asyncio's own.
+                    await self.wait()
+                raise
