@@ -205,8 +205,6 @@ async def test_hazards_and_after_reach_across_devices(device):
         assert not marker.done()
         gate.open()
         assert (await other.to_host(b)).tolist() == list(range(8))
-        with pytest.raises(aioze.UnsupportedError, match="another device"):
-            other.memcpy(b, a)
 
 
 async def test_after(device):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from .._loop.adapter import Finished
 from .._loop.poller import Poller
-from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan
+from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan, merge
 from .._memory.region import Region, packed_strides
 from .._ze.library import Handle
 from .appends import append_box, migrates
@@ -31,8 +32,10 @@ Phase: TypeAlias = Iterator[Piece]
 _SMALLEST_CHUNK = 256 << 10
 _QUICK_TO_UNMAP = 2 << 20
 _PAST_THE_CACHE = 32 << 20
-WHOLE = 1 << 62
-"""As a limit on a box: none."""
+
+
+class _AbandonedError(Exception):
+    """Thrown into the phases of a failed transfer, so that they give back what they hold."""
 
 
 class Transfer(Command):
@@ -64,6 +67,9 @@ class Transfer(Command):
             self._error = error
         if not self._active:
             failure, self._error, self._pieces = self._error, None, iter(())
+            if failure is not None:
+                with suppress(_AbandonedError):
+                    phases.throw(_AbandonedError())
             self.fired(failure and failure.with_traceback(None))
 
     def _step(self, piece: Piece, value: Any, error: BaseException | None) -> bool:
@@ -84,36 +90,56 @@ class Transfer(Command):
             self.begin()
 
 
-class _BoxCopy(Job):
-    __slots__ = ("_arguments", "_finished", "_poller")
+class Step(Job):
+    """One append of a piece."""
 
-    def __init__(
-        self, arguments: tuple[int, int, Box], migrating: bool, poller: Poller, finished: Finished
-    ) -> None:
+    __slots__ = ("_finished", "_poller")
+
+    def __init__(self, poller: Poller, finished: Finished) -> None:
         super().__init__()
-        self._arguments = arguments
-        self.migrates = migrating
         self._poller = poller
         self._finished = finished
-
-    def append(self, ring: Handle, staging: int) -> int:
-        return append_box(ring, *self._arguments)
 
     def fired(self, error: BaseException | None) -> None:
         self._poller.soon(partial(self._finished, None, error))
 
 
-def _on_engine(
+class _BoxCopy(Step):
+    __slots__ = ("_arguments",)
+
+    def __init__(
+        self, arguments: tuple[int, int, Box], migrating: bool, poller: Poller, finished: Finished
+    ) -> None:
+        super().__init__(poller, finished)
+        self._arguments = arguments
+        self.migrates = migrating
+
+    def append(self, ring: Handle, staging: int) -> int:
+        return append_box(ring, *self._arguments)
+
+
+def on_engine(
     scheduler: Scheduler, lane: Lane, dst: int, src: int, box: Box, migrating: bool
 ) -> Callable[[Finished], None]:
     return lambda done: lane.submit(_BoxCopy((dst, src, box), migrating, scheduler.poller, done))
 
 
-def _one_step(start: Callable[[Finished], None]) -> Piece:
+def one_step(start: Callable[[Finished], None]) -> Piece:
     yield start
 
 
-def _chunk_size(scheduler: Scheduler, region: Region) -> int:
+def answer(start: Callable[[Finished], None]) -> Generator[Phase, None, Any]:
+    """A phase of one step, for `yield from`, which gives that step's value."""
+    values = []
+
+    def piece() -> Piece:
+        values.append((yield start))
+
+    yield iter([piece()])
+    return values.pop()
+
+
+def chunk_size(scheduler: Scheduler, region: Region) -> int:
     """Small enough that the host's copies and the engine's overlap, even in a short transfer."""
     most = scheduler.settings.staging_chunk
     return max(region.dtype.itemsize, min(most, max(_SMALLEST_CHUNK, region.nbytes // 8)))
@@ -132,16 +158,17 @@ def on_host(scheduler: Scheduler, dst: Region, src: Region, parts: Parts) -> Pha
     itemsize = dst.dtype.itemsize
     to, origin, axes = align(dst, src)
     plan = host_plan(axes, itemsize, parts)
-    total, step = dst.nbytes // itemsize, _chunk_size(scheduler, dst) // itemsize
+    total, step = dst.nbytes // itemsize, chunk_size(scheduler, dst) // itemsize
     for first in range(0, total, step):
         count = min(step, total - first)
-        yield _one_step(partial(scheduler.copier.copy, plan, to, origin, first, count))
+        yield one_step(partial(scheduler.copier.copy, plan, to, origin, first, count))
 
 
 def on_device(scheduler: Scheduler, dst: Region, src: Region, lane: Lane) -> Phase:
     to, origin, axes = align(dst, src)
-    for box in boxes(axes, dst.dtype.itemsize, WHOLE):
-        yield _one_step(_on_engine(scheduler, lane, to, origin, box, migrates(dst, src)))
+    reversed_first = sorted(merge(axes), key=lambda axis: axis[2] > 0)
+    for box in boxes(reversed_first, dst.dtype.itemsize):
+        yield one_step(on_engine(scheduler, lane, to, origin, box, migrates(dst, src)))
 
 
 def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload: bool) -> Phase:
@@ -163,9 +190,9 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
         try:
             if upload:
                 yield partial(copy, plan, packed, origin, *items)
-                yield _on_engine(scheduler, lane, to, packed, box, migrating)
+                yield on_engine(scheduler, lane, to, packed, box, migrating)
             else:
-                yield _on_engine(scheduler, lane, packed, origin, box, migrating)
+                yield on_engine(scheduler, lane, packed, origin, box, migrating)
                 yield partial(copy, plan, to, packed, *items)
         except Exception:  # Not `finally`: the collector may close a piece, on any thread.
             ring.give(chunk)
@@ -173,8 +200,28 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
         ring.give(chunk)
 
     yield from map(
-        piece, boxes(unpacking if upload else packing, itemsize, _chunk_size(scheduler, dst))
+        piece, boxes(unpacking if upload else packing, itemsize, chunk_size(scheduler, dst))
     )
+
+
+def in_scratch(
+    scheduler: Scheduler,
+    like: Region,
+    phases: Callable[[Region], Iterator[Phase]],
+    without_room: Iterator[Phase],
+) -> Iterator[Phase]:
+    """Run phases around temporary device memory with the shape and type of `like`."""
+    allocator = scheduler.allocator
+    scratch = yield from answer(partial(allocator.take_scratch, like.nbytes))
+    if scratch is None:
+        yield from without_room
+        return
+    try:
+        yield from phases(Region(scratch.block.address, like.shape, None, like.dtype, scratch))
+    except Exception:  # Not `finally`, as in `staged`.
+        allocator.take_back(scratch)
+        raise
+    allocator.take_back(scratch)
 
 
 def bounced(

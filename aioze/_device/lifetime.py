@@ -1,4 +1,9 @@
-"""Opens a device's resources, and releases them even if its loop is gone."""
+"""Opens a device's resources, and releases them even if its loop is gone.
+
+Closing waits for the device's own commands and for nothing else: another device's may be waiting
+for something that happens only after the close. If those need this device's memory or engines, it
+is closed for its user at once, and released when they are done.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +11,12 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
+from .._commands.command import Command
+from .._commands.peers import Peer, Visit
 from .._commands.scheduler import Scheduler
 from .._commands.settings import Settings
 from .._discovery.info import DeviceInfo
@@ -26,6 +34,40 @@ _EXIT_WAIT = 10.0
 _open: set[Lifetime] = set()
 
 
+class _Vigil:
+    """Calls back once some commands are done. It takes the place of a task that awaits each."""
+
+    def __init__(
+        self, poller: Poller, find: Callable[[], list[Command]], then: Callable[[], None]
+    ) -> None:
+        self._poller = poller
+        self._find = find
+        self._then = then
+        self._commands: list[Command] = []
+        self._woken = False
+
+    def go_on(self) -> None:
+        commands = self._commands
+        while commands and commands[-1].done:
+            commands.pop()
+        if not commands:
+            commands += (each for each in self._find() if not each.done)
+        if not commands:
+            self._then()
+            return
+        command, self._woken = commands[-1], False
+        sleepers: dict[Any, None] = command.sleepers if command.sleepers is not None else {}
+        sleepers[self] = None
+        command.sleepers = sleepers
+
+    def done(self) -> bool:
+        return self._woken or not self._commands or not self._commands[-1].done
+
+    def set_result(self, result: None) -> None:
+        self._woken = True
+        self._poller.soon(self.go_on)
+
+
 class Lifetime:
     def __init__(self, poller: Poller, selector: Selector, settings: Settings) -> None:
         """This blocks."""
@@ -37,10 +79,17 @@ class Lifetime:
         except BaseException:
             self.context.close()
             raise
+        self.scheduler.allocator.peer = Peer(self.scheduler)
         self.builders = Workers(poller, "aioze-build", max(2, min(8, os.cpu_count() or 1)))
         self.closed = False
         self._sleepers: Sleepers = {}
+        self._draining = False
+        self._keep: set[int] | None = None
+        """What arrays still show, once the buffers are closed."""
         self._releasing = False
+        self._stilling = threading.Lock()
+        self._still = False
+        self._finished = False
         self._errors: list[Exception] = []
         self._released = threading.Event()
         self._watched = False
@@ -81,49 +130,87 @@ class Lifetime:
         scheduler = self.scheduler
         if not scheduler.closing:
             scheduler.refuse_commands()
-            scheduler.on_idle = self._release_off_loop
         if abort:
             scheduler.withdraw_all()
-        if not scheduler.pending:
-            self._release_off_loop()
+        if not self._draining:
+            self._draining = True
+            # Not until nothing is pending: a withdrawn command stays so while what it was waiting
+            # for does, which may be another device's. It touches nothing any more.
+            _Vigil(self.poller, lambda: list(scheduler.pending), self._drained).go_on()
+
+    def _neighbours(self) -> list[Lifetime]:
+        return [each for each in list(_open) if each.poller is self.poller]
+
+    def _visits(self) -> list[Visit]:
+        """The unfinished commands that involve this device and another."""
+        scheduler = self.scheduler
+        return [
+            command
+            for each in self._neighbours()
+            for command in list(each.scheduler.pending)
+            if isinstance(command, Visit)
+            and not command.done
+            and (each is self or scheduler in command.hosts)
+        ]
+
+    def _detach(self) -> set[int]:
+        if self._keep is None:
+            self._keep = self.scheduler.allocator.detach()
+        return self._keep
+
+    def _drained(self) -> None:
+        self._detach()
+        if self._visits():
+            self._tell_closed()
+            self.outlive_loop()
+        _Vigil(self.poller, lambda: list(self._visits()), self._release_off_loop).go_on()
 
     def _release_off_loop(self) -> None:
-        if not self._releasing:
-            self._releasing = True
-            in_background(partial(self._release_and_tell, self.scheduler.allocator.detach()))
+        self._releasing = True
+        in_background(self._release_and_tell)
 
-    def _release_and_tell(self, keep: set[int]) -> None:
+    def _release_and_tell(self) -> None:
         try:
-            self._errors += self._release(keep)
+            self._errors += self._release(self._detach())
         except Exception as error:  # Whoever waits for the closing must hear of it all the same.
             self._errors.append(error)
         self._released.set()
         self.poller.post(self._finish)
 
     def _release(self, keep: Collection[int] = ()) -> list[Error]:
-        """Wait until neither a thread nor the device is using anything, then destroy it all."""
-        scheduler = self.scheduler
-        allocator = scheduler.allocator
-        scheduler.task_threads.close()  # A host task can reach memory only through arrays.
-        for threads in (scheduler.threads, allocator.thread, self.builders):
-            threads.close()
-            threads.wait()
-        scheduler.copier.close()
-        if not scheduler.engines.stopped:
-            self.context.lists.wait()
+        self._wait_until_still()
         return self.context.close(keep)
 
-    def _finish(self) -> None:
-        if self.closed:
-            return
+    def _wait_until_still(self) -> None:
+        """Block until neither a thread nor the device is using anything. Nothing starts again."""
+        scheduler = self.scheduler
+        with self._stilling:
+            if self._still:
+                return
+            scheduler.task_threads.close()  # A host task can reach memory only through arrays.
+            for threads in (scheduler.threads, scheduler.allocator.thread, self.builders):
+                threads.close()
+                threads.wait()
+            scheduler.copier.close()
+            if not scheduler.engines.stopped:
+                self.context.lists.wait()
+            self._still = True
+
+    def _tell_closed(self) -> None:
         self.closed = True
+        self.scheduler.failures.report_all()
+        wake(self._sleepers)
+
+    def _finish(self) -> None:
+        if self._finished:
+            return
+        self._finished = True
         _open.discard(self)
         scheduler = self.scheduler
         self.poller.listeners.remove(scheduler.copier.collect)
         for error in self._errors:
             scheduler.failures.report_error(error)
-        scheduler.failures.report_all()
-        wake(self._sleepers)
+        self._tell_closed()
         self.poller.leave()
 
     async def wait_closed(self) -> None:
@@ -132,13 +219,13 @@ class Lifetime:
 
     def outlive_loop(self) -> None:
         """See the closing through even if the loop stops first. Any thread may call this."""
-        if not self._watched and not self.closed:
+        if not self._watched and not self._finished:
             self._watched = True
             in_background(self._watch_loop)
 
     def _watch_loop(self) -> None:
         while not self.poller.loop.is_closed():
-            if self.closed:
+            if self._finished:
                 return
             time.sleep(_LOOP_CHECK)
         # The loop will never touch the device again, so its state now belongs to this thread.
@@ -146,7 +233,11 @@ class Lifetime:
         if not self._releasing:
             self.scheduler.closing = True
             self.poller.abandon()
-            self._release_and_tell(self.scheduler.allocator.detach())
+            involved = {host for visit in self._visits() for host in visit.hosts}
+            for each in self._neighbours():
+                if each.scheduler in involved:
+                    each._wait_until_still()
+            self._release_and_tell()
         self._released.wait()
         self._finish()
 
@@ -160,3 +251,5 @@ def _let_threads_finish() -> None:
             for threads in (scheduler.threads, scheduler.allocator.thread, lifetime.builders):
                 threads.wait(_EXIT_WAIT)
             scheduler.copier.wait()
+            if lifetime.closed and lifetime._releasing:  # No await has covered this release.
+                lifetime._released.wait(_EXIT_WAIT)

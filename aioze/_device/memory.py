@@ -12,14 +12,26 @@ from numpy.typing import DTypeLike
 from .._commands.commands import Extent
 from .._commands.copy import plan_memcpy
 from .._commands.fill import plan_zeros
+from .._commands.operation import wait_for_ends
 from .._commands.settings import count
 from .._commands.submitter import Plan
-from .._errors import DeviceLostError
-from .._memory.buffer import Buffer
-from .._memory.host import as_array
+from .._errors import DeviceLostError, DriverError, UnsupportedError
+from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
+from .._memory.host import as_array, region_of
 from .._memory.region import Region, as_shape, plain_dtype
-from .._ze.context import MemoryKind
+from .._ze.context import ALIGNMENT, MemoryKind
 from .base import DeviceBase
+
+_MAX_ALIGNMENT = 1 << 30
+
+
+def _checked_alignment(alignment: int | None) -> int:
+    if alignment is None:
+        return ALIGNMENT
+    number = count(alignment, "alignment", 1, _MAX_ALIGNMENT)
+    if number.bit_count() != 1:
+        raise ValueError(f"alignment is a power of two, not {number}")
+    return max(number, ALIGNMENT)
 
 
 class Allocating(DeviceBase):
@@ -28,9 +40,17 @@ class Allocating(DeviceBase):
     __slots__ = ()
 
     async def empty(
-        self, shape: Extent, dtype: DTypeLike, *, kind: MemoryKind = "device"
+        self,
+        shape: Extent,
+        dtype: DTypeLike,
+        *,
+        kind: MemoryKind = "device",
+        alignment: int | None = None,
     ) -> Buffer:
-        """Allocate a buffer in "device", "host" (pinned) or "shared" memory, with any contents."""
+        """Allocate a buffer in "device", "host" (pinned) or "shared" memory, with any contents.
+
+        Its address is a multiple of 128, and of `alignment`, which is a power of two.
+        """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
         if kind not in ("device", "host", "shared"):
@@ -45,31 +65,35 @@ class Allocating(DeviceBase):
             raise ValueError(f"the dtype {element} has no size")
         nbytes = math.prod(extents) * element.base.itemsize
         try:
-            lease = await scheduler.allocator.allocate(kind, nbytes)
+            lease = await scheduler.allocator.allocate(kind, nbytes, _checked_alignment(alignment))
         except DeviceLostError as error:
             scheduler.engines.lose(error)
             raise
-        assert lease.claim is not None
-        allocation = lease.claim.allocation
-        region = Region(allocation.block.address, extents, None, element.base, allocation)
-        return Buffer(lease, allocation, region, readonly=False, root=True)
+        return whole_buffer(lease, extents, None, element.base)
 
     async def zeros(
-        self, shape: Extent, dtype: DTypeLike, *, kind: MemoryKind = "device"
+        self,
+        shape: Extent,
+        dtype: DTypeLike,
+        *,
+        kind: MemoryKind = "device",
+        alignment: int | None = None,
     ) -> Buffer:
         """Allocate a buffer whose bytes are all zero."""
         caller = sys._getframe(1)
-        buffer = await self.empty(shape, dtype, kind=kind)
+        buffer = await self.empty(shape, dtype, kind=kind, alignment=alignment)
         return await self._initialize(buffer, plan_zeros, (buffer,), caller)
 
-    async def from_host(self, array: Any, *, kind: MemoryKind = "device") -> Buffer:
+    async def from_host(
+        self, array: Any, *, kind: MemoryKind = "device", alignment: int | None = None
+    ) -> Buffer:
         """Allocate a buffer with the array's shape, type and values, in native byte order."""
         caller = sys._getframe(1)
         if isinstance(array, list | tuple | int | float | complex):
             array = np.asarray(array)
         source = array if isinstance(array, Buffer) else as_array(array, "the array")
         dtype = plain_dtype(source.dtype).newbyteorder("=")
-        buffer = await self.empty(source.shape, dtype, kind=kind)
+        buffer = await self.empty(source.shape, dtype, kind=kind, alignment=alignment)
         return await self._initialize(buffer, plan_memcpy, (buffer, source), caller)
 
     async def _initialize(
@@ -85,6 +109,74 @@ class Allocating(DeviceBase):
             buffer.free()
             raise
         return buffer
+
+    async def pin(self, array: Any) -> Buffer:
+        """Pin a writable, contiguous array where it lies, and return a "host" buffer over it.
+
+        Until that is freed, copies to and from the array need no staging. It first waits for the
+        commands that are pending on the array. No two pinned arrays can share a page.
+        """
+        scheduler = self._scheduler
+        scheduler.poller.check_loop()
+        scheduler.check_usable()
+        if isinstance(array, Buffer):
+            raise TypeError("pin takes a host array, not a Buffer")
+        array = as_array(array, "the array")
+        dtype = plain_dtype(array.dtype)
+        if not array.flags.writeable:
+            raise ValueError("a read-only array cannot be pinned")
+        if not array.flags.forc:
+            raise ValueError("a strided array cannot be pinned; pin the array that it is a view of")
+        if not self.info.has("pinning"):
+            raise UnsupportedError(
+                f"{self.info.name} lacks pinning: its driver cannot import host memory; "
+                "allocate with kind='host' instead"
+            )
+        if not array.nbytes:
+            return await self.empty(array.shape, dtype, kind="host")
+        shape, strides, pins = array.shape, array.strides, scheduler.allocator.pins
+        lease, allocation = pins.announce(array)
+        # Arrays that reach into it stay pageable, so its hazards must be kept with theirs.
+        allocation.ledger = scheduler.domain.host
+        try:
+            blocks = [each.block for each in (allocation, *pins.in_the_way(allocation))]
+            ranges = [Region(each.address, (each.size,), None, np.dtype("u1")) for each in blocks]
+            commands = scheduler.conflicts((), ranges)
+            scheduler.refuse_deadlock(commands, "pin()")
+            await wait_for_ends(commands)
+            await pins.make(allocation)
+        except BaseException as error:
+            lease.claim = None
+            if isinstance(error, DriverError):
+                error.add_note(f"aioze asked the driver to pin {allocation.nbytes} bytes")
+            elif isinstance(error, DeviceLostError):
+                scheduler.engines.lose(error)
+            raise
+        return whole_buffer(lease, shape, strides, dtype)
+
+    def buffer_at(self, where: Any) -> Buffer | None:
+        """The whole open buffer of this device that holds an address or an array, or else None."""
+        scheduler = self._scheduler
+        scheduler.poller.check_loop()
+        scheduler.check_usable()
+        allocator = scheduler.allocator
+        if isinstance(where, int | np.integer):
+            return open_buffer_of(allocator.find(count(where, "an address", 0, 2**64 - 1)))
+        try:
+            array = as_array(where, "the array")
+        except TypeError:
+            name = type(where).__name__
+            raise TypeError(f"buffer_at takes an address or a host array, not {name}") from None
+        found = None if array.dtype.hasobject else region_of(array, allocator.host_index).allocation
+        return open_buffer_of(found if found is not None and found.owner is allocator else None)
+
+    async def trim(self) -> int:
+        """Give the cached blocks back to the driver, and return how many bytes they had.
+
+        When it returns, the driver has also let go of freed pins that no operation holds.
+        """
+        self._scheduler.poller.check_loop()
+        return await self._scheduler.allocator.trim()
 
     def reserve(self, nbytes: int) -> AbstractAsyncContextManager[None]:
         """Wait, first come first served, until that much memory can be promised.

@@ -45,6 +45,10 @@ class Allocation:
         self.dropped = False
         self.reservation: Reservation | None = None
         self.reserved = 0
+        self.pages: Any = None
+        """The `Import` behind an array that was pinned."""
+        self.root: Any = None
+        """How to find its buffer again, with no strong reference."""
         # For the layer above: the commands that touch it, and the bytes that failed ones spoiled.
         self.ledger: Any = None
         self.damage: Any = None
@@ -65,8 +69,8 @@ class Lease:
         self.claim = claim
 
 
-class HostIndex:
-    """Finds the buffer, on any device of one loop, that a host array is a view of."""
+class AddressIndex:
+    """Finds allocations by address."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
@@ -87,10 +91,22 @@ class HostIndex:
         self.starts.insert(at, allocation.block.address)
         self._allocations.insert(at, weakref.ref(allocation))
 
-    def find(self, address: int) -> Allocation | None:
+    def find(self, low: int, high: int = 0) -> Allocation | None:
+        """The allocation around an address or, given `high`, the last that overlaps a range."""
         self._forget_removed()
-        at = bisect_right(self.starts, address) - 1
+        at = bisect_right(self.starts, high - 1 if high else low) - 1
         allocation = self._allocations[at]() if at >= 0 else None
-        if allocation is not None and address < self.starts[at] + allocation.nbytes:
+        if allocation is not None and low < self.starts[at] + allocation.nbytes:
             return allocation
         return None
+
+
+class HostIndex(AddressIndex):
+    """Finds the buffer, on any device of one loop, that a host array is a view of."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pinners: set[Allocator] = set()
+        """The open devices that have ever pinned an array."""
+        self.leaving: set[Allocation] = set()
+        """Pins that were freed, and that commands still hold."""

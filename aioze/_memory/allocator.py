@@ -5,13 +5,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any, cast
 
 from .._errors import OutOfMemoryError, UnsupportedError
+from .._loop.adapter import Finished
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
-from .._ze.context import Context, MemoryKind
-from .allocation import Allocation, Block, Claim, HostIndex, Lease
+from .._ze.context import ALIGNMENT, Context, MemoryKind
+from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
 from .budget import Budget, Reservation
+from .pins import Pins
 from .pool import Pool, block_size
 
 
@@ -36,7 +39,11 @@ class Allocator:
         self.budget = Budget(total if limit is None else min(limit, total))
         self.thread = Workers(poller, "aioze-memory", 1)
         self.pool = Pool(context, self.thread, self.budget.ceiling, report)
-        self._context = context
+        self.context = context
+        self.pins = Pins(self, report)
+        self.peer: Any = None
+        """For the layer above: the device, as others see it."""
+        self._device_index = AddressIndex()
         self._check_usable = check_usable
         self._dropped: deque[Allocation] = deque()
         self._asking: dict[int, Sleepers] = {}
@@ -60,7 +67,7 @@ class Allocator:
             self.collect()
         return suspected
 
-    async def allocate(self, kind: MemoryKind, nbytes: int) -> Lease:
+    async def allocate(self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT) -> Lease:
         if kind == "shared" and not self.hardware.has_shared:
             raise UnsupportedError(f"{self.hardware.name} has no shared memory")
         budget = self.budget
@@ -69,7 +76,7 @@ class Allocator:
         await self._wait_for_room(nbytes, reservation)
         reserved = budget.charge(nbytes, reservation)
         try:
-            block = await self._obtain(kind, nbytes) if nbytes else Block(kind, 0, 0)
+            block = await self._obtain(kind, nbytes, alignment) if nbytes else Block(kind, 0, 0)
         except BaseException:
             budget.refund(nbytes, reservation, reserved)
             raise
@@ -77,17 +84,28 @@ class Allocator:
         allocation.reservation, allocation.reserved = reservation, reserved
         claim = Claim(allocation)
         lease = Lease(claim)
-        if kind != "device" and nbytes:
+        if kind == "device" and nbytes:
+            self._device_index.add(allocation)
+        elif nbytes:
             self.host_index.add(allocation)
             self._host_visible[block.address] = weakref.ref(lease), weakref.ref(claim)
         return lease
 
+    def find(self, address: int) -> Allocation | None:
+        """This device's allocation around an address."""
+        found = self._device_index.find(address) or self.host_index.find(address)
+        return found if found is not None and found.owner is self else None
+
     async def _wait_for_room(self, nbytes: int, reservation: Reservation | None) -> None:
         budget = self.budget
-        if budget.ceiling >= nbytes > self.hardware.max_allocation:
+        if (
+            budget.ceiling >= nbytes > self.hardware.max_allocation
+            and not self.context.relaxes_limits
+        ):
             raise UnsupportedError(
                 f"cannot allocate {nbytes} bytes: {self.hardware.name} takes at most "
-                f"{self.hardware.max_allocation} in one allocation"
+                f"{self.hardware.max_allocation} in one allocation (its max_allocation), and its "
+                "driver cannot relax that limit"
             )
         while True:
             self._refresh()
@@ -105,11 +123,14 @@ class Allocator:
                 )
             await self.poller.suspend(budget.sleepers)
 
-    async def _obtain(self, kind: MemoryKind, nbytes: int) -> Block:
+    def _rounded(self, nbytes: int) -> int:
+        return max(nbytes, min(block_size(nbytes), self.hardware.max_allocation))
+
+    async def _obtain(self, kind: MemoryKind, nbytes: int, alignment: int) -> Block:
         pool, budget = self.pool, self.budget
-        rounded = min(block_size(nbytes), self.hardware.max_allocation)
+        rounded = self._rounded(nbytes)
         while True:
-            if block := pool.take(kind, rounded) or pool.take(kind, nbytes):
+            if block := pool.take(kind, rounded, alignment) or pool.take(kind, nbytes, alignment):
                 return block
             # Rounding is a convenience, and must not be what passes a limit.
             others = pool.held - pool.cached
@@ -119,7 +140,8 @@ class Allocator:
                 if others + size > self.hardware.total_memory:
                     cached = 0
                     raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: the device is full")
-                return await self._ask_driver(kind, size)
+                create = partial(pool.create, kind, size, alignment=alignment)
+                return cast(Block, await self._ask_driver(create))
             except OutOfMemoryError as error:
                 self._refresh()
                 self._collect_garbage()
@@ -131,19 +153,20 @@ class Allocator:
             self._refresh()
             pool.trim(pool.cached)
 
-    async def _ask_driver(self, kind: MemoryKind, size: int) -> Block:
+    async def _ask_driver(self, start: Callable[[Finished], None]) -> Block | None:
+        """Await a call on the memory thread, unless the device is closed or lost first."""
         sleepers: Sleepers = {}
-        answers: list[Block | BaseException] = []
+        answers: list[Block | BaseException | None] = []
 
         def done(block: Block | None, error: BaseException | None) -> None:
             if id(sleepers) in self._asking:
-                answers.append(block or error or AssertionError())
+                answers.append(block or error)
                 wake(sleepers)
             elif block is not None:
                 self.pool.give(block)
 
         self._asking[id(sleepers)] = sleepers
-        self.pool.create(kind, size, done)
+        start(done)
         try:
             await self.poller.suspend(sleepers)
             self._check_usable()
@@ -155,6 +178,51 @@ class Allocator:
         if isinstance(answer, BaseException):
             raise answer
         return answer
+
+    async def on_thread(self, function: Callable[[], None]) -> None:
+        """Run a function behind the allocations and frees that were asked for so far."""
+        self._refresh()
+        await self._ask_driver(partial(self.thread.submit, function))
+
+    async def trim(self) -> int:
+        self._refresh()
+        cached = self.pool.cached
+        self.pool.trim(cached)
+        await self.on_thread(lambda: None)
+        return cached
+
+    def take_scratch(self, nbytes: int, finished: Finished) -> None:
+        """Call back with device memory for a running command, or with None if there is no room.
+
+        It counts as freed memory that a command still holds, so allocations wait for it.
+        """
+        pool, budget, size = self.pool, self.budget, self._rounded(nbytes)
+        room = min(budget.ceiling - pool.held + pool.cached, self.hardware.max_allocation)
+        if pool.frozen or budget.line or nbytes > budget.free or size > room:
+            self.poller.soon(partial(finished, None, None))
+            return
+        budget.charge(nbytes, None)
+        budget.draining += nbytes
+
+        def done(block: Block | None, error: BaseException | None) -> None:
+            if block is not None:
+                finished(Allocation(self, block, nbytes), None)
+                return
+            budget.draining -= nbytes
+            budget.refund(nbytes, None, 0)
+            finished(None, None if isinstance(error, OutOfMemoryError) else error)
+
+        if block := pool.take("device", size):
+            self.poller.soon(partial(done, block, None))
+        else:
+            pool.create("device", size, done)
+
+    def take_back(self, allocation: Allocation) -> None:
+        """End the life of scratch memory, or of a buffer's that has drained."""
+        if allocation.block.size:
+            self.pool.give(allocation.block)
+        self.budget.draining -= allocation.nbytes
+        self.budget.refund(allocation.nbytes, allocation.reservation, allocation.reserved)
 
     def interrupt(self) -> None:
         """Wake all that wait for memory, to find that the device is closed or lost."""
@@ -171,14 +239,17 @@ class Allocator:
         if self.detached and allocation.block.address in self._shown and not self.poller.forked:
             self._shown.discard(allocation.block.address)
             self.host_index.removed.append(allocation.block.address)
-            in_background(partial(self._context.free_kept, allocation.block.address))
+            in_background(partial(self.context.free_kept, allocation.block.address))
 
     def collect(self) -> None:
         while self._dropped and not self.detached:
             allocation = self._dropped.popleft()
             allocation.dropped = True
-            self.budget.draining += allocation.nbytes
-            self._draining[allocation] = None
+            if allocation.pages is not None:
+                self.pins.drop(allocation)
+            else:
+                self.budget.draining += allocation.nbytes
+                self._draining[allocation] = None
             if not allocation.holds:
                 self.release(allocation)
 
@@ -186,19 +257,22 @@ class Allocator:
         """Take back a dropped allocation that no command holds."""
         block = allocation.block
         allocation.damage = None
+        if allocation.pages is not None:
+            self.pins.release(allocation)
+            return
         del self._draining[allocation]
         if self.detached:
             return
-        if self._host_visible.pop(block.address, None):
+        if block.kind == "device":
+            self._device_index.removed.append(block.address)
+        elif self._host_visible.pop(block.address, None):
             self.host_index.removed.append(block.address)
-        if block.size:
-            self.pool.give(block)
-        self.budget.draining -= allocation.nbytes
-        self.budget.refund(allocation.nbytes, allocation.reservation, allocation.reserved)
+        self.take_back(allocation)
 
     def detach(self) -> set[int]:
         """Close every buffer, for good. Return the addresses that arrays still show."""
         self.pool.frozen = True
+        self.pins.detach()
         for lease_ref, _ in self._host_visible.values():
             if (lease := lease_ref()) is not None:
                 lease.claim = None

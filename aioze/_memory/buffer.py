@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
@@ -8,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._errors import ClosedError
 from .._ze.context import MemoryKind
-from .allocation import Claim, Lease
-from .region import Index, Region, View, as_shape, plain_dtype
+from .allocation import Allocation, Claim, Lease
+from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
 
@@ -136,3 +137,23 @@ class Buffer(View):
         closed = self._lease.claim is None or self._allocation.owner.detached
         state = " closed" if closed else " readonly" if self._readonly else ""
         return f"<aioze.Buffer {self.kind} {self.dtype} {self.shape}{state}>"
+
+
+def whole_buffer(lease: Lease, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]) -> Buffer:
+    """The buffer that stands for all of a lease's memory."""
+    assert lease.claim is not None
+    allocation = lease.claim.allocation
+    region = Region(allocation.block.address, shape, strides, dtype, allocation)
+    buffer = Buffer(lease, allocation, region, readonly=False, root=True)
+    allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, strides, dtype
+    return buffer
+
+
+def open_buffer_of(allocation: Allocation | None) -> Buffer | None:
+    """Its whole buffer, made again if only views of that are left."""
+    if allocation is None or allocation.root is None:
+        return None
+    buffer, lease, *layout = allocation.root
+    if (lease := lease()) is None or lease.claim is None:
+        return None
+    return buffer() or whole_buffer(lease, *layout)

@@ -49,7 +49,7 @@ def region_of(array: NDArray[Any], index: HostIndex) -> Region:
         plain_dtype(dtype)
     address = array.ctypes.data
     base = array.base
-    return Region(
+    region = Region(
         address,
         array.shape,
         None if array.flags.c_contiguous else array.strides,
@@ -57,3 +57,16 @@ def region_of(array: NDArray[Any], index: HostIndex) -> Region:
         index.find(address) if index.starts else None,
         slow=base is not None and _is_mapped(base),
     )
+    return _among_pins(region, index) if index.pinners and region.nbytes else region
+
+
+def _among_pins(region: Region, index: HostIndex) -> Region:
+    """Unlike a buffer's memory, a pinned array can be a part of a larger one."""
+    pin = index.find(region.low, region.high)
+    if pin is None or pin.pages is None:
+        return region
+    start = pin.block.address
+    if pin.pages.in_service and start <= region.low and region.high <= start + pin.nbytes:
+        return region
+    # As slow memory, it gets no delayed commit that an engine could overtake.
+    return Region(region.address, region.shape, region.strides, region.dtype, slow=True)

@@ -16,7 +16,9 @@ Axis: TypeAlias = tuple[int, int, int]
 Parts: TypeAlias = tuple[tuple[int, int, int], ...]
 """The pieces of an element: offset, length, and the width of numbers whose bytes are reversed."""
 
-_MAX_PITCH = 2**32 - 1
+MAX_SPAN = 1 << 31
+"""The most that one append covers. Intel's fill and region kernels count in 32 bits, and its older
+drivers copy that way too. An append may start anywhere in a larger allocation."""
 _MAX_ROWS = 1 << 16  # A driver may spend host time on each row of a region.
 
 
@@ -97,6 +99,16 @@ def merge(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
+def in_step(dst: Region, src: Region) -> tuple[Region, Region]:
+    """The same copy in the fewest axes, which walk the destination from low addresses to high."""
+    to, origin, axes = align(dst, src)
+    shape, dst_strides, src_strides = zip(*merge(axes), strict=True) if axes else ((), (), ())
+    return (
+        dst.derive(to, shape, dst_strides, dst.dtype),
+        src.derive(origin, shape, src_strides, src.dtype),
+    )
+
+
 def host_plan(axes: list[Axis], itemsize: int, parts: Parts, uncached: bool = False) -> bytes:
     """The plan for `aioze_copy`; host.h has its format."""
     axes = merge(axes) or [(1, itemsize, itemsize)]
@@ -123,32 +135,54 @@ def _corners(axes: list[Axis]) -> Iterator[tuple[int, int]]:
 
 
 def _steps_over(axis: Axis, dst_span: int, src_span: int) -> bool:
-    return dst_span <= axis[1] <= _MAX_PITCH and src_span <= axis[2] <= _MAX_PITCH
+    return dst_span <= axis[1] <= MAX_SPAN and src_span <= axis[2] <= MAX_SPAN
 
 
-def boxes(axes: list[Axis], itemsize: int, limit: int) -> Iterator[Box]:
-    """Cover the axes in order with boxes of whole elements, each of at most `limit` bytes."""
+def runs(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Box]:
+    """Cover the axes in order with linear boxes of whole elements."""
     run, axes = split_run(axes, itemsize)
-    if not axes or 2 * run > limit or not _steps_over(axes[-1], run, run):
-        step = limit - limit % itemsize
-        for dst, src in _corners(axes):
-            for at in range(0, run, step):
-                yield Box(dst + at, src + at, min(step, run - at))
+    step = min(limit, MAX_SPAN) // itemsize * itemsize
+    for dst, src in _corners(axes):
+        for at in range(0, run, step):
+            yield Box(dst + at, src + at, min(step, run - at))
+
+
+def tiles(axes: list[Axis], itemsize: int, limit: int) -> Iterator[tuple[int, int, list[Axis]]]:
+    """Cut the axes into blocks of at most `limit` bytes: each one's two offsets, and its axes."""
+    outer, size = merge(axes), itemsize
+    inner: list[Axis] = []
+    while outer and size * outer[-1][0] <= limit:
+        size *= outer[-1][0]
+        inner.insert(0, outer.pop())
+    extent, dst_stride, src_stride = outer.pop() if outer else (1, 0, 0)
+    for dst, src in _corners(outer):
+        for at in range(0, extent, limit // size):
+            cut = min(limit // size, extent - at), dst_stride, src_stride
+            yield dst + at * dst_stride, src + at * src_stride, [cut, *inner]
+
+
+def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Box]:
+    """Cover the axes in order with boxes of whole elements, each of at most `limit` bytes."""
+    limit = min(limit, MAX_SPAN)
+    run, above = split_run(axes, itemsize)
+    if not above or 2 * run > limit or not _steps_over(above[-1], run, run):
+        yield from runs(axes, itemsize, limit)
         return
-    height, dst_pitch, src_pitch = axes.pop()
-    rows = min(limit // run, _MAX_ROWS)
+    height, dst_pitch, src_pitch = above.pop()
+    rows = min(limit // run, _MAX_ROWS, (MAX_SPAN - run) // max(dst_pitch, src_pitch) + 1)
     spans = (height - 1) * dst_pitch + run, (height - 1) * src_pitch + run
     # Intel's driver divides the slice pitch by the pitch, to count a slice in rows.
-    whole_rows = axes and not (axes[-1][1] % dst_pitch or axes[-1][2] % src_pitch)
-    if whole_rows and rows >= 2 * height and _steps_over(axes[-1], *spans):
-        depth, dst_slice, src_slice = axes.pop()
-        for dst, src in _corners(axes):
-            for z in range(0, depth, rows // height):
-                extent = run, height, min(rows // height, depth - z)
+    whole_rows = above and not (above[-1][1] % dst_pitch or above[-1][2] % src_pitch)
+    if whole_rows and rows >= 2 * height and _steps_over(above[-1], *spans):
+        depth, dst_slice, src_slice = above.pop()
+        slices = min(rows // height, (MAX_SPAN - max(spans)) // max(dst_slice, src_slice) + 1)
+        for dst, src in _corners(above):
+            for z in range(0, depth, slices):
+                extent = run, height, min(slices, depth - z)
                 pitches = dst_pitch, src_pitch, dst_slice, src_slice
                 yield Box(dst + z * dst_slice, src + z * src_slice, *extent, *pitches)
         return
-    for dst, src in _corners(axes):
+    for dst, src in _corners(above):
         for y in range(0, height, rows):
             corner = dst + y * dst_pitch, src + y * src_pitch
             yield Box(*corner, run, min(rows, height - y), 1, dst_pitch, src_pitch)

@@ -6,7 +6,7 @@ from functools import partial
 from .._errors import OutOfMemoryError
 from .._loop.adapter import Finished
 from .._loop.workers import Workers
-from .._ze.context import Context, MemoryKind
+from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import Block
 
 _SMALLEST = 512
@@ -39,13 +39,12 @@ class Pool:
         self.frozen = False
         """Set once the device is lost or being released: nothing is freed from here any more."""
 
-    def take(self, kind: MemoryKind, size: int) -> Block | None:
-        blocks = self._by_size.get((kind, size))
-        if not blocks:
-            return None
-        block = next(reversed(blocks))
-        self._remove(block)
-        return block
+    def take(self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT) -> Block | None:
+        for block in reversed(self._by_size.get((kind, size), {})):
+            if not block.address % alignment:
+                self._remove(block)
+                return block
+        return None
 
     def _remove(self, block: Block) -> None:
         blocks = self._by_size[block.kind, block.size]
@@ -93,6 +92,7 @@ class Pool:
         kind: MemoryKind,
         size: int,
         done: Callable[[Block | None, BaseException | None], None],
+        alignment: int = ALIGNMENT,
     ) -> None:
         """Ask the driver for a block, after making room for it under the ceiling."""
         self.trim(self.held + size - self._ceiling)
@@ -103,4 +103,4 @@ class Pool:
                 self.held -= size
             done(Block(kind, size, address) if error is None else None, error)
 
-        self._thread.submit(partial(self._context.allocate, kind, size), finished)
+        self._thread.submit(partial(self._context.allocate, kind, size, alignment), finished)

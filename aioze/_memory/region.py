@@ -86,8 +86,13 @@ class Region:
         return self.strides or packed_strides(self.shape, self.dtype.itemsize)
 
     def overlaps(self, other: Region) -> bool:
-        return (
-            self.allocation is other.allocation and self.low < other.high and other.low < self.high
+        if self.low >= other.high or other.low >= self.high:
+            return False
+        mine, theirs = self.allocation, other.allocation
+        # A pageable array may reach into a pinned one.
+        return mine is theirs or (
+            (mine is None or mine.pages is not None)
+            and (theirs is None or theirs.pages is not None)
         )
 
     def derive(

@@ -4,6 +4,7 @@ from typing import Any
 class _Lib:
     aioze_ring_advise: Callable[..., int]
     aioze_ring_copy: Callable[..., int]
+    aioze_ring_copy_from: Callable[..., int]
     aioze_ring_copy_region: Callable[..., int]
     aioze_ring_execute: Callable[..., int]
     aioze_ring_fill: Callable[..., int]

@@ -1,20 +1,26 @@
 """A Level Zero context, which remembers all that was made in it so that closing misses nothing."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Literal, TypeAlias
 
 from .._errors import Error
-from .._native._binding import ffi
+from .._native._binding import ffi, lib
 from .hardware import Hardware
-from .library import structure
+from .imports import imports_of
+from .library import Handle, structure
 from .lists import Lists
 from .modules import Modules
 
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
-_ALIGNMENT = 128  # that of OpenCL's widest vector
+ALIGNMENT = 128  # that of OpenCL's widest vector
+_RELAXED_LIMITS = (
+    "ZE_experimental_relaxed_allocation_limits",
+    "ZE_extension_relaxed_allocation_limits",
+)
 
 
 class Context:
@@ -25,41 +31,83 @@ class Context:
         self.api = hardware.api
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._addresses: set[int] = set()
+        self._addresses: dict[int, int] = {}
+        """For each address that was handed out, the driver's own, which may lie before it."""
+        self._lent: Counter[int] = Counter()
+        self._overdue: set[int] = set()
+        """What would have been freed, had it not been lent."""
+        self._borrowed: list[tuple[Context, int]] = []
+        self.relaxes_limits = not hardware.extensions.isdisjoint(_RELAXED_LIMITS)
+        """Whether an allocation may be larger than `max_allocation`."""
         self.handle = self.api.create(
             "zeContextCreate", "context", hardware.driver, structure("context_desc")
         )
         self.lists = Lists(hardware, self.handle)
         self.modules = Modules(hardware, self.handle)
 
-    def allocate(self, kind: MemoryKind, size: int) -> int:
+    def allocate(self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT) -> int:
+        base = self._allocate(kind, size, alignment)
+        if base % alignment:  # Intel's older drivers ignore the argument.
+            self._free(base)
+            base = self._allocate(kind, size + alignment, ALIGNMENT)
+        address = base + -base % alignment
+        with self._lock:
+            self._addresses[address] = base
+        return address
+
+    def _allocate(self, kind: MemoryKind, size: int, alignment: int) -> int:
         out = ffi.new("void **")
         on_device, on_host = structure("device_mem_alloc_desc"), structure("host_mem_alloc_desc")
+        if size > self.hardware.max_allocation and self.relaxes_limits:
+            flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
+            relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags)
+            (on_host if kind == "host" else on_device).pNext = relaxed
         call, device = self.api.call, self.hardware.device
         if kind == "device":
-            call("zeMemAllocDevice", self.handle, on_device, size, _ALIGNMENT, device, out)
+            call("zeMemAllocDevice", self.handle, on_device, size, alignment, device, out)
         elif kind == "host":
-            call("zeMemAllocHost", self.handle, on_host, size, _ALIGNMENT, out)
+            call("zeMemAllocHost", self.handle, on_host, size, alignment, out)
         else:
-            call("zeMemAllocShared", self.handle, on_device, on_host, size, _ALIGNMENT, device, out)
-        address = int(ffi.cast("uintptr_t", out[0]))
-        with self._lock:
-            self._addresses.add(address)
-        return address
+            call("zeMemAllocShared", self.handle, on_device, on_host, size, alignment, device, out)
+        return int(ffi.cast("uintptr_t", out[0]))
 
     def free(self, address: int) -> None:
         """Free memory that no command uses."""
         with self._lock:
-            self._addresses.remove(address)
-        self._free(address)
+            if address in self._lent:
+                self._overdue.add(address)
+                return
+            base = self._addresses.pop(address)
+        self._free(base)
 
     def free_kept(self, address: int) -> None:
         """Wait for `close`, then free memory that it kept. The last of that ends the context."""
         self._closed.wait()
         with self._lock:
             if address in self._addresses:
-                self._addresses.remove(address)
-                self._free(address)
+                self._free(self._addresses.pop(address))
+                self._destroy_if_empty()
+
+    def can_access(self, peer: Handle) -> bool:
+        """Whether the device's engines reach the memory of another of its driver. This blocks."""
+        out = ffi.new("uint8_t *")
+        self.api.call("zeDeviceCanAccessPeer", self.hardware.device, peer, out)
+        return bool(out[0])
+
+    def borrow(self, lender: "Context", address: int) -> None:
+        """Keep another context from freeing an allocation until this one's lists are gone."""
+        with lender._lock:
+            lender._lent[address] += 1
+        self._borrowed.append((lender, address))
+
+    def _take_back(self, address: int) -> None:
+        with self._lock:
+            self._lent -= Counter([address])
+            if address in self._lent or address not in self._overdue:
+                return
+            self._overdue.remove(address)
+            self._free(self._addresses.pop(address))
+            if self._closed.is_set():
                 self._destroy_if_empty()
 
     def _free(self, address: int) -> None:
@@ -81,10 +129,14 @@ class Context:
 
         for step in (*self.lists.closing_steps(), *self.modules.closing_steps()):
             attempt(step)
+        for lender, address in self._borrowed:
+            attempt(partial(lender._take_back, address))
+        for pages in imports_of(self.handle):
+            attempt(pages.undo)
         with self._lock:
             self._closed.set()
-            for address in self._addresses.difference(keep):
-                self._addresses.remove(address)
-                attempt(partial(self._free, address))
+            self._overdue |= self._addresses.keys() & self._lent.keys()
+            for address in self._addresses.keys() - keep - self._overdue:
+                attempt(partial(self._free, self._addresses.pop(address)))
             attempt(self._destroy_if_empty)
         return errors

@@ -1,0 +1,91 @@
+"""Arrays of the user's that are pinned where they lie.
+
+A pin's allocation covers the array's bytes and no more, so a neighbour on one of its pages stays
+pageable. No limit counts it, because the memory was there before.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from .._ze.imports import Import
+from .allocation import Allocation, Block, Claim, Lease
+
+if TYPE_CHECKING:
+    from .allocator import Allocator
+
+
+class _ArrayClaim(Claim):
+    """An array from `Buffer.numpy()` needs the memory after the pin has ended, too."""
+
+    __slots__ = ("array",)
+
+    array: NDArray[Any]
+
+
+class Pins:
+    """One device's."""
+
+    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
+        self._allocator = allocator
+        self._index = allocator.host_index
+        self._report = report
+        self._leases: dict[int, weakref.ref[Lease]] = {}
+
+    def announce(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
+        """Take a contiguous array's bytes. Until `make` ends, commands treat them as pageable."""
+        allocator, index = self._allocator, self._index
+        low, high = array.ctypes.data, array.ctypes.data + array.nbytes
+        for each in index.pinners:
+            each.collect()
+        if index.find(low, high) is not None:
+            raise ValueError(
+                "the array, or a part of it, is pinned already or is a buffer's memory; "
+                "buffer_at() finds that buffer"
+            )
+        allocation = Allocation(allocator, Block("host", array.nbytes, low), array.nbytes)
+        allocation.pages = Import(allocator.context.api, allocator.context.handle, low, high, array)
+        claim = _ArrayClaim(allocation)
+        claim.array = array
+        lease = Lease(claim)
+        self._leases[low] = weakref.ref(lease)
+        index.pinners.add(allocator)
+        index.add(allocation)
+        return lease, allocation
+
+    def in_the_way(self, allocation: Allocation) -> list[Allocation]:
+        """The freed pins on the same pages, which commands still hold."""
+        return [each for each in self._index.leaving if each.pages.overlaps(allocation.pages)]
+
+    async def make(self, allocation: Allocation) -> None:
+        await self._allocator.on_thread(allocation.pages.make)
+        allocation.pages.in_service = True
+
+    def drop(self, allocation: Allocation) -> None:
+        """The user has let go, so the array is pageable again for new commands."""
+        del self._leases[allocation.block.address]
+        self._index.removed.append(allocation.block.address)
+        self._index.leaving.add(allocation)
+
+    def release(self, allocation: Allocation) -> None:
+        """No command holds it any more."""
+        self._index.leaving.discard(allocation)
+        if not self._allocator.pool.frozen:
+            allocation.pages.unwanted = True
+            self._allocator.thread.submit(allocation.pages.undo, self._undone)
+
+    def _undone(self, _: object, error: BaseException | None) -> None:
+        if error is not None:
+            self._report(error)
+
+    def detach(self) -> None:
+        """Closing the context undoes the imports."""
+        self._index.pinners.discard(self._allocator)
+        self._index.removed.extend(self._leases)
+        for reference in self._leases.values():
+            if (lease := reference()) is not None:
+                lease.claim = None

@@ -1,0 +1,63 @@
+"""Pages of the host's own memory that a driver has pinned."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+
+from .._native._binding import ffi
+from .library import Api, Handle, structure
+
+# No two imports may overlap, whichever contexts make them, and Intel's driver does not check.
+_lock = threading.RLock()
+_made: set[Import] = set()
+
+
+class Import:
+    """The whole pages around a range. `make` and `undo` block."""
+
+    def __init__(self, api: Api, context: Handle, low: int, high: int, owner: object) -> None:
+        """`owner` keeps the pages mapped, and is held for as long as the driver has them."""
+        self.start = low - low % mmap.PAGESIZE
+        self.end = high + -high % mmap.PAGESIZE
+        self.in_service = False
+        """Whether commands may hand its addresses to the driver."""
+        self.unwanted = False
+        """Set once no command uses it or ever will. Whoever needs the pages may then undo it."""
+        self._api = api
+        self._context = context
+        self._owner = owner
+
+    def overlaps(self, other: Import) -> bool:
+        return self.start < other.end and other.start < self.end
+
+    def make(self) -> None:
+        size = self.end - self.start
+        start = ffi.cast("void *", self.start)
+        pages = structure("external_memmap_sysmem_ext_desc", pSystemMemory=start, size=size)
+        desc = structure("host_mem_alloc_desc", pNext=pages)
+        with _lock:
+            for other in list(filter(self.overlaps, _made)):
+                if not other.unwanted:
+                    raise ValueError(
+                        "the array shares a page with one that is pinned already; pin one array "
+                        "that holds both and slice that, or allocate with kind='host'"
+                    )
+                other.undo()
+            self._api.call(
+                "zeMemAllocHost", self._context, desc, size, mmap.PAGESIZE, ffi.new("void **")
+            )
+            _made.add(self)
+
+    def undo(self) -> None:
+        """It may be repeated. If the driver refuses, the pages stay mapped."""
+        with _lock:
+            if self in _made:
+                self._api.call("zeMemFree", self._context, ffi.cast("void *", self.start))
+                _made.remove(self)
+        self._owner = None
+
+
+def imports_of(context: Handle) -> list[Import]:
+    with _lock:
+        return [each for each in _made if each._context is context]
