@@ -16,7 +16,7 @@ SCRIPT = """
         while True:
             for device in devices:
                 context = device._lifetime.context
-                for event in context.lists._events:
+                for event in list(context.lists._made["Event"]):
                     context.api.call("zeEventHostSignal", event)
             await asyncio.sleep(0.001)
 

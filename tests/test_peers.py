@@ -12,6 +12,7 @@ from test_copies import noise, random_view
 
 import aioze
 from aioze._commands.peers import Peer
+from aioze._native._binding import ffi
 
 pytestmark = pytest.mark.asyncio
 
@@ -176,6 +177,16 @@ async def test_a_failed_step_gives_back_chunks_and_scratch(device, other, driver
     assert np.array_equal(await device.to_host(y), noise((64, 64)))
 
 
+async def test_a_graph_copies_between_devices(device, other, path):
+    x, y, graph = await device.empty(8, int), await other.empty(8, int), device.graph()
+    fill = graph.fill(x, 0)
+    graph.memcpy(y, x)
+    for value in range(3):
+        fill.update(x, value)
+        await graph.replay()
+        assert (await other.to_host(y) == value).all()
+
+
 async def test_bad_copies_are_refused(device, other):
     x, y = await device.zeros(4, int), await other.zeros(4, int)
     for dst, src, error, text in [
@@ -269,7 +280,7 @@ async def lose_by(driver, operation):
     driver.fail("zeEventQueryStatus", times=1 << 30)
     with pytest.raises(aioze.DeviceLostError):
         await operation
-    driver.fail("zeEventQueryStatus", times=0)
+    driver._call("Fail", ffi.NULL, 0, 0, 0)  # Unlike reset(), this releases no held command.
 
 
 @pytest.mark.cpu_driver

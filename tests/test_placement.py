@@ -235,6 +235,20 @@ async def test_closing_unpins(device, driver):
     await until(lambda: alive() is None)
 
 
+@pinning
+async def test_a_graph_outlives_the_pin_of_its_array(device, driver):
+    array, x, graph = pages(), await device.empty(PAGE, "i4"), device.graph()
+    with await device.pin(array):
+        graph.fill(x, 6)
+        graph.memcpy(array, x)
+        for _ in range(2):
+            await graph.replay()
+    await device.trim()
+    array[:] = 0
+    await graph.replay()
+    assert (array == 6).all()
+
+
 async def test_bad_pins(device):
     frozen, x = pages(), await device.empty(4, int, kind="host")
     frozen.flags.writeable = False

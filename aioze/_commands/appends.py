@@ -32,9 +32,7 @@ class _Copy(Command):
         return self.writes[0].nbytes <= SHORT
 
 
-class EngineCopy(_Copy):
-    """Both sides are the device's own memory, of any kind."""
-
+class _Direct(_Copy):
     __slots__ = ("_box",)
 
     def __init__(self, dst: Region, src: Region, box: Box, lane: Lane) -> None:
@@ -45,6 +43,18 @@ class EngineCopy(_Copy):
 
     def append(self, ring: Handle, staging: int) -> int:
         return append_box(ring, 0, 0, self._box)
+
+
+class EngineCopy(_Direct):
+    """Both sides are the device's own memory, of any kind."""
+
+    __slots__ = ()
+
+
+class PinnedCopy(_Direct):
+    """A side is an array that is pinned now. It may not stay so, so no graph records this."""
+
+    __slots__ = ()
 
 
 class _Staged(_Copy):

@@ -12,7 +12,7 @@ from .._memory.host import as_array, is_raw, region_of
 from .._memory.layout import Box, Parts, element_parts, host_plan
 from .._memory.region import Region, packed_strides
 from .._memory.staging import SMALL
-from .appends import EngineCopy, SmallDownload, SmallHostCopy, SmallUpload
+from .appends import EngineCopy, PinnedCopy, SmallDownload, SmallHostCopy, SmallUpload
 from .command import Command, Nothing
 from .peers import home_of, plan_visit
 from .routes import is_own, lane_for, on_host, phases, single_box
@@ -88,7 +88,12 @@ def plan_to_host(scheduler: Scheduler, buffer: Buffer) -> Command:
 
 
 def plan_copy(
-    scheduler: Scheduler, title: str, dst: Region, src: Region, parts: Parts, keep: object
+    scheduler: Scheduler,
+    title: str,
+    dst: Region,
+    src: Region,
+    parts: Parts,
+    keep: tuple[object, object],
 ) -> Command:
     if not dst.nbytes:
         return Nothing(title)
@@ -110,7 +115,8 @@ def plan_copy(
         else:
             box = single_box(scheduler, dst, src)
         if box:
-            return EngineCopy(dst, src, box, lane_for(scheduler, dst, src))
+            kind = EngineCopy if keep[0] is None and keep[1] is None else PinnedCopy
+            return kind(dst, src, box, lane_for(scheduler, dst, src))
     elif small and title == "memcpy":
         packed = () if plain else packed_strides(dst.shape, dst.dtype.itemsize)
         if host_src and dst.contiguous:
