@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, run_script, until
+from support import MIB, require, run_script, until
 from test_copies import noise, random_view
 
 import aioze
@@ -142,6 +142,7 @@ async def test_no_append_covers_more_than_the_limit(device, monkeypatch, extents
 
 @pytest.mark.once
 async def test_buffers_over_the_allocation_limit():
+    require(aioze.devices("cpu")[0].total_memory > 10 << 30, "over 10 GiB of memory")
     script = """
     from aioze._cpu_controls import CpuControls
     from support import until
