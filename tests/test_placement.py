@@ -113,8 +113,7 @@ async def test_a_pinned_array_goes_direct(device, driver):
     assert driver.memory(pinned.address).imported
     before = driver.counts()
     device.memcpy(x, array)
-    device.memcpy(array[:9], x[-9:])
-    await device.memcpy(pinned[9:], x[:-9])
+    await aioze.gather(device.memcpy(array[:9], x[-9:]), device.memcpy(pinned[9:], x[:-9]))
     assert driver.counts()[1:4] == (*before[1:3], before.appended + 3)
     assert np.array_equal(array, np.roll(np.arange(array.size), 9))
     assert device.stats().bytes_in_use == x.nbytes
