@@ -8,10 +8,17 @@ from .scheduler cimport Scheduler
 cdef object _append_launch
 
 cdef class Launch(Command):
-    cdef object _layout, _grid, _values
+    cdef readonly object _layout, _grid, _values
+    cdef readonly bint _prints
 
-    cdef prepare(self, kernel, grid, Bound bound, Lane lane)
+    cdef prepare(self, keep, grid, Binder binder, Bound bound, Lane lane)
     cpdef append(self, ring, staging)
 
-@cython.locals(binder=Binder, launch=Launch, grids=dict)
+@cython.locals(binder=Binder, bound=Bound, launch=Launch, grids=dict)
 cpdef Launch plan_launch(Scheduler scheduler, kernel, size, group, tuple args)
+
+@cython.locals(binder=Binder, bound=Bound, launch=Launch)
+cpdef Launch plan_special_launch(
+    Scheduler scheduler, kernel, size, group, tuple args, offset, constants, tuple reaches,
+    cooperative, cache
+)

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._errors import DeviceLostError
-from .._programs.module import Loaded, Module
+from .._errors import DeviceLostError, UnsupportedError
+from .._programs.loaded import Home
+from .._programs.module import Module
 from .._programs.options import normalize
 from .base import DeviceBase
 
@@ -24,8 +25,12 @@ class Building(DeviceBase):
         *,
         language: Literal["opencl", "cuda"] = "opencl",
         options: Iterable[str] = (),
+        partial: bool = False,
     ) -> Module:
-        """Build OpenCL C, or CUDA C on an NVIDIA GPU, off the loop and through a disk cache."""
+        """Build OpenCL C, or CUDA C on an NVIDIA GPU, off the loop and through a disk cache.
+
+        A `partial` module may use names that it does not define, and is only good for `link`.
+        """
         if not isinstance(source, str):
             raise TypeError(f"the source is a str, not {type(source).__name__}")
         if "\0" in source:
@@ -33,7 +38,7 @@ class Building(DeviceBase):
         if language not in ("opencl", "cuda"):
             raise ValueError(f"language is 'opencl' or 'cuda', not {language!r}")
         arguments = source.removeprefix("\ufeff") + "\n", language, normalize(options)
-        return await self._build("from_source", *arguments)
+        return await self._build("from_source", *arguments, bool(partial))
 
     async def load(
         self,
@@ -41,6 +46,7 @@ class Building(DeviceBase):
         *,
         constants: Mapping[int, float] | None = None,
         options: Iterable[str] = (),
+        partial: bool = False,
     ) -> Module:
         """Load SPIR-V or the device's native binary, from bytes or a path.
 
@@ -50,18 +56,44 @@ class Building(DeviceBase):
             binary = bytes(binary)
         if not isinstance(binary, bytes | str | os.PathLike):
             raise TypeError(f"the binary is bytes or a path, not {type(binary).__name__}")
-        return await self._build("from_binary", binary, dict(constants or {}), normalize(options))
+        arguments = binary, dict(constants or {}), normalize(options), bool(partial)
+        return await self._build("from_binary", *arguments)
+
+    async def link(self, *modules: Module, options: Iterable[str] = ()) -> Module:
+        """Make one new module of several, in which each finds the names that the others define."""
+        if not modules:
+            raise TypeError("link takes at least one module")
+        for module in modules:
+            if not isinstance(module, Module):
+                raise TypeError(f"link takes modules, not {type(module).__name__}")
+            if module._home.allocator is not self._scheduler.allocator:
+                raise ValueError("link was given a module of another device")
+            if module._recipe().facts.opaque:
+                raise ValueError("a native binary that aioze did not save cannot be linked")
+        if len(set(modules)) < len(modules):
+            raise ValueError("link was given the same module twice")
+        if len(modules) > 1 and not self.info.has("linking"):
+            raise UnsupportedError(f"{self.info.name} lacks the capability 'linking'")
+        programs = [module._recipe() for module in modules]
+        return await self._build("from_programs", programs, normalize(options))
 
     async def _build(self, step: str, *arguments: Any) -> Module:
         lifetime, scheduler = self._lifetime, self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
+        home = Home(
+            lifetime.context,
+            scheduler.allocator,
+            lifetime.builders,
+            lifetime.unload,
+            scheduler.check_usable,
+        )
 
         def work() -> Module:
             from .._programs import build  # It is slow to import, and this is off the loop.
 
             built: Built = getattr(build, step)(lifetime.context, *arguments)
-            return Module(Loaded(*built, lifetime.unload), scheduler.allocator)
+            return Module(*built, home)
 
         try:
             module = await lifetime.builders.run(work)

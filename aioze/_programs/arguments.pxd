@@ -6,7 +6,7 @@ from .._memory.region cimport Region, View
 cdef class Bound:
     cdef readonly object layout, values
     cdef readonly tuple reads, writes
-    cdef readonly bint migrates
+    cdef readonly bint migrates, wide
 
 @cython.final
 cdef class _Check:
@@ -19,12 +19,14 @@ cdef class _Check:
     cdef bint passes(self, Region region)
 
 cdef class Binder:
-    cdef readonly object _kernel, _prints, _allocator, _local_room
-    cdef readonly tuple _parameters
+    cdef readonly object _kernel, _allocator, _local_room
+    cdef readonly tuple _parameters, _reads, _writes
+    cdef readonly bint _prints
     cdef tuple _checks
-    cdef object _layout, _pack
-    cdef bint _has_local
+    cdef object _layout, _pack, _largest
+    cdef bint _has_local, _capped
 
     @cython.locals(check=_Check, index=Py_ssize_t)
     cpdef Bound bind(self, tuple args)
+    cpdef reach(self, Bound bound, tuple buffers)
     cdef _point_at(self, Py_ssize_t index, View buffer, _Check check, Bound bound)

@@ -20,6 +20,11 @@ from .signature import Parameter, integers
 _CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _CODES |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
 _NATIVE_KINDS = {"pointer": lib.AIOZE_ARGUMENT_POINTER, "local": lib.AIOZE_ARGUMENT_LOCAL}
+_INDIRECT = {
+    "host": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST,
+    "device": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE,
+    "shared": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +78,18 @@ def _record(parameter: Parameter, value: Any, label: str) -> bytes:
         raise TypeError(
             f"{label} takes a NumPy value of {parameter.size} bytes, not {type(value).__name__}"
         )
-    if not value.dtype.isnative or (parameter.dtypes and value.dtype not in parameter.dtypes):
+    # A vector may also come as a record with a field for each component.
+    element = {field[0] for field in (value.dtype.fields or {}).values()} or {value.dtype}
+    if not value.dtype.isnative or (parameter.dtypes and not element <= set(parameter.dtypes)):
         wanted = _element_names(parameter) or "native byte order"
         raise TypeError(f"{label} takes {wanted}, not {value.dtype}")
     data: bytes = value.tobytes()
-    is_three_vector = parameter.dtypes and value.size == 3 and 4 * value.itemsize == parameter.size
+    width = parameter.dtypes[0].itemsize if parameter.dtypes else 0
+    is_three_vector = len(data) == 3 * width and parameter.size == 4 * width
     if len(data) != parameter.size and not is_three_vector:
-        raise ValueError(f"{label} takes {parameter.size} bytes, not {len(data)}")
+        unpadded = bool(value.dtype.names) and not value.dtype.isalignedstruct
+        advice = "; a dtype made with align=True has the padding of a C struct" * unpadded
+        raise ValueError(f"{label} takes {parameter.size} bytes, not {len(data)}{advice}")
     return data
 
 
@@ -91,6 +101,8 @@ class Bound:
         self.reads: tuple[Region, ...] = ()
         self.writes: tuple[Region, ...] = ()
         self.migrates = False
+        self.wide = False
+        """Whether some of that memory is an allocation over the device's usual limit."""
 
 
 class _Check:
@@ -124,7 +136,14 @@ class Binder:
         prints: bool,
         allocator: Allocator,
         local_room: int,
+        reads: tuple[Region, ...],
+        writes: tuple[Region, ...],
     ) -> None:
+        """Every launch `reads` and `writes` these, beside its arguments."""
+        hardware = allocator.hardware
+        self._reads, self._writes = reads, writes
+        self._largest = hardware.max_allocation
+        self._capped = hardware.max_allocation < hardware.total_memory
         self._kernel = kernel
         self._parameters = tuple(parameters)
         self._prints = prints
@@ -153,6 +172,7 @@ class Binder:
         if len(args) != len(self._checks):
             raise self._wrong_count(len(args))
         bound, values = Bound(), list(args)
+        bound.reads, bound.writes = self._reads, self._writes
         for index in range(len(args)):
             check = self._checks[index]
             if type(args[index]) is not check.plain:
@@ -183,7 +203,29 @@ class Binder:
         else:
             bound.writes += (region,)
         bound.migrates |= allocation.migrates
+        if self._capped and allocation.block.size > self._largest:
+            bound.wide = True
         return region.address
+
+    def reach(self, bound: Bound, buffers: tuple[Any, ...]) -> int:
+        """Add buffers that the kernel finds by stored pointers. Return their indirect flags."""
+        flags = 0
+        for buffer in buffers:
+            if not isinstance(buffer, Buffer):
+                raise TypeError(f"reaches takes buffers, not {type(buffer).__name__}")
+            region, allocation = buffer._open_region(), buffer._allocation
+            if allocation.owner is not self._allocator:
+                raise ValueError("reaches names a buffer of another device")
+            if not region.nbytes:
+                continue
+            if buffer._readonly:
+                bound.reads += (region,)
+            else:
+                bound.writes += (region,)
+            bound.migrates |= allocation.migrates
+            bound.wide |= allocation.block.size > self._largest
+            flags |= _INDIRECT[allocation.kind]
+        return flags
 
     def _convert(self, index: int, value: Any) -> object:
         parameter = self._parameters[index]
@@ -243,9 +285,8 @@ class LooseBinder(Binder):
         key = tuple([each.nbytes if isinstance(each, _SIZED) else type(each) for each in args])
         if key not in self._variants:
             parameters = [self._guess(index, value) for index, value in enumerate(args)]
-            self._variants[key] = Binder(
-                self._kernel, parameters, self._prints, self._allocator, self._local_room
-            )
+            facts = self._prints, self._allocator, self._local_room, self._reads, self._writes
+            self._variants[key] = Binder(self._kernel, parameters, *facts)
         return self._variants[key].bind(args)
 
     def _guess(self, index: int, value: object) -> Parameter:

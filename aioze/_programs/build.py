@@ -1,59 +1,63 @@
-"""From source or a binary to a module of the driver's. All of it blocks."""
+"""From source or binaries to a module of the driver's. All of it blocks."""
 
 import os
-import struct
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
-from .._ze.modules import NativeModule
-from . import compilers, ptx, spirv, toolchain
-from .arguments import pack_number
+from .._ze.hardware import Hardware
+from .._ze.modules import Input, NativeModule
+from . import compilers, elf, ptx, saved, spirv, toolchain
 from .compile_worker import command_line
+from .program import WIDE, Program, Source, Unit, pack_constants
 from .signature import Binary, Parameter, Signature, from_declaration
 
-Built: TypeAlias = tuple[NativeModule, Binary]
+Built: TypeAlias = tuple[NativeModule | None, Program]
+"""A partial program has no module."""
 
-# The CPU driver's native format; cpu/programs.c describes it.
+# The CPU driver's format for source; cpu/programs.c describes it.
 _SOURCE_EXTENSION = "AIOZE_native_opencl_source"
-_SOURCE_MARK = "// aioze: OpenCL C\n#line 1\n"
+_SOURCE_MARK = b"// aioze: OpenCL C\n#line 1\n"
+_PTX_EXTENSION = "AIOZE_native_ptx"
 # Flags that act when the driver turns SPIR-V into machine code.
 _BACK_END = ("-cl-opt-disable", "-cl-fast-relaxed-math", "-cl-mad-enable", "-cl-denorms-are-zero")
+# Parts of the names that drivers define.
+_SUPPLIED = ("__spirv_", "__builtin_", "__devicelib_", "__assert", "llvm.", "vprintf")
 
 
-def from_source(context: Context, source: str, language: str, options: list[str]) -> Built:
+def from_source(
+    context: Context, source: str, language: str, options: list[str], partial: bool
+) -> Built:
     hardware = context.hardware
+    finish = _keep if partial else create
     if language == "cuda":
-        return _create(context, ptx.read(compilers.for_cuda(hardware).compile(source, options)))
-    flags = [each for each in options if each.startswith("-ze-") or each in _BACK_END]
+        options = options + ["--relocatable-device-code=true"] * partial
+        return finish(
+            context, [Unit(compilers.for_cuda(hardware).compile(source, options), (), {})]
+        )
+    flags = tuple(each for each in options if each.startswith("-ze-") or each in _BACK_END)
     options = [each for each in options if not each.startswith("-ze-")] + ["-cl-kernel-arg-info"]
     if not any(each.startswith("-cl-std=") for each in options):
         options.append("-cl-std=CL2.0")
-    reasons = []
+    sources, reasons = ((source, tuple(options)),), []
     for compiler in compilers.for_opencl(hardware):
         try:
-            data = compiler.compile(source, options)
-            return _create(context, _read(context, data), flags)
+            if partial and compiler.links_sources:
+                compiler.link(sources, check_only=True)
+                return _keep(context, [Unit(b"", flags, {}, sources)])
+            return finish(context, [Unit(compiler.compile(source, options), flags, {}, sources)])
         except UnsupportedError as error:
             reasons.append(str(error))
     if _SOURCE_EXTENSION in hardware.extensions:
-        return _let_the_driver_compile(context, source, options)
+        return finish(context, [_for_the_driver_to_compile(sources[0])])
     raise UnsupportedError(f"cannot build OpenCL C for {hardware.name}: {'; '.join(reasons)}")
 
 
-def _let_the_driver_compile(context: Context, source: str, options: list[str]) -> Built:
-    binary = Binary((_SOURCE_MARK + source).encode(), prints="printf" in source)
-    module, _ = _create(context, binary, options)
-    parameters: defaultdict[str, list[Parameter]] = defaultdict(list)
-    for line in module.log.splitlines():
-        if line.startswith("@argument\t"):
-            _, kernel, *declaration = line.split("\t")
-            parameters[kernel].append(from_declaration(*declaration))
-    binary.signatures = {kernel: Signature(tuple(found)) for kernel, found in parameters.items()}
-    return module, binary
+def _for_the_driver_to_compile(source: Source) -> Unit:
+    return Unit(_SOURCE_MARK + source[0].encode(), source[1], {}, (source,))
 
 
 def from_binary(
@@ -61,23 +65,53 @@ def from_binary(
     origin: bytes | str | os.PathLike[str],
     constants: Mapping[int, object],
     options: list[str],
+    partial: bool,
 ) -> Built:
-    binary = _read(context, origin if isinstance(origin, bytes) else Path(origin).read_bytes())
-    packed = {}
-    for key, value in constants.items():
-        if key not in binary.constants:
-            raise ValueError(
-                f"the module has no specialization constant {key!r}; "
-                f"its ids are {sorted(binary.constants)}"
-            )
-        packed[key] = pack_number(binary.constants[key], value, f"specialization constant {key}")
-    return _create(context, binary, options, packed)
-
-
-def _read(context: Context, data: bytes) -> Binary:
-    hardware = context.hardware
+    data = origin if isinstance(origin, bytes) else Path(origin).read_bytes()
     if not data:
         raise BuildError("the binary is empty")
+    found = saved.unpack(data)
+    if found and not (constants or options or partial):
+        return create(context, found.units, found.wide, found.offsets, found.native)
+    units = _with_flags(found.units if found else [Unit(data, (), {})], options)
+    if constants:
+        packed = pack_constants(_keep(context, units)[1].facts, constants, context.hardware)
+        units = _with_constants(units, packed)
+    return (_keep if partial else create)(context, units)
+
+
+def from_programs(context: Context, programs: list[Program], options: list[str]) -> Built:
+    hardware = context.hardware
+    units = _with_flags([unit for program in programs for unit in program.units], options)
+    sources = [source for unit in units for source in unit.sources]
+    compiler = next(compilers.for_opencl(hardware), None)
+    if sources and compiler and compiler.links_sources:
+        linked = Unit(compiler.link(sources), (), {}, tuple(sources))
+        units = [linked, *(unit for unit in units if not unit.sources)]
+    try:
+        return create(context, units)
+    except UnsupportedError:
+        if _SOURCE_EXTENSION not in hardware.extensions or not all(u.sources for u in units):
+            raise
+    return create(context, list(map(_for_the_driver_to_compile, sources)))
+
+
+def variant(
+    context: Context, program: Program, constants: Mapping[int, bytes], wide: bool, offsets: bool
+) -> NativeModule:
+    units = _with_constants(program.units, constants)
+    return create(context, units, program.wide or wide, program.offsets or offsets)[0]
+
+
+def _with_flags(units: Sequence[Unit], flags: list[str]) -> list[Unit]:
+    return [unit._replace(flags=(*unit.flags, *flags)) for unit in units]
+
+
+def _with_constants(units: Sequence[Unit], constants: Mapping[int, bytes]) -> list[Unit]:
+    return [unit._replace(constants={**unit.constants, **constants}) for unit in units]
+
+
+def _read(hardware: Hardware, data: bytes) -> Binary:
     if data.startswith(spirv.MAGICS):
         binary = spirv.read(data)
         if hardware.spirv_version < (1, 0):
@@ -85,47 +119,106 @@ def _read(context: Context, data: bytes) -> Binary:
         if binary.needs_fp64 and not hardware.has_fp64:
             raise UnsupportedError(f"the program uses double, and {hardware.name} has no fp64")
         return binary
-    if data.startswith(b"\x7fELF"):
-        _check_elf(data)
-    elif "AIOZE_native_ptx" in hardware.extensions:
+    if data.startswith(_SOURCE_MARK):
+        return Binary(data, prints=b"printf" in data, stateful=True)
+    takes_ptx = _PTX_EXTENSION in hardware.extensions
+    if takes_ptx and not data.startswith(elf.MAGIC):
         if b".version" not in data or b"\0" in data.rstrip(b"\0"):
             raise BuildError("the binary is neither PTX nor a cubin")
         return ptx.read(data)
-    return Binary(data, prints=True)
+    variables = elf.read_variables(data) if data.startswith(elf.MAGIC) else {}
+    binary = Binary(data, prints=True, variables=variables, opaque=True)
+    binary.offsets = "never" if takes_ptx else "always"
+    return binary
 
 
-def _check_elf(data: bytes) -> None:
-    """NVIDIA's driver is not told the length of a binary, and would read past a short one."""
-    try:
-        programs, sections = struct.unpack_from("<QQ", data, 32)
-        program_size, program_count, size, count = struct.unpack_from("<4H", data, 54)
-        ends = [programs + program_size * program_count, sections + size * count]
-        for i in range(count):
-            kind, _, _, offset, length = struct.unpack_from("<IQQQQ", data, sections + i * size + 4)
-            if kind <= 4:  # the standard kinds that have content
-                ends.append(offset + length)
-        if max(ends) <= len(data):
-            return
-    except (struct.error, OverflowError):
-        pass
-    raise BuildError("the ELF binary is cut off")
+def _merge(binaries: Sequence[Binary]) -> Binary:
+    facts = Binary(b"")
+    for binary in binaries:
+        if twice := sorted(facts.signatures.keys() & binary.signatures.keys()):
+            raise BuildError(f"more than one module defines the kernel {twice[0]!r}")
+        for key, constant in binary.constants.items():
+            if facts.constants.setdefault(key, constant) != constant:
+                raise BuildError(f"the modules give specialization constant {key} different types")
+        facts.signatures |= binary.signatures
+        facts.variables |= binary.variables
+        facts.imports |= binary.imports
+        facts.exports |= binary.exports
+        facts.prints |= binary.prints
+        facts.stateful |= binary.stateful
+        facts.opaque |= binary.opaque
+        if facts.offsets != "never":
+            facts.offsets = binary.offsets
+    return facts
 
 
-def _create(
+def _keep(context: Context, units: Sequence[Unit]) -> Built:
+    facts = _merge([_read(context.hardware, unit.data) for unit in units if unit.data])
+    return None, Program(tuple(units), facts)
+
+
+def create(
     context: Context,
-    binary: Binary,
-    flags: list[str] | None = None,
-    constants: Mapping[int, bytes] | None = None,
-) -> Built:
+    units: Sequence[Unit],
+    wide: bool = False,
+    offsets: bool = False,
+    native: bytes | None = None,
+) -> tuple[NativeModule, Program]:
+    """`native` is what the driver once made of these units."""
+    hardware = context.hardware
+    binaries = [_read(hardware, unit.data) for unit in units]
+    facts = _merge(binaries)
+    if len({binary.spirv for binary in binaries}) > 1:
+        raise UnsupportedError(f"{hardware.name} cannot link SPIR-V with source")
+    if facts.stateful and native is None:  # It can have no variants, so it must suit every launch.
+        wide, offsets = hardware.max_allocation < hardware.total_memory, True
+    offsets = facts.offsets == "always" or (offsets and facts.offsets == "on request")
+    extra = [WIDE] * wide + ["-ze-take-global-address"] * bool(facts.variables)
+    inputs = [
+        Input(
+            ptx.with_offset(binary.data) if offsets and facts.offsets != "always" else binary.data,
+            command_line([*unit.flags, *(x for x in extra if x not in unit.flags)]).decode(),
+            {key: value for key, value in unit.constants.items() if key in binary.constants},
+        )
+        for unit, binary in zip(units, binaries, strict=True)
+    ]
+    if native is None:
+        module = _ask_driver(context, inputs, binaries[0].spirv, facts)
+    else:
+        module = _ask_driver(context, [Input(native, "", {})], False, facts)
+    if units[0].data.startswith(_SOURCE_MARK):
+        facts.signatures = _signatures_in(module.log)
+    wide = wide or all(WIDE in unit.flags for unit in units)
+    return module, Program(tuple(units), facts, wide, offsets)
+
+
+def _ask_driver(
+    context: Context, inputs: list[Input], is_spirv: bool, facts: Binary
+) -> NativeModule:
     on_opencl = _SOURCE_EXTENSION in context.hardware.extensions
     if on_opencl:
         toolchain.offer_cpu_runtime()
-    line = command_line(flags or []).decode()
     try:
-        return context.modules.create(binary.data, binary.spirv, line, constants or {}), binary
+        return context.modules.build(inputs, is_spirv, facts.variables)
+    except BuildError as error:
+        undefined = facts.imports - facts.exports
+        missing = sorted(name for name in undefined if not any(map(name.__contains__, _SUPPLIED)))
+        if not missing:
+            raise
+        names = ", ".join(map(repr, missing))
+        raise BuildError(f"the program has unresolved names: {names}", error.log) from None
     except UnsupportedError as error:
         if not on_opencl:
             raise
         raise UnsupportedError(
             f"cannot run this program on the CPU: {error}; {toolchain.INSTALL_CPU}"
         ) from None
+
+
+def _signatures_in(log: str) -> dict[str, Signature]:
+    parameters: defaultdict[str, list[Parameter]] = defaultdict(list)
+    for line in log.splitlines():
+        if line.startswith("@argument\t"):
+            _, kernel, *declaration = line.split("\t")
+            parameters[kernel].append(from_declaration(*declaration))
+    return {kernel: Signature(tuple(found)) for kernel, found in parameters.items()}

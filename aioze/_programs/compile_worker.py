@@ -14,7 +14,11 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-REJECTED, UNAVAILABLE = 3, 4
+REJECTED, UNAVAILABLE, UNLINKED = 3, 4, 5
+
+
+class LinkError(Exception):
+    pass
 
 
 def load(*names: str) -> ctypes.CDLL:
@@ -74,23 +78,57 @@ def nvidia_opencl(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     context = c_void_p(call(4, c_void_p, null, c_uint(1), ref(device), null, null, ref(error)))
     if not context:
         raise OSError(f"NVIDIA's OpenCL cannot create a context (error {error.value})")
-    source = c_char_p(request["source"].encode())
+    return build_opencl(call, context, device, request)
 
-    def build(options: list[str]) -> tuple[bytes | None, bytes]:
-        program = c_void_p(call(26, c_void_p, context, c_uint(1), ref(source), null, ref(error)))
-        flags, size = c_char_p(command_line(options)), c_size_t()
-        failed = call(30, c_int, program, c_uint(1), ref(device), flags, null, null)
-        call(33, c_int, program, device, c_uint(0x1183), c_size_t(0), null, ref(size))
+
+def build_opencl(
+    call: Callable[..., Any], context: c_void_p, device: c_void_p, request: dict[str, Any]
+) -> tuple[bytes | None, bytes]:
+    null, one, error = c_void_p(), c_uint(1), c_int()
+
+    def create(text: str) -> c_void_p:
+        source = c_char_p(text.encode())
+        return c_void_p(call(26, c_void_p, context, one, ref(source), null, ref(error)))
+
+    def log_of(program: c_void_p, failed: int) -> bytes:
+        size = c_size_t()
+        if program:
+            call(33, c_int, program, device, c_uint(0x1183), c_size_t(0), null, ref(size))
         log = ctypes.create_string_buffer(size.value + 1)
-        call(33, c_int, program, device, c_uint(0x1183), size, ref(log), null)
-        if failed:
-            return None, log.value or f"the compiler failed with error {failed}".encode()
+        if size:
+            call(33, c_int, program, device, c_uint(0x1183), size, ref(log), null)
+        return log.value or f"the compiler failed with error {failed}".encode() * bool(failed)
+
+    def text_of(program: c_void_p) -> bytes:
+        size = c_size_t()
         call(32, c_int, program, c_uint(0x1165), c_size_t(8), ref(size), null)
         text = ctypes.create_string_buffer(size.value + 1)
         pointer = ref(text)
         call(32, c_int, program, c_uint(0x1166), c_size_t(8), ref(pointer), null)
-        return text.value, log.value
+        return text.value
 
+    def build(options: list[str]) -> tuple[bytes | None, bytes]:
+        program, flags = create(request["source"]), c_char_p(command_line(options))
+        failed = call(30, c_int, program, one, ref(device), flags, null, null)
+        return None if failed else text_of(program), log_of(program, failed)
+
+    def link(units: list[tuple[str, list[str]]]) -> tuple[bytes | None, bytes]:
+        programs = [create(source) for source, _ in units]
+        for program, (_, options) in zip(programs, units, strict=True):
+            flags = c_char_p(command_line(options))
+            if failed := call(98, c_int, program, one, ref(device), flags, c_uint(), *[null] * 4):
+                return None, log_of(program, failed)
+        if request["check_only"]:
+            return b"", b""
+        inputs = (c_void_p * len(units))(*programs)
+        arguments = context, one, ref(device), null, c_uint(len(units)), ref(inputs), null, null
+        linked = c_void_p(call(99, c_void_p, *arguments, ref(error)))
+        if error:
+            raise LinkError(log_of(linked, error.value).decode(errors="replace"))
+        return text_of(linked), b""
+
+    if "units" in request:
+        return link(request["units"])
     binary, log = build(request["options"])
     if binary is None and b"ptxas" in log:
         # A macro made a kernel without parameters, whose description ptxas cannot parse.
@@ -137,6 +175,9 @@ def main() -> int:
     except OSError as error:
         print(error)
         return UNAVAILABLE
+    except LinkError as error:
+        print(error)
+        return UNLINKED
     sys.stdout.buffer.write(log)
     if binary is None:
         return REJECTED

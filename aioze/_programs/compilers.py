@@ -6,13 +6,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import BuildError, UnsupportedError
 from .._ze.hardware import Hardware
 from . import cache, compile_worker, ptx, toolchain
+from .program import Source
 
 _INTEL = 0x8086
 # Intel's GPU compiler depends on this library, so every installation of the driver has one.
@@ -46,6 +47,16 @@ class Compiler:
             cache.store(key, binary)
         return binary
 
+    @property
+    def links_sources(self) -> bool:
+        """Whether it makes whole programs only, so that it must be given all sources together."""
+        return self.name == "nvidia-opencl"
+
+    def link(self, sources: Sequence[Source], check_only: bool = False) -> bytes:
+        units = [(ptx.add_placeholders(source), options) for source, options in sources]
+        with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
+            return self._run_worker("", [], Path(folder), units=units, check_only=check_only)
+
     def _run(self, command: list[str], stdin: str, output: Path) -> bytes:
         try:
             process = subprocess.run(
@@ -59,10 +70,11 @@ class Compiler:
         if process.returncode < 0:
             raise BuildError(f"{self.name} was killed by signal {-process.returncode}", log)
         if process.returncode or not output.exists():
-            raise BuildError("the source does not compile", log)
+            step = "link" if process.returncode == compile_worker.UNLINKED else "compile"
+            raise BuildError(f"the source does not {step}", log)
         return output.read_bytes()
 
-    def _run_worker(self, source: str, options: list[str], folder: Path) -> bytes:
+    def _run_worker(self, source: str, options: list[str], folder: Path, **more: object) -> bytes:
         request = {
             "compiler": self.name,
             "libraries": self.libraries,
@@ -70,6 +82,7 @@ class Compiler:
             "source": source,
             "options": options,
             "output": str(folder / "program"),
+            **more,
         }
         command = [sys.executable, "-I", "-S", compile_worker.__file__]
         return self._run(command, json.dumps(request), folder / "program")

@@ -1,113 +1,130 @@
 from __future__ import annotations
 
-import math
 import re
-import struct
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import SupportsIndex
 
-from .._errors import outside_aioze
-from .._memory.allocator import Allocator
-from .._ze.modules import NativeKernel, NativeModule
-from .arguments import Binder, LooseBinder
-from .grid import TINY, as_triple, count_groups, pick_group
-from .signature import Binary, Parameter, Signature
+from numpy.typing import DTypeLike
 
-_REMEMBERED_GRIDS = 1024
+from .._errors import ClosedError, UnsupportedError
+from .._memory.allocation import Lease
+from .._memory.buffer import Buffer
+from .._memory.region import plain_dtype
+from .._native._binding import ffi
+from .._ze.library import Handle
+from .._ze.modules import NativeModule
+from .arguments import Binder, Local, LooseBinder
+from .entry import Entry
+from .grid import as_triple
+from .loaded import Home, Loaded, VariableClaim
+from .program import Program
+from .signature import Parameter, Signature
 
 
-class Loaded:
-    """A driver's module. Its kernels hold it, and pending launches hold those."""
-
-    def __init__(
-        self, native: NativeModule, binary: Binary, unload: Callable[[NativeModule], None]
-    ) -> None:
-        self.native = native
-        self.binary = binary
-        self._unload = unload
-
-    def __del__(self) -> None:
-        self._unload(self.native)
+def _check_open(home: Home) -> None:
+    if home.allocator.detached:
+        raise ClosedError("the module's device is closed")
 
 
 class Kernel:
     """A kernel of a `Module`. Any number of tasks may launch it."""
 
-    __slots__ = (
-        "__weakref__",
-        "_allocator",
-        "_binder",
-        "_grids",
-        "_handle",
-        "_loaded",
-        "_max_group",
-        "_name",
-        "_required_group",
-        "_warned",
-    )
+    __slots__ = ("__weakref__", "_entry", "_loaded", "_name", "_native", "_required", "_symbol")
 
-    def __init__(
-        self,
-        name: str,
-        native: NativeKernel,
-        signature: Signature | None,
-        loaded: Loaded,
-        allocator: Allocator,
-    ) -> None:
+    def __init__(self, name: str, symbol: str, loaded: Loaded) -> None:
+        facts, allocator = loaded.program.facts, loaded.home.allocator
+        native, signature = loaded.resident.native.kernels[symbol], facts.signatures.get(symbol)
         if signature is None or len(signature.parameters) != native.argument_count:
             signature = Signature((Parameter("", "unknown"),) * native.argument_count)
         loose = any(each.kind in ("word", "unknown") for each in signature.parameters)
-        local_room = allocator.hardware.max_local - native.static_local
-        self._binder = (LooseBinder if loose else Binder)(
-            name, signature.parameters, loaded.binary.prints, allocator, local_room
+        binder = (LooseBinder if loose else Binder)(
+            name,
+            signature.parameters,
+            facts.prints,
+            allocator,
+            allocator.hardware.max_local - native.static_local,
+            tuple(region for key, region in loaded.variables.items() if not facts.variables[key]),
+            tuple(region for key, region in loaded.variables.items() if facts.variables[key]),
         )
-        self._name = name
-        self._handle = native.handle
-        self._loaded = loaded
-        self._allocator = allocator
-        self._max_group = native.max_group
-        self._required_group = signature.required_group or native.required_group
-        self._grids: dict[object, bytes] = {}
-        self._warned = False
+        entry = Entry(name, native, loaded.resident, binder, signature.required_group)
+        self._name, self._symbol = name, symbol
+        self._native, self._required = native, entry.required_group
+        self._entry: Entry | None = entry
+        self._loaded: Loaded | None = loaded
 
     @property
     def name(self) -> str:
         return self._name
 
-    def _grid(self, size: Any, group: Any) -> bytes:
-        """The grid for `aioze_ring_launch`; empty if there are no work-items."""
-        if type(size) is not int or not (group is None or type(group) is int):
-            # 8.0 equals 8 as a key, and must be refused all the same.
-            size = as_triple(size, "size")
-            group = None if group is None else as_triple(group, "group")
-        key = size if group is None else (size, group)
-        grid = self._grids.get(key)
-        if grid is None:
-            if len(self._grids) >= _REMEMBERED_GRIDS:
-                self._grids.clear()
-            grid = self._grids[key] = self._make_grid(size, group)
-        return grid
+    @property
+    def argument_count(self) -> int:
+        return self._native.argument_count
 
-    def _make_grid(self, size: Any, group: Any) -> bytes:
-        hardware, required = self._allocator.hardware, self._required_group
-        size = as_triple(size, "size")
-        chosen = required if group is None else as_triple(group, "group")
-        if required and chosen != required:
-            raise ValueError(f"{self._name} requires the group {required}, not {chosen}")
-        picked = chosen is None
-        if chosen is None:
-            chosen = pick_group(size, self._max_group, hardware) if all(size) else (1, 1, 1)
-        counts = count_groups(size, chosen, self._max_group, hardware)
-        if picked and math.prod(chosen) < TINY < math.prod(counts) and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the size {size} of {self._name} allows only groups of {chosen}, which is slow; "
-                "round the size up to a multiple of 64 and check the bound in the kernel",
-                RuntimeWarning,
-                stacklevel=outside_aioze(),
+    @property
+    def max_group_size(self) -> int:
+        """The most work-items in one group."""
+        return self._native.max_group
+
+    @property
+    def required_group(self) -> tuple[int, int, int] | None:
+        """The only group that it takes, if it declares one."""
+        return self._required
+
+    @property
+    def sub_group_size(self) -> int:
+        return self._native.sub_group
+
+    @property
+    def local_memory(self) -> int:
+        """The bytes of local memory that it declares for each group, beside `Local` arguments."""
+        return self._native.static_local
+
+    @property
+    def private_memory(self) -> int:
+        """The bytes of private memory, as the driver counts them for each thread."""
+        return self._native.private
+
+    @property
+    def spill_memory(self) -> int:
+        """The bytes of registers that the compiler moved to memory, where the driver tells."""
+        return self._native.spilled
+
+    @property
+    def native_handle(self) -> int:
+        """Its `ze_kernel_handle_t`, valid while the module stays loaded."""
+        return int(ffi.cast("uintptr_t", self._handle))
+
+    @property
+    def _handle(self) -> Handle:
+        return self._open()[0].handle
+
+    def max_cooperative_groups(
+        self, group: SupportsIndex | Sequence[SupportsIndex], *local: Local
+    ) -> int:
+        """The most groups of this size in a cooperative launch with these `Local` arguments."""
+        entry, loaded = self._open()
+        loaded.home.allocator.poller.check_loop()
+        size = as_triple(group, "group")
+        entry.grid(size, size)
+        parameters = entry.binder._parameters
+        indices = [index for index, each in enumerate(parameters) if each.kind == "local"]
+        if len(local) != len(indices) or not all(isinstance(each, Local) for each in local):
+            raise TypeError(
+                f"give an aioze.Local for each of the {len(indices)} local pointers of {self._name}"
             )
-        return struct.pack("=6I", *chosen, *counts) if all(counts) else b""
+        entry.binder._check_local(local)
+        sizes = {index: each.nbytes for index, each in zip(indices, local, strict=True)}
+        return entry.cooperative_groups(size, sizes)
+
+    def _open(self) -> tuple[Entry, Loaded]:
+        entry, loaded = self._entry, self._loaded
+        if entry is None or loaded is None:
+            raise self._unloaded()
+        _check_open(loaded.home)
+        return entry, loaded
+
+    def _unloaded(self) -> ClosedError:
+        return ClosedError(f"the module of the kernel {self._name} was unloaded")
 
     def __repr__(self) -> str:
         return f"<aioze.Kernel {self._name}>"
@@ -122,18 +139,35 @@ def _plain_name(symbol: str) -> str:
 class Module:
     """A built program. Index it by a kernel's name, or iterate over the names."""
 
-    __slots__ = ("__weakref__", "_kernels")
+    __slots__ = ("__weakref__", "_home", "_kernels", "_loaded", "_program")
 
-    def __init__(self, loaded: Loaded, allocator: Allocator) -> None:
-        natives = loaded.native.kernels
-        plain = [_plain_name(symbol) for symbol in natives]
+    def __init__(self, native: NativeModule | None, program: Program, home: Home) -> None:
+        """Without `native` it is partial, and only good for linking."""
+        self._home = home
+        self._program: Program | None = program
+        self._loaded: Loaded | None = None
         self._kernels: dict[str, Kernel] = {}
-        for symbol, short in zip(natives, plain, strict=True):
+        if native is None:
+            return
+        self._loaded = Loaded(native, program, home)
+        plain = [_plain_name(symbol) for symbol in native.kernels]
+        for symbol, short in zip(native.kernels, plain, strict=True):
             name = short if short == symbol or plain.count(short) == 1 else symbol
-            signature = loaded.binary.signatures.get(symbol)
-            self._kernels[name] = Kernel(name, natives[symbol], signature, loaded, allocator)
+            self._kernels[name] = Kernel(name, symbol, self._loaded)
+
+    def _recipe(self) -> Program:
+        if (program := self._program) is None:
+            raise ClosedError("the module was unloaded")
+        return program
+
+    def _built(self) -> Loaded:
+        if (loaded := self._loaded) is None:
+            self._recipe()
+            raise ValueError("the module is partial; await device.link() makes a whole one of it")
+        return loaded
 
     def __getitem__(self, name: str) -> Kernel:
+        self._built()
         if name not in self._kernels:
             raise KeyError(f"no kernel is named {name!r}; the module has {sorted(self._kernels)}")
         return self._kernels[name]
@@ -141,5 +175,68 @@ class Module:
     def __iter__(self) -> Iterator[str]:
         return iter(self._kernels)
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names that `variable` takes."""
+        return tuple(self._built().variables)
+
+    def variable(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: SupportsIndex | tuple[int, ...] | list[int] = -1,
+    ) -> Buffer:
+        """A global as a `Buffer`, which keeps its memory alive. By default it has one dimension.
+
+        Every launch of the module's kernels counts as reading and writing all of its globals.
+        """
+        loaded = self._built()
+        _check_open(self._home)
+        if name not in loaded.variables:
+            if name in loaded.program.facts.variables:
+                raise UnsupportedError(f"the driver does not tell where the global {name!r} is")
+            raise KeyError(
+                f"no global is named {name!r}; the module has {sorted(loaded.variables)}"
+            )
+        region, element = loaded.variables[name], plain_dtype(dtype)
+        if not element.itemsize or region.nbytes % element.itemsize:
+            raise ValueError(f"{name} has {region.nbytes} bytes, which {element} does not divide")
+        allocation = region.allocation
+        assert allocation is not None
+        whole = Buffer(Lease(VariableClaim(allocation)), allocation, region, False, root=True)
+        shaped = whole.view(element).reshape(shape)
+        return Buffer(whole._lease, allocation, shaped._region, False, root=True)
+
+    async def native_binary(self) -> bytes:
+        """The machine code, which `Device.load` takes back on the same kind of device."""
+        loaded, home = self._built(), self._home
+        home.allocator.poller.check_loop()
+        home.check_usable()
+
+        def work() -> bytes:
+            from . import saved
+
+            native = home.context.modules.native_binary(loaded.resident.native)
+            return saved.pack(native, loaded.program)
+
+        return await home.builders.run(work)
+
+    @property
+    def native_handle(self) -> int:
+        """Its `ze_module_handle_t`, valid while it stays loaded."""
+        loaded = self._built()
+        _check_open(self._home)
+        return int(ffi.cast("uintptr_t", loaded.resident.native.handle))
+
+    def unload(self) -> None:
+        """Refuse further launches. It may be repeated.
+
+        The driver's module goes once no pending command and no buffer of a global needs it.
+        """
+        self._program = self._loaded = None
+        for kernel in self._kernels.values():
+            kernel._entry = kernel._loaded = None
+
     def __repr__(self) -> str:
-        return f"<aioze.Module {sorted(self._kernels)}>"
+        state = " unloaded" if self._program is None else " partial" * (self._loaded is None)
+        return f"<aioze.Module {sorted(self._kernels)}{state}>"

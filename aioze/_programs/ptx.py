@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._errors import BuildError
-from .signature import Binary, Parameter, Signature, integers, with_source_type
+from .signature import Binary, Parameter, Signature, integers, is_users, with_source_type
 
 PLACEHOLDER = "aioze_no_arguments"
 """NVIDIA's compiler cannot describe a kernel without parameters, so such a kernel is given one."""
@@ -18,6 +18,16 @@ PLACEHOLDER = "aioze_no_arguments"
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{;]*)(?=\{)")
 _DECLARATION = re.compile(r"\.([usfb])(\d+)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
 _ARENA = ".extern .shared .align 128 .b8 aioze_local[];"
+_VARIABLE = re.compile(
+    r"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+(?:\.[\w().]+\s+(?:\d+\s+)?)+([\w$]+)",
+    re.M,
+)
+_LINKED = re.compile(
+    r"^\.(extern|visible|weak)\s+"
+    r"(?:\.func\s*(?:\([^)]*\))?|\.(?:global|const)\s+(?:\.[\w().]+\s+(?:\d+\s+)?)+)\s*([\w$]+)",
+    re.M,
+)
+_KEPT_OFFSET = ".shared .align 4 .b8 aioze_kept_offset[12];"
 
 # The work dimension is the highest one with more than one work-item, as on Intel's driver.
 _WORK_DIMENSIONS = (
@@ -39,10 +49,13 @@ def add_placeholders(source: str) -> str:
 
 
 def _environment_register(match: re.Match[str]) -> str:
-    """Registers 0 to 5 are offsets, 6 to 8 the group counts, and 9 the work dimension."""
+    """Registers 0 to 2 offset the groups and 3 to 5 the items; 6 to 8 count the groups, and 9 the
+    dimensions."""
     target, number = match[1], int(match[2])
     if number == 9:
         return _WORK_DIMENSIONS.format(target)
+    if 3 <= number <= 5:
+        return f"mov.u32 {target}, 0; /* offset {number - 3} */"
     value = f"%nctaid.{'xyz'[number - 6]}" if 6 <= number <= 8 else "0"
     return f"mov.u32 {target}, {value};"
 
@@ -67,6 +80,29 @@ def _adapt_opencl(text: str) -> str:
         text = re.sub(rf"ld\.param\.[usb](32|64)\s+(%\w+),\s*\[(?:{names})\];", _offset_local, text)
         text = re.sub(r"\.address_size\s+64", rf"\g<0>\n{_ARENA}", text, count=1)
     return text
+
+
+def with_offset(data: bytes) -> bytes:
+    """Give every kernel of what `read` made a last parameter, in which the bridge passes the global
+    offset. Each work-item copies it to shared memory, where any function can find it."""
+    copy = "".join(
+        f"ld.param.u32 %aioze, [aioze_offset+{at}]; "
+        f"st.shared.u32 [aioze_kept_offset+{at}], %aioze; "
+        for at in (0, 4, 8)
+    )
+
+    def extend(match: re.Match[str]) -> str:
+        declared = f"{match[2]}," if match[2].strip() else ""
+        head = f".entry {match[1]}({declared}\n\t.param .align 4 .b8 aioze_offset[12]\n){match[3]}"
+        return f"{head}{{\n\t{{ .reg .u32 %aioze; {copy}}}"
+
+    text = re.sub(_ENTRY.pattern + r"\{", extend, data.decode())
+    text = re.sub(
+        r"mov\.u32 (%\w+), 0; /\* offset (\d) \*/",
+        lambda match: f"ld.shared.u32 {match[1]}, [aioze_kept_offset+{4 * int(match[2])}];",
+        text,
+    )
+    return re.sub(r"\.address_size\s+64", rf"\g<0>\n{_KEPT_OFFSET}", text, count=1).encode()
 
 
 def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
@@ -144,9 +180,25 @@ def read(data: bytes) -> Binary:
         signatures[kernel] = Signature(tuple(parameters), _required_group(match[3]))
         return f".entry {kernel}({','.join(declarations)}){match[3]}"
 
+    # OpenCL's constants are fixed, while CUDA's are there for the host to write.
+    variables = {
+        name: space == "global"
+        for space, name in _VARIABLE.findall(text)
+        if is_users(name) and not (opencl and space == "const")
+    }
+    linked = _LINKED.findall(text)
     text = _ENTRY.sub(read_entry, text)
     if opencl:
         text = _adapt_opencl(text)
     # CUDA refuses this attribute, and the bridge finds it just as well in a comment.
     text = re.sub(r"\.ptr\s+\.shared(\s+\.align\s+\d+)?", "/* .shared */", text)
-    return Binary(text.encode(), signatures=signatures, prints="vprintf" in text)
+    return Binary(
+        text.encode(),
+        signatures=signatures,
+        prints="vprintf" in text or "__assertfail" in text,
+        variables=variables,
+        stateful=bool(variables),
+        imports=frozenset(name for linkage, name in linked if linkage == "extern"),
+        exports=frozenset(name for linkage, name in linked if linkage != "extern"),
+        offsets="on request" if opencl else "never",
+    )

@@ -52,7 +52,18 @@ class Binary:
     signatures: dict[str, Signature] = field(default_factory=dict)
     constants: dict[int, Parameter] = field(default_factory=dict)
     prints: bool = False
+    """Whether it may print, or fail an assertion."""
     needs_fp64: bool = False
+    variables: dict[str, bool] = field(default_factory=dict)
+    """Its named globals, and whether kernels may write each."""
+    stateful: bool = False
+    """Whether it may have globals, named or not, which a second build of it would not share."""
+    imports: frozenset[str] = frozenset()
+    exports: frozenset[str] = frozenset()
+    offsets: Literal["always", "on request", "never"] = "always"
+    """When its kernels heed a global offset."""
+    opaque: bool = False
+    """Whether it is machine code, which can be neither linked nor built again."""
 
 
 def integers(size: int) -> tuple[np.dtype[Any], ...]:
@@ -87,3 +98,8 @@ def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> 
     kinds: dict[str, Kind] = {"global": "pointer", "constant": "pointer", "local": "local"}
     bare = Parameter(name, kinds.get(space, "unknown"), const=space == "constant")
     return with_source_type(bare, type_name, qualifiers)
+
+
+def is_users(symbol: str) -> bool:
+    """Whether a global is the program's own, and not a literal or table that a compiler made."""
+    return symbol.isidentifier() and not symbol.startswith(("__", "_ZT", "_ZZ"))

@@ -20,6 +20,7 @@ _EXECUTION_MODE, _CAPABILITY = 16, 17
 _BOOL, _INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER = 20, 21, 22, 23, 28, 30, 32
 _CONSTANT, _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT = 43, 48, 49, 50
 _FUNCTION, _PARAMETER, _FUNCTION_END, _CALL, _DECORATE = 54, 55, 56, 57, 71
+_VARIABLE, _IN_GLOBAL, _BUILT_IN, _READ_ONLY, _LINKAGE, _IMPORT = 59, 5, 11, 22, 41, 1
 _SPEC_ID, _PACKED, _PARAMETER_ATTRIBUTE, _NO_WRITE = 1, 10, 38, 6
 _IN_CONSTANT, _IN_WORKGROUP, _IN_FUNCTION = 0, 4, 7
 _LOCAL_SIZE, _FLOAT64, _PRINTF = 17, 10, 184
@@ -154,6 +155,22 @@ class _Module:
             found[kernel] = Signature(tuple(parameters), groups.get(function))
         return found
 
+    def symbols(self, imported: bool) -> dict[int, str]:
+        return {
+            operands[0]: _string(operands[2:-1])
+            for operands in self.by_opcode[_DECORATE]
+            if operands[1] == _LINKAGE and (operands[-1] == _IMPORT) == imported
+        }
+
+    def variables(self) -> list[int]:
+        """The globals that kernels may write."""
+        fixed = {each[0] for each in self.decorations if each[1] in (_BUILT_IN, _READ_ONLY)}
+        return [
+            id_
+            for _, id_, space, *_ in self.by_opcode[_VARIABLE]
+            if space == _IN_GLOBAL and id_ not in fixed
+        ]
+
     def constants(self) -> dict[int, Parameter]:
         types = {
             operands[1]: operands[0]
@@ -183,13 +200,20 @@ def read(data: bytes) -> Binary:
         words.byteswap()
     try:
         module = _Module(words.tolist())
+        imports, exports = module.symbols(True).values(), module.symbols(False)
+        variables = module.variables()
+        prints = any(operands[3] == _PRINTF for operands in module.by_opcode[_EXT_INST])
         return Binary(
             words.tobytes(),
             spirv=True,
             signatures=module.signatures(),
             constants=module.constants(),
-            prints=any(operands[3] == _PRINTF for operands in module.by_opcode[_EXT_INST]),
+            prints=prints or any("assert_fail" in name for name in imports),
             needs_fp64=[_FLOAT64] in module.by_opcode[_CAPABILITY],
+            variables={exports[id_]: True for id_ in variables if id_ in exports},
+            stateful=bool(variables),
+            imports=frozenset(imports),
+            exports=frozenset(exports.values()),
         )
     except (LookupError, ValueError):
         raise _invalid("an instruction has the wrong operands") from None

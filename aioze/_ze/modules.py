@@ -1,9 +1,10 @@
 """A context's modules and kernels."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 from .._errors import BuildError, DriverError, Error, UnsupportedError
 from .._native._binding import ffi, lib
@@ -20,15 +21,34 @@ _CANNOT_BUILD = (
     lib.ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE,
     lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
 )
+# Intel's compiler hangs a module's symbols on this empty kernel, which some drivers list.
+_SYMBOL_TABLE = "Intel_Symbol_Table_Void_Program"
+_NO_SUCH_GLOBAL = (
+    lib.ZE_RESULT_ERROR_INVALID_GLOBAL_NAME,
+    lib.ZE_RESULT_ERROR_INVALID_ARGUMENT,  # Intel's older drivers
+    lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+)
 
 
-@dataclass(frozen=True, slots=True)
-class NativeKernel:
+class Input(NamedTuple):
+    """One of the programs that a module is made of."""
+
+    data: bytes
+    flags: str
+    constants: Mapping[int, bytes]
+
+
+class NativeKernel(NamedTuple):
     handle: Handle
+    probe: Handle
+    """For questions that need a handle set up, while another thread may be appending a launch."""
     argument_count: int
     required_group: tuple[int, int, int] | None
     max_group: int
     static_local: int
+    sub_group: int
+    private: int
+    spilled: int
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +57,8 @@ class NativeModule:
     log: str
     kernels: dict[str, NativeKernel] = field(default_factory=dict)
     kernel_handles: list[Handle] = field(default_factory=list)
+    variables: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The address and size of each global."""
 
 
 class Modules:
@@ -52,20 +74,44 @@ class Modules:
     def create(
         self, binary: bytes, spirv: bool, flags: str, constants: Mapping[int, bytes]
     ) -> NativeModule:
-        """Build a module and all of its kernels."""
-        # The descriptor's pointers keep nothing alive: these names do.
-        data, options = ffi.from_buffer("uint8_t[]", binary), ffi.new("char[]", flags.encode())
-        values = [ffi.new("char[]", value) for value in constants.values()]
-        ids, pointers = ffi.new("uint32_t[]", list(constants)), ffi.new("const void *[]", values)
-        table = ffi.new("ze_module_constants_t *", (len(values), ids, pointers))
+        """Build a module of one program."""
+        return self.build([Input(binary, flags, constants)], spirv, ())
+
+    def build(self, inputs: Sequence[Input], spirv: bool, variables: Iterable[str]) -> NativeModule:
+        """Build a module and all of its kernels, and look for these globals in it."""
+        alive: list[Any] = []  # A descriptor's pointers keep nothing alive.
+
+        def new(ctype: str, value: Any) -> Any:
+            alive.append(ffi.new(ctype, value))
+            return alive[-1]
+
+        def table(constants: Mapping[int, bytes]) -> Any:
+            values = [new("char[]", value) for value in constants.values()]
+            ids, pointers = new("uint32_t[]", list(constants)), new("const void *[]", values)
+            return new("ze_module_constants_t *", (len(values), ids, pointers))
+
+        data = [ffi.from_buffer("uint8_t[]", each.data) for each in inputs]
+        # Intel's driver joins the flags of several inputs with nothing in between.
+        flags = [new("char[]", f"{each.flags} ".lstrip().encode()) for each in inputs]
+        tables = [table(each.constants) if each.constants else ffi.NULL for each in inputs]
         desc = structure(
             "module_desc",
             format=lib.ZE_MODULE_FORMAT_IL_SPIRV if spirv else lib.ZE_MODULE_FORMAT_NATIVE,
-            inputSize=len(binary),
-            pInputModule=data,
-            pBuildFlags=options,
-            pConstants=table if constants else ffi.NULL,
+            inputSize=len(data[0]),
+            pInputModule=data[0],
         )
+        if len(inputs) == 1:
+            desc.pBuildFlags, desc.pConstants = flags[0], tables[0]
+        else:
+            desc.pNext = several = structure(
+                "module_program_exp_desc",
+                count=len(inputs),
+                inputSizes=new("size_t[]", list(map(len, data))),
+                pInputModules=new("const uint8_t *[]", data),
+                pBuildFlags=new("const char *[]", flags),
+            )
+            if any(tables):
+                several.pConstants = new("const ze_module_constants_t *[]", tables)
         out, log_out = ffi.new("ze_module_handle_t *"), ffi.new("ze_module_build_log_handle_t *")
         result = self.api.table.zeModuleCreate(
             self._handle, self.hardware.device, desc, out, log_out
@@ -78,7 +124,10 @@ class Modules:
         try:
             module.log = self._take_log(log_out[0])
             for name in self.api.enumerate("zeModuleGetKernelNames", "const char *", out[0]):
-                module.kernels[text(name)] = self._create_kernel(module, name)
+                if text(name) != _SYMBOL_TABLE:
+                    module.kernels[text(name)] = self._create_kernel(module, text(name))
+            for name in variables:
+                self._find_variable(module, name)
         except BaseException:
             self.destroy(module)
             raise
@@ -105,26 +154,73 @@ class Modules:
         finally:
             self.api.call("zeModuleBuildLogDestroy", log)
 
-    def _create_kernel(self, module: NativeModule, name: Handle) -> NativeKernel:
-        desc = structure("kernel_desc", pKernelName=name)
+    def _find_variable(self, module: NativeModule, name: str) -> None:
+        size, address = ffi.new("size_t *"), ffi.new("void **")
+        call = "zeModuleGetGlobalPointer"
+        result = self.api.table.zeModuleGetGlobalPointer(
+            module.handle, name.encode(), size, address
+        )
+        if result and result not in _NO_SUCH_GLOBAL:
+            raise self.api.error(call, result)
+        if not result and size[0]:
+            module.variables[name] = int(ffi.cast("uintptr_t", address[0])), size[0]
+
+    def new_handle(
+        self, module: NativeModule, name: str, indirect: int = 0, cache: int = 0
+    ) -> Handle:
+        """Another handle of a kernel. Intel's driver never takes an indirect flag back."""
+        chars = ffi.new("char[]", name.encode())
+        desc = structure("kernel_desc", pKernelName=chars)
         try:
             handle = self.api.create("zeKernelCreate", "kernel", module.handle, desc)
         except DriverError as error:
             if error.result != "ZE_RESULT_ERROR_INVALID_MODULE_UNLINKED":
                 raise
-            message = f"kernel {text(name)!r} uses a function or variable that nothing defines"
+            message = f"kernel {name!r} uses a function or variable that nothing defines"
             raise BuildError(message, module.log) from error
         module.kernel_handles.append(handle)
+        if indirect:
+            self.api.call("zeKernelSetIndirectAccess", handle, indirect)
+        if cache:  # It is a hint, which a driver may decline.
+            result = self.api.table.zeKernelSetCacheConfig(handle, cache)
+            if result and result != lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE:
+                raise self.api.error("zeKernelSetCacheConfig", result)
+        return handle
+
+    def _create_kernel(self, module: NativeModule, name: str) -> NativeKernel:
+        handle = self.new_handle(module, name)
         facts = self.api.read("zeKernelGetProperties", handle, "kernel_properties")
         required = facts.requiredGroupSizeX, facts.requiredGroupSizeY, facts.requiredGroupSizeZ
         most = self.hardware.max_group
         return NativeKernel(
             handle,
+            self.new_handle(module, name) if self.hardware.cooperative else None,
             facts.numKernelArgs,
             required if all(required) else None,
             min(facts.maxSubgroupSize * facts.maxNumSubgroups or most, most),
             facts.localMemSize,
+            facts.maxSubgroupSize,
+            facts.privateMemSize,
+            facts.spillMemSize,
         )
+
+    def cooperative_groups(
+        self, kernel: NativeKernel, group: Sequence[int], local: Mapping[int, int]
+    ) -> int:
+        """`local` has the bytes of each local argument. One thread at a time may ask."""
+        self.api.call("zeKernelSetGroupSize", kernel.probe, *group)
+        for index, nbytes in local.items():
+            self.api.call("zeKernelSetArgumentValue", kernel.probe, index, nbytes, ffi.NULL)
+        count = ffi.new("uint32_t *")
+        self.api.call("zeKernelSuggestMaxCooperativeGroupCount", kernel.probe, count)
+        return int(count[0])
+
+    def native_binary(self, module: NativeModule) -> bytes:
+        size = ffi.new("size_t *")
+        self.api.call("zeModuleGetNativeBinary", module.handle, size, ffi.NULL)
+        data = ffi.new("uint8_t[]", size[0])
+        self.api.call("zeModuleGetNativeBinary", module.handle, size, data)
+        return bytes(ffi.buffer(data, size[0]))
 
     def destroy(self, module: NativeModule) -> None:
         with self._lock:

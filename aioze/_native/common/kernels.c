@@ -48,6 +48,46 @@ ze_result_t zeModuleBuildLogGetString(ze_module_build_log_handle_t log, size_t *
     return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count) {
+    EXTENSIBLE(desc, MODULE_DESC);
+    REQUIRE(desc->format <= ZE_MODULE_FORMAT_NATIVE, INVALID_ENUMERATION, "unknown format");
+    const ze_module_program_exp_desc_t *several = desc->pNext;
+    if (several) {
+        STRUCTURE(several, MODULE_PROGRAM_EXP_DESC);
+        POINTER(several->inputSizes);
+        POINTER(several->pInputModules);
+        REQUIRE(several->count, INVALID_SIZE, "there is nothing to link");
+    }
+    *count = several ? several->count : 1;
+    for (uint32_t i = 0; i < *count; i++) {
+        struct input input = input_of(desc, i);
+        POINTER(input.data);
+        REQUIRE(input.size, INVALID_SIZE, "the module is empty");
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+struct input input_of(const ze_module_desc_t *desc, uint32_t index) {
+    const ze_module_program_exp_desc_t *several = desc->pNext;
+    const char *flags = several && several->pBuildFlags ? several->pBuildFlags[index]
+                                                        : desc->pBuildFlags;
+    if (!flags) flags = "";
+    if (!several)
+        return (struct input){desc->pInputModule, desc->inputSize, flags, desc->pConstants};
+    return (struct input){several->pInputModules[index], several->inputSizes[index], flags,
+                          several->pConstants ? several->pConstants[index] : NULL};
+}
+
+ze_result_t hand_over(const void *binary, size_t length, size_t *size, uint8_t *out) {
+    POINTER(size);
+    if (out) {
+        REQUIRE(*size >= length, INVALID_SIZE, "the buffer is shorter than the binary");
+        memcpy(out, binary, length);
+    }
+    *size = length;
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t module_add_name(struct module *module, const char *name, size_t length) {
     char **names = realloc(module->names, (module->name_count + 1) * sizeof *names);
     HAVE(names);
@@ -131,6 +171,55 @@ ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, 
     return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t zeKernelSetCacheConfig(ze_kernel_handle_t kernel, uint32_t flags) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    REQUIRE(flags <= ZE_CACHE_CONFIG_FLAG_LARGE_DATA, INVALID_ENUMERATION, "no such preference");
+    ((struct kernel *)kernel)->cache = flags;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* As on Intel's driver, a flag can never be taken back. */
+ze_result_t zeKernelSetIndirectAccess(ze_kernel_handle_t kernel, uint32_t flags) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    REQUIRE(flags < 2 * ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED, INVALID_ENUMERATION, "no such flag");
+    ((struct kernel *)kernel)->indirect |= flags;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeKernelSetGlobalOffsetExp(ze_kernel_handle_t kernel, uint32_t x, uint32_t y,
+                                       uint32_t z) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    memcpy(((struct kernel *)kernel)->offset, (uint32_t[]){x, y, z}, 3 * sizeof x);
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out) {
+    const struct kernel *self = (struct kernel *)kernel;
+    REQUIRE(self->device->groups[0].flags &
+                ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS,
+            UNSUPPORTED_FEATURE, "the device runs no cooperative kernels");
+    REQUIRE(self->group[0], INVALID_GROUP_SIZE_DIMENSION, "the group size was never set");
+    return backend_cooperative_groups(kernel, out);
+}
+
+ze_result_t zeKernelSuggestMaxCooperativeGroupCount(ze_kernel_handle_t kernel, uint32_t *count) {
+    ENTER(kernel, KERNEL);
+    EXCLUSIVE(kernel);
+    POINTER(count);
+    return cooperative_groups(kernel, count);
+}
+
+ze_result_t check_cooperative(ze_kernel_handle_t kernel, const ze_group_count_t *groups) {
+    uint32_t most;
+    TRY(cooperative_groups(kernel, &most));
+    REQUIRE((double)groups->groupCountX * groups->groupCountY * groups->groupCountZ <= most,
+            INVALID_ARGUMENT, "a cooperative launch of this kernel has at most %u groups", most);
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_properties_t *out) {
     ENTER(kernel, KERNEL);
     STRUCTURE(out, KERNEL_PROPERTIES);
@@ -144,6 +233,7 @@ ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_propertie
         .maxSubgroupSize = self->subgroup,
         .maxNumSubgroups = self->max_group / self->subgroup,
         .localMemSize = self->static_local,
+        .privateMemSize = self->private_size,
     };
     return ZE_RESULT_SUCCESS;
 }

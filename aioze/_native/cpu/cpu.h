@@ -30,12 +30,21 @@ struct allocation {
     uint64_t resident;       /* a bit for each device, by its index */
     uint64_t prefetched;
     int32_t advice;
+    bool variable;           /* a module's global */
+    struct allocation *next; /* of that module */
 };
 
 extern uint64_t allocated_bytes, memory_limit;
 extern size_t allocation_count;
 
 struct allocation *find_allocation(const void *address);
+/* Lets commands use a module's global, and adds it to that module's list. */
+ze_result_t add_variable(struct allocation **list, const struct module *module, void *address,
+                         size_t size);
+ze_result_t remove_variables(struct allocation **list);
+/* Between these two, kernels can follow pointers into a discrete shape's device memory. */
+void expose_device_memory(void);
+void hide_device_memory(void);
 
 /* ---- placement.c ---- */
 
@@ -136,7 +145,8 @@ struct command {
     uint64_t checksum;
 
     ze_kernel_handle_t kernel;
-    size_t group[3], size[3];
+    size_t group[3], size[3], offset[3];
+    bool follows_pointers;
     struct argument *arguments;
 
     char *data; /* a fill's pattern, or a launch's argument values */
@@ -211,16 +221,17 @@ struct spirv {
 /* Returns what is wrong with the module's structure, or null. The others need a sound module. */
 const char *spirv_fault(const struct spirv *module);
 ze_result_t spirv_list_kernels(const struct spirv *module, struct module *out);
+bool spirv_has_kernel(const struct spirv *module, const char *name);
+bool spirv_imports(const struct spirv *module, const char *name);
 ze_result_t spirv_describe(const struct spirv *module, const char *name, struct kernel *out);
 /* Zero if there is no such specialization constant. */
 size_t spirv_constant_size(const struct spirv *module, uint32_t id);
 
-/* ---- programs.c ---- */
+/* ---- kernels.c ---- */
 
 struct _ze_kernel_handle_t {
     struct kernel kernel;
     void *opencl;
-    bool wide_offsets; /* built to address more than 4 GiB */
     pthread_mutex_t launching;
     uint32_t users;
 };

@@ -15,12 +15,14 @@ static ze_result_t capture_arguments(struct command *command, const struct kerne
     return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
-                                            ze_kernel_handle_t kernel,
-                                            const ze_group_count_t *groups,
-                                            ze_event_handle_t signal, uint32_t wait_count,
-                                            ze_event_handle_t *waits) {
-    ENTER(list, LIST);
+static ze_module_handle_t module_of(ze_kernel_handle_t kernel) {
+    return (ze_module_handle_t)kernel->kernel.handle.parent;
+}
+
+static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                                 const ze_group_count_t *groups, bool cooperative,
+                                 ze_event_handle_t signal, uint32_t wait_count,
+                                 ze_event_handle_t *waits) {
     HANDLE(kernel, KERNEL);
     EXCLUSIVE(kernel);
     const struct kernel *facts = &kernel->kernel;
@@ -31,17 +33,47 @@ ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
                 facts->handle.parent->parent == list->list.handle.parent,
             INVALID_ARGUMENT, "the kernel is of another context or device");
     TRY(check_launch(facts, groups));
+    if (cooperative) TRY(check_cooperative(kernel, groups));
     TRY(capture_arguments(command, facts));
     for (uint32_t i = 0; i < command->use_count; i++)
-        REQUIRE(kernel->wide_offsets || !command->uses[i].allocation->oversized, INVALID_ARGUMENT,
+        REQUIRE(module_of(kernel)->wide_offsets || !command->uses[i].allocation->oversized,
+                INVALID_ARGUMENT,
                 "the kernel was built with 32-bit offsets, and an argument is too large for them");
     uint32_t counts[3] = {groups->groupCountX, groups->groupCountY, groups->groupCountZ};
     for (int i = 0; i < 3; i++) {
         command->group[i] = facts->group[i];
         command->size[i] = command->group[i] * counts[i];
+        command->offset[i] = facts->offset[i];
     }
+    command->follows_pointers = facts->indirect & ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE;
     command->kernel = kernel;
     return commit(&command);
+}
+
+ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
+                                            ze_kernel_handle_t kernel,
+                                            const ze_group_count_t *groups,
+                                            ze_event_handle_t signal, uint32_t wait_count,
+                                            ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return append_launch(list, kernel, groups, false, signal, wait_count, waits);
+}
+
+ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
+                                                       ze_kernel_handle_t kernel,
+                                                       const ze_group_count_t *groups,
+                                                       ze_event_handle_t signal,
+                                                       uint32_t wait_count,
+                                                       ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return append_launch(list, kernel, groups, true, signal, wait_count, waits);
+}
+
+/* The runtime may run any two groups one after the other. */
+ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out) {
+    (void)kernel;
+    *out = 1;
+    return ZE_RESULT_SUCCESS;
 }
 
 static int set_argument(void *kernel, uint32_t index, const struct argument *argument,
@@ -62,18 +94,22 @@ static int enqueue_kernel(void *queue, const struct command *command) {
     }
     /* Level Zero passes no number of dimensions. This is how Intel's driver derives it. */
     uint32_t dimensions = command->size[2] > 1 ? 3 : command->size[1] > 1 ? 2 : 1;
-    return cl.EnqueueNDRangeKernel(queue, kernel->opencl, dimensions, NULL, command->size,
-                                   command->group, 0, NULL, NULL);
+    for (uint32_t i = dimensions; i < 3; i++)
+        if (command->offset[i]) dimensions = i + 1; /* or OpenCL would pass over it */
+    return cl.EnqueueNDRangeKernel(queue, kernel->opencl, dimensions, command->offset,
+                                   command->size, command->group, 0, NULL, NULL);
 }
 
 ze_result_t run_kernel(struct engine *engine, const struct command *command) {
     int error = 0;
     if (!engine->opencl_queue)
         engine->opencl_queue = cl.CreateCommandQueue(cl.context, cl.device, 0, &error);
+    if (command->follows_pointers) expose_device_memory();
     if (!error) error = enqueue_kernel(engine->opencl_queue, command);
     if (!error) error = cl.Finish(engine->opencl_queue);
+    if (command->follows_pointers) hide_device_memory();
     REQUIRE(!error, UNKNOWN, "the OpenCL runtime failed a launch with error %d", error);
-    return ZE_RESULT_SUCCESS;
+    return check_assertion(module_of(command->kernel));
 }
 
 void release_opencl_queue(struct engine *engine) {

@@ -39,11 +39,17 @@ static char *reserve(size_t size, size_t alignment, int protection) {
     return base + before;
 }
 
+/* Whether the host cannot read it at the address that the client knows. */
+static bool is_hidden(const struct allocation *allocation) {
+    return allocation->kind == MEMORY_DEVICE && !allocation->variable &&
+           !(allocation->device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED);
+}
+
 static void destroy(struct allocation *allocation) {
-    if (allocation->address && allocation->address != allocation->backing)
-        munmap(allocation->address, allocation->size);
+    bool hidden = is_hidden(allocation);
+    if (hidden && allocation->address) munmap(allocation->address, allocation->size);
     if (allocation->backing && !allocation->imported) {
-        if (allocation->oversized) munmap(allocation->backing, allocation->size);
+        if (allocation->oversized || hidden) munmap(allocation->backing, allocation->size);
         else free(allocation->backing);
     }
     free(allocation);
@@ -58,15 +64,52 @@ static char *take_from_heap(size_t size, size_t alignment) {
     return backing;
 }
 
+/* Two views of the same pages, so that the client's can be opened for a kernel that follows
+ * pointers. */
+static bool provide_hidden(struct allocation *allocation, size_t alignment) {
+    size_t size = allocation->size;
+    allocation->backing = reserve(size, alignment, PROT_NONE);
+    allocation->address = reserve(size, alignment, PROT_NONE);
+    int file = memfd_create("aioze-device", MFD_CLOEXEC), flags = MAP_SHARED | MAP_FIXED;
+    if (file < 0) return false;
+    bool mapped =
+        allocation->backing && allocation->address && !ftruncate(file, (off_t)size) &&
+        mmap(allocation->backing, size, PROT_READ | PROT_WRITE, flags, file, 0) != MAP_FAILED &&
+        mmap(allocation->address, size, PROT_NONE, flags, file, 0) != MAP_FAILED;
+    close(file);
+    if (mapped && !allocation->oversized)
+        memset(allocation->backing, 0xa5, size < POISON_LIMIT ? size : POISON_LIMIT);
+    return mapped;
+}
+
 static bool provide(struct allocation *allocation, size_t alignment) {
+    if (is_hidden(allocation)) return provide_hidden(allocation, alignment);
     size_t size = allocation->size;
     allocation->address = allocation->backing =
         allocation->oversized ? reserve(size, alignment, PROT_READ | PROT_WRITE)
                               : take_from_heap(size, alignment);
-    if (allocation->backing && allocation->kind == MEMORY_DEVICE &&
-        !(allocation->device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED))
-        allocation->address = reserve(size, alignment, PROT_NONE);
     return allocation->address;
+}
+
+static uint32_t exposures;
+
+static void protect(const void *node, VISIT visit, int depth) {
+    (void)depth;
+    const struct allocation *allocation = *(struct allocation *const *)node;
+    if ((visit == leaf || visit == postorder) && is_hidden(allocation))
+        mprotect(allocation->address, allocation->size,
+                 exposures ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+void expose_device_memory(void) {
+    LOCKED(&state);
+    exposures++;
+    twalk(tree, protect);
+}
+
+void hide_device_memory(void) {
+    LOCKED(&state);
+    if (!--exposures) twalk(tree, protect);
 }
 
 static struct allocation *allocation_new(ze_context_handle_t context, ze_device_handle_t device,
@@ -110,6 +153,38 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
     return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t add_variable(struct allocation **list, const struct module *module, void *address,
+                         size_t size) {
+    LOCKED(&state);
+    if (find_allocation(address)) return ZE_RESULT_SUCCESS;
+    struct allocation *variable = allocation_new((ze_context_handle_t)module->handle.parent,
+                                                 module->device, MEMORY_DEVICE, size);
+    HAVE(variable);
+    variable->address = variable->backing = address;
+    variable->variable = true;
+    variable->serial = ++last_serial;
+    if (!tsearch(variable, &tree, compare)) {
+        free(variable);
+        return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+    }
+    variable->next = *list;
+    *list = variable;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t remove_variables(struct allocation **list) {
+    LOCKED(&state);
+    for (const struct allocation *variable = *list; variable; variable = variable->next)
+        REQUIRE(!variable->users, HANDLE_OBJECT_IN_USE, "a pending command uses a global");
+    while (*list) {
+        struct allocation *variable = *list;
+        *list = variable->next;
+        tdelete(variable, &tree, compare);
+        free(variable);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
 static bool is_mapped(void *address, size_t size) { return !msync(address, size, MS_ASYNC); }
 
 static bool overlaps(void *address, size_t size) {
@@ -137,6 +212,7 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
         allocation = find_allocation(address);
         REQUIRE(allocation && allocation->address == address && allocation->context == context,
                 INVALID_ARGUMENT, "%p is not an allocation of this context", address);
+        REQUIRE(!allocation->variable, INVALID_ARGUMENT, "the memory is a module's global");
         REQUIRE(!allocation->users, HANDLE_OBJECT_IN_USE, "a pending command uses this memory");
         tdelete(allocation, &tree, compare);
         allocated_bytes -= allocation->size;

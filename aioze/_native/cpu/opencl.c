@@ -39,6 +39,7 @@ static const char *load(const char *path) {
 #define X(name, slot, result, parameters) cl.name = table[slot];
     OPENCL_FUNCTIONS(X)
 #undef X
+    cl.GetGlobalPointer = look_up("clGetDeviceGlobalVariablePointerINTEL");
     char versions[512] = "";
     cl.GetDeviceInfo(cl.device, CL_DEVICE_IL_VERSION, sizeof versions - 1, versions, NULL);
     cl.takes_spirv = strstr(versions, "SPIR-V");

@@ -10,6 +10,8 @@
     X(CreateCommandQueue, 9, void *, (void *, void *, uint64_t, int *))                            \
     X(ReleaseCommandQueue, 11, int, (void *))                                                      \
     X(CreateProgramWithSource, 26, void *, (void *, uint32_t, const char **, size_t *, int *))     \
+    X(CreateProgramWithBinary, 27, void *,                                                         \
+      (void *, uint32_t, void **, const size_t *, const uint8_t **, int *, int *))                 \
     X(ReleaseProgram, 29, int, (void *))                                                           \
     X(BuildProgram, 30, int, (void *, uint32_t, void **, const char *, void *, void *))            \
     X(GetProgramInfo, 32, int, (void *, uint32_t, size_t, void *, size_t *))                       \
@@ -23,6 +25,10 @@
     X(EnqueueNDRangeKernel, 59, int,                                                               \
       (void *, void *, uint32_t, const size_t *, const size_t *, const size_t *, uint32_t, void *, \
        void *))                                                                                    \
+    X(CompileProgram, 98, int,                                                                     \
+      (void *, uint32_t, void **, const char *, uint32_t, void *, void *, void *, void *))         \
+    X(LinkProgram, 99, void *,                                                                     \
+      (void *, uint32_t, void **, const char *, uint32_t, void **, void *, void *, int *))         \
     X(GetKernelArgInfo, 101, int, (void *, uint32_t, uint32_t, size_t, void *, size_t *))          \
     X(SetKernelArgSVMPointer, 134, int, (void *, uint32_t, const void *))                          \
     X(CreateProgramWithIL, 138, void *, (void *, const void *, size_t, int *))                     \
@@ -31,6 +37,8 @@
 enum {
     CL_DEVICE_TYPE_CPU = 2,
     CL_DEVICE_IL_VERSION = 0x105b,
+    CL_PROGRAM_BINARY_SIZES = 0x1165,
+    CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_KERNEL_NAMES = 0x1168,
     CL_PROGRAM_BUILD_LOG = 0x1183,
     CL_KERNEL_NUM_ARGS = 0x1191,
@@ -45,18 +53,54 @@ enum {
     CL_KERNEL_WORK_GROUP_SIZE = 0x11b0,
     CL_KERNEL_COMPILE_WORK_GROUP_SIZE = 0x11b1,
     CL_KERNEL_LOCAL_MEM_SIZE = 0x11b2,
+    CL_KERNEL_PRIVATE_MEM_SIZE = 0x11b4,
 };
 
 extern struct opencl {
 #define X(name, slot, result, parameters) result(*name) parameters;
     OPENCL_FUNCTIONS(X)
 #undef X
+    int (*GetGlobalPointer)(void *, void *, const char *, size_t *, void **); /* or null */
     void *device, *context;
     bool takes_spirv;
 } cl;
 
 /* Loads the runtime on first use, or writes to the log why there is none. */
 ze_result_t start_opencl(ze_module_build_log_handle_t log);
+
+/* ---- programs.c ---- */
+
+struct _ze_module_handle_t {
+    struct module module;
+    void *program;
+    struct spirv *parts; /* none if it was built from source */
+    uint32_t part_count;
+    bool wide_offsets; /* built to address more than 4 GiB */
+    struct allocation *variables;
+    volatile struct assertion *assertion; /* null unless a kernel may fail one */
+};
+
+/* Adds a checked copy of a SPIR-V module to `parts`. */
+ze_result_t add_part(ze_module_handle_t module, const void *data, size_t size,
+                     ze_module_build_log_handle_t log);
+
+/* ---- binaries.c ---- */
+
+bool is_saved_binary(const struct input *input);
+ze_result_t restore_binary(ze_module_handle_t module, const struct input *input,
+                           ze_module_build_log_handle_t log);
+
+/* ---- assertions.c ---- */
+
+/* OpenCL C that defines __assert_fail, if the module needs it linked in. Else null. */
+const char *assertion_support(ze_module_handle_t module);
+void find_assertion(ze_module_handle_t module);
+/* After a launch: fails if one of its work-items failed an assertion. */
+ze_result_t check_assertion(ze_module_handle_t module);
+
+/* ---- kernels.c ---- */
+
+void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log);
 
 /* ---- signals.c ---- */
 

@@ -20,6 +20,8 @@ enum {
     OP_FUNCTION_CALL = 57,
     OP_DECORATE = 71,
     DECORATION_SPEC_ID = 1,
+    DECORATION_LINKAGE = 41,
+    LINKAGE_IMPORT = 1,
     STORAGE_WORKGROUP = 4,
     STORAGE_FUNCTION = 7,
     PHYSICAL_64 = 2,
@@ -95,6 +97,23 @@ ze_result_t spirv_list_kernels(const struct spirv *module, struct module *out) {
             TRY(module_add_name(out, name, strlen(name)));
         }
     return ZE_RESULT_SUCCESS;
+}
+
+bool spirv_has_kernel(const struct spirv *module, const char *name) {
+    EACH(instruction, module)
+        if (opcode(instruction) == OP_ENTRY_POINT && !strcmp((const char *)(instruction + 3), name))
+            return true;
+    return false;
+}
+
+bool spirv_imports(const struct spirv *module, const char *name) {
+    size_t size = strlen(name) + 1, last = 3 + (size + 3) / 4;
+    EACH(instruction, module)
+        if (opcode(instruction) == OP_DECORATE && word(instruction, 2) == DECORATION_LINKAGE &&
+            length(instruction) == last + 1 && instruction[last] == LINKAGE_IMPORT &&
+            !memcmp(instruction + 3, name, size))
+            return true;
+    return false;
 }
 
 static uint32_t scalar_size(const uint32_t *type) {

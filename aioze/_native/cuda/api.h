@@ -103,6 +103,12 @@ typedef struct {
     X(FuncGetParamInfo, "", (void *, size_t, size_t *, size_t *))                                  \
     X(FuncGetAttribute, "", (int *, int, void *))                                                  \
     X(FuncSetAttribute, "", (void *, int, int))                                                    \
+    X(FuncSetCacheConfig, "", (void *, int))                                                       \
+    X(ModuleGetGlobal, "_v2", (void **, size_t *, void *, const char *))                           \
+    X(OccupancyMaxActiveBlocksPerMultiprocessor, "", (int *, void *, int, size_t))                 \
+    X(LaunchCooperativeKernel, "",                                                                 \
+      (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,       \
+       void **))                                                                                   \
     X(LaunchKernel, "",                                                                            \
       (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,       \
        void **, void **))

@@ -65,12 +65,16 @@ struct _ze_kernel_handle_t {
     struct kernel kernel;
     struct gpu *gpu;
     void *function;
+    bool takes_offset; /* as one more parameter, after its arguments */
 };
 
 /* ---- memory.c ---- */
 
 /* Checks that one allocation holds the whole range, and says of which kind it is. */
 ze_result_t find_range(const void *address, size_t size, enum memory_kind *kind);
+/* Makes a module's global known to find_range(), and unknown again. */
+bool add_variable(struct gpu *gpu, void *address, size_t size);
+void remove_variable(void *address);
 
 /* ---- placement.c ---- */
 
@@ -86,7 +90,8 @@ struct hint {
 
 struct launch {
     ze_kernel_handle_t kernel;
-    uint32_t groups[3], group[3], shared;
+    uint32_t groups[3], group[3], shared, cache;
+    bool cooperative;
     void **arguments;
 };
 

@@ -17,35 +17,72 @@ static uint32_t lay_out(const struct kernel *kernel, void **arguments) {
     return (uint32_t)shared;
 }
 
-ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
-                                            ze_kernel_handle_t kernel,
-                                            const ze_group_count_t *groups,
-                                            ze_event_handle_t signal, uint32_t wait_count,
-                                            ze_event_handle_t *waits) {
-    APPEND();
+ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out) {
+    const struct kernel *facts = &kernel->kernel;
+    void *arguments[MAX_ARGUMENTS];
+    int each, items = (int)(facts->group[0] * facts->group[1] * facts->group[2]);
+    ON(kernel->gpu);
+    TRY(CU(kernel->gpu, OccupancyMaxActiveBlocksPerMultiprocessor, &each, kernel->function, items,
+           lay_out(facts, arguments)));
+    *out = (uint32_t)each * facts->device->properties.numSubslicesPerSlice;
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                                 const ze_group_count_t *groups, bool cooperative,
+                                 ze_event_handle_t signal, uint32_t wait_count,
+                                 ze_event_handle_t *waits) {
+    EXCLUSIVE(list);
     HANDLE(kernel, KERNEL);
     EXCLUSIVE(kernel);
     const struct kernel *facts = &kernel->kernel;
     REQUIRE(kernel->gpu == list->gpu, INVALID_ARGUMENT, "the kernel is of another device");
     TRY(check_launch(facts, groups));
-    void *arguments[MAX_ARGUMENTS];
+    if (cooperative) TRY(check_cooperative(kernel, groups));
+    if (!kernel->takes_offset && (facts->offset[0] | facts->offset[1] | facts->offset[2]))
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "the kernel takes no global offset");
+    void *arguments[MAX_ARGUMENTS + 1];
+    arguments[facts->argument_count] = kernel->kernel.offset;
     struct launch launch = {
         .kernel = kernel,
         .groups = {groups->groupCountX, groups->groupCountY, groups->groupCountZ},
         .group = {facts->group[0], facts->group[1], facts->group[2]},
         .shared = lay_out(facts, arguments),
+        .cache = facts->cache,
+        .cooperative = cooperative,
         .arguments = arguments,
     };
     return append(list, &(struct command){LAUNCH, signal, wait_count, waits, .launch = launch});
 }
 
+ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
+                                            ze_kernel_handle_t kernel,
+                                            const ze_group_count_t *groups,
+                                            ze_event_handle_t signal, uint32_t wait_count,
+                                            ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return append_launch(list, kernel, groups, false, signal, wait_count, waits);
+}
+
+ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
+                                                       ze_kernel_handle_t kernel,
+                                                       const ze_group_count_t *groups,
+                                                       ze_event_handle_t signal,
+                                                       uint32_t wait_count,
+                                                       ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return append_launch(list, kernel, groups, true, signal, wait_count, waits);
+}
+
 ze_result_t keep_launch(struct launch *launch) {
     const struct kernel *facts = &launch->kernel->kernel;
-    void **arguments = malloc(facts->argument_count * sizeof *arguments + facts->values_size + 1);
+    uint32_t count = facts->argument_count;
+    void **arguments =
+        malloc((count + 1) * sizeof *arguments + facts->values_size + sizeof facts->offset);
     HAVE(arguments);
-    char *values = memcpy(arguments + facts->argument_count, facts->values, facts->values_size);
-    for (uint32_t i = 0; i < facts->argument_count; i++)
-        arguments[i] = values + facts->arguments[i].offset;
+    char *values = memcpy(arguments + count + 1, facts->values, facts->values_size);
+    for (uint32_t i = 0; i < count; i++) arguments[i] = values + facts->arguments[i].offset;
+    arguments[count] = memcpy(values + facts->values_size, facts->offset, sizeof facts->offset);
     launch->arguments = arguments;
     handle_hold(launch->kernel);
     return ZE_RESULT_SUCCESS;
@@ -56,10 +93,24 @@ void forget_launch(struct launch *launch) {
     free(launch->arguments);
 }
 
-ze_result_t issue_launch(const struct launch *launch, void *stream) {
+static ze_result_t start(const struct launch *launch, void *stream) {
     const uint32_t *groups = launch->groups, *group = launch->group;
-    TRY(check_recorded(launch->kernel));
-    return CU(launch->kernel->gpu, LaunchKernel, launch->kernel->function, groups[0], groups[1],
-              groups[2], group[0], group[1], group[2], launch->shared, stream, launch->arguments,
-              NULL);
+    ze_kernel_handle_t kernel = launch->kernel;
+    if (launch->cooperative)
+        return CU(kernel->gpu, LaunchCooperativeKernel, kernel->function, groups[0], groups[1],
+                  groups[2], group[0], group[1], group[2], launch->shared, stream,
+                  launch->arguments);
+    return CU(kernel->gpu, LaunchKernel, kernel->function, groups[0], groups[1], groups[2],
+              group[0], group[1], group[2], launch->shared, stream, launch->arguments, NULL);
+}
+
+ze_result_t issue_launch(const struct launch *launch, void *stream) {
+    ze_kernel_handle_t kernel = launch->kernel;
+    TRY(check_recorded(kernel));
+    if (!launch->cache) return start(launch, stream);
+    /* CUDA has the same numbers for preferences, but keeps one for all of a kernel's handles. */
+    TRY(CU(kernel->gpu, FuncSetCacheConfig, kernel->function, (int)launch->cache));
+    ze_result_t result = start(launch, stream);
+    cu.FuncSetCacheConfig(kernel->function, 0);
+    return result;
 }

@@ -60,6 +60,12 @@ static bool forget(struct allocation *allocation) {
     return true;
 }
 
+bool add_variable(struct gpu *gpu, void *address, size_t size) {
+    return remember((struct allocation){.address = address, .size = size, .gpu = gpu});
+}
+
+void remove_variable(void *address) { forget(&(struct allocation){.address = address, .size = 1}); }
+
 static size_t piece_at(size_t offset, size_t size) {
     return size - offset < PIECE ? size - offset : PIECE;
 }

@@ -1,8 +1,12 @@
 /* Modules from PTX or a cubin, and their kernels.
  *
  * A PTX parameter with ".shared" in its text is local memory: the launch adds its size to dynamic
- * shared memory, and passes its offset there. aioze/_programs/ptx.py makes kernels expect that. */
+ * shared memory, and passes its offset there. A last one named OFFSET gets the global offset.
+ * aioze/_programs/ptx.py makes kernels expect both. A cubin shows neither, so the native binary of
+ * a module from PTX is its cubin, TEXT_MARK, and that PTX. */
 #include "bridge.h"
+
+static const char OFFSET[] = "aioze_offset", TEXT_MARK[] = "\0aioze PTX\n";
 
 enum {
     JIT_INPUT_PTX = 1,
@@ -10,14 +14,20 @@ enum {
     JIT_ERROR_LOG_SIZE = 6,
     FUNCTION_MAX_THREADS = 0,
     FUNCTION_STATIC_SHARED = 1,
+    FUNCTION_LOCAL_SIZE = 3,
     FUNCTION_MAX_DYNAMIC_SHARED = 8,
+    NOT_FOUND = 500,
 };
 
 struct _ze_module_handle_t {
     struct module module;
     struct gpu *gpu;
     void *cuda;
-    char *image; /* with a NUL after it */
+    char *image; /* the native binary, with a NUL after it */
+    size_t size;
+    const char *text; /* the PTX in it, which may be empty */
+    void **variables;
+    size_t variable_count;
 };
 
 static ze_result_t list_kernels(ze_module_handle_t module) {
@@ -36,24 +46,55 @@ static ze_result_t list_kernels(ze_module_handle_t module) {
     return result;
 }
 
-static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
+static ze_result_t extend_image(ze_module_handle_t module, const void *data, size_t size) {
+    char *image = realloc(module->image, module->size + size + 1);
+    HAVE(image);
+    module->image = image;
+    memcpy(image + module->size, data, size);
+    image[module->size += size] = 0;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* Loading PTX directly compiles it under a lock that every launch and query needs. */
+static ze_result_t link_image(ze_module_handle_t module, const ze_module_desc_t *desc,
+                              uint32_t count, void *link) {
+    for (uint32_t i = 0; i < count; i++) {
+        struct input input = input_of(desc, i);
+        char *text = strndup((const char *)input.data, input.size), name[32];
+        HAVE(text);
+        snprintf(name, sizeof name, "program%u", i);
+        CUresult result =
+            cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, 0, NULL, NULL);
+        free(text);
+        TRY(translate(module->gpu, result, "cuLinkAddData"));
+    }
+    void *cubin;
+    size_t size;
+    TRY(CU(module->gpu, LinkComplete, link, &cubin, &size));
+    TRY(extend_image(module, cubin, size));
+    TRY(extend_image(module, TEXT_MARK, sizeof TEXT_MARK - 1));
+    for (uint32_t i = 0; i < count; i++) {
+        struct input input = input_of(desc, i);
+        TRY(extend_image(module, input.data, strnlen((const char *)input.data, input.size)));
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
                         ze_module_build_log_handle_t log) {
-    HAVE(module->image = calloc(1, desc->inputSize + 1));
-    memcpy(module->image, desc->pInputModule, desc->inputSize);
     char errors[16384] = "";
     int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE};
-    void *values[] = {errors, (void *)(sizeof errors - 1)};
-    void *link, *cubin = module->image;
-    size_t size;
+    void *values[] = {errors, (void *)(sizeof errors - 1)}, *link;
     TRY(CU(module->gpu, LinkCreate, COUNT(options), options, values, &link));
-    ze_result_t result = ZE_RESULT_SUCCESS;
-    if (strncmp(module->image, "\177ELF", 4)) {
-        /* Loading PTX directly compiles it under a lock that every launch and query needs. */
-        result = CU(module->gpu, LinkAddData, link, JIT_INPUT_PTX, module->image,
-                    desc->inputSize + 1, "program", 0, NULL, NULL);
-        if (!result) result = CU(module->gpu, LinkComplete, link, &cubin, &size);
+    struct input first = input_of(desc, 0);
+    bool compiled = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
+    ze_result_t result = compiled ? extend_image(module, first.data, first.size)
+                                  : link_image(module, desc, count, link);
+    if (!result) {
+        const char *mark = memmem(module->image, module->size, TEXT_MARK, sizeof TEXT_MARK - 1);
+        module->text = mark ? mark + sizeof TEXT_MARK - 1 : "";
+        result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->image, 0, NULL, NULL);
     }
-    if (!result) result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, cubin, 0, NULL, NULL);
     cu.LinkDestroy(link);
     if (!result) return list_kernels(module);
     module->cuda = NULL;
@@ -64,6 +105,8 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
 }
 
 static void destroy_module(ze_module_handle_t module) {
+    for (size_t i = 0; i < module->variable_count; i++) remove_variable(module->variables[i]);
+    free(module->variables);
     if (module->cuda) cu.ModuleUnload(module->cuda);
     free(module->image);
     module_delete(&module->module);
@@ -74,10 +117,9 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
                            ze_module_build_log_handle_t *log_out) {
     ENTER(context, CONTEXT);
     HANDLE(device, DEVICE);
-    STRUCTURE(desc, MODULE_DESC);
     POINTER(out);
-    POINTER(desc->pInputModule);
-    REQUIRE(desc->inputSize, INVALID_SIZE, "the module is empty");
+    uint32_t count;
+    TRY(count_inputs(desc, &count));
     TRY(log_new(log_out));
     if (desc->format != ZE_MODULE_FORMAT_NATIVE)
         return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "NVIDIA's driver takes no SPIR-V");
@@ -88,7 +130,7 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     module->module.device = device;
     module->gpu = gpu;
     ON(gpu);
-    ze_result_t result = load(module, desc, log_out ? *log_out : NULL);
+    ze_result_t result = load(module, desc, count, log_out ? *log_out : NULL);
     if (result) destroy_module(module);
     else *out = module;
     return result;
@@ -99,6 +141,38 @@ ze_result_t zeModuleDestroy(ze_module_handle_t module) {
     CHILDLESS(module);
     ON(module->gpu);
     destroy_module(module);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *binary) {
+    ENTER(module, MODULE);
+    return hand_over(module->image, module->size, size, binary);
+}
+
+ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name, size_t *size,
+                                     void **address) {
+    ENTER(module, MODULE);
+    POINTER(name);
+    ON(module->gpu);
+    void *found;
+    size_t length;
+    CUresult result = cu.ModuleGetGlobal(&found, &length, module->cuda, name);
+    if (result == NOT_FOUND || (!result && !length))
+        return refuse(ZE_RESULT_ERROR_INVALID_GLOBAL_NAME, "no global is named %s", name);
+    TRY(translate(module->gpu, result, "cuModuleGetGlobal"));
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    LOCKED(&mutex);
+    size_t at = 0;
+    while (at < module->variable_count && module->variables[at] != found) at++;
+    if (at == module->variable_count) {
+        void **variables = realloc(module->variables, (at + 1) * sizeof *variables);
+        HAVE(variables);
+        module->variables = variables;
+        HAVE(add_variable(module->gpu, found, length));
+        variables[module->variable_count++] = found;
+    }
+    if (size) *size = length;
+    if (address) *address = found;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -128,6 +202,8 @@ static ze_result_t read_arguments(ze_kernel_handle_t kernel, const char *text) {
         enum argument_kind kind = size == sizeof(void *) ? ARGUMENT_POINTER : ARGUMENT_VALUE;
         if (text && *text) {
             size_t length = strcspn(text, ",)");
+            kernel->takes_offset = memmem(text, length, OFFSET, strlen(OFFSET));
+            if (kernel->takes_offset) break;
             if (memmem(text, length, ".shared", strlen(".shared"))) kind = ARGUMENT_LOCAL;
             text += length + (text[length] != 0);
         }
@@ -144,15 +220,17 @@ static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module,
     ON(gpu);
     TRY(CU(gpu, ModuleGetFunction, &kernel->function, module->cuda, name));
     TRY(CU(gpu, FuncLoad, kernel->function)); /* or the first launch would block to do it */
-    int threads, shared;
+    int threads, shared, private;
     TRY(CU(gpu, FuncGetAttribute, &threads, FUNCTION_MAX_THREADS, kernel->function));
     TRY(CU(gpu, FuncGetAttribute, &shared, FUNCTION_STATIC_SHARED, kernel->function));
+    TRY(CU(gpu, FuncGetAttribute, &private, FUNCTION_LOCAL_SIZE, kernel->function));
     TRY(CU(gpu, FuncSetAttribute, kernel->function, FUNCTION_MAX_DYNAMIC_SHARED,
            (int)facts->device->compute.maxSharedLocalMemory - shared));
     facts->max_group = (uint32_t)threads;
     facts->subgroup = threads % 32 ? 1 : 32;
     facts->static_local = (uint32_t)shared;
-    return read_arguments(kernel, find_parameters(module->image, name));
+    facts->private_size = (uint32_t)private;
+    return read_arguments(kernel, find_parameters(module->text, name));
 }
 
 ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,

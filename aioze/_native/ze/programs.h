@@ -4,7 +4,16 @@ enum {
     ZE_STRUCTURE_TYPE_MODULE_DESC = 0x1b,
     ZE_STRUCTURE_TYPE_KERNEL_DESC = 0x1d,
     ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES = 0x1e,
+    ZE_STRUCTURE_TYPE_MODULE_PROGRAM_EXP_DESC = 0x20002,
 };
+
+enum {
+    ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST = 1,
+    ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE = 2,
+    ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED = 4,
+};
+
+enum { ZE_CACHE_CONFIG_FLAG_LARGE_SLM = 1, ZE_CACHE_CONFIG_FLAG_LARGE_DATA = 2 };
 
 typedef enum { ZE_MODULE_FORMAT_IL_SPIRV = 0, ZE_MODULE_FORMAT_NATIVE = 1 } ze_module_format_t;
 
@@ -23,6 +32,16 @@ typedef struct {
     const char *pBuildFlags;
     const ze_module_constants_t *pConstants;
 } ze_module_desc_t;
+
+typedef struct {
+    ze_structure_type_t stype;
+    const void *pNext;
+    uint32_t count;
+    const size_t *inputSizes;
+    const uint8_t **pInputModules;
+    const char **pBuildFlags;
+    const ze_module_constants_t **pConstants;
+} ze_module_program_exp_desc_t;
 
 typedef struct {
     ze_structure_type_t stype;
@@ -58,3 +77,17 @@ ze_result_t zeKernelSetGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint32_t
 ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, size_t size,
                                      const void *value);
 ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_properties_t *out);
+ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *binary);
+ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name, size_t *size,
+                                     void **address);
+ze_result_t zeKernelSetCacheConfig(ze_kernel_handle_t kernel, uint32_t flags);
+ze_result_t zeKernelSetIndirectAccess(ze_kernel_handle_t kernel, uint32_t flags);
+ze_result_t zeKernelSetGlobalOffsetExp(ze_kernel_handle_t kernel, uint32_t x, uint32_t y,
+                                       uint32_t z);
+ze_result_t zeKernelSuggestMaxCooperativeGroupCount(ze_kernel_handle_t kernel, uint32_t *count);
+ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
+                                                       ze_kernel_handle_t kernel,
+                                                       const ze_group_count_t *groups,
+                                                       ze_event_handle_t signal,
+                                                       uint32_t wait_count,
+                                                       ze_event_handle_t *waits);

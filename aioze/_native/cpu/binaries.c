@@ -1,0 +1,80 @@
+/* The native binary: a header, then each SPIR-V part and last the runtime's own binary, each after
+ * its length. The runtime tells nothing about arguments, so the parts must come along, and it
+ * crashes on a damaged binary, so there is a checksum. */
+#include "opencl.h"
+
+#define MARK "aioze CPU code\n"
+
+struct header {
+    char mark[sizeof MARK];
+    uint64_t size, checksum; /* of what follows */
+    uint32_t part_count, wide_offsets;
+};
+
+static char *put(char *at, const void *data, size_t size) {
+    return mempcpy(mempcpy(at, &size, sizeof size), data, size);
+}
+
+ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *binary) {
+    ENTER(module, MODULE);
+    KEEP_SIGNALS();
+    size_t length = 0;
+    cl.GetProgramInfo(module->program, CL_PROGRAM_BINARY_SIZES, sizeof length, &length, NULL);
+    struct header header = {MARK, sizeof length + length, 0, module->part_count,
+                            module->wide_offsets};
+    for (uint32_t i = 0; i < module->part_count; i++)
+        header.size += sizeof length + 4 * module->parts[i].count;
+    char *whole = malloc(sizeof header + header.size);
+    HAVE(whole);
+    char *at = whole + sizeof header;
+    for (uint32_t i = 0; i < module->part_count; i++)
+        at = put(at, module->parts[i].words, 4 * module->parts[i].count);
+    at = mempcpy(at, &length, sizeof length);
+    ze_result_t result;
+    if (!length || cl.GetProgramInfo(module->program, CL_PROGRAM_BINARIES, sizeof at, &at, NULL)) {
+        result = refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "the OpenCL runtime gives no binary");
+    } else {
+        header.checksum = checksum(whole + sizeof header, header.size);
+        memcpy(whole, &header, sizeof header);
+        result = hand_over(whole, sizeof header + header.size, size, binary);
+    }
+    free(whole);
+    return result;
+}
+
+bool is_saved_binary(const struct input *input) {
+    return input->size >= sizeof(struct header) && !memcmp(input->data, MARK, sizeof MARK);
+}
+
+static ze_result_t reject(ze_module_build_log_handle_t log, const char *reason) {
+    log_add(log, "%s", reason);
+    return ZE_RESULT_ERROR_INVALID_NATIVE_BINARY;
+}
+
+ze_result_t restore_binary(ze_module_handle_t module, const struct input *input,
+                           ze_module_build_log_handle_t log) {
+    static const char damaged[] = "the binary is cut off or damaged";
+    struct header header;
+    memcpy(&header, input->data, sizeof header);
+    const uint8_t *at = input->data + sizeof header;
+    if (header.size != input->size - sizeof header ||
+        header.checksum != checksum((const char *)at, header.size))
+        return reject(log, damaged);
+    module->wide_offsets = header.wide_offsets;
+    size_t left = header.size, size;
+    for (uint32_t i = 0;; i++) {
+        if (left < sizeof size) return reject(log, damaged);
+        memcpy(&size, at, sizeof size);
+        at += sizeof size, left -= sizeof size;
+        if (size > left) return reject(log, damaged);
+        if (i == header.part_count) break;
+        TRY(add_part(module, at, size, log));
+        at += size, left -= size;
+    }
+    if (size != left) return reject(log, damaged);
+    int error;
+    module->program =
+        cl.CreateProgramWithBinary(cl.context, 1, &cl.device, &size, &at, NULL, &error);
+    return module->program ? ZE_RESULT_SUCCESS
+                           : reject(log, "the binary is of another OpenCL runtime or processor");
+}

@@ -1,0 +1,111 @@
+/* Kernels, and what the OpenCL runtime tells about them. */
+#include "opencl.h"
+
+static uint32_t count_arguments(void *kernel) {
+    uint32_t count = 0;
+    cl.GetKernelInfo(kernel, CL_KERNEL_NUM_ARGS, sizeof count, &count, NULL);
+    return count;
+}
+
+static const char *address_space(void *kernel, uint32_t index) {
+    uint32_t space = 0;
+    cl.GetKernelArgInfo(kernel, index, CL_KERNEL_ARG_ADDRESS_QUALIFIER, sizeof space, &space, NULL);
+    return space == CL_KERNEL_ARG_ADDRESS_GLOBAL     ? "global"
+           : space == CL_KERNEL_ARG_ADDRESS_LOCAL    ? "local"
+           : space == CL_KERNEL_ARG_ADDRESS_CONSTANT ? "constant"
+                                                     : "private";
+}
+
+void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log) {
+    int error;
+    void *kernel = cl.CreateKernel(program, name, &error);
+    if (!kernel) return;
+    for (uint32_t i = 0; i < count_arguments(kernel); i++) {
+        char parameter[256] = "", type[256] = "";
+        uint64_t qualifiers = 0;
+        cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_NAME, sizeof parameter - 1, parameter, NULL);
+        cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_NAME, sizeof type - 1, type, NULL);
+        cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof qualifiers, &qualifiers,
+                            NULL);
+        log_add(log, "@argument\t%s\t%s\t%s\t%s\t%s", name, parameter, type,
+                address_space(kernel, i), qualifiers & CL_KERNEL_ARG_TYPE_CONST ? "const" : "");
+    }
+    cl.ReleaseKernel(kernel);
+}
+
+static ze_result_t describe_source_kernel(void *opencl, struct kernel *kernel) {
+    kernel->argument_count = count_arguments(opencl);
+    if (kernel->argument_count > MAX_ARGUMENTS)
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
+    for (uint32_t i = 0; i < kernel->argument_count; i++) {
+        const char *space = address_space(opencl, i);
+        if (!strcmp(space, "private")) continue;
+        kernel->arguments[i].kind = strcmp(space, "local") ? ARGUMENT_POINTER : ARGUMENT_LOCAL;
+        kernel->arguments[i].size = sizeof(void *);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+static void read_limits(void *opencl, struct kernel *kernel) {
+    size_t most = 1, required[3] = {0};
+    uint64_t local = 0, private = 0;
+    cl.GetKernelWorkGroupInfo(opencl, cl.device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most, &most,
+                              NULL);
+    cl.GetKernelWorkGroupInfo(opencl, cl.device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE, sizeof required,
+                              required, NULL);
+    cl.GetKernelWorkGroupInfo(opencl, cl.device, CL_KERNEL_LOCAL_MEM_SIZE, sizeof local, &local,
+                              NULL);
+    cl.GetKernelWorkGroupInfo(opencl, cl.device, CL_KERNEL_PRIVATE_MEM_SIZE, sizeof private,
+                              &private, NULL);
+    kernel->private_size = (uint32_t)private;
+    uint32_t device_most = kernel->device->compute.maxTotalGroupSize;
+    kernel->max_group = most < device_most ? (uint32_t)most : device_most;
+    kernel->subgroup = 1;
+    kernel->static_local = (uint32_t)local;
+    for (int i = 0; i < 3; i++) kernel->required[i] = (uint32_t)required[i];
+}
+
+static void destroy_kernel(ze_kernel_handle_t kernel) {
+    if (kernel->opencl) cl.ReleaseKernel(kernel->opencl);
+    pthread_mutex_destroy(&kernel->launching);
+    kernel_delete(&kernel->kernel);
+}
+
+static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+    int error;
+    kernel->opencl = cl.CreateKernel(module->program, name, &error);
+    if (!kernel->opencl)
+        return refuse(ZE_RESULT_ERROR_INVALID_MODULE_UNLINKED,
+                      "the OpenCL runtime cannot create %s: error %d", name, error);
+    read_limits(kernel->opencl, &kernel->kernel);
+    const struct spirv *part = module->parts, *end = part + module->part_count;
+    while (part < end && !spirv_has_kernel(part, name)) part++;
+    TRY(part < end ? spirv_describe(part, name, &kernel->kernel)
+                   : describe_source_kernel(kernel->opencl, &kernel->kernel));
+    return kernel_lay_out(&kernel->kernel);
+}
+
+ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,
+                           ze_kernel_handle_t *out) {
+    ENTER(module, MODULE);
+    TRY(check_kernel_name(&module->module, desc));
+    POINTER(out);
+    ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
+    HAVE(kernel);
+    pthread_mutex_init(&kernel->launching, NULL);
+    kernel->kernel.device = module->module.device;
+    ze_result_t result = prepare(kernel, module, desc->pKernelName);
+    if (result) destroy_kernel(kernel);
+    else *out = kernel;
+    return result;
+}
+
+ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
+    ENTER(kernel, KERNEL);
+    {
+        LOCKED(&state);
+        REQUIRE(!kernel->users, HANDLE_OBJECT_IN_USE, "a pending launch uses the kernel");
+    }
+    destroy_kernel(kernel);
+    return ZE_RESULT_SUCCESS;
+}

@@ -1,0 +1,57 @@
+"""Saved modules: the driver's native binary, then `_MARK`, a checksum, and the program as JSON.
+
+Machine code tells little about its kernels, and cannot be linked or specialized. The program that
+it came from, without any source, makes up for that.
+"""
+
+import base64
+import hashlib
+import json
+from typing import NamedTuple
+
+from .._errors import BuildError
+from .program import Program, Unit
+
+_MARK = b"\0aioze program\0"
+_VERSION = 1
+
+
+class Saved(NamedTuple):
+    native: bytes
+    units: tuple[Unit, ...]
+    wide: bool
+    offsets: bool
+
+
+def pack(native: bytes, program: Program) -> bytes:
+    if program.facts.opaque:
+        return native
+    units = [
+        [
+            base64.b64encode(unit.data).decode(),
+            unit.flags,
+            [[key, value.hex()] for key, value in unit.constants.items()],
+        ]
+        for unit in program.units
+    ]
+    text = json.dumps([_VERSION, units, program.wide, program.offsets]).encode()
+    return native + _MARK + hashlib.sha256(native + text).hexdigest().encode() + text
+
+
+def unpack(data: bytes) -> Saved | None:
+    """None if `pack` did not make it."""
+    native, mark, rest = data.rpartition(_MARK)
+    if not mark:
+        return None
+    digest, text = rest[:64], rest[64:]
+    if hashlib.sha256(native + text).hexdigest().encode() != digest:
+        raise BuildError("the saved binary is cut off or damaged")
+    version, *fields = json.loads(text)
+    if version != _VERSION:
+        raise BuildError("the binary was saved by an incompatible version of aioze")
+    listed, wide, offsets = fields
+    units = tuple(
+        Unit(base64.b64decode(code), tuple(flags), {key: bytes.fromhex(x) for key, x in constants})
+        for code, flags, constants in listed
+    )
+    return Saved(native, units, wide, offsets)

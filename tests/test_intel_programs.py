@@ -1,0 +1,88 @@
+"""Intel's real GPU driver, in its recording mode, accepts the calls about programs.
+
+Nothing executes in that mode, so this checks result codes and what the driver tells, and no data.
+"""
+
+import shutil
+from ctypes.util import find_library
+
+import pytest
+from support import require, run_script
+
+pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
+
+SCRIPT = """
+    from aioze._programs import build
+
+    CALLER = '''
+    int twice(int);
+    global int total = 5;
+    kernel void k(global int *x, local int *tile) { x[0] = total += twice(tile[x[1]]); }'''
+    SPECIALIZED = '''
+    int __attribute__((overloadable)) __spirv_SpecConstant(int id, int fallback);
+    kernel __attribute__((reqd_work_group_size(8, 1, 1))) void s(global int *x) {
+        x[get_global_id(0)] = __spirv_SpecConstant(1, 9);
+    }'''
+
+    async def play_the_gpu(context):
+        # No event ever fires by itself here.
+        while not device._scheduler.closing:
+            for event in list(context.lists._made["Event"]):
+                context.api.call("zeEventHostSignal", event)
+            await asyncio.sleep(0.001)
+
+    async def main():
+        global device
+        async with aioze.open_device("intel") as device:
+            gpu = asyncio.create_task(play_the_gpu(device._lifetime.context))
+            x, host = await device.empty(64, "i4"), await device.empty(4, "i4", kind="host")
+            caller = await device.compile(CALLER, partial=True)
+            library = await device.compile("int twice(int n) { return 2 * n; }", partial=True)
+            try:
+                await device.link(caller)
+            except aioze.BuildError as error:
+                print("=", str(error).splitlines()[0])
+            linked = await device.link(caller, library)
+            bare = device._lifetime.context.modules.native_binary(linked._loaded.resident.native)
+            for module in linked, await device.load(await linked.native_binary()):
+                total = module.variable("total", np.int32)
+                await device.memcpy(total, np.int32([1]))
+                await device.fill(total, 2)
+                await device.launch(module["k"], 8, x, aioze.Local(64), reaches=[x, host])
+                print("=", module.variables, (await device.to_host(total)).shape)
+            print("=", list(await device.load(bare)))
+            s = (await device.compile(SPECIALIZED))["s"]
+            print("=", s.required_group, s.sub_group_size in device.info.sub_group_sizes)
+            await device.launch(s, 8, x, constants={1: 2}, offset=8, cache="data")
+            print("=", linked["k"].max_cooperative_groups(8, aioze.Local(64)) > 1)
+            await aioze.gather(*[device.launch(s, 16, x, cooperative=i == 1) for i in range(3)])
+            wide = build.variant(device._lifetime.context, s._loaded.program, {}, True, False)
+            print("=", *wide.kernels)
+        await gpu
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("chip", ["tgllp", "dg1"])
+def test_recording_mode(tmp_path, chip):
+    found = find_library("ze_intel_gpu") and find_library("ze_loader") and shutil.which("ocloc")
+    require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
+    printed = run_script(
+        SCRIPT,
+        tmp_path,
+        NEOReadDebugKeys="1",
+        SetCommandStreamReceiver="1",
+        ProductFamilyOverride=chip,
+        AUBDumpCaptureFileName="/dev/null",
+        ZE_ENABLE_VALIDATION_LAYER="1",
+        ZE_ENABLE_PARAMETER_VALIDATION="1",
+    )
+    assert [line[2:].rstrip(":") for line in printed.splitlines() if line.startswith("= ")] == [
+        "the program has unresolved names: 'twice'",
+        "('total',) (1,)",
+        "('total',) (1,)",
+        "['k']",
+        "(8, 1, 1) True",
+        "True",
+        "s",
+    ]

@@ -1,0 +1,96 @@
+"""What aioze reads from PTX and cubins, and its rewriting, checked by NVIDIA's own tools."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from support import require
+
+from aioze._programs import elf, ptx
+
+pytestmark = pytest.mark.once
+
+# In the manner of NVIDIA's OpenCL compiler.
+OPENCL = b"""
+.version 8.0
+.target sm_90, texmode_independent
+.address_size 64
+.extern .func (.param .b32 func_retval0) twice (.param .b32 twice_param_0);
+.global .align 4 .u32 total = 5;
+.const .align 4 .b8 primes[8] = {2, 0, 0, 0, 3, 0, 0, 0};
+.global .align 1 .b8 $str[2] = {65, 0};
+.visible .func (.param .b32 func_retval0) row()
+{
+    .reg .b32 %r<2>;
+    mov.b32 %r1, %envreg4;
+    st.param.b32 [func_retval0+0], %r1;
+    ret;
+}
+.entry k(
+    .param .u64 .ptr .global .align 4 k_param_0
+)
+.reqntid 4, 2, 1
+{
+    .reg .b32 %r<3>;
+    .reg .b64 %rd<2>;
+    ld.param.u64 %rd1, [k_param_0];
+    mov.b32 %r1, %envreg3;
+    mov.b32 %r2, %envreg0;
+    add.s32 %r1, %r1, %r2;
+    st.global.u32 [%rd1], %r1;
+    ret;
+}
+.entry bare()
+{
+    ret;
+}
+"""
+CUDA = """
+__device__ int total = 5;
+__constant__ float table[4];
+extern __device__ float twice(float);
+extern "C" __global__ void k(float *x) { assert(x); x[0] = twice(sinf(x[1])) + table[total++]; }
+"""
+
+
+def run_tool(name, *arguments, cwd):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    require(path, name)
+    subprocess.run([path, "-arch=sm_90", *arguments], cwd=cwd, check=True)
+
+
+def test_globals_and_linkage_of_opencl():
+    binary = ptx.read(OPENCL)
+    assert (binary.variables, binary.offsets) == ({"total": True}, "on request")
+    assert (binary.imports, binary.exports) == ({"twice"}, {"row"})
+
+
+def test_only_the_variant_reads_an_offset():
+    plain = ptx.read(OPENCL).data
+    moved = ptx.with_offset(plain)
+    assert b"aioze" not in plain
+    assert moved.count(b".b8 aioze_offset[12]\n)") == 2
+    assert b"ld.shared.u32 %r1, [aioze_kept_offset+0];\n    mov.u32 %r2, 0;" in moved
+    assert b"ld.shared.u32 %r1, [aioze_kept_offset+4];" in moved
+
+
+@pytest.mark.gpu
+def test_the_rewritten_text_assembles(tmp_path):
+    plain = ptx.read(OPENCL).data
+    for text in (plain, ptx.with_offset(plain)):
+        (tmp_path / "k.ptx").write_bytes(text)
+        run_tool("ptxas", "-c", "k.ptx", "-o", "k.cubin", cwd=tmp_path)
+        assert elf.read_variables((tmp_path / "k.cubin").read_bytes())["total"]
+
+
+@pytest.mark.gpu
+def test_globals_and_linkage_of_cuda_c(tmp_path):
+    (tmp_path / "k.cu").write_text("#include <assert.h>\n" + CUDA)
+    for kind in ("-ptx", "-cubin"):
+        run_tool("nvcc", kind, "-rdc=true", "k.cu", cwd=tmp_path)
+    binary = ptx.read((tmp_path / "k.ptx").read_bytes())
+    assert binary.variables == {"total": True, "table": False}
+    assert (binary.prints, binary.offsets) == (True, "never")
+    assert "_Z5twicef" in binary.imports - binary.exports
+    assert elf.read_variables((tmp_path / "k.cubin").read_bytes()) == binary.variables
