@@ -1,4 +1,4 @@
-"""The CPU driver's test controls. They act on every CPU device of the process."""
+"""The CPU driver's test controls. They act on every device of one copy of the driver."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from ._discovery.drivers import bundled_path
 from ._native._binding import ffi, lib
 from ._ze.library import Library, text
 
-_KINDS = {
+KINDS = {
     "copy": lib.AIOZE_COPY,
     "fill": lib.AIOZE_FILL,
     "launch": lib.AIOZE_LAUNCH,
@@ -53,15 +53,15 @@ class Memory(NamedTuple):
 
 
 class CpuControls:
-    def __init__(self) -> None:
-        self._library = Library(bundled_path("cpu"))
+    def __init__(self, path: str | None = None) -> None:
+        self._library = Library(path or bundled_path("cpu"))
 
     def _call(self, name: str, *args: object) -> Any:
         return self._library.function(f"aiozeCpu{name}", f"aiozeCpu{name}_t")(*args)
 
     def hold(self, *kinds: str) -> None:
         """Hold commands of these kinds from now on, and no others. Each keeps its engine busy."""
-        self._call("Hold", sum({_KINDS[kind] for kind in kinds}))
+        self._call("Hold", sum({KINDS[kind] for kind in kinds}))
 
     def release(self, command: Pending | None = None) -> None:
         """Release one held command, or all."""
@@ -70,7 +70,7 @@ class CpuControls:
     @contextmanager
     def holding(self, *kinds: str) -> Iterator[None]:
         """Hold these kinds, or all, to the end of the block."""
-        self.hold(*(kinds or _KINDS))
+        self.hold(*(kinds or KINDS))
         try:
             yield
         finally:
@@ -114,7 +114,7 @@ class CpuControls:
         room = self._call("Pending", ffi.NULL, 0) + 1024
         commands = ffi.new("aioze_cpu_command[]", room)
         count = min(self._call("Pending", commands, room), room)
-        names = {number: name for name, number in _KINDS.items()}
+        names = {number: name for name, number in KINDS.items()}
         return sorted(
             Pending(
                 c.id,

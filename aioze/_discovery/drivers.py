@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from .._errors import DriverError, Error
@@ -13,13 +14,14 @@ from .info import DeviceInfo, describe, walk
 from .visibility import VARIABLE, Visibility
 
 FAMILIES = ("intel", "cuda", "cpu")
+LOADER = "libze_loader.so.1"
 FORKED = (
     "a GPU driver does not survive fork(), and aioze was in use before it; "
     "start child processes with multiprocessing's 'spawn' method"
 )
 
 # The variables by which each family's driver hides devices.
-_MASKS = {"intel": "ZE_AFFINITY_MASK", "cuda": "CUDA_VISIBLE_DEVICES", "cpu": "ZE_AFFINITY_MASK"}
+MASKS = {"intel": "ZE_AFFINITY_MASK", "cuda": "CUDA_VISIBLE_DEVICES", "cpu": "ZE_AFFINITY_MASK"}
 _LOADER_HINTS = {
     "ZE_RESULT_ERROR_UNINITIALIZED": "the Level Zero loader found no driver with a GPU",
     "ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS": (
@@ -37,6 +39,7 @@ class _Source:
 _lock = threading.Lock()
 _sources: dict[str, _Source] = {}
 _forked = False
+_stand_in: _Source | None = None
 
 
 def _note_fork() -> None:
@@ -87,10 +90,47 @@ def _source(family: str) -> _Source:
         raise RuntimeError(FORKED)
     with _lock:
         if family not in _sources:
-            _sources[family] = _start(
-                lambda: "libze_loader.so.1" if family == "intel" else bundled_path(family)
-            )
+            _sources[family] = _start(lambda: LOADER if family == "intel" else bundled_path(family))
         return _sources[family]
+
+
+@contextmanager
+def standing_in(path: str, settings: dict[str, str]) -> Iterator[None]:
+    """Make a copy of the CPU driver the only driver, whatever the selection variables say.
+
+    If it has yet to start, it does so with these environment variables.
+    """
+    global _stand_in
+    if _forked:
+        raise RuntimeError(FORKED)
+    with _lock:  # No other driver starts meanwhile, and so none reads the settings.
+        if _stand_in is not None:
+            raise RuntimeError("another test driver is in use, and there can be only one at a time")
+        if path not in _sources:
+            before = {name: os.environ[name] for name in settings if name in os.environ}
+            os.environ.update(settings)
+            try:
+                _sources[path] = _start(lambda: path)
+            finally:
+                for name in settings.keys() - before.keys():
+                    del os.environ[name]
+                os.environ.update(before)
+        _stand_in = _sources[path]
+    try:
+        yield
+    finally:
+        _stand_in = None
+
+
+def has_stand_in() -> bool:
+    return _stand_in is not None
+
+
+def _stand_ins(source: _Source, families: tuple[str, ...]) -> list[DeviceInfo]:
+    if _forked:
+        raise RuntimeError(FORKED)
+    found = source.devices if "cpu" in families else []
+    return [describe(hardware, f"cpu:{index}") for index, hardware in enumerate(found)]
 
 
 def _family_of(hardware: Hardware) -> str | None:
@@ -110,7 +150,7 @@ def _hardware_of(family: str) -> list[Hardware]:
     return _source(family).devices
 
 
-def _all_of(family: str, visibility: Visibility) -> Iterator[DeviceInfo]:
+def all_of(family: str, visibility: Visibility) -> Iterator[DeviceInfo]:
     """Roots and sub-devices. They are numbered before `visibility` hides any."""
     if visibility.needs(family):
         for index, hardware in enumerate(_hardware_of(family)):
@@ -119,12 +159,11 @@ def _all_of(family: str, visibility: Visibility) -> Iterator[DeviceInfo]:
 
 def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
     """The listed devices of these families, best first."""
+    if source := _stand_in:
+        return _stand_ins(source, families)
     visibility = Visibility()
     found = [
-        info
-        for family in families
-        for info in _all_of(family, visibility)
-        if visibility.lists(info)
+        info for family in families for info in all_of(family, visibility) if visibility.lists(info)
     ]
     return sorted(
         found, key=lambda info: (info.id.startswith("cpu"), not info.discrete, -info.total_memory)
@@ -133,24 +172,33 @@ def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
 
 def find_selectable(family: str) -> list[DeviceInfo]:
     """The devices and sub-devices of a family that an id can select."""
+    if source := _stand_in:
+        return [info for root in _stand_ins(source, (family,)) for info in walk(root)]
     visibility = Visibility()
-    return list(filter(visibility.allows, _all_of(family, visibility)))
+    return list(filter(visibility.allows, all_of(family, visibility)))
+
+
+def problems(family: str) -> list[str]:
+    """What went wrong when the family's own library started, if it has."""
+    return list(_sources[family].problems) if family in _sources else []
 
 
 def absences(families: tuple[str, ...] = FAMILIES) -> list[str]:
     """A line for each family with a fault, a hidden device or no device, saying why."""
+    if source := _stand_in:
+        return [*source.problems, "aioze.testing hides every other driver"]
     visibility = Visibility()
     lines = []
     for family in families:
-        found = list(_all_of(family, visibility))
-        reasons = list(_sources[family].problems) if family in _sources else []
+        found = list(all_of(family, visibility))
+        reasons = problems(family)
         hidden = [info.id for info in found if not visibility.allows(info)]
         if hidden or not visibility.needs(family):
             reasons.append(f"{VARIABLE}={visibility.text!r} hides {', '.join(hidden) or 'it'}")
         elif not found:
             reasons = reasons or ["its driver lists no device"]
-            if (mask := os.environ.get(_MASKS[family])) is not None:
-                reasons.append(f"{_MASKS[family]} is {mask!r}")
+            if (mask := os.environ.get(MASKS[family])) is not None:
+                reasons.append(f"{MASKS[family]} is {mask!r}")
         if reasons:
             lines.append(f"{family}: {'; '.join(reasons)}")
     return lines

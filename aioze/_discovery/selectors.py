@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TypeAlias
 
 from .._errors import DeviceNotFoundError
-from .drivers import FAMILIES, absences, find, find_selectable
+from .drivers import FAMILIES, absences, find, find_selectable, has_stand_in
 from .info import DeviceInfo
 
 Selector: TypeAlias = str | DeviceInfo | Callable[[DeviceInfo], float] | None
@@ -17,6 +17,8 @@ _warned_of_fallback = False
 
 
 def _from_environment() -> str | None:
+    if has_stand_in():
+        return None
     return os.environ.get("AIOZE_DEVICE", "").strip() or None
 
 
@@ -52,7 +54,7 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
     if selector is None:
         return find()
     if isinstance(selector, DeviceInfo):
-        return _by_name(selector.id)
+        return [info for info in _by_name(selector.id) if info == selector]
     if isinstance(selector, str):
         return _by_name(selector)
     if callable(selector):
@@ -68,7 +70,7 @@ def select(selector: Selector) -> DeviceInfo:
     found = devices(selector)
     if not found:
         raise DeviceNotFoundError(_explain_absence(selector))
-    by_default = selector is None and _from_environment() is None
+    by_default = selector is None and _from_environment() is None and not has_stand_in()
     if by_default and found[0].type == "cpu" and not _warned_of_fallback:
         _warned_of_fallback = True
         _log.warning(

@@ -1,0 +1,25 @@
+"""A driver starts once in a process, so each shape gets its own copy of the library."""
+
+import atexit
+import os
+from functools import cache
+from pathlib import Path
+
+from .._discovery.drivers import bundled_path
+from .._ze.library import Library
+
+
+@cache
+def copy_for(shape: str) -> str:
+    """The path of a loaded copy of the CPU driver."""
+    from .._programs.toolchain import cpu_runtime  # It is slow to import.
+
+    # It is never closed: the dynamic linker would take the next file of that number for this one.
+    descriptor = os.memfd_create(f"aioze-cpu-driver-{shape}")
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.write(Path(bundled_path("cpu")).read_bytes())
+    library = Library(f"/proc/self/fd/{descriptor}")
+    if runtime := cpu_runtime():
+        library.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(runtime))
+    atexit.register(library.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
+    return library.path

@@ -1,0 +1,152 @@
+from __future__ import annotations
+
+import os
+import time
+from contextlib import AbstractContextManager, ExitStack
+from typing import NamedTuple, Self
+
+from .._commands.settings import count as checked
+from .._cpu_controls import KINDS, CpuControls
+from .._discovery.drivers import standing_in
+from .._errors import DriverError
+from .._native._binding import ffi, lib
+from ._copies import copy_for
+
+SHAPES = ("host", "integrated", "discrete", "tiles", "legacy")
+
+_APPENDS = {
+    "copy": "zeCommandListAppendMemoryCopy",
+    "fill": "zeCommandListAppendMemoryFill",
+    "launch": "zeCommandListAppendLaunchKernel",
+}
+
+
+class Command(NamedTuple):
+    """A command that the driver was given and has not finished."""
+
+    id: int
+    """Counts up in the order in which commands reach the driver."""
+    kind: str
+    nbytes: int
+    held: bool
+
+
+class Driver:
+    """A CPU driver under a test's control. Inside `with`, aioze finds no devices but its own.
+
+    `shape` is one of `SHAPES`. None reads `AIOZE_CPU_SHAPE`, and without that is "host".
+    """
+
+    def __init__(self, shape: str | None = None) -> None:
+        chosen = os.environ.get("AIOZE_CPU_SHAPE") or "host" if shape is None else shape
+        if chosen not in SHAPES:
+            name = "AIOZE_CPU_SHAPE" if shape is None else "shape"
+            raise ValueError(f"{name} is one of {', '.join(SHAPES)}, not {chosen!r}")
+        self._shape = chosen
+        self._active: CpuControls | None = None
+        self._leave = ExitStack()
+        self._holds: list[tuple[str, ...]] = []
+
+    @property
+    def shape(self) -> str:
+        return self._shape
+
+    @property
+    def _controls(self) -> CpuControls:
+        if self._active is None:
+            raise RuntimeError("a Driver's controls work only inside its `with` block")
+        return self._active
+
+    def __enter__(self) -> Self:
+        path = copy_for(self._shape)
+        controls = CpuControls(path)
+        settings = {"AIOZE_CPU_SHAPE": self._shape, "ZE_AFFINITY_MASK": ""}
+        self._leave.enter_context(standing_in(path, settings))
+        self._active = controls
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        controls, self._active, self._holds = self._controls, None, []
+        controls.reset()
+        self._leave.close()
+        if (misuse := controls.take_misuse()) and error is None:
+            raise DriverError(f"the driver was misused: {misuse}")
+
+    def hold(self, *kinds: str) -> AbstractContextManager[object]:
+        """Hold the commands of these kinds, or of all, that reach the driver from now on.
+
+        Use it in `with`: leaving the block ends the hold and releases them, as closing needs.
+        """
+        for kind in kinds:
+            if kind not in KINDS:
+                raise ValueError(f"a kind is one of {', '.join(KINDS)}, not {kind!r}")
+        controls, holds, kinds = self._controls, self._holds, kinds or tuple(KINDS)
+
+        def end() -> None:
+            if holds is self._holds:  # Otherwise the driver may be another test's by now.
+                holds.remove(kinds)
+                remaining = set().union(*holds)
+                controls.hold(*remaining)
+                for command in controls.pending():
+                    if command.kind not in remaining:
+                        controls.release(command)
+
+        holds.append(kinds)
+        controls.hold(*set().union(*holds))
+        block = ExitStack()
+        block.callback(end)
+        return block
+
+    def release(self, command: Command | None = None) -> None:
+        """Let one held command run, or all that are held now. Later ones are still held."""
+        if command is None:
+            self._controls.release()
+        elif not isinstance(command, Command):
+            raise TypeError(f"release() takes a Command, not {type(command).__name__}")
+        elif found := [each for each in self._controls.pending() if each.id == command.id]:
+            self._controls.release(found[0])
+
+    def pending(self) -> list[Command]:
+        """The driver's unfinished commands, oldest first."""
+        return [Command(c.id, c.kind, c.nbytes, c.held) for c in self._controls.pending()]
+
+    async def wait_held(self, count: int = 1, *, timeout: float = 10) -> list[Command]:
+        """Wait until at least `count` commands are held, and return all that are."""
+        import anyio
+
+        count, deadline = checked(count, "count", 1), time.monotonic() + timeout
+        while len(held := [each for each in self.pending() if each.held]) < count:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"{len(held)} commands are held after {timeout} s, not {count}; "
+                    f"the driver has {self.pending()}"
+                )
+            await anyio.sleep(0.001)
+        return held
+
+    def fail(self, what: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:
+        """Let `skip` calls pass, then answer `times` calls with `ZE_RESULT_ERROR_<result>`.
+
+        `what` is "copy", "fill", "launch", or the name of a Level Zero function.
+        """
+        call = _APPENDS.get(what, what)
+        if call not in dict(ffi.typeof("struct aioze_api").fields):
+            raise ValueError(
+                f"{what!r} is not {', '.join(_APPENDS)} or a Level Zero function that aioze calls"
+            )
+        if not hasattr(lib, f"ZE_RESULT_ERROR_{result}"):
+            raise ValueError(f"{result!r} is not a Level Zero error, such as 'DEVICE_LOST'")
+        skip, times = checked(skip, "skip", 0, 2**32 - 1), checked(times, "times", 1, 2**32 - 1)
+        self._controls.fail(call, result, skip=skip, times=times)
+
+    def hang(self) -> None:
+        """Hang every open device, so that it is lost. One that is opened later works."""
+        self._controls.hang()
+
+    def shuffle(self, seed: int | None) -> None:
+        """Finish independent commands in a random order with this seed. None ends that."""
+        self._controls.shuffle(0 if seed is None else checked(seed, "seed", 0, 2**63) + 1)
+
+    def __repr__(self) -> str:
+        state = f"{len(self.pending())} pending" if self._active else "not in use"
+        return f"<aioze.testing.Driver {self._shape}, {state}>"
