@@ -1,0 +1,50 @@
+"""What `aioze doctor` asks of the drivers. It runs in the child process."""
+
+import os
+from typing import Any, Literal
+
+import numpy as np
+
+from .._device.opening import open_device
+from .._discovery import drivers
+from .._discovery.selectors import select
+from .._discovery.visibility import Visibility
+from .._ze.library import Library
+
+_SOURCES = {
+    "opencl": "kernel void add(global int *x) { x[get_global_id(0)] += 3; }",
+    "cuda": 'extern "C" __global__ void add(int *x) '
+    "{ x[blockIdx.x * blockDim.x + threadIdx.x] += 3; }",
+}
+
+
+async def start(family: str) -> dict[str, Any]:
+    visibility = Visibility()
+    every = list(drivers.all_of(family, visibility))
+    behind_loader = os.environ.get("ZE_ENABLE_ALT_DRIVERS") and every
+    return {
+        "listed": [(i.id, i.name, i.languages) for i in every if visibility.lists(i)],
+        "hidden": [i.id for i in every if not i.parent and not visibility.allows(i)],
+        "problems": [] if behind_loader and family != "intel" else drivers.problems(family),
+    }
+
+
+async def load(library: str) -> None:
+    Library(library)
+
+
+async def default() -> tuple[str, str]:
+    info = select(None)
+    return info.id, info.name
+
+
+async def work(selector: str, language: Literal["opencl", "cuda"] | None) -> None:
+    """Copy there and back, with a kernel in between if there is a language."""
+    data = np.arange(64, dtype=np.int32)
+    async with open_device(selector) as device:
+        x = await device.from_host(data)
+        if language:
+            module = await device.compile(_SOURCES[language], language=language)
+            await device.launch(module["add"], 64, x)
+        if not np.array_equal(await device.to_host(x), data + 3 if language else data):
+            raise AssertionError("the result is wrong")
