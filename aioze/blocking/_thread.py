@@ -24,6 +24,7 @@ _EXIT_WAIT = 1.0
 class LoopThread:
     def __init__(self) -> None:
         self.loop = asyncio.SelectorEventLoop()  # Whatever the application's policy is.
+        self.loop.set_debug(False)  # Its warnings would be about nothing of the user's.
         self.tasks: set[asyncio.Task[None]] = set()
         """The loop holds tasks only weakly."""
         self.parked = threading.Event()
