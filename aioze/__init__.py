@@ -55,17 +55,18 @@ __all__ = [
     "devices",
     "gather",
     "open_device",
+    "serving",
     "tracing",
 ]
 
-_ON_DEMAND = {"blocking", "tracing"}
+_ON_DEMAND = {"blocking", "serving", "tracing"}
 """Subpackages that are slow to import."""
 
 for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import blocking, tracing
+    from . import blocking, serving, tracing
 else:
 
     def __getattr__(name: str) -> object:

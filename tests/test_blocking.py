@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import mmap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,37 @@ def test_bad_input_raises_the_usual_errors(device):
         device.reserve(-1)
     with pytest.raises(AttributeError, match="blocked"):
         aioze.blocked  # noqa: B018
+
+
+def test_memory_calls(device):
+    x = device.zeros(4, np.int32, alignment=4096)
+    assert x.address % 4096 == 0 and device.buffer_at(x.address + 4) is x
+    x.free()
+    assert device.trim() >= 16
+    array = np.frombuffer(mmap.mmap(-1, MIB), np.uint8)
+    if device.info.has("pinning"):
+        with device.pin(array) as pinned:
+            device.fill(pinned, 1)
+        assert array.all()
+    else:
+        with pytest.raises(aioze.UnsupportedError, match="pinning"):
+            device.pin(array)
+
+
+def test_module_calls(device):
+    source = "global int out; int twice(int); kernel void k(void) { out = twice(21); }"
+    caller = device.compile(source, partial=True, options=["-cl-std=CL2.0"])
+    module = device.link(caller, device.compile("int twice(int n) { return 2 * n; }", partial=True))
+    for each in module, device.load(module.native_binary()):
+        device.launch(each["k"], 1)
+        assert device.to_host(each.variable("out", np.int32))[0] == 42
+    kernel = module["k"]
+    assert kernel.argument_count == 0 and kernel.native_handle
+    if device.info.has("cooperative_launch"):
+        assert kernel.max_cooperative_groups(1) >= 1
+    module.unload()
+    with pytest.raises(aioze.ClosedError, match="unloaded"):
+        device.launch(kernel, 1)
 
 
 def test_queues(device, kernels, pool):

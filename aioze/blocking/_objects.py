@@ -62,6 +62,8 @@ class Kernel(module.Kernel, Wrapper[module.Kernel]):
     # A launch takes no subclass, so this one wraps the kernel, and reads its slots from there.
     __slots__ = ("_inner",)
 
+    max_cooperative_groups = runs(module.Kernel.max_cooperative_groups)
+
     def __init__(self, inner: module.Kernel) -> None:
         self._inner = inner
 
@@ -81,6 +83,14 @@ class Module(module.Module):
     """A built program. Index it by a kernel's name, or iterate over the names."""
 
     __slots__ = ()
+
+    variable = runs(module.Module.variable)
+    unload = runs(module.Module.unload)
+
+    @like(module.Module.native_binary)
+    def native_binary(self) -> bytes:  # type: ignore[override]
+        binary: bytes = wait_for(super().native_binary)
+        return binary
 
     def __getitem__(self, name: str) -> Kernel:
         return Kernel(super().__getitem__(name))

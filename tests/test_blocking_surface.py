@@ -1,0 +1,128 @@
+"""The blocking mode has every public call of the awaitable one, with the same parameters."""
+
+import inspect
+
+import pytest
+from support import ROOT, run_python
+
+import aioze
+from aioze import blocking
+
+pytestmark = pytest.mark.once
+
+PUBLIC = {name: getattr(each, name) for each in (aioze, aioze.tracing) for name in each.__all__}
+NAMES = [name for name, value in PUBLIC.items() if not inspect.ismodule(value)]
+RENAMED = {"aclose": "close", "__aenter__": "__enter__", "__aexit__": "__exit__"}
+PROTOCOLS = {*RENAMED, *RENAMED.values(), "__getitem__", "__iter__", "__len__", "__contains__"}
+SHARED_FUNCTIONS = {"devices"}
+# A blocking subclass may inherit only methods that work from any thread.
+INHERITED = {
+    "Operation": {"done", "profile"},
+    "Event": {"done", "profile"},
+    "Node": {"result"},
+    "Trace": {"save_perfetto", "save_svg"},
+    "Module": {"__iter__"},
+}
+
+
+def members(kind):
+    names = (name for name in dir(kind) if not name.startswith("_") or name in PROTOCOLS)
+    return {name: inspect.getattr_static(kind, name) for name in names}
+
+
+def parameters(function):
+    return [
+        (each.name, each.kind, each.default, str(each.annotation).removeprefix("operation."))
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def needs_the_loop(member):
+    function = member.fget if isinstance(member, property) else member
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        return True
+    return hasattr(function, "__code__") and "check_loop" in function.__code__.co_names
+
+
+def drift(theirs, ours, inherited=()):
+    """What keeps the class `ours` from being the blocking counterpart of `theirs`."""
+    found, counterparts = [], members(ours)
+    for name, member in members(theirs).items():
+        counterpart = counterparts.pop(RENAMED.get(name, name), None)
+        if counterpart is None:
+            found.append(f"{name} is missing")
+        elif counterpart is member:
+            if needs_the_loop(member) or (callable(member) and name not in inherited):
+                found.append(f"{name} is inherited")
+        elif callable(member) != callable(counterpart):
+            found.append(f"{name} is another kind of member")
+        elif callable(member) and parameters(member) != parameters(counterpart):
+            found.append(f"{name} has other parameters")
+    return found + [f"{name} is extra" for name in counterparts]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_public_name_has_its_counterpart(name):
+    theirs, ours = PUBLIC[name], getattr(blocking, name, None)
+    if inspect.isfunction(theirs):
+        assert name in SHARED_FUNCTIONS or parameters(ours) == parameters(theirs)
+    elif ours is None:
+        assert not [name for name, member in members(theirs).items() if needs_the_loop(member)]
+    else:
+        assert drift(theirs, ours, INHERITED.get(name, ())) == []
+
+
+def test_drift_is_found():
+    class Grown(aioze.Queue):
+        async def flush(self): ...
+        def fill(self, dst, value, *, after=None, pattern=None): ...
+
+    class Heir(aioze.Node):
+        def extra(self): ...
+
+    assert drift(Grown, blocking.Queue) == ["fill has other parameters", "flush is missing"]
+    assert drift(aioze.Node, Heir, {"result"}) == ["update is inherited", "extra is extra"]
+
+
+def test_a_coroutine_is_never_mirrored_as_a_plain_call():
+    for name in set(aioze.__all__) & set(blocking.__all__):
+        theirs, ours = getattr(aioze, name), getattr(blocking, name)
+        for key, member in members(theirs).items() if inspect.isclass(theirs) else ():
+            if inspect.iscoroutinefunction(member) and not key.startswith("_"):
+                assert "on_loop" not in getattr(ours, RENAMED.get(key, key)).__code__.co_names
+
+
+def test_help_shows_the_awaitable_calls_docstring():
+    assert blocking.Device.memcpy.__doc__ == aioze.Device.memcpy.__doc__
+    assert "memory_limit" in blocking.open_device.__doc__
+    assert "async" not in blocking.open_device.__doc__
+
+
+def test_a_users_mypy_knows_the_types(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+from typing import Any, assert_type
+from numpy.typing import NDArray
+import aioze
+
+with aioze.blocking.open_device("cpu", memory_limit=1) as device, device.reserve(1):
+    x = assert_type(device.zeros(4, "i4", kind="host"), aioze.Buffer)
+    module = assert_type(device.compile(""), aioze.blocking.Module)
+    assert_type(device.link(module).native_binary(), bytes)
+    event, queue = device.event(), device.queue(fallback=device.queue())
+    queue.launch(module["k"], 4, x, group=2, after=[event])
+    assert_type(queue.to_host(x), NDArray[Any])
+    assert_type(device.call(lambda: 1), int)
+    assert_type(device.native(lambda handle: "text"), str)
+    assert_type(device.stats(), aioze.Stats)
+    assert_type(event.withdraw(), bool)
+    graph = device.graph()
+    assert_type(graph.fill(x, 1), aioze.blocking.Node)
+    graph.replay(after=[event])
+    # Under --strict, an ignore that is not needed is an error.
+    device.zeros(4, "i4", kind="pinned")  # type: ignore[arg-type]
+    device.memcpy(x)  # type: ignore[call-arg]
+    aioze.blocking.open_device(limit=1)  # type: ignore[call-arg]
+    aioze.blocked  # type: ignore[attr-defined]
+""")
+    done = run_python("-m", "mypy", "--strict", script, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
