@@ -1,6 +1,7 @@
 cimport cython
 
 from .._programs.arguments cimport Binder, Bound
+from .._programs.entry cimport Entry
 from .command cimport Command
 from .engines cimport Lane
 from .scheduler cimport Scheduler
@@ -14,7 +15,7 @@ cdef class Launch(Command):
     cdef prepare(self, keep, grid, Binder binder, Bound bound, Lane lane)
     cpdef append(self, ring, staging)
 
-@cython.locals(binder=Binder, bound=Bound, launch=Launch, grids=dict)
+@cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch, grids=dict)
 cpdef Launch plan_launch(Scheduler scheduler, kernel, size, group, tuple args)
 
 @cython.locals(binder=Binder, bound=Bound, launch=Launch)

@@ -33,18 +33,6 @@ class Resident:
 
 
 class Entry:
-    __slots__ = (
-        "_warned",
-        "binder",
-        "grids",
-        "handle",
-        "hardware",
-        "name",
-        "native",
-        "required_group",
-        "resident",
-    )
-
     def __init__(
         self,
         name: str,

@@ -1,0 +1,10 @@
+cimport cython
+
+from .arguments cimport Binder
+
+@cython.final
+cdef class Entry:
+    cdef readonly Binder binder
+    cdef readonly dict grids
+    cdef readonly object handle, hardware, name, native, required_group, resident
+    cdef public bint _warned
