@@ -1,0 +1,57 @@
+"""Serve nearest-neighbour search, by cosine similarity, over the rows of a .npy matrix."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from device_index import DeviceIndex
+from embeddings import UnusableEmbeddingsError
+from routes import Limits
+from server import run, serve
+
+import aioze
+
+MEANINGS = {
+    "max_batch": "queries in a batch",
+    "max_in_flight": "batches on the device at once",
+    "max_pending": "waiting queries, past which a search gets 503",
+    "max_body": "bytes of a request, past which it gets 413",
+    "timeout": "seconds for a request",
+}
+
+
+async def start(args: argparse.Namespace, limits: Limits) -> None:
+    async with aioze.open_device(args.device) as device:
+        index = await DeviceIndex.load(device, args.embeddings, limits.max_batch)
+        await serve(index, limits, args.host, args.port)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("embeddings", type=Path, help="a matrix with one embedding in each row")
+    parser.add_argument("--device", help="a selector, such as gpu or cuda:1")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    parser.add_argument("--port", type=int, default=8000, help="0 lets the system pick")
+    for name, meaning in MEANINGS.items():
+        default = getattr(Limits, name)
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, type=type(default), default=default, help=meaning)
+    args = parser.parse_args()
+    for name in MEANINGS:
+        if not 0 < getattr(args, name) < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive and finite")
+    if not 0 <= args.port < 2**16:
+        parser.error("--port must be from 0 to 65535")
+    try:
+        run(start(args, Limits(**{name: getattr(args, name) for name in MEANINGS})))
+    except (UnusableEmbeddingsError, aioze.Error, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The host's side of the kernels: the matrix, queries and answers in their layouts."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+GROUP, ROWS, TILE = 256, 4, 8
+BLOCK = GROUP * ROWS
+KERNELS = Path(__file__).with_name("kernels.cl").read_text()
+OPTIONS = f"-DGROUP={GROUP}", f"-DROWS={ROWS}", f"-DTILE={TILE}"
+
+
+class UnusableEmbeddingsError(Exception):
+    pass
+
+
+class Query(NamedTuple):
+    vector: Array
+    """Of unit length."""
+    k: int
+
+
+class Hits(NamedTuple):
+    ids: list[int]
+    scores: list[float]
+
+
+def divide_up(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def load(path: Path) -> Array:
+    """Map the file, so that a matrix needs no room in the host's memory."""
+    try:
+        matrix: Array = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise UnusableEmbeddingsError(f"cannot read {path} as a .npy file: {error}") from error
+    if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind not in "fiu":
+        raise UnusableEmbeddingsError(
+            f"{path} holds {matrix.dtype} of shape {matrix.shape}, not a matrix of real numbers"
+        )
+    if len(matrix) > 2**31 - BLOCK:
+        raise UnusableEmbeddingsError(f"{path} has more rows than a 32-bit id can name")
+    return matrix
+
+
+def read_block(matrix: Array, block: int) -> Array:
+    """One block of rows with unit length, as [dimension][row]. A row of zeros stays so."""
+    rows = np.array(matrix[block * BLOCK : (block + 1) * BLOCK], np.float64)
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    if not np.isfinite(lengths).all():
+        row = block * BLOCK + int(np.isfinite(lengths).argmin())
+        raise UnusableEmbeddingsError(f"the length of row {row} is not a finite number")
+    rows /= np.where(lengths > 0, lengths, 1)[:, None]
+    packed = np.zeros((matrix.shape[1], BLOCK), np.float32)
+    packed[:, : len(rows)] = rows.T
+    return packed
+
+
+def pack(queries: list[Query]) -> Array:
+    """Their vectors, padded to whole tiles."""
+    vectors = np.zeros((divide_up(len(queries), TILE) * TILE, queries[0].vector.size), np.float32)
+    vectors[: len(queries)] = [query.vector for query in queries]
+    return vectors
+
+
+def unpack(queries: list[Query], ids: Array, scores: Array) -> list[Hits]:
+    """A batch is searched for its largest k, and each query takes what it asked for."""
+    return [
+        Hits(ids[i, : query.k].tolist(), scores[i, : query.k].tolist())
+        for i, query in enumerate(queries)
+    ]

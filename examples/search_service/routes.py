@@ -1,0 +1,200 @@
+"""The HTTP side of the service. It knows an index only by the protocol below."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+import numpy as np
+import prometheus_client as prometheus
+from embeddings import Hits, Query
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+import aioze
+from aioze.serving import Batcher
+
+MAX_K = 1000
+CLIENT_LEFT = 499
+RETRY = {"Retry-After": "1"}
+OVERLOADED = JSONResponse({"detail": "the service is overloaded"}, 503, RETRY)
+
+
+class Index(Protocol):
+    name: str
+    rows: int
+    dims: int
+
+    def is_lost(self) -> bool: ...
+    def device_bytes(self) -> int: ...
+    async def search(self, queries: list[Query]) -> list[Hits]: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int = 32
+    max_in_flight: int = 2
+    max_pending: int = 256
+    max_body: int = 256 << 10
+    timeout: float = 10.0
+
+
+class Search(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    vector: Annotated[list[float], Field(fail_fast=True)]
+    k: Annotated[int, Field(ge=1, le=MAX_K)] = 10
+
+
+def parse(body: bytes, index: Index) -> Query:
+    try:
+        search = Search.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        place = ".".join(map(str, first["loc"])) or "body"
+        raise HTTPException(422, f"{place}: {first['msg']}") from None
+    if len(search.vector) != index.dims:
+        raise HTTPException(422, f"vector: it has {len(search.vector)} numbers, not {index.dims}")
+    length = math.hypot(*search.vector)
+    if not 0 < length < math.inf:
+        raise HTTPException(422, f"vector: its length is {length}, so it has no direction")
+    return Query(np.array(search.vector) / length, min(search.k, index.rows))
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    size, chunks = 0, []
+    if int(request.headers.get("content-length", 0)) <= limit:
+        async for chunk in request.stream():  # A chunked body declares no length.
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limit:
+                break
+        else:
+            return b"".join(chunks)
+    raise HTTPException(413, f"the body is larger than {limit} bytes")
+
+
+class Service:
+    def __init__(self, index: Index, limits: Limits) -> None:
+        self.index, self.limits = index, limits
+        self.batcher = Batcher(
+            self._search_batch,
+            max_size=limits.max_batch,
+            max_pending=limits.max_pending,
+            max_in_flight=limits.max_in_flight,
+        )
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self.requests = prometheus.Counter(
+            "search_requests", "Searches, by HTTP status", ["status"], registry=registry
+        )
+        self.seconds = prometheus.Histogram(
+            "search_seconds",
+            "Time to answer a search that succeeds",
+            buckets=[2.0**power for power in range(-11, 4)],
+            registry=registry,
+        )
+        self.batch_size = prometheus.Histogram(
+            "search_batch_size",
+            "Queries in a batch",
+            buckets=[2**power for power in range(9)],
+            registry=registry,
+        )
+        for name, meaning, read in (
+            ("search_pending", "Queries that wait for a batch", lambda: self.batcher.pending),
+            ("search_device_bytes", "Device memory, in use or cached", index.device_bytes),
+        ):
+            prometheus.Gauge(name, meaning, registry=registry).set_function(read)
+
+    async def _search_batch(self, queries: list[Query]) -> list[Hits]:
+        self.batch_size.observe(len(queries))
+        return await self.index.search(queries)
+
+    async def search(self, request: Request) -> Response:
+        """The ids of the k rows nearest to the vector, best first, and their cosines."""
+        start, status = time.perf_counter(), 500
+        try:
+            hits = await self._answer(request)
+            status = 200
+            self.seconds.observe(time.perf_counter() - start)
+            return Response(to_json(hits._asdict()), media_type="application/json")
+        except HTTPException as refusal:
+            status = refusal.status_code
+            raise
+        finally:
+            self.requests.labels(status).inc()
+
+    async def _answer(self, request: Request) -> Hits:
+        async def expire_when_client_leaves() -> None:
+            await request.receive()  # After the body, the only message left is the disconnection.
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+        watcher = None
+        try:
+            async with asyncio.timeout(self.limits.timeout) as deadline:
+                query = parse(await read_body(request, self.limits.max_body), self.index)
+                # Nothing cancels a route whose client has left, so its query would still run.
+                watcher = asyncio.create_task(expire_when_client_leaves())
+                return await self.batcher(query)
+        except ClientDisconnect:
+            raise HTTPException(CLIENT_LEFT, "the client left") from None
+        except TimeoutError:
+            if watcher is None:
+                raise HTTPException(408, "the body did not arrive in time") from None
+            if watcher.done():
+                raise HTTPException(CLIENT_LEFT, "the client left") from None
+            raise HTTPException(504, "the search did not end in time") from None
+        except (aioze.OverloadedError, aioze.OutOfMemoryError, aioze.DeviceLostError) as error:
+            raise HTTPException(503, str(error), RETRY) from None
+        finally:
+            if watcher is not None:
+                watcher.cancel()
+
+    async def health(self) -> Response:
+        """It waits for nothing, so it answers while the device is busy."""
+        index, lost = self.index, self.index.is_lost()
+        state = {"device": index.name, "rows": index.rows, "dimensions": index.dims}
+        return JSONResponse({"status": "lost" if lost else "ok", **state}, 503 if lost else 200)
+
+    async def metrics(self) -> Response:
+        text = prometheus.generate_latest(self.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    def shed_load(self, app: ASGIApp) -> ASGIApp:
+        """Refuse a search before routing and parsing, which cost the loop more than all else."""
+        refused = self.requests.labels(503)
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if self.batcher.pending >= self.limits.max_pending and scope.get("path") == "/search":
+                refused.inc()
+                await OVERLOADED(scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return guarded
+
+
+def create_app(index: Index, limits: Limits) -> FastAPI:
+    service = Service(index, limits)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with service.batcher:
+            yield
+
+    app = FastAPI(title="Nearest-neighbour search", lifespan=lifespan)
+    # The route reads its own body, to bound its size, so FastAPI must be told the schema.
+    body = {"content": {"application/json": {"schema": Search.model_json_schema()}}}
+    app.post("/search", openapi_extra={"requestBody": body})(service.search)
+    app.get("/health")(service.health)
+    app.get("/metrics")(service.metrics)
+    app.add_middleware(service.shed_load)
+    return app

@@ -1,0 +1,62 @@
+"""Runs the routes under uvicorn."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Coroutine
+from typing import Any
+
+import numpy as np
+import uvicorn
+from embeddings import Query
+from routes import Index, Limits, create_app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=2048)
+    # Connections inherit it. Otherwise a response's body waits for the ACK of its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def create_server(index: Index, limits: Limits) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(index, limits),
+        lifespan="on",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        # Every request has ended by then, unless its client does not read the answer.
+        timeout_graceful_shutdown=int(limits.timeout) + 2,
+    )
+    return uvicorn.Server(config)
+
+
+async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM. The requests that have begun by then are answered."""
+    # A device that has no room for full batches fails now, not under load.
+    batch = [Query(np.zeros(index.dims), 1)] * limits.max_batch
+    await asyncio.gather(*(index.search(batch) for _ in range(limits.max_in_flight)))
+    server = create_server(index, limits)
+    server.config.load()
+    # uvicorn raises the signal again when it has stopped, and the device is still open then.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    gc.freeze()  # A full collection over the imported modules would stall the loop.
+    with listen(host, port) as listener:
+        address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        print(f"Serving {index.rows} x {index.dims} from {index.name} at {url}", flush=True)
+        await server.serve([listener])
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    """On uvloop, if that is installed."""
+    try:
+        import uvloop
+    except ImportError:
+        asyncio.run(main)
+    else:
+        uvloop.run(main)
