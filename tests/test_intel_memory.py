@@ -39,7 +39,7 @@ SCRIPT = """
             for kind in ("device", "host", "shared"):
                 (await a.empty(2 << 20, "u1", kind=kind)).free()
             assert await a.trim() >= 6 << 20
-            print(a._lifetime.context.relaxes_limits)
+            print(a._lifetime.context.hardware.relaxes_limits)
             gpu.cancel()
     asyncio.run(main())
 """

@@ -280,8 +280,6 @@ class Command(Job):
             scheduler.pending.pop(self, None)
         if queue.halt is not None:
             queue.forget_seen_halt()
-        if scheduler.on_idle is not None and not scheduler.pending:
-            scheduler.poller.soon(scheduler.on_idle)
 
     def _let_go(self, region: Region) -> None:
         allocation = region.allocation

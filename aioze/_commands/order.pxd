@@ -20,7 +20,6 @@ cdef class DeviceState:
     cdef readonly bint withdrawing, serial
     cdef object series
     cdef readonly list observers
-    cdef public object on_idle
 
 @cython.final
 cdef class QueueState:

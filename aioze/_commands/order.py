@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from .._loop.poller import Poller
@@ -46,7 +45,6 @@ class DeviceState:
         """In the order of submission, with the empty nodes that aborted commands leave."""
         self.unfinished = 0
         self.closing = self.withdrawing = False
-        self.on_idle: Callable[[], None] | None = None
         self.observers: list[Observer] = []
         """They hear only of commands that are profiled."""
         self.serial = settings.serial

@@ -5,14 +5,9 @@ from collections.abc import Callable
 from .._ze.hardware import INTEL, NVIDIA, Hardware
 from .partitions import sliced_group
 
-_RELAXED_LIMITS = (
-    "ZE_experimental_relaxed_allocation_limits",
-    "ZE_extension_relaxed_allocation_limits",
-)
-
 
 def _large_buffers(hardware: Hardware) -> bool:
-    relaxed = not hardware.extensions.isdisjoint(_RELAXED_LIMITS)
+    relaxed = hardware.relaxes_limits
     return (hardware.total_memory if relaxed else hardware.max_allocation) > 4 << 30
 
 

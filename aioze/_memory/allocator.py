@@ -100,7 +100,7 @@ class Allocator:
         budget = self.budget
         if (
             budget.ceiling >= nbytes > self.hardware.max_allocation
-            and not self.context.relaxes_limits
+            and not self.context.hardware.relaxes_limits
         ):
             raise UnsupportedError(
                 f"cannot allocate {nbytes} bytes: {self.hardware.name} takes at most "

@@ -17,10 +17,6 @@ from .modules import Modules
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
 ALIGNMENT = 128  # that of OpenCL's widest vector
-_RELAXED_LIMITS = (
-    "ZE_experimental_relaxed_allocation_limits",
-    "ZE_extension_relaxed_allocation_limits",
-)
 
 
 class Context:
@@ -37,8 +33,6 @@ class Context:
         self._overdue: set[int] = set()
         """What would have been freed, had it not been lent."""
         self._borrowed: list[tuple[Context, int]] = []
-        self.relaxes_limits = not hardware.extensions.isdisjoint(_RELAXED_LIMITS)
-        """Whether an allocation may be larger than `max_allocation`."""
         self.handle = self.api.create(
             "zeContextCreate", "context", hardware.driver, structure("context_desc")
         )
@@ -58,7 +52,7 @@ class Context:
     def _allocate(self, kind: MemoryKind, size: int, alignment: int) -> int:
         out = ffi.new("void **")
         on_device, on_host = structure("device_mem_alloc_desc"), structure("host_mem_alloc_desc")
-        if size > self.hardware.max_allocation and self.relaxes_limits:
+        if size > self.hardware.max_allocation and self.hardware.relaxes_limits:
             flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
             relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags)
             (on_host if kind == "host" else on_device).pNext = relaxed

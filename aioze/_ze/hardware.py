@@ -9,6 +9,10 @@ from . import chips
 from .library import Api, Handle, Library, structure, text
 
 INTEL, NVIDIA = 0x8086, 0x10DE
+_RELAXED_LIMITS = (
+    "ZE_experimental_relaxed_allocation_limits",
+    "ZE_extension_relaxed_allocation_limits",
+)
 
 
 class QueueGroup(NamedTuple):
@@ -75,6 +79,11 @@ class Hardware:
     kernel_timestamp_bits: int
     tiles: "tuple[Hardware, ...]"
     """The driver's own sub-devices."""
+
+    @property
+    def relaxes_limits(self) -> bool:
+        """Whether one allocation may exceed `max_allocation`."""
+        return not self.extensions.isdisjoint(_RELAXED_LIMITS)
 
 
 def _version(packed: int) -> tuple[int, int]:
