@@ -261,3 +261,14 @@ def test_a_task_that_stops_the_loop_strands_none_that_woke_with_it():
         assert isinstance(stopper.exception(), SystemExit)
         runner.run(asyncio.wait_for(other, 15))
         runner.run(device.aclose())
+
+
+def test_a_call_while_the_loop_is_paused_says_so():
+    async def start():
+        return await aioze.open_device()
+
+    with asyncio.Runner() as runner:
+        device = runner.run(start())
+        with pytest.raises(RuntimeError, match="is not running now"):
+            device.barrier()
+        runner.run(device.aclose())

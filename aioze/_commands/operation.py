@@ -73,7 +73,7 @@ class Operation(Outcome, Generic[T_co]):
     def __repr__(self) -> str:
         command = self._command
         state = "pending" if not command.done else "failed" if command.failure else "done"
-        return f"<aioze.Operation {command.title} {state}>"
+        return f"<aioze.{type(self).__name__} {command.title} {state}>"
 
 
 After: TypeAlias = Iterable[Operation[Any]] | None

@@ -121,4 +121,6 @@ class Queue(Commands):
                 self._scheduler.failures.report_left_by(queue)
 
     def __repr__(self) -> str:
-        return f"<aioze.Queue {'ordered' if self.ordered else 'unordered'}>"
+        lane = self._queue.lane
+        priority = "" if lane is None else f", {lane.route.priority} priority"
+        return f"<aioze.Queue {'ordered' if self.ordered else 'unordered'}{priority}>"

@@ -8,6 +8,7 @@ is closed for its user at once, and released when they are done.
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -28,6 +29,7 @@ from .._loop.workers import Workers, in_background
 from .._ze.context import Context
 from .._ze.modules import NativeModule
 
+_log = logging.getLogger("aioze")
 _LOOP_CHECK = 0.05
 _EXIT_WAIT = 10.0
 
@@ -106,6 +108,7 @@ class Lifetime:
             raise
         finally:
             thread.close()
+        _log.debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
         poller.listeners.append(lifetime.scheduler.copier.collect)
         return lifetime
 

@@ -24,6 +24,9 @@ class _Opening:
     async def _open(self) -> Device:
         return Device(await Lifetime.open(self._selector, self._settings))
 
+    def __repr__(self) -> str:
+        return f"<aioze.open_device({self._selector!r}), which needs `await` or `async with`>"
+
     def __await__(self) -> Generator[Any, Any, Device]:
         return self._open().__await__()
 

@@ -177,4 +177,5 @@ class Graph(Commands):
         return to_dot(self._scheduler, self._target.steps)
 
     def __repr__(self) -> str:
-        return f"<aioze.Graph of {len(self._target.steps)} commands>"
+        count = len(self._target.steps)
+        return f"<aioze.Graph of {count} command{'s' * (count != 1)}>"

@@ -13,7 +13,7 @@ cdef class Poller:
     cdef public Py_ssize_t _users
     cdef readonly bint _turn_due
     cdef bint always_yields
-    cdef object _close, _inbox, _pid, _waiter, _wakeup
+    cdef object _close, _inbox, _pid, _thread, _waiter, _wakeup
     cdef dict _shared
     cdef double _resumed_at, _spin_until
 

@@ -45,7 +45,7 @@ class Poller:
         self._wakeup = loop.wakeup
         self.identity = loop.identity
         self.current = loop.current
-        self._pid = os.getpid()
+        self._pid, self._thread = os.getpid(), threading.get_ident()
         self.ready: deque[Callable[[], object]] = deque()
         """Callbacks for the loop. Whoever adds one outside a turn calls `kick`."""
         self.listeners: list[Callable[[], None]] = []
@@ -88,12 +88,20 @@ class Poller:
 
     def check_loop(self) -> None:
         if self.current() is not self.identity:
-            raise RuntimeError(
-                FORKED
-                if self.forked
-                else "this device belongs to the event loop that opened it; open the device again "
-                "in this loop, or hand the call to that one (asyncio.run_coroutine_threadsafe)"
+            raise RuntimeError(self._why_not_here())
+
+    def _why_not_here(self) -> str:
+        if self.forked:
+            return FORKED
+        if self.current() is None and threading.get_ident() == self._thread:
+            return (
+                "this device belongs to the event loop that opened it, which is not running now; "
+                "make the call inside that loop (in IPython, in a cell that has an await)"
             )
+        return (
+            "this device belongs to the event loop that opened it; open the device again "
+            "in this loop, or hand the call to that one (asyncio.run_coroutine_threadsafe)"
+        )
 
     def post(self, callback: Callable[[], object]) -> None:
         """Run the callback on the loop. It takes no lock, so a finalizer may call it."""
