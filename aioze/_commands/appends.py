@@ -7,7 +7,7 @@ from .._memory.region import Region
 from .._native._binding import lib
 from .._ze.library import Handle
 from .command import Command
-from .engines import Lane
+from .lanes import Lane
 
 SHORT = 64 << 10
 """A copy or fill up to this size may run on the lane of the command that it follows."""

@@ -2,7 +2,7 @@ cimport cython
 
 from .._loop.poller cimport Poller, wake
 from .._memory.region cimport Region
-from .engines cimport Job, Lane
+from .lanes cimport Job, Lane
 from .hazards cimport Ledger
 from .order cimport DeviceState, QueueState
 

@@ -19,8 +19,8 @@ from .._errors import DependencyError, WithdrawnError
 from .._loop.poller import Poller, Sleepers, wake
 from .._memory.region import Region
 from . import validity
-from .engines import ENDED, QUEUED, RUNNING, WAITING, Job, Lane
 from .failures import Failure
+from .lanes import ENDED, QUEUED, RUNNING, WAITING, Job, Lane
 from .order import QueueState
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from .._loop.poller import Poller
 from .._native._binding import lib
 from .._ze.library import Handle
 from .command import Command
-from .engines import ring_error
+from .lanes import ring_error
 from .operation import Operation
 
 

@@ -21,7 +21,7 @@ from .._ze.library import Handle
 from .appends import EngineFill, migrates
 from .command import Command, Nothing
 from .copy import plan_copy, side
-from .engines import Lane
+from .lanes import Lane
 from .peers import Visit, mover
 from .routes import phases
 from .transfer import Phase, Step, Transfer, on_engine, one_step

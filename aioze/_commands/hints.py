@@ -10,7 +10,7 @@ from .._memory.region import Region
 from .._native._binding import lib
 from .._ze.library import Handle
 from .command import Command, Nothing
-from .engines import Lane
+from .lanes import Lane
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler

@@ -3,7 +3,7 @@ cimport cython
 from .._programs.arguments cimport Binder, Bound
 from .._programs.entry cimport Entry
 from .command cimport Command
-from .engines cimport Lane
+from .lanes cimport Lane
 from .scheduler cimport Scheduler
 
 cdef object _append_launch

@@ -15,7 +15,7 @@ from .._programs.module import Kernel
 from .._programs.request import Request
 from .._ze.library import Handle
 from .command import Command
-from .engines import Lane
+from .lanes import Lane
 from .scheduler import Scheduler
 
 _append_launch = lib.aioze_ring_launch

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from .command import Command
-from .engines import ENDED
+from .lanes import ENDED
 from .timing import Profile
 from .waiting import Completion, Outcome
 

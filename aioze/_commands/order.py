@@ -12,7 +12,7 @@ from .settings import ErrorHandler, Settings
 
 if TYPE_CHECKING:
     from .command import Command
-    from .engines import Lane
+    from .lanes import Lane
 
 
 class Domain:

@@ -14,7 +14,7 @@ from .._ze.library import Handle
 from .._ze.lists import NativeList
 from .appends import migrates
 from .command import Command
-from .engines import Job
+from .lanes import Job
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .._memory.layout import Axis, Box, Parts, align, boxes, in_step, merge, split_run
 from .._memory.region import Region
 from . import transfer
-from .engines import Lane
+from .lanes import Lane
 from .transfer import Phase
 
 if TYPE_CHECKING:

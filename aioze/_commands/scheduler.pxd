@@ -2,7 +2,7 @@ cimport cython
 
 from .._memory.region cimport Region
 from .command cimport Command
-from .engines cimport Lane
+from .lanes cimport Lane
 from .hazards cimport Ledger
 from .order cimport DeviceState, QueueState
 

@@ -20,10 +20,11 @@ from .._memory.region import Region
 from .._memory.staging import Ring
 from .._ze.context import Context
 from .command import CLOSING, Command
-from .engines import ENDED, QUEUED, Engines, Lane
+from .engines import Engines
 from .events import Outside
 from .hazards import Ledger
 from .host_task import HostTask, enclosing_tasks
+from .lanes import ENDED, QUEUED, Lane
 from .operation import After, Operation
 from .order import DeviceState, QueueState
 from .settings import Settings

@@ -21,7 +21,7 @@ from .._memory.region import Region, packed_strides
 from .._ze.library import Handle
 from .appends import append_box, migrates
 from .command import Command
-from .engines import Job, Lane
+from .lanes import Job, Lane
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler

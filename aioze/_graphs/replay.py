@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from .._commands.command import Command
-from .._commands.engines import QUEUED
 from .._commands.host_task import enclosing_tasks
+from .._commands.lanes import QUEUED
 from .._commands.operation import After, Operation
 from .._commands.scheduler import Place, Scheduler
 from .runs import Execute, Record, Run

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .._commands.command import Command
-from .._commands.engines import ring_error
+from .._commands.lanes import ring_error
 from .._commands.recorded import Recording
 from .._commands.scheduler import Scheduler
 from .._memory.region import Region
