@@ -85,7 +85,12 @@ def hot_path() -> list[Extension]:
         )
         for path in sorted(Path("aioze").rglob("*.pxd"))
     ]
-    directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+    directives = {
+        "language_level": 3,
+        "annotation_typing": False,
+        "auto_pickle": False,
+        "nonecheck": True,
+    }
     translated: list[Extension] = cythonize(  # type: ignore[no-untyped-call]
         modules, build_dir="build/cython", compiler_directives=directives, quiet=True
     )

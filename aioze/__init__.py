@@ -56,17 +56,18 @@ __all__ = [
     "gather",
     "open_device",
     "serving",
+    "testing",
     "tracing",
 ]
 
-_ON_DEMAND = {"blocking", "serving", "tracing"}
+_ON_DEMAND = {"blocking", "serving", "testing", "tracing"}
 """Subpackages that are slow to import."""
 
 for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import blocking, serving, tracing
+    from . import blocking, serving, testing, tracing
 else:
 
     def __getattr__(name: str) -> object:

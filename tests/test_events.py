@@ -146,6 +146,8 @@ async def test_other_code_appends_to_a_fresh_list(device, kind):
 async def test_bad_native_arguments(device):
     with pytest.raises(TypeError, match="takes a function"):
         device.native(1)
+    with pytest.raises(TypeError, match="a plain function"):
+        device.native(asyncio.sleep)
     with pytest.raises(TypeError, match="not ndarray"):
         device.native(print, np.zeros(1))
     async with aioze.open_device() as other:
@@ -192,3 +194,12 @@ async def test_bad_hints(device):
     x.free()
     with pytest.raises(aioze.ClosedError):
         device.prefetch(x)
+
+
+async def test_an_event_that_a_thread_has_set_survives_the_closing():
+    async with aioze.open_device() as device:
+        event = device.event()
+        later = device.call(int, "4", after=[event])
+        (thread := threading.Thread(target=event.set)).start()
+        thread.join()
+    assert later.result() == 4

@@ -241,6 +241,9 @@ async def test_a_replay_is_refused_whole():
         assert device.stats().pending == 1
         gate.open()
         await gate.operation
+        graph.call(int)
+        with pytest.raises(aioze.OverloadedError, match="takes 4 operations"):
+            graph.replay()
     async with aioze.open_device() as device:
         graph, x, log = device.graph(), await device.zeros(4, int), []
         graph.call(log.append, "ran")
@@ -365,3 +368,109 @@ async def test_random_graphs_and_queues_equal_a_sequential_model(driver, seed):
                     await replay
         await device.drain()
         assert np.array_equal([*[await device.to_host(each) for each in real[:4]], real[4]], model)
+
+
+@pytest.mark.parametrize("lists", ["immediate", "regular"])
+async def test_one_subgraph_twice_keeps_two_lists(lists):
+    async with aioze.open_device(lists=lists) as device:
+        x, kernels = await device.zeros(4, np.int64), await device.compile(KERNELS)
+        inner, _ = counting(device, kernels, x, (1, 2))
+        graph = device.graph()
+        graph.fill(x, 0)
+        graph.call(int)
+        graph.subgraph(inner)
+        between = graph.launch(kernels["empty"], 0)
+        graph.subgraph(inner)
+        for _ in range(4):
+            await graph.replay()
+            between.update(kernels["empty"], 0)
+        assert await first(device, x) == 1212
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+async def test_a_skipped_barrier_still_orders(device, kernels, recorded):
+    graph, go, failing, log = device.graph(), asyncio.Event(), [], []
+    waits = [graph.call(go.wait), graph.call(lambda: failing and boom())]
+    graph.barrier(waits)
+    for _ in range(2 * recorded):
+        graph.launch(kernels["empty"], 1)
+    graph.call(lambda: log.append(go.is_set()))
+    go.set()
+    await graph.replay()
+    go.clear()
+    failing.append(True)
+    replay = graph.replay()
+    await until(lambda: device.stats().pending <= 3 + 2 * recorded)
+    await turns()
+    go.set()
+    with pytest.raises(BoomError):
+        await replay
+    assert log == [True, True]
+
+
+async def test_a_failure_that_was_seen_downstream_is_not_reported():
+    async with aioze.open_device() as device:
+        x, graph = await device.zeros(4, int), device.graph()
+        graph.call(boom, x)
+        graph.fill(await device.zeros(4, int), 1)
+        graph.replay()
+        with pytest.raises(aioze.DependencyError):
+            await device.to_host(x)
+
+
+@pytest.mark.cpu_driver
+async def test_a_lost_device_fails_a_replay_once_and_after_its_host_tasks(driver):
+    async with aioze.open_device() as device:
+        x, graph, go = await device.zeros(4, int), device.graph(), asyncio.Event()
+        held = graph.call(go.wait)
+        for _ in range(5):
+            graph.memcpy(x, np.ones(4, int), after=[held])
+        replay = graph.replay()
+        driver.fail("zeMemAllocDevice", "DEVICE_LOST")
+        with pytest.raises(aioze.DeviceLostError):
+            await device.empty(MIB, int)
+        await turns()
+        assert not replay.done()
+        go.set()
+        with pytest.raises(aioze.DeviceLostError):
+            await replay
+
+
+@pytest.mark.cpu_driver
+async def test_closing_waits_for_a_list_whose_batch_was_refused(driver):
+    device = await aioze.open_device(lists="regular")
+    graph, _ = counting(device, await device.compile(KERNELS), await device.zeros(4, np.int64))
+    await graph.replay()
+    with driver.holding():
+        driver.fail("zeCommandQueueExecuteCommandLists", skip=1)
+        with pytest.raises(aioze.DeviceLostError):
+            await graph.replay()
+        closing = asyncio.create_task(device.aclose())
+        await until(lambda: device._lifetime._releasing)
+        await turns()
+        assert not closing.done()
+    await closing
+
+
+async def test_an_unloaded_kernel_is_refused_in_a_recorded_list(device, kernels):
+    graph, _ = counting(device, kernels, await device.zeros(4, np.int64))
+    await graph.replay()
+    kernels.unload()
+    with pytest.raises(aioze.ClosedError, match="unloaded"):
+        graph.replay()
+
+
+async def test_only_what_is_overwritten_whole_need_not_be_valid(device):
+    x, y = await device.zeros(8, np.int32), await device.zeros(8, np.int32)
+    graphs = device.graph(), device.graph()
+    for graph, spans in zip(graphs, ([(4, 8), (0, 2), (1, 4)], [(4, 8), (0, 3)]), strict=True):
+        for start, stop in spans:
+            graph.fill(x[start:stop], 1)
+        graph.memcpy(y, x)
+        await graph.replay()
+    failing = [device.call(boom, x)]
+    await graphs[0].replay()
+    failing.append(device.call(boom, x))
+    with pytest.raises(aioze.DependencyError):
+        await graphs[1].replay()
+    assert all(each.exception() for each in failing)

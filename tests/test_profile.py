@@ -19,7 +19,8 @@ async def test_every_kind_of_operation_has_its_times():
         graph.launch(add, 4, x, 1)
         graph.launch(add, 4, x, 1)
         await device.fill(x, 0)
-        await graph.replay()
+        await (stepwise := graph.replay())
+        assert list(stepwise.profile()) == sorted(stepwise.profile())
         operations = [
             queue.fill(x, 1),
             queue.launch(add, MIB, x, 1),

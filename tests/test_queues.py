@@ -1,6 +1,7 @@
 """The options of a queue, and the settings that change how commands reach the device."""
 
 import asyncio
+import copy
 
 import numpy as np
 import pytest
@@ -245,3 +246,47 @@ async def test_a_compute_slice_uses_its_own_engine():
         asyncio.run(main())
     """
     assert run_script(script, AIOZE_CPU_SHAPE="tiles", AIOZE_LISTS="immediate") == "0 3"
+
+
+async def test_a_withdrawn_command_leaves_room_in_its_queue(device):
+    queue = device.queue(max_pending=2)
+    gate = Gate(queue)
+    assert queue.call(int).withdraw()
+    later = queue.call(int, "1")
+    gate.open()
+    assert await later == 1
+
+
+@pytest.mark.cpu_driver
+async def test_commands_that_a_loss_has_failed_never_run(driver):
+    async with aioze.open_device(lists="regular") as device:
+        empty = (await device.compile(KERNELS))["empty"]
+        x = await device.from_host(np.full(MIB, 7))
+        out = (await device.zeros(MIB, int, kind="host")).numpy()
+        driver.fail("zeCommandListClose")
+        for operation in (device.launch(empty, 1), device.memcpy(out, x)):
+            with pytest.raises(aioze.DeviceLostError):
+                await operation
+    assert not out.any()
+
+
+@pytest.mark.cpu_driver
+async def test_a_loss_on_the_way_to_an_append_ends_the_command_once(driver):
+    async with aioze.open_device(lists="regular") as device:
+        empty = (await device.compile(KERNELS))["empty"]
+        driver.fail("zeFenceReset", "DEVICE_LOST")
+        with pytest.raises(aioze.DeviceLostError, match="zeFenceReset"):
+            while True:
+                await device.launch(empty, 1)
+        await turns()
+        assert device.stats().pending == 0
+
+
+async def test_nothing_is_copied_or_made_by_hand(device):
+    for each in (device, device.queue(), device.graph()):
+        with pytest.raises(TypeError, match="cannot be pickled or copied"):
+            copy.copy(each)
+    for kind in (aioze.Operation, aioze.Event):
+        for arguments in ((), (None,)):
+            with pytest.raises((TypeError, AttributeError)):
+                kind(*arguments)

@@ -10,8 +10,6 @@ import aioze
 from aioze._native._binding import ffi
 from aioze.testing import Driver
 
-vars(aioze).pop("testing")  # The import put it there, and another test counts the public names.
-
 pytestmark = pytest.mark.once
 
 CONFTEST = """

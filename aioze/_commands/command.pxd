@@ -17,13 +17,14 @@ cdef class Command(Job):
     cdef readonly list earlier
     cdef public list needs
     cdef readonly bint done
-    cdef public bint overwrites, is_barrier
+    cdef public bint overwrites, is_barrier, holds_order
     cdef public object value
     cdef public dict sleepers
     cdef Command ahead
     cdef list dependents
     cdef long long position
-    cdef Py_ssize_t handles, instruction
+    cdef public Py_ssize_t handles
+    cdef Py_ssize_t instruction
 
     cdef _set_up(self, tuple reads, tuple writes, Lane home, keep)
     cpdef bint may_follow(self, Command earlier)

@@ -15,7 +15,7 @@ from time import monotonic
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from .._errors import DependencyError, WithdrawnError
+from .._errors import DependencyError, DeviceLostError, WithdrawnError
 from .._loop.poller import Poller, Sleepers, wake
 from .._memory.region import Region
 from . import validity
@@ -53,6 +53,9 @@ class Command(Job):
         self.overwrites = True
         """Whether it replaces what it writes, without reading it."""
         self.is_barrier = False
+        """Whether the later commands of its queue wait for it."""
+        self.holds_order = False
+        """Whether later commands count on it to have waited for all that it names."""
         self.reads = reads
         self.writes = writes
         self.home = home
@@ -186,7 +189,7 @@ class Command(Job):
         root = parents[0].root
         if self.scheduler.withdrawing and self.withdraw(CLOSING):
             return
-        if self.is_barrier:  # Later commands count on it to have waited for these.
+        if self.holds_order:
             self.earlier += self.needs or ()
         cause = "".join(traceback.format_exception_only(root)[:1]).strip()
         error = DependencyError(f"{self.title} was skipped after an earlier failure ({cause})")
@@ -200,6 +203,10 @@ class Command(Job):
         self.abort(self.scheduler.failures.add_withdrawal(error))
         return True
 
+    def lose(self, error: DeviceLostError) -> None:
+        """The device is lost, and it has not been started."""
+        self.abort(self.scheduler.failures.add(error, self.queue))
+
     def abort(self, failure: Failure) -> None:
         """Fail without having started."""
         self._fail(failure)
@@ -211,9 +218,9 @@ class Command(Job):
 
     def _stands_in_for(self, other: Command) -> bool:
         if (
-            self.is_barrier
+            self.holds_order
             or self.scheduler.serial
-            or other.is_barrier
+            or other.holds_order
             or (other.queue is self.queue and self.queue.ordered)
         ):
             return True
@@ -327,7 +334,7 @@ class Barrier(Command):
     def __init__(self, covers_earlier: bool) -> None:
         """Wait for all that is pending on the queue, or else for nothing but `after`."""
         super().__init__((), (), None, None)
-        self.is_barrier = True
+        self.is_barrier = self.holds_order = True
         self.covers_earlier = covers_earlier
 
     def cover(self, queue: QueueState) -> None:

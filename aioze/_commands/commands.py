@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from sys import _getframe
-from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar, overload
 
 from numpy.typing import NDArray
 
@@ -122,3 +122,6 @@ class Commands:
         are buffers or arrays count as read and written, or as read if they are read-only.
         """
         return self._target.submit(plan_call, (function, args), after, _getframe(_CALLER))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")

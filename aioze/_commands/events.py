@@ -15,12 +15,14 @@ from .operation import Operation
 
 
 class Outside(Command):
-    __slots__ = ()
+    __slots__ = ("outcomes",)
 
     title = "event"
 
     def __init__(self) -> None:
         super().__init__((), (), None, None)
+        self.outcomes: list[Exception | None] = []
+        """What the host has set it to, on any thread. The loop may not have heard yet."""
 
     def begin(self) -> None:
         pass
@@ -31,12 +33,14 @@ class Outside(Command):
 
     def give_up(self, error: Error) -> None:
         """End with an error that only awaiters and dependents hear of: no work was lost."""
-        if not self.done:
+        if self.outcomes:
+            self.end(self.outcomes[0])
+        elif not self.done:
             self._fail(self.scheduler.failures.add_withdrawal(error))
             self.end(None)
 
     def withdraw(self, reason: str) -> bool:
-        pending = not self.done
+        pending = not (self.done or self.outcomes)
         self.give_up(WithdrawnError(f"the event was withdrawn{reason}"))
         return pending
 
@@ -47,19 +51,18 @@ class _Setter:
     def __init__(self, command: Outside) -> None:
         self._command = command
         self._poller: Poller = command.scheduler.poller
-        self._outcomes: list[Exception | None] = []
 
     def __call__(self, error: Exception | None) -> None:
-        self._outcomes.append(error)  # Atomic, so all threads agree on which came first.
-        del self._outcomes[1:]
-        end = partial(self._command.end, self._outcomes[0])
+        self._command.outcomes.append(error)  # Atomic, so all threads agree on the first.
+        del self._command.outcomes[1:]
+        end = partial(self._command.end, self._command.outcomes[0])
         if self._poller.on_loop():
             end()
         else:
             self._poller.post(end)
 
     def __del__(self) -> None:
-        if not self._outcomes and not self._command.done:
+        if not self._command.outcomes and not self._command.done:
             error = Error("the event was dropped without being set")
             self._poller.post(partial(self._command.give_up, error))
 

@@ -108,13 +108,9 @@ class FailureLog:
         """One that is never reported."""
         return Failure(error, self, None)
 
-    def merge(self, failures: list[Failure], queue: QueueState) -> Failure:
-        """One that stands for all of these, with the first one's error."""
-        for failure in failures:
-            self._unreported.pop(failure, None)
-        if failures[0].queue is None:
-            return Failure(failures[0].error, self, None)
-        return self.add(failures[0].error, queue, tuple(failures))
+    def excuse(self, failure: Failure) -> None:
+        """Never report it, because another failure tells the same."""
+        self._unreported.pop(failure, None)
 
     def forget(self, failure: Failure) -> None:
         failure.seen_at = self._domain.serial

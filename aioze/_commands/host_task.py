@@ -58,7 +58,7 @@ def _is_memory(value: Any) -> bool:
     return True
 
 
-def _is_async(function: object) -> bool:
+def is_async(function: object) -> bool:
     while isinstance(function, partial):
         function = function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
@@ -99,7 +99,7 @@ class HostTask(Command):
         function, args, context, _ = self.keep
         context.run(lambda: _enclosing.set((*enclosing_tasks(), self)))
         self.scheduler.domain.host_tasks += 1
-        if _is_async(function):
+        if is_async(function):
             self._spawn(_call_async(function, args))
         else:
             self.scheduler.task_threads.submit(

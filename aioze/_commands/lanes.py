@@ -127,8 +127,9 @@ class Lane:
             self.refill()
 
     def submit(self, job: Job) -> None:
-        if self.backlog or not self._start(job):
-            job.state = QUEUED
+        job.state = QUEUED
+        # Losing the device on the way to the append ends a command.
+        if (self.backlog or not self._start(job)) and job.state == QUEUED:
             self.backlog.append(job)
             if self._engines.lost is not None:
                 self._poller.soon(self.abandon)

@@ -33,6 +33,10 @@ class _Guarded(Submitter):
         self._max_pending = max_pending
         self._fallback = fallback
 
+    def _is_full(self) -> bool:
+        pending, limit = self.queue.pending, self._max_pending  # with withdrawn commands
+        return len(pending) >= limit and sum(not each.done for each in pending) >= limit
+
     def submit(
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
     ) -> Operation[Any]:
@@ -40,7 +44,7 @@ class _Guarded(Submitter):
             after = list(after)  # It may be needed twice.
         try:
             self.scheduler.admit()
-            if len(self.queue.pending) >= self._max_pending:
+            if self._is_full():
                 raise OverloadedError(
                     f"{self._max_pending} operations are pending, which is the queue's max_pending"
                 )

@@ -14,6 +14,7 @@ from .._ze.library import Handle
 from .._ze.lists import NativeList
 from .appends import migrates
 from .command import Command
+from .host_task import is_async
 from .lanes import Job
 
 if TYPE_CHECKING:
@@ -114,6 +115,8 @@ def plan_native(
 ) -> Command:
     if not callable(function):
         raise TypeError(f"native takes a function, not {type(function).__name__}")
+    if is_async(function):
+        raise TypeError("native takes a plain function, which runs in a thread")
     reads: list[Region] = []
     writes: list[Region] = []
     for buffer in buffers:

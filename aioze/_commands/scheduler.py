@@ -102,9 +102,13 @@ class Scheduler(DeviceState):
         if poller.current() is not poller.identity or self.unfinished + more >= self._admitted:
             poller.check_loop()
             self.check_usable()
+            if more >= self._admitted:
+                raise OverloadedError(
+                    f"this takes {more + 1} operations, and max_pending is {self._admitted}"
+                )
             raise OverloadedError(
-                f"{self.unfinished} operations are pending, which is the device's max_pending; "
-                "await some before submitting more"
+                f"{self.unfinished} operations are pending, and the device's max_pending is "
+                f"{self._admitted}; await some before submitting more"
             )
 
     def submit(
@@ -302,4 +306,4 @@ class Scheduler(DeviceState):
         self._give_up_outside(lost)
         for command in reversed(list(self.pending)):
             if not command.done and command.state <= QUEUED:
-                command.abort(self.failures.add(DeviceLostError(*lost.args), command.queue))
+                command.lose(DeviceLostError(*lost.args))

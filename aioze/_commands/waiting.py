@@ -52,7 +52,12 @@ class Outcome(Completion):
         self._command.handles += 1
 
     def __del__(self) -> None:
-        command = self._command
+        try:
+            command: Command | None = self._command
+        except AttributeError:
+            command = None
+        if command is None:  # It was made without one, which failed.
+            return
         command.handles -= 1
         if command.failure is not None and not command.handles:
             command.failure.log.drop(command.failure)

@@ -10,6 +10,7 @@ from .._commands.host_task import enclosing_tasks
 from .._commands.lanes import QUEUED
 from .._commands.operation import After, Operation
 from .._commands.scheduler import Place, Scheduler
+from .._errors import DeviceLostError
 from .runs import Execute, Record, Run
 from .steps import Step, plan_nothing
 
@@ -41,20 +42,27 @@ class Replay(Command):
 
     def begin(self) -> None:
         parts: list[_Part] = self.keep[0]
-        if self.times is not None:
-            starts = (part.command.times or () for part in parts)
-            self.times[1] = min(
-                (each[1] for each in starts if len(each) > 2), default=self.times[1]
-            )
-        failed = [part.command.failure for part in parts if part.command.failure is not None]
-        if failed:  # Failures with another cause are reported on their own.
-            alike = [failure for failure in failed if failure.root is failed[0].root]
-            self._fail(self.scheduler.failures.merge(alike, self.queue))
+        timed = [part.command.times for part in parts if part.command.times is not None]
+        if self.times is not None and timed:
+            starts = (each[1] for each in timed if len(each) > 2)
+            self.times[:] = timed[0][0], min(starts, default=self.times[1])
+        failed = [(each, each.failure) for each, *_ in parts if each.failure is not None]
+        if failed:
+            (culprit, first), *others = failed
+            for _, failure in others:  # Those with another cause are reported on their own.
+                lost = all(isinstance(each.root, DeviceLostError) for each in (first, failure))
+                if lost or failure.root is first.root:
+                    failure.log.excuse(failure)
+            culprit.handles += 1  # From here on, the replay's operation stands for that failure.
+            self._fail(first)
         else:
             for part in parts:
                 for step in part.steps:
                     step.results[:] = [part.command.value]
         self.fired(None)
+
+    def lose(self, error: DeviceLostError) -> None:
+        """Its parts fail, and a host task among them may still be running."""
 
     def withdraw(self, reason: str) -> bool:
         if self.done:
@@ -72,12 +80,12 @@ class Program:
     """Steps, grouped for replaying."""
 
     def __init__(self, steps: list[Step], previous: Program | None) -> None:
-        self._runs: dict[tuple[Command | None, ...], Run] = {}
+        self._runs: dict[object, Run] = {}
         self._stretches: list[_Stretch] = []
         known = {} if previous is None else previous._runs
         for _, group in groupby(steps, lambda s: s.template is None and s.plan is not plan_nothing):
             members, run = list(group), None
-            key = tuple(step.template for step in members if step.template is not None)
+            key = tuple((step, step.template) for step in members if step.template is not None)
             if len(key) > 1:
                 # What has been changed once may change before each replay: then recording is waste.
                 run = self._runs[key] = known.get(key) or Run(members, int(previous is not None))
@@ -123,6 +131,7 @@ class Program:
         for part in parts:
             command = part.command
             command.needs = [*(standing_for[step] for step in part.needs), *needs]
+            command.holds_order = any(step.plan is plan_nothing for step in part.steps)
             command.earlier.extend(standing_for[step] for step in part.follows)
             if isinstance(command, Execute):
                 command.keep.latest = command

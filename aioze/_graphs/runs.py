@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from .._commands.command import Command
@@ -12,6 +13,8 @@ from .._memory.region import Region
 from .._ze.library import Handle
 from .._ze.lists import NativeList
 from .steps import Step, buffers_in
+
+_RETRY_AFTER = 100  # replays, when recording has failed
 
 
 def _distinct(regions: list[Region]) -> tuple[Region, ...]:
@@ -24,15 +27,19 @@ def _distinct(regions: list[Region]) -> tuple[Region, ...]:
 def _footprint(commands: list[Command]) -> tuple[tuple[Region, ...], tuple[Region, ...]]:
     """What must be valid before the commands run, and what they write."""
     reads: list[Region] = []
-    replaced: defaultdict[object, set[tuple[int, int]]] = defaultdict(set)
+    replaced: defaultdict[object, list[int]] = defaultdict(list)
+    """The starts and ends, alternating, of what has been overwritten in each allocation."""
     for command in commands:
         for region in command.reads if command.overwrites else (*command.reads, *command.writes):
-            spans = replaced[region.allocation]
-            if not any(low <= region.low and region.high <= high for low, high in spans):
+            edges = replaced[region.allocation]
+            at = bisect_right(edges, region.low)
+            if not at % 2 or edges[at] < region.high:
                 reads.append(region)
         for region in command.writes if command.overwrites else ():
             if region.contiguous:
-                replaced[region.allocation].add((region.low, region.high))
+                edges = replaced[region.allocation]
+                first, last = bisect_left(edges, region.low), bisect_right(edges, region.high)
+                edges[first:last] = [region.low] * (1 - first % 2) + [region.high] * (1 - last % 2)
     return _distinct(reads), _distinct([each for command in commands for each in command.writes])
 
 
@@ -41,6 +48,7 @@ class Run:
         """It is replayed step by step `patience` times before it is recorded."""
         self.templates = [step.template for step in steps if step.template is not None]
         self.buffers = tuple({each: None for step in steps for each in buffers_in(step.arguments)})
+        self.kernels = {step.arguments[0] for step in steps if step.name == "launch"}
         self.reads, self.writes = _footprint(self.templates)
         self.patience = patience
         self.recording: Recording | None = None
@@ -72,7 +80,10 @@ class Record(Command):
                     raise ring_error(api, native.ring)
 
         def recorded(_: None, error: BaseException | None) -> None:
-            run.recording = recording if error is None else None
+            if error is None:
+                run.recording = recording
+            else:
+                run.patience = _RETRY_AFTER
             self.fired(error)
 
         recording.record(write, recorded)
@@ -88,6 +99,9 @@ class Execute(Command):
     def __init__(self, scheduler: Scheduler, run: Run) -> None:
         for buffer in run.buffers:
             buffer._open_region()
+        for kernel in run.kernels:
+            if kernel._entry is None:
+                raise kernel._unloaded()
         lane = scheduler.engines.computing("normal", executes=True)
         super().__init__(run.reads, run.writes, lane, run)
         self.executes, self.stamped = True, False

@@ -65,6 +65,8 @@ void end_append(struct aioze_ring *ring);
 ze_result_t append_barrier(struct aioze_ring *ring);
 /* With a queue, makes sure that a batch is open. */
 void open_batch(struct aioze_ring *ring);
+/* Forgets the open batch, whose commands then never run. */
+void drop_batch(struct aioze_ring *ring);
 /* Notes which call failed, and returns its result. */
 ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
 

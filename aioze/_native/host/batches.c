@@ -10,12 +10,16 @@ void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t que
 }
 
 uint32_t aioze_ring_make_room(struct aioze_ring *ring) {
-    struct batch *batch = &ring->batches[ring->batch];
-    if (!batch->running) return ZE_RESULT_SUCCESS;
-    CALL(zeFenceQueryStatus, batch->fence);
-    CALL(zeFenceReset, batch->fence);
-    CALL(zeCommandListReset, batch->list);
-    batch->running = false;
+    for (uint32_t i = 0; i < 2; i++) { /* A recorded list takes the fence of one more. */
+        struct batch *batch = &ring->batches[(ring->batch + i) % AIOZE_BATCHES];
+        if (!batch->running) continue;
+        CALL(zeFenceQueryStatus, batch->fence);
+        /* Only this makes Intel's queue forget the printing kernels that it has run. */
+        CALL(zeFenceHostSynchronize, batch->fence, 0);
+        CALL(zeFenceReset, batch->fence);
+        CALL(zeCommandListReset, batch->list);
+        batch->running = false;
+    }
     return ZE_RESULT_SUCCESS;
 }
 
@@ -23,20 +27,31 @@ void open_batch(struct aioze_ring *ring) {
     if (ring->queue) ring->list = ring->batches[ring->batch].list;
 }
 
-static ze_result_t execute_batch(struct aioze_ring *ring, struct batch *batch) {
-    CALL(zeCommandListClose, batch->list);
-    CALL(zeCommandQueueExecuteCommandLists, ring->queue, 1, &batch->list, batch->fence);
+void drop_batch(struct aioze_ring *ring) {
+    if (!ring->queue) return;
+    ring->appended -= ring->unsent;
+    ring->list = NULL;
+    ring->unsent = 0;
+}
+
+static ze_result_t execute(struct aioze_ring *ring, ze_command_list_handle_t list) {
+    struct batch *batch = &ring->batches[ring->batch];
+    CALL(zeCommandQueueExecuteCommandLists, ring->queue, 1, &list, batch->fence);
     batch->running = true;
+    ring->batch = (ring->batch + 1) % AIOZE_BATCHES;
     return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t close_and_execute(struct aioze_ring *ring) {
+    CALL(zeCommandListClose, ring->list);
+    return execute(ring, ring->list);
 }
 
 uint32_t aioze_ring_send(struct aioze_ring *ring) {
     if (!ring->queue || !ring->list) return ZE_RESULT_SUCCESS;
-    ze_result_t result = execute_batch(ring, &ring->batches[ring->batch]);
-    if (result) ring->appended -= ring->unsent;
-    ring->batch = (ring->batch + 1) % AIOZE_BATCHES;
-    ring->list = NULL;
-    ring->unsent = 0;
+    ze_result_t result = close_and_execute(ring);
+    if (!result) ring->unsent = 0;
+    drop_batch(ring);
     return result;
 }
 
@@ -46,6 +61,6 @@ uint32_t aioze_ring_execute(struct aioze_ring *ring, ze_command_list_handle_t li
         return ZE_RESULT_SUCCESS;
     }
     /* A queue's lists may overlap. Only the barriers, at both ends, keep this one in its place. */
-    CALL(zeCommandQueueExecuteCommandLists, ring->queue, 1, &list, NULL);
+    TRY(execute(ring, list));
     return append_barrier(ring);
 }

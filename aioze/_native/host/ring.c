@@ -157,7 +157,7 @@ static bool is_lost(const struct aioze_ring *ring, ze_result_t result) {
 
 void aioze_ring_wait(struct aioze_ring *ring) {
     const struct timespec pause = as_timespec(MILLISECOND);
-    aioze_ring_send(ring);
+    drop_batch(ring); /* Its commands have been failed, or their loop is gone. */
     while (ring->retired < ring->appended) {
         int count = aioze_ring_retire(ring, (uint32_t)(ring->appended - ring->retired), 0);
         if (count < 0 && is_lost(ring, ring->failure)) return;
