@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HOT := $(shell find aioze -name '*.pxd')
 SOURCES := pyproject.toml setup.py $(shell find aioze/_native -name '*.[ch]') $(HOT) $(HOT:.pxd=.py)
-GPU_SHAPES := integrated discrete tiles legacy
-QUICK := $(BIN)/pytest -q -m 'not once'
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+QUICK := $(PYTEST) -m 'not once'
 
 .PHONY: demo test test-shapes test-loader test-cuda lint
 
@@ -19,8 +19,12 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 test-shapes: $(VENV)/.test
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=host $(BIN)/pytest -q
-	set -e; for shape in $(GPU_SHAPES); do AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=$$shape $(QUICK); done
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=host $(PYTEST)
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=integrated AIOZE_TEST_UNCOMPILED=1 $(QUICK)
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK)
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy $(QUICK)
+	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
 
 # The CPU driver behind the system's Level Zero loader and its validation layer.
 test-loader: $(VENV)/.test
@@ -32,7 +36,7 @@ test-loader: $(VENV)/.test
 	else echo "skipped the run through the Level Zero loader: libze1 is not installed"; fi
 
 test-cuda: $(VENV)/.test
-	AIOZE_DEVICE=cuda $(BIN)/pytest -q
+	AIOZE_DEVICE=cuda $(PYTEST)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

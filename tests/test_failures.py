@@ -355,3 +355,15 @@ async def test_a_driver_that_cannot_tell_its_status_has_not_lost_the_device(driv
         driver.hang()
         with pytest.raises(aioze.DeviceLostError, match="ERROR_DEVICE_LOST"):  # the second answer
             await device.fill(x, 0)
+
+
+async def test_a_failure_whose_traceback_holds_an_array_of_its_buffer_leaks_no_memory():
+    async def fail_once(device):
+        array = (await device.empty(MIB, np.uint8, kind="host")).numpy()
+        with pytest.raises(BoomError):
+            await device.call(boom, array)
+
+    async with aioze.open_device(memory_limit=MIB) as device:
+        for _ in range(3):
+            await fail_once(device)
+            await turns()

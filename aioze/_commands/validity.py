@@ -54,6 +54,12 @@ class _Marks:
         self.offsets[window] = points[changes].tolist()
         self.failures[window] = failures[changes].tolist()
 
+    def drop_tracebacks(self) -> None:
+        """Of the failures that the user has been told of."""
+        for failure in filter(None, self.failures):
+            if failure.reported or failure.seen_at != math.inf:
+                failure.traceback = failure.error.__traceback__ = failure.root.__traceback__ = None
+
     def find(self, edges: Edges) -> Failure | None:
         if len(edges) == 2:
             first = bisect_right(self.offsets, int(edges[0])) - 1

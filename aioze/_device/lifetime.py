@@ -211,6 +211,7 @@ class Lifetime:
         _open.discard(self)
         scheduler = self.scheduler
         self.poller.listeners.remove(scheduler.copier.collect)
+        scheduler.allocator.forget_damage()
         for error in self._errors:
             scheduler.failures.report_error(error)
         self._tell_closed()

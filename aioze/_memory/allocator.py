@@ -63,6 +63,10 @@ class Allocator:
         reference to it frees nothing until the collector runs. That beats refusing memory."""
         suspected, self.suspect_garbage = self.suspect_garbage, False
         if suspected:
+            # The collector cannot see through an array, so a cycle that has one must be cut.
+            for allocation in self._behind_arrays():
+                for marks in (allocation.damage or {}).values():
+                    marks.drop_tracebacks()
             gc.collect()
             self.collect()
         return suspected
@@ -268,6 +272,15 @@ class Allocator:
         elif self._host_visible.pop(block.address, None):
             self.host_index.removed.append(block.address)
         self.take_back(allocation)
+
+    def _behind_arrays(self) -> list[Allocation]:
+        claims = (claim() for _, claim in self._host_visible.values())
+        return [claim.allocation for claim in claims if claim is not None]
+
+    def forget_damage(self) -> None:
+        """After the last command. A failure's traceback may hold an array of that very memory."""
+        for allocation in self._behind_arrays():
+            allocation.damage = None
 
     def detach(self) -> set[int]:
         """Close every buffer, for good. Return the addresses that arrays still show."""
