@@ -83,7 +83,7 @@ struct engine {
     bool stuck; /* a hang kept it from signalling the end of a command */
     pthread_t thread;
     pthread_cond_t wake;
-    void *opencl_queue;
+    void *opencl_queue, *solo_queue;
 };
 
 /* A queue, or the part of an immediate list that acts as one. A barrier orders one lane. */

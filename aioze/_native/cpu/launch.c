@@ -100,13 +100,26 @@ static int enqueue_kernel(void *queue, const struct command *command) {
                                    command->size, command->group, 0, NULL, NULL);
 }
 
+/* With one group there is nothing to share, and waking the runtime's threads costs more than a
+ * small kernel. Intel's runtime has a queue that runs on the caller's thread; others refuse it. */
+static void *queue_for(struct engine *engine, const struct command *command, int *error) {
+    const uint64_t local_thread = UINT64_C(1) << 31; /* CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL */
+    if (!engine->opencl_queue) {
+        int refused;
+        engine->opencl_queue = cl.CreateCommandQueue(cl.context, cl.device, 0, error);
+        if (*error) return NULL;
+        engine->solo_queue = cl.CreateCommandQueue(cl.context, cl.device, local_thread, &refused);
+    }
+    bool one_group = !memcmp(command->size, command->group, sizeof command->size);
+    return one_group && engine->solo_queue ? engine->solo_queue : engine->opencl_queue;
+}
+
 ze_result_t run_kernel(struct engine *engine, const struct command *command) {
     int error = 0;
-    if (!engine->opencl_queue)
-        engine->opencl_queue = cl.CreateCommandQueue(cl.context, cl.device, 0, &error);
+    void *queue = queue_for(engine, command, &error);
     if (command->follows_pointers) expose_device_memory();
-    if (!error) error = enqueue_kernel(engine->opencl_queue, command);
-    if (!error) error = cl.Finish(engine->opencl_queue);
+    if (!error) error = enqueue_kernel(queue, command);
+    if (!error) error = cl.Finish(queue);
     if (command->follows_pointers) hide_device_memory();
     REQUIRE(!error, UNKNOWN, "the OpenCL runtime failed a launch with error %d", error);
     return check_assertion(module_of(command->kernel));
@@ -114,4 +127,5 @@ ze_result_t run_kernel(struct engine *engine, const struct command *command) {
 
 void release_opencl_queue(struct engine *engine) {
     if (engine->opencl_queue) cl.ReleaseCommandQueue(engine->opencl_queue);
+    if (engine->solo_queue) cl.ReleaseCommandQueue(engine->solo_queue);
 }
