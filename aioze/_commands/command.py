@@ -9,7 +9,6 @@ ordered behind it in place of earlier ones, so it stays on as an empty node unti
 
 from __future__ import annotations
 
-import traceback
 from functools import partial
 from time import monotonic
 from types import CodeType
@@ -186,6 +185,8 @@ class Command(Job):
         self._end()
 
     def skip(self, parents: tuple[Failure, ...]) -> None:
+        import traceback  # It is slow to import.
+
         root = parents[0].root
         if self.scheduler.withdrawing and self.withdraw(CLOSING):
             return

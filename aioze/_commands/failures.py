@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from .._errors import Error
+from .._log import logger
 from .._loop.poller import Poller
 
 if TYPE_CHECKING:
     from .order import Domain, QueueState
 
-_log = logging.getLogger("aioze")
 _KEPT = 100
 
 
@@ -179,11 +178,11 @@ class FailureLog:
         if queue is not None and queue.on_error is not None and self._poller.on_loop():
             on_error = queue.on_error
         if on_error is None:
-            _log.error("an operation failed, and nothing awaited it", exc_info=failure.error)
+            logger().error("an operation failed, and nothing awaited it", exc_info=failure.error)
             if len(self.kept) < _KEPT:
                 self.kept[failure] = None
             return
         try:
             on_error(failure.error)
         except Exception:
-            _log.exception("on_error raised an exception while it was given %r", failure.error)
+            logger().exception("on_error raised an exception while it was given %r", failure.error)

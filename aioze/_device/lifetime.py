@@ -8,7 +8,6 @@ is closed for its user at once, and released when they are done.
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import threading
 import time
@@ -23,13 +22,13 @@ from .._commands.settings import Settings
 from .._discovery.info import DeviceInfo
 from .._discovery.selectors import Selector, select
 from .._errors import Error
+from .._log import logger
 from .._loop import poller as pollers
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._ze.context import Context
 from .._ze.modules import NativeModule
 
-_log = logging.getLogger("aioze")
 _LOOP_CHECK = 0.05
 _EXIT_WAIT = 10.0
 
@@ -108,7 +107,7 @@ class Lifetime:
             raise
         finally:
             thread.close()
-        _log.debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
+        logger().debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
         poller.listeners.append(lifetime.scheduler.copier.collect)
         return lifetime
 

@@ -3,7 +3,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from .._native._binding import lib
@@ -52,6 +51,8 @@ class DeviceInfo:
         """The PCI device id, such as 0xE20B."""
         if self.vendor_id != NVIDIA:
             return self._hardware.device_id or None
+        from pathlib import Path  # It is slow to import.
+
         try:  # Most releases of CUDA do not tell it.
             return int(Path(f"/sys/bus/pci/devices/{self.pci_address}/device").read_text(), 16)
         except OSError:

@@ -1,18 +1,17 @@
 """Turns a selector into devices."""
 
-import logging
 import os
 from collections.abc import Callable
 from numbers import Real
 from typing import TypeAlias
 
 from .._errors import DeviceNotFoundError
+from .._log import logger
 from .drivers import FAMILIES, absences, find, find_selectable, has_stand_in
 from .info import DeviceInfo
 
 Selector: TypeAlias = str | DeviceInfo | Callable[[DeviceInfo], float] | None
 
-_log = logging.getLogger("aioze")
 _warned_of_fallback = False
 
 
@@ -73,7 +72,7 @@ def select(selector: Selector) -> DeviceInfo:
     by_default = selector is None and _from_environment() is None and not has_stand_in()
     if by_default and found[0].type == "cpu" and not _warned_of_fallback:
         _warned_of_fallback = True
-        _log.warning(
+        logger().warning(
             "no GPU was found, so aioze runs on the CPU (AIOZE_DEVICE=cpu silences this):\n  %s",
             "\n  ".join(absences()),
         )

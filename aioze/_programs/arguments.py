@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -294,18 +294,18 @@ class LooseBinder(Binder):
         if parameter.kind not in ("word", "unknown"):
             return parameter
         if value is None or isinstance(value, Buffer):
-            return replace(parameter, kind="pointer")
+            return parameter._replace(kind="pointer")
         if parameter.kind == "word":
             if isinstance(value, int | np.integer):
-                return replace(parameter, kind="number", dtypes=integers(8))
+                return parameter._replace(kind="number", dtypes=integers(8))
             raise TypeError(
                 f"{self._label(index)} takes a Buffer, None or an integer, "
                 f"not {type(value).__name__}"
             )
         if isinstance(value, Local):
-            return replace(parameter, kind="local")
+            return parameter._replace(kind="local")
         if isinstance(value, np.generic | np.ndarray):
-            return replace(parameter, kind="record", size=value.nbytes)
+            return parameter._replace(kind="record", size=value.nbytes)
         raise TypeError(
             f"the binary does not tell the type of {self._label(index)}: "
             f"pass a NumPy value such as np.int32(1), not {type(value).__name__}"

@@ -11,9 +11,10 @@ from .._ze.context import Context
 from .._ze.hardware import Hardware
 from .._ze.modules import Input, NativeModule
 from . import compilers, elf, ptx, saved, spirv, toolchain
+from .binary import Binary
 from .compile_worker import command_line
 from .program import WIDE, Program, Source, Unit, pack_constants
-from .signature import Binary, Parameter, Signature, from_declaration
+from .signature import Parameter, Signature, from_declaration
 
 Built: TypeAlias = tuple[NativeModule | None, Program]
 """A partial program has no module."""

@@ -6,14 +6,14 @@ need no locks, and one that fails its checksum is simply built again.
 
 import hashlib
 import json
-import logging
 import os
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-_log = logging.getLogger("aioze")
+from .._log import logger
+
 _INCLUDE = re.compile(r'^\s*#\s*include\b\s*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
 
 
@@ -77,4 +77,4 @@ def store(key: str, payload: bytes) -> None:
         finally:
             Path(name).unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:  # RuntimeError: there is no home directory
-        _log.info("cannot write to the kernel cache: %s", error)
+        logger().info("cannot write to the kernel cache: %s", error)

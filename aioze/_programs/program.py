@@ -1,12 +1,14 @@
 """What a module is built from, kept so that it can be linked, saved and built again."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from .._errors import UnsupportedError
 from .._ze.hardware import Hardware
 from .arguments import pack_number
-from .signature import Binary
+
+if TYPE_CHECKING:
+    from .binary import Binary
 
 WIDE = "-ze-opt-greater-than-4GB-buffer-required"
 
@@ -26,7 +28,7 @@ class Unit(NamedTuple):
 
 class Program(NamedTuple):
     units: tuple[Unit, ...]
-    facts: Binary
+    facts: "Binary"
     """Those of all the units, without their data."""
     wide: bool = False
     """Whether it was built for buffers over the device's usual limit."""
@@ -35,7 +37,7 @@ class Program(NamedTuple):
 
 
 def pack_constants(
-    facts: Binary, constants: Mapping[int, object], hardware: Hardware
+    facts: "Binary", constants: Mapping[int, object], hardware: Hardware
 ) -> dict[int, bytes]:
     if constants and hardware.spirv_version < (1, 0):
         raise UnsupportedError(

@@ -5,12 +5,12 @@ place local memory. A CUDA launch does none of this, so the text is changed to d
 """
 
 import re
-from dataclasses import replace
 
 import numpy as np
 
 from .._errors import BuildError
-from .signature import Binary, Parameter, Signature, integers, is_users, with_source_type
+from .binary import Binary
+from .signature import Parameter, Signature, integers, is_users, with_source_type
 
 PLACEHOLDER = "aioze_no_arguments"
 """NVIDIA's compiler cannot describe a kernel without parameters, so such a kernel is given one."""
@@ -145,7 +145,7 @@ def _describe(parameters: list[Parameter], columns: dict[str, list[str]]) -> lis
     if any(title not in columns or len(columns[title]) != len(parameters) for title in titles):
         return parameters
     return [
-        with_source_type(replace(parameter, name=name), type_name, qualifiers)
+        with_source_type(parameter._replace(name=name), type_name, qualifiers)
         for parameter, name, type_name, qualifiers in zip(
             parameters, *(columns[title] for title in titles), strict=True
         )

@@ -1,8 +1,7 @@
 """What a binary tells about its kernels."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,8 +23,7 @@ _SCALARS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     kind: Kind
     type_name: str = ""
@@ -37,33 +35,9 @@ class Parameter:
     const: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Signature:
+class Signature(NamedTuple):
     parameters: tuple[Parameter, ...]
     required_group: tuple[int, int, int] | None = None
-
-
-@dataclass(slots=True)
-class Binary:
-    """A program as the driver takes it."""
-
-    data: bytes
-    spirv: bool = False
-    signatures: dict[str, Signature] = field(default_factory=dict)
-    constants: dict[int, Parameter] = field(default_factory=dict)
-    prints: bool = False
-    """Whether it may print, or fail an assertion."""
-    needs_fp64: bool = False
-    variables: dict[str, bool] = field(default_factory=dict)
-    """Its named globals, and whether kernels may write each."""
-    stateful: bool = False
-    """Whether it may have globals, named or not, which a second build of it would not share."""
-    imports: frozenset[str] = frozenset()
-    exports: frozenset[str] = frozenset()
-    offsets: Literal["always", "on request", "never"] = "always"
-    """When its kernels heed a global offset."""
-    opaque: bool = False
-    """Whether it is machine code, which can be neither linked nor built again."""
 
 
 def integers(size: int) -> tuple[np.dtype[Any], ...]:
@@ -78,7 +52,7 @@ def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> P
     """Add what the OpenCL C declaration says, which compilers keep as text beside the code."""
     type_name = type_name.strip()
     const = parameter.kind == "pointer" and (parameter.const or "const" in qualifiers.split())
-    parameter = replace(parameter, type_name=type_name, const=const)
+    parameter = parameter._replace(type_name=type_name, const=const)
     spelled = type_name.removesuffix("*").strip().replace("unsigned ", "u")
     spelled = re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", spelled)
     match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", spelled)
@@ -88,9 +62,9 @@ def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> P
     size = vector_size(dtype, count)
     if parameter.kind != "pointer":
         kind: Kind = "number" if count == 1 else "record"
-        return replace(parameter, kind=kind, dtypes=(dtype,), size=size)
+        return parameter._replace(kind=kind, dtypes=(dtype,), size=size)
     dtypes = {"char": (), "uchar": (dtype, np.dtype(bool))}.get(spelled, (dtype,))
-    return replace(parameter, dtypes=dtypes, alignment=size)
+    return parameter._replace(dtypes=dtypes, alignment=size)
 
 
 def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> Parameter:

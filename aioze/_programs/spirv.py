@@ -5,13 +5,13 @@ Some runtimes crash on a module that is cut short, so nothing reaches a driver u
 
 from array import array
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._errors import BuildError
-from .signature import Binary, Parameter, Signature, integers, vector_size, with_source_type
+from .binary import Binary
+from .signature import Parameter, Signature, integers, vector_size, with_source_type
 
 MAGICS = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 
@@ -151,7 +151,7 @@ class _Module:
                     qualifier = qualifiers[i] if qualifiers else ""
                     parameters[i] = with_source_type(parameters[i], types[i], qualifier)
                 if not qualifiers and (id_, _PARAMETER_ATTRIBUTE, _NO_WRITE) in self.decorations:
-                    parameters[i] = replace(parameters[i], const=True)
+                    parameters[i] = parameters[i]._replace(const=True)
             found[kernel] = Signature(tuple(parameters), groups.get(function))
         return found
 

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,14 +50,14 @@ class NativeKernel(NamedTuple):
     spilled: int
 
 
-@dataclass(slots=True, eq=False)
 class NativeModule:
-    handle: Handle
-    log: str
-    kernels: dict[str, NativeKernel] = field(default_factory=dict)
-    kernel_handles: list[Handle] = field(default_factory=list)
-    variables: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The address and size of each global."""
+    def __init__(self, handle: Handle, log: str) -> None:
+        self.handle = handle
+        self.log = log
+        self.kernels: dict[str, NativeKernel] = {}
+        self.kernel_handles: list[Handle] = []
+        self.variables: dict[str, tuple[int, int]] = {}
+        """The address and size of each global."""
 
 
 class Modules:
