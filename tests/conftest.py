@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from importlib import machinery
 
@@ -16,6 +17,10 @@ if os.environ.get("AIOZE_TEST_UNCOMPILED"):  # A .py file then hides the module 
 
 import aioze
 from aioze._cpu_controls import CpuControls
+
+# A shell's background job ignores SIGINT, and so would the processes that the tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ON_CPU = os.environ.setdefault("AIOZE_DEVICE", "cpu").strip().lower().startswith("cpu")
 
