@@ -5,6 +5,7 @@ import pytest
 from support import run_python, run_script
 
 import aioze
+from aioze._discovery import selectors
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "AIOZE_DEVICE": None, "AIOZE_CPU_SHAPE": None}
 OPEN_TWICE = """
@@ -28,6 +29,12 @@ async def test_every_kind_of_selector():
             assert device.info == info
     assert aioze.devices(lambda d: -1) == []
     assert all(each.type == "gpu" for each in aioze.devices("gpu"))
+
+
+def test_a_score_that_is_no_number_refuses_only_its_device(monkeypatch):
+    scores = {"low": 1, "odd": float("nan"), "high": 2, "equal": 2}
+    monkeypatch.setattr(selectors, "find", lambda: list(scores))
+    assert aioze.devices(scores.get) == ["high", "equal", "low"]
 
 
 @pytest.mark.asyncio

@@ -209,6 +209,48 @@ async def test_a_stalled_source_holds_back_no_result_and_is_closed(depth):
     assert closed
 
 
+@pytest.mark.parametrize("asked", [False, True])
+async def test_the_cleanup_of_a_source_runs_to_its_end(asked):
+    closed = []
+
+    async def source():
+        try:
+            for item in itertools.count():
+                yield item
+        finally:
+            await turns(2)
+            closed.append(True)
+
+    items = source()
+    assert await anext(items) == 0
+    async with pipeline(echo, items) as results:
+        if asked:
+            assert await anext(results) == 1
+    assert closed
+
+
+async def test_a_source_that_is_interrupted_at_the_start_leaves_no_work():
+    def source():
+        yield 0
+        raise SystemExit
+
+    work = Work()
+    with pytest.raises(SystemExit):
+        async with pipeline(work, source()):
+            pytest.fail("the block was entered")
+    await turns()
+    assert work.calls == []
+
+
+async def test_a_plain_source_cannot_end_a_pipeline_by_mistake():
+    def source():
+        yield anext(count_up(0)).send(None)
+
+    async with pipeline(echo, source()) as results:
+        with pytest.raises(RuntimeError, match="items raised StopAsyncIteration"):
+            await anext(results)
+
+
 async def test_leaving_a_pipeline_early_or_cancelled_ends_its_calls(caplog):
     work, items = Work(), itertools.count()
     async with pipeline(work, items) as results:
@@ -455,9 +497,19 @@ async def test_misuse_is_named(anyio_backend):
         pipeline(echo, 3)
     with pytest.raises(TypeError, match="async function"):
         pipeline([], echo)
+    with pytest.raises(RuntimeError, match="async with"):
+        await anext(aiter(pipeline(echo, [0])))
+    async with (
+        aioze.open_device() as device,
+        Batcher(list, max_size=1) as plain,
+        pipeline(list, ["a"]) as results,
+    ):
+        for call in plain(0), anext(results), DeviceGroup([device]).run(lambda _: []):
+            with pytest.raises(TypeError, match="async function, not one that returns list"):
+                await call
     with pytest.raises(ValueError, match="at least one"):
         DeviceGroup([])
-    with pytest.raises(TypeError, match="open devices"):
+    with pytest.raises(TypeError, match="open devices, not 'cpu'"):
         DeviceGroup(["cpu"])
     batcher = Batcher(echo, max_size=1)
     with pytest.raises(RuntimeError, match="async with"):

@@ -176,6 +176,8 @@ def test_a_misuse_is_raised_at_the_end():
     [
         (lambda driver: Driver("round"), ValueError, "one of host, integrated"),
         (lambda driver: driver.hold("kernel"), ValueError, "one of copy, fill, launch"),
+        (lambda driver: driver.hold(["copy"]), ValueError, "one of copy, fill, launch"),
+        (lambda driver: driver.wait_held(timeout=None).send(None), TypeError, "timeout is"),
         (lambda driver: driver.fail("zeNothing"), ValueError, "'zeNothing' is not copy"),
         (lambda driver: driver.fail("copy", "SAD"), ValueError, "'SAD' is not"),
         (lambda driver: driver.fail("copy", times=0), ValueError, "times"),

@@ -10,6 +10,8 @@ from typing import Any
 
 from .._bench import report
 from .._bench.run import WORKLOADS, run
+from .._device.opening import open_device
+from .._discovery.visibility import Visibility
 
 
 def add_to(commands: Any) -> None:
@@ -40,6 +42,11 @@ def _bench(options: argparse.Namespace) -> int:
         sys.exit(f"aioze: --loop {options.loop} needs the package {options.loop}")
     if options.peers and options.loop == "trio":
         sys.exit("aioze: the peers run only under asyncio and uvloop")
+    try:  # Each checks its variables, and neither starts a driver.
+        Visibility()
+        open_device()
+    except ValueError as error:
+        sys.exit(f"aioze: {error}")
     names = options.only or list(WORKLOADS)
     main = partial(
         run, options.device, names, options.loop, options.peers, options.quick, _show_progress

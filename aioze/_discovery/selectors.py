@@ -26,7 +26,8 @@ def _by_score(score: Callable[[DeviceInfo], float]) -> list[DeviceInfo]:
     for value, _ in scored:
         if not isinstance(value, Real):
             raise TypeError(f"a selector function must return a number, not {value!r}")
-    return [info for value, info in sorted(scored, key=lambda pair: -pair[0]) if value >= 0]
+    accepted = [pair for pair in scored if pair[0] >= 0]  # A NaN would spoil the others' order.
+    return [info for _, info in sorted(accepted, key=lambda pair: pair[0], reverse=True)]
 
 
 def _by_name(selector: str) -> list[DeviceInfo]:

@@ -16,7 +16,7 @@ from .._commands.settings import count
 from .._errors import ClosedError, OverloadedError
 from .._loop.adapter import Wakeup
 from .._loop.poller import Sleepers, wake
-from ._tasks import Tasks, log
+from ._tasks import Tasks, awaitable, log
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -148,7 +148,7 @@ class Batcher(Generic[Item, Result]):
             self._forming = None
             self._in_flight += 1
             self._advance()
-            self._deliver(batch, await self._function(items))
+            self._deliver(batch, await awaitable(self._function(items)))
 
     def _deliver(self, batch: list[Wakeup], results: Collection[Any]) -> None:
         if not isinstance(results, Collection) or isinstance(results, Mapping | Set):

@@ -7,6 +7,7 @@ from typing import TypeVar, TypeVarTuple
 
 from .._device.device import Device
 from .._errors import ClosedError, DeviceLostError
+from ._tasks import awaitable
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -19,7 +20,7 @@ class DeviceGroup:
         self._all = tuple(devices)
         for device in self._all:
             if not isinstance(device, Device):
-                raise TypeError(f"a group takes open devices, not {type(device).__name__}")
+                raise TypeError(f"a group takes open devices, not {device!r}")
             if device._scheduler.poller is not self._all[0]._scheduler.poller:
                 raise RuntimeError("the devices of a group belong to one event loop")
         if not self._all:
@@ -51,7 +52,7 @@ class DeviceGroup:
             raise DeviceLostError("every device of the group is lost or closed")
         calls[device] = calls.pop(device) + 1
         try:
-            return await function(device, *args)
+            return await awaitable(function(device, *args))
         finally:
             calls[device] -= 1
 

@@ -18,7 +18,7 @@ from typing import Any, Generic, Self, TypeVar
 from .._commands.settings import count
 from .._errors import ClosedError
 from .._loop.poller import Sleepers, wake
-from ._tasks import Tasks, log
+from ._tasks import Tasks, awaitable, log
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,7 +46,8 @@ class _Pipeline(Generic[Item, Result]):
         """By the turn at which each is given."""
         self._consumer: Sleepers = {}
         self._feeder: Sleepers = {}
-        self._entered = self._closed = self._asking = False
+        self._feeder_task: object = None
+        self._entered = self._closed = self._asking = self._reading = False
 
     def _has_room(self) -> bool:
         return self._started - self._released < self._depth
@@ -57,7 +58,7 @@ class _Pipeline(Generic[Item, Result]):
 
     async def _run(self, item: Item) -> Result | None:
         # Trio runs a task that was cancelled before its start up to its first checkpoint.
-        return None if self._closed else await self._function(item)
+        return None if self._closed else await awaitable(self._function(item))
 
     def _finished(self, index: int, result: Any, error: BaseException | None) -> None:
         turn = index if self._ordered else self._ended
@@ -84,7 +85,9 @@ class _Pipeline(Generic[Item, Result]):
         try:
             while not self._closed:
                 if self._has_room():
+                    self._reading = True
                     self._start(await anext(source))
+                    self._reading = False
                 else:
                     await self._tasks.sleep(self._feeder)
         except StopAsyncIteration:
@@ -102,6 +105,8 @@ class _Pipeline(Generic[Item, Result]):
         return self
 
     async def __anext__(self) -> Result:
+        if not self._entered:
+            raise RuntimeError("a pipeline's results are read inside its `async with` block")
         tasks = self._tasks
         tasks.check_loop()
         if self._asking:
@@ -116,7 +121,7 @@ class _Pipeline(Generic[Item, Result]):
             while not self._closed and self._given not in self._outcomes:
                 if self._source is None and self._given == self._started:
                     error, self._source_error = self._source_error, None
-                    raise StopAsyncIteration if error is None else tasks.raisable(error)
+                    raise StopAsyncIteration if error is None else self._raisable(error, "items")
                 await tasks.sleep(self._consumer)
         finally:
             self._asking = False
@@ -125,11 +130,14 @@ class _Pipeline(Generic[Item, Result]):
         result: Result
         result, error = self._outcomes.pop(self._given)
         self._given += 1
-        if isinstance(error, StopAsyncIteration):  # It would end the consumer's loop in silence.
-            raise RuntimeError("the pipeline's function raised StopAsyncIteration") from error
         if error is not None:
-            raise tasks.raisable(error)
+            raise self._raisable(error, "function")
         return result
+
+    def _raisable(self, error: BaseException, origin: str) -> BaseException:
+        if isinstance(error, StopAsyncIteration):  # It would end the consumer's loop in silence.
+            raise RuntimeError(f"the pipeline's {origin} raised StopAsyncIteration") from error
+        return self._tasks.raisable(error)
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -138,8 +146,12 @@ class _Pipeline(Generic[Item, Result]):
         self._entered = True
         if self._is_async:
             source: Any = self._source
-            self._tasks.start(self._feed(source), self._source_ended)
-        self._refill()
+            self._feeder_task = self._tasks.start(self._feed(source), self._source_ended)
+        try:
+            self._refill()
+        except BaseException:  # Ctrl-C inside a plain source. No block is there to be left.
+            await self.__aexit__(None, None, None)
+            raise
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -149,8 +161,11 @@ class _Pipeline(Generic[Item, Result]):
         tasks.check_loop()
         self._closed = True
         wake(self._consumer)
+        wake(self._feeder)
         try:
-            await tasks.cancel()
+            # Between two items the feeder ends by itself. Cancelling it would cut short the
+            # generator's cleanup under trio, and skip it under asyncio if it has yet to begin.
+            await tasks.cancel(spared=None if self._reading else self._feeder_task)
         finally:
             errors = [*(error for _, error in self._outcomes.values()), self._source_error]
             self._outcomes.clear()

@@ -5,16 +5,28 @@ another task. These tasks run outside the user's task groups, and their owner wa
 """
 
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
-from typing import Any
+from inspect import isawaitable
+from typing import Any, TypeVar
 
 import anyio
 
 from .._loop.adapter import Finished
 from .._loop.poller import Sleepers, _running_loop, wake
 
+T = TypeVar("T")
+
 log = logging.getLogger("aioze")
+
+
+def awaitable(returned: Awaitable[T]) -> Awaitable[T]:
+    """What the user's function returned. Only its call tells a lambda from an async function."""
+    if not isawaitable(returned):
+        raise TypeError(
+            f"function is an async function, not one that returns {type(returned).__name__}"
+        )
+    return returned
 
 
 class Tasks:
@@ -35,8 +47,8 @@ class Tasks:
                 "that one (asyncio.run_coroutine_threadsafe)"
             )
 
-    def start(self, coroutine: Coroutine[Any, Any, Any], finished: Finished) -> None:
-        """`finished` is called even if the task is cancelled before its first step."""
+    def start(self, coroutine: Coroutine[Any, Any, Any], finished: Finished) -> object:
+        """Return its key. `finished` is called even if it is cancelled before its first step."""
 
         def report(result: Any, error: BaseException | None) -> None:
             del self._cancels[key]
@@ -46,6 +58,7 @@ class Tasks:
 
         key = object()
         self._cancels[key] = self.loop.spawn(coroutine, self._context.copy(), report)
+        return key
 
     def raisable(self, error: BaseException) -> BaseException:
         """One task's cancellation, raised in another, would pass for that one's own."""
@@ -68,10 +81,11 @@ class Tasks:
         while self._cancels:
             await self.sleep(self._sleepers)
 
-    async def cancel(self) -> None:
-        """Cancel them, and wait for their ends even if the caller is cancelled meanwhile."""
-        for cancel in list(self._cancels.values()):
-            cancel()
+    async def cancel(self, spared: object = None) -> None:
+        """Cancel all but one, and wait for all even if the caller is cancelled meanwhile."""
+        for key, cancel in list(self._cancels.items()):
+            if key is not spared:
+                cancel()
         with anyio.CancelScope(shield=True):
             try:
                 await self.wait()

@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import AbstractContextManager, ExitStack
+from numbers import Real
 from typing import NamedTuple, Self
 
 from .._commands.settings import count as checked
@@ -78,7 +79,7 @@ class Driver:
         Use it in `with`: leaving the block ends the hold and releases them, as closing needs.
         """
         for kind in kinds:
-            if kind not in KINDS:
+            if not isinstance(kind, str) or kind not in KINDS:
                 raise ValueError(f"a kind is one of {', '.join(KINDS)}, not {kind!r}")
         controls, holds, kinds = self._controls, self._holds, kinds or tuple(KINDS)
 
@@ -114,7 +115,9 @@ class Driver:
         """Wait until at least `count` commands are held, and return all that are."""
         import anyio
 
-        count, deadline = checked(count, "count", 1), time.monotonic() + timeout
+        if not isinstance(timeout, Real):
+            raise TypeError(f"timeout is a number of seconds, not {type(timeout).__name__}")
+        count, deadline = checked(count, "count", 1), time.monotonic() + float(timeout)
         while len(held := [each for each in self.pending() if each.held]) < count:
             if time.monotonic() >= deadline:
                 raise TimeoutError(
