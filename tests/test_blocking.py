@@ -253,7 +253,9 @@ def test_threads_share_a_device(device, kernels, pool):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_a_thread_that_runs_a_loop_may_block(backend):
+def test_a_thread_that_runs_a_loop_may_block(backend, monkeypatch):
+    monkeypatch.setattr(blocking._device, "_GRACE", PATIENCE)
+
     async def cell():
         with pytest.raises(KeyboardInterrupt), blocking.open_device() as device:
             assert device.to_host(device.from_host([1, 2])).tolist() == [1, 2]

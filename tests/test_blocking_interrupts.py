@@ -173,7 +173,9 @@ finally:
 """
     done = run_python("-W", "error", "-c", script)
     assert done.returncode == -signal.SIGINT and done.stderr.count("Traceback") == 1, done.stderr
-    assert 0.9 < float(done.stdout) < 3
+    # A busy machine adds to the limit, and without one the script would never end.
+    assert 0.9 < blocking._device._GRACE <= 1
+    assert 0.9 < float(done.stdout) < PATIENCE
 
 
 @pytest.mark.once
@@ -189,6 +191,7 @@ def late():
         print(error)
 atexit.register(late)
 device = aioze.blocking.open_device(on_error=lambda error: print(repr(error)))
+aioze.blocking._thread._EXIT_WAIT = 1000  # The exit waits for the loop, and for nothing else.
 atexit.register(lambda: print(device.call(int, "7")))
 failed, never = device.event(), device.event()
 failed.fail(KeyError("unseen"))

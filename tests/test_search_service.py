@@ -30,6 +30,8 @@ with mock.patch.object(sys, "path", [str(SERVICE), *sys.path]):
 # Read directly, since importing scikit-learn takes longer than these tests.
 _SKLEARN = Path(importlib.util.find_spec("sklearn").origin).parent
 DIGITS = np.loadtxt(_SKLEARN / "datasets/data/digits.csv.gz", delimiter=",")[:, :-1]
+UNHURRIED = 100
+"""Seconds for a request, where the test is not about its time limit."""
 
 
 def assert_nearest(answer, matrix, vector, k):
@@ -44,7 +46,12 @@ def assert_nearest(answer, matrix, vector, k):
 class Client(httpx.AsyncClient):
     def __init__(self, port):
         super().__init__(
-            base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False, timeout=PATIENCE
+            base_url=f"http://127.0.0.1:{port}",
+            trust_env=False,
+            verify=False,
+            timeout=UNHURRIED,
+            # Well before uvicorn closes an idle connection, which would race with its next use.
+            limits=httpx.Limits(keepalive_expiry=1),
         )
 
     async def search(self, vector, **options):
@@ -75,8 +82,8 @@ async def load(device, folder, matrix=DIGITS, max_batch=Limits.max_batch):
 
 
 @asynccontextmanager
-async def serving(index, **limits):
-    server = create_server(index, Limits(**limits))
+async def serving(index, timeout=UNHURRIED, **limits):
+    server = create_server(index, Limits(timeout=timeout, **limits))
     with listen("127.0.0.1", 0) as listener:
         running = asyncio.create_task(server.serve([listener]))
         try:
@@ -214,8 +221,11 @@ class TestRequests:
         async with serving(index, timeout=0.1) as client:
             reader, writer = await client.begin(DIGITS[0], withheld=1)
             with driver.holding("launch"):
-                assert (await client.search(DIGITS[0])).status_code == 504
+                # In one write: the limit could pass between httpx's head and its body.
+                whole_reader, whole = await client.begin(DIGITS[0])
+                assert b" 504 " in await whole_reader.readline()
             assert b" 408 " in await reader.readline()
+            whole.close()
             writer.close()
 
 
@@ -262,6 +272,7 @@ async def test_unusable_files_are_named(device, tmp_path):
 async def test_the_command_listens_on_loopback_and_shuts_down_gracefully(tmp_path):
     np.save(tmp_path / "digits.npy", DIGITS)
     command = [sys.executable, SERVICE, tmp_path / "digits.npy", "--port", "0"]
+    command += ["--timeout", str(UNHURRIED)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         try:

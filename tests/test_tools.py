@@ -14,6 +14,7 @@ from support import run_python
 import aioze
 from aioze._cli import causes, machine, main
 from aioze._cli.checks import CHECKS
+from aioze._cli.child import Child
 from aioze._cli.privacy import scrub
 
 ON_THE_CPU = "opencl:*"
@@ -75,6 +76,13 @@ def test_info_without_a_device(command):
     done = run_python("-m", "aioze", "info", ONEAPI_DEVICE_SELECTOR="gpu")
     assert done.returncode == 1
     assert done.stderr.startswith("aioze: ONEAPI_DEVICE_SELECTOR='gpu' is invalid")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("variable", ["AIOZE_LISTS", "ONEAPI_DEVICE_SELECTOR"])
+def test_bench_names_an_invalid_variable(command, variable):
+    with pytest.raises(SystemExit, match=f"aioze: {variable}.*'odd'"):
+        command("bench", **{variable: "odd"})
 
 
 @pytest.mark.once
@@ -160,7 +168,7 @@ def test_selftest_passes_and_its_report_is_anonymous(command):
 
 
 @pytest.mark.once
-def test_selftest_tells_wrong_bytes_a_refusal_a_crash_and_a_hang(command, tmp_path):
+def test_selftest_tells_wrong_bytes_a_refusal_a_crash_and_a_hang(command, tmp_path, monkeypatch):
     sabotage = """
         from aioze._cli import checks
         from aioze._ze import library
@@ -182,6 +190,16 @@ def test_selftest_tells_wrong_bytes_a_refusal_a_crash_and_a_hang(command, tmp_pa
         before("fills: a long run", os.abort)
         before("graphs: replays, updates", lambda: driver.hold("launch"))
     """
+
+    def call(child, *args):
+        """Only the check that hangs has the short limit, which a busy machine would exceed."""
+        with monkeypatch.context() as patch:
+            if args != ("run", "graphs: replays, updates"):
+                patch.setattr(child, "_limit", 60)
+            return real_call(child, *args)
+
+    real_call = Child.call
+    monkeypatch.setattr(Child, "call", call)
     options = "--device cpu --lists immediate --only fills graphs --timeout 3 --json"
     status, text = command("selftest", *options.split(), sabotage=sabotage)
     report = json.loads(text)
