@@ -95,6 +95,17 @@ def test_copies_between_contexts_and_peers():
     assert in_shape("tiles", script) == ""
 
 
+@pytest.mark.parametrize("kind", ["device", "host", "shared"])
+def test_no_allocation_shares_a_page_with_the_clients_heap(raw, kind):
+    """Importing that page would be refused, and so would the allocation once it was imported."""
+    ours, theirs = [], set()
+    for size in range(600, 9000, 100):
+        ours.append(ffi.new("char[]", 600))
+        start = number(raw.memory(kind, size))
+        theirs |= {start // PAGE, (start + size - 1) // PAGE}
+    assert not theirs & {number(each + end) // PAGE for each in ours for end in (0, 599)}
+
+
 def test_importing_host_memory(raw):
     pages = mmap.mmap(-1, 2 * PAGE)
     start = ffi.cast("char *", ffi.from_buffer(pages))

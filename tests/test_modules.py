@@ -306,7 +306,8 @@ async def test_printf_has_arrived_when_the_await_returns():
 
 
 @pytest.mark.once
-async def test_a_failed_assertion_raises():
+@pytest.mark.parametrize("lists", ["immediate", "regular"])
+async def test_a_failed_assertion_raises(lists):
     script = """if True:
         import asyncio, aioze
         OPENCL = '''
@@ -322,10 +323,11 @@ async def test_a_failed_assertion_raises():
                 print(await device.launch(module["k"], 64, 1))
                 try:
                     await device.launch(module["k"], 64, 2)
-                except aioze.DeviceLostError:
-                    print(device.stats().lost)
+                except aioze.DeviceLostError as error:
+                    print(device.stats().lost, not spirv or "`n <= 1` failed" in str(error))
         asyncio.run(main())
     """
-    done = run_python("-c", script)
-    assert (done.returncode, done.stdout.split()) == (0, ["None", "True"]), done.stderr
+    # The legacy shape's API has no call that describes an error.
+    done = run_python("-c", script, AIOZE_CPU_SHAPE="host", AIOZE_LISTS=lists)
+    assert (done.returncode, done.stdout.split()) == (0, ["None", "True", "True"]), done.stderr
     assert "`n <= 1` failed" in done.stderr

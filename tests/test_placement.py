@@ -1,14 +1,16 @@
 """Alignment, trimming, finding buffers by address, and pinning arrays."""
 
 import asyncio
+import gc
 import mmap
 import weakref
 
 import numpy as np
 import pytest
-from support import MIB, Gate, turns, until
+from support import MIB, BoomError, Gate, boom, turns, until
 
 import aioze
+from aioze._native._binding import ffi
 from aioze._ze.context import Context
 
 pytestmark = pytest.mark.asyncio
@@ -166,6 +168,49 @@ async def test_neighbours_and_larger_arrays_stay_pageable_and_in_order(device, d
         device.memcpy(whole[90:190], pinned)
     await device.drain()
     assert (await device.to_host(y)).tolist() == whole[90:190].tolist() == list(range(100, 200))
+
+
+@pinning
+async def test_a_global_may_lie_on_a_pinned_page(device, driver):
+    module = await device.compile("global int n = 5; kernel void k() { n++; }")
+    total = module.variable("n", "i4")
+    beside = np.frombuffer(ffi.buffer(ffi.cast("char *", total.address ^ 64), 4), "i4")
+    with await device.pin(beside):
+        assert (await device.to_host(total))[0] == 5
+    await device.trim()
+    assert not driver.memory(total.address).imported
+
+
+@pinning
+async def test_an_array_is_pageable_as_soon_as_its_pin_is_freed(device, driver):
+    def after():
+        device.stats()  # Here the allocator hears of the freeing, in the middle of a submission.
+        yield from ()
+
+    array, x = pages(), await device.from_host(np.arange(PAGE, dtype="i4"))
+    (await device.pin(array)).free()
+    await device.memcpy(array, x, after=after())
+    assert array.tolist() == list(range(PAGE))
+
+
+@pinning
+async def test_a_failure_does_not_keep_a_pinned_array_past_closing(device, driver):
+    async def fail(other, array):
+        shown = (await other.pin(array)).numpy()
+        with pytest.raises(BoomError):
+            await other.call(boom, shown)
+
+    array = pages()
+    alive = weakref.ref(array.base)
+    async with aioze.open_device() as other:
+        await fail(other, array)
+    del array
+
+    def collected():
+        gc.collect()
+        return alive() is None
+
+    await until(collected)
 
 
 @pinning

@@ -274,7 +274,8 @@ class Allocator:
         self.take_back(allocation)
 
     def _behind_arrays(self) -> list[Allocation]:
-        claims = (claim() for _, claim in self._host_visible.values())
+        references = [claim for _, claim in self._host_visible.values()]
+        claims = (claim() for claim in (*references, *self.pins.claims.values()))
         return [claim.allocation for claim in claims if claim is not None]
 
     def forget_damage(self) -> None:

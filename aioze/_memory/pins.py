@@ -26,6 +26,11 @@ class _ArrayClaim(Claim):
 
     array: NDArray[Any]
 
+    def __del__(self) -> None:
+        # At once: the loop may end the pin between the planning of a command and its submission.
+        self.allocation.pages.in_service = False
+        super().__del__()
+
 
 class Pins:
     """One device's."""
@@ -35,6 +40,7 @@ class Pins:
         self._index = allocator.host_index
         self._report = report
         self._leases: dict[int, weakref.ref[Lease]] = {}
+        self.claims: dict[int, weakref.ref[Claim]] = {}
 
     def announce(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
         """Take a contiguous array's bytes. Until `make` ends, commands treat them as pageable."""
@@ -53,6 +59,7 @@ class Pins:
         claim.array = array
         lease = Lease(claim)
         self._leases[low] = weakref.ref(lease)
+        self.claims[low] = weakref.ref(claim)
         index.pinners.add(allocator)
         index.add(allocation)
         return lease, allocation
@@ -66,8 +73,8 @@ class Pins:
         allocation.pages.in_service = True
 
     def drop(self, allocation: Allocation) -> None:
-        """The user has let go, so the array is pageable again for new commands."""
-        del self._leases[allocation.block.address]
+        """The user has let go."""
+        del self._leases[allocation.block.address], self.claims[allocation.block.address]
         self._index.removed.append(allocation.block.address)
         self._index.leaving.add(allocation)
 

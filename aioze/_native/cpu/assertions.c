@@ -34,7 +34,9 @@ void find_assertion(ze_module_handle_t module) {
 ze_result_t check_assertion(ze_module_handle_t module) {
     volatile struct assertion *note = module->assertion;
     if (!note || !note->failed) return ZE_RESULT_SUCCESS;
-    fprintf(stderr, "%s:%d: the device assertion `%s` failed\n", note->file ? note->file : "?",
-            (int)note->line, note->condition ? note->condition : "?");
-    return ZE_RESULT_ERROR_DEVICE_LOST;
+    ze_result_t result = refuse(
+        ZE_RESULT_ERROR_DEVICE_LOST, "%s:%d: the device assertion `%s` failed",
+        note->file ? note->file : "?", (int)note->line, note->condition ? note->condition : "?");
+    fprintf(stderr, "%s\n", last_description());
+    return result;
 }

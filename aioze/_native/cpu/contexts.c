@@ -7,13 +7,18 @@
 
 ze_context_handle_t contexts;
 
+ze_result_t refuse_as_lost(ze_context_handle_t context) {
+    return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "%s",
+                  *context->cause ? context->cause : "an engine hangs");
+}
+
 /* As on Intel's driver, only a long wait notices a hang. */
 ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
                        uint64_t timeout) {
     uint64_t began = now_ns();
     while (!ready(subject)) {
         uint64_t waited = now_ns() - began;
-        if (context->hung && waited >= HANG_NOTICED) return ZE_RESULT_ERROR_DEVICE_LOST;
+        if (context->hung && waited >= HANG_NOTICED) return refuse_as_lost(context);
         if (waited >= timeout) return ZE_RESULT_NOT_READY;
         uint64_t left = timeout - waited;
         struct timespec until =
@@ -74,6 +79,6 @@ ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
     LOCKED(&state);
     for (const struct engine *engine = engines; engine; engine = engine->next)
         if (engine->device == device && engine->context->hung && (engine->head || engine->stuck))
-            return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "an engine hangs");
+            return refuse_as_lost(engine->context);
     return ZE_RESULT_SUCCESS;
 }

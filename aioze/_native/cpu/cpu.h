@@ -61,9 +61,13 @@ struct _ze_context_handle_t {
     struct handle handle;
     ze_context_handle_t next;
     bool hung;
+    char cause[512]; /* of the hang, if a command failed; written once, before `hung` is set */
 };
 
 extern ze_context_handle_t contexts;
+
+/* What a hung context answers. */
+ze_result_t refuse_as_lost(ze_context_handle_t context);
 
 /* Needs `state` held. */
 ze_result_t wait_until(bool (*ready)(void *), void *subject, ze_context_handle_t context,
@@ -110,7 +114,7 @@ struct _ze_event_handle_t {
     struct event event;
     atomic_bool signalled;
     atomic_bool stale; /* signalled with data that the host cannot see yet */
-    _Atomic ze_result_t failure;
+    atomic_bool failed;
     struct command *signaller;
     uint32_t waiters;
     bool stamped; /* `ticks` is of a command since the last reset */

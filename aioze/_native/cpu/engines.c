@@ -166,8 +166,11 @@ static void finish(struct engine *engine, struct command *command, ze_result_t r
     dequeue(command);
     if (result) {
         /* Level Zero cannot fail one command after its append. */
-        engine->context->hung = true;
-        if (signal) signal->failure = ZE_RESULT_ERROR_DEVICE_LOST;
+        ze_context_handle_t context = engine->context;
+        if (!context->hung)
+            snprintf(context->cause, sizeof context->cause, "%s", last_description());
+        context->hung = true;
+        if (signal) signal->failed = true;
     } else if (!engine->context->hung) {
         if (signal) signal->signalled = true;
         if (fence && !fence->pending) fence->signalled = true;

@@ -34,9 +34,14 @@ ze_result_t zeEventHostSignal(ze_event_handle_t event) {
     return ZE_RESULT_SUCCESS;
 }
 
+static ze_context_handle_t context_of(ze_event_handle_t event) {
+    return (ze_context_handle_t)pool_of(&event->event)->handle.parent;
+}
+
 static ze_result_t read_status(ze_event_handle_t event) {
     HOST_VISIBLE(event);
-    if (!event->signalled) return event->failure ? event->failure : ZE_RESULT_NOT_READY;
+    if (!event->signalled)
+        return event->failed ? refuse_as_lost(context_of(event)) : ZE_RESULT_NOT_READY;
     REQUIRE(!event->stale, INVALID_SYNCHRONIZATION_OBJECT,
             "the command wrote host memory, but its event has no host scope");
     return ZE_RESULT_SUCCESS;
@@ -49,15 +54,14 @@ ze_result_t zeEventQueryStatus(ze_event_handle_t event) {
 
 static bool has_ended(void *subject) {
     ze_event_handle_t event = subject;
-    return event->signalled || event->failure;
+    return event->signalled || event->failed;
 }
 
 ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
     ENTER(event, EVENT);
     HOST_VISIBLE(event);
     LOCKED(&state);
-    TRY(wait_until(has_ended, event, (ze_context_handle_t)pool_of(&event->event)->handle.parent,
-                   timeout));
+    TRY(wait_until(has_ended, event, context_of(event), timeout));
     return read_status(event);
 }
 

@@ -9,7 +9,8 @@ enum { HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20 };
 
 uint64_t allocated_bytes, memory_limit;
 size_t allocation_count;
-static void *tree;
+/* Globals lie in the OpenCL runtime's heap, so they may be on a page that the client imports. */
+static void *tree, *globals;
 static uint64_t last_serial;
 
 /* Ranges that overlap compare equal, so a one-byte key finds the allocation around it. */
@@ -19,16 +20,23 @@ static int compare(const void *left, const void *right) {
     return x + a->size <= y ? -1 : y + b->size <= x;
 }
 
-struct allocation *find_allocation(const void *address) {
-    struct allocation key = {.address = (char *)address, .size = 1};
-    struct allocation **found = tfind(&key, &tree, compare);
+static struct allocation *find_in(void *const *root, const void *address, size_t size) {
+    struct allocation key = {.address = (char *)address, .size = size};
+    struct allocation **found = tfind(&key, root, compare);
     return found ? *found : NULL;
 }
+
+struct allocation *find_allocation(const void *address) {
+    struct allocation *global = find_in(&globals, address, 1);
+    return global ? global : find_in(&tree, address, 1);
+}
+
+static size_t whole_pages(size_t size) { return size + -size % (size_t)getpagesize(); }
 
 /* Address space that costs nothing until it is touched. */
 static char *reserve(size_t size, size_t alignment, int protection) {
     size_t page = (size_t)getpagesize(), slack = alignment > page ? alignment : 0;
-    size = (size + page - 1) / page * page;
+    size = whole_pages(size);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char *base = mmap(NULL, size + slack, protection, flags, -1, 0);
     if (base == MAP_FAILED) return NULL;
@@ -55,10 +63,12 @@ static void destroy(struct allocation *allocation) {
     free(allocation);
 }
 
+/* Whole pages, because the client may import the rest of any page that it has a part of. */
 static char *take_from_heap(size_t size, size_t alignment) {
-    size_t least = size >= 2 * HUGE_PAGE ? HUGE_PAGE : 128;
+    size_t least = size >= 2 * HUGE_PAGE ? HUGE_PAGE : (size_t)getpagesize();
     void *backing;
-    if (posix_memalign(&backing, alignment > least ? alignment : least, size)) return NULL;
+    if (posix_memalign(&backing, alignment > least ? alignment : least, whole_pages(size)))
+        return NULL;
     if (least == HUGE_PAGE) madvise(backing, size, MADV_HUGEPAGE);
     if (imitating) memset(backing, 0xa5, size < POISON_LIMIT ? size : POISON_LIMIT);
     return backing;
@@ -156,14 +166,14 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
 ze_result_t add_variable(struct allocation **list, const struct module *module, void *address,
                          size_t size) {
     LOCKED(&state);
-    if (find_allocation(address)) return ZE_RESULT_SUCCESS;
+    if (find_in(&globals, address, 1)) return ZE_RESULT_SUCCESS;
     struct allocation *variable = allocation_new((ze_context_handle_t)module->handle.parent,
                                                  module->device, MEMORY_DEVICE, size);
     HAVE(variable);
     variable->address = variable->backing = address;
     variable->variable = true;
     variable->serial = ++last_serial;
-    if (!tsearch(variable, &tree, compare)) {
+    if (!tsearch(variable, &globals, compare)) {
         free(variable);
         return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
     }
@@ -179,7 +189,7 @@ ze_result_t remove_variables(struct allocation **list) {
     while (*list) {
         struct allocation *variable = *list;
         *list = variable->next;
-        tdelete(variable, &tree, compare);
+        tdelete(variable, &globals, compare);
         free(variable);
     }
     return ZE_RESULT_SUCCESS;
@@ -189,7 +199,7 @@ static bool is_mapped(void *address, size_t size) { return !msync(address, size,
 
 static bool overlaps(void *address, size_t size) {
     LOCKED(&state);
-    return tfind(&(struct allocation){.address = address, .size = size}, &tree, compare);
+    return find_in(&tree, address, size);
 }
 
 ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
@@ -209,10 +219,11 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     struct allocation *allocation;
     {
         LOCKED(&state);
-        allocation = find_allocation(address);
+        allocation = find_in(&tree, address, 1);
+        REQUIRE(allocation || !find_allocation(address), INVALID_ARGUMENT,
+                "the memory is a module's global");
         REQUIRE(allocation && allocation->address == address && allocation->context == context,
                 INVALID_ARGUMENT, "%p is not an allocation of this context", address);
-        REQUIRE(!allocation->variable, INVALID_ARGUMENT, "the memory is a module's global");
         REQUIRE(!allocation->users, HANDLE_OBJECT_IN_USE, "a pending command uses this memory");
         tdelete(allocation, &tree, compare);
         allocated_bytes -= allocation->size;
