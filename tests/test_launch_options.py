@@ -185,15 +185,23 @@ async def test_bad_constants(device, kernels):
 
 
 @pytest.mark.cpu_driver
-async def test_a_failed_build_fails_each_launch_that_waited(device, driver, builds):
+@pytest.mark.parametrize(
+    ("result", "error"),
+    [
+        ("MODULE_BUILD_FAILURE", aioze.BuildError),
+        ("OUT_OF_HOST_MEMORY", aioze.OutOfMemoryError),
+        ("UNKNOWN", aioze.DriverError),
+    ],
+)
+async def test_a_failed_build_fails_each_launch_that_waited(device, driver, result, error):
     push = (await device.compile(SPECIALIZED))["push"]
     x, y = await device.zeros(1, np.int64), await device.zeros(1, np.int64)
-    driver.fail("zeModuleCreate", "MODULE_BUILD_FAILURE")
+    driver.fail("zeModuleCreate", result)
     launches = [device.launch(push, 1, each, constants={1: 1}) for each in (x, y)]
     with pytest.raises(aioze.DependencyError):
         await device.to_host(x)
     for launch in launches:
-        with pytest.raises(aioze.BuildError) as caught:
+        with pytest.raises(error, match=result) as caught:
             await launch
         assert len(caught.value.__notes__) == 1
     device.fill(x, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from .._errors import DeviceLostError
@@ -104,10 +105,9 @@ class SpecialLaunch(PrintingLaunch):
 
 def _copy_of(error: BaseException) -> BaseException:
     """Each launch that waited for a failed build notes its own place on the error."""
-    copy = type(error).__new__(type(error))
-    copy.args, copy.__cause__ = error.args, error.__cause__
-    vars(copy).update(vars(error))
-    return copy
+    twin = copy(error)
+    twin.__cause__ = error.__cause__
+    return twin
 
 
 def _unfit(kernel: object) -> Exception:
