@@ -55,6 +55,21 @@ async def test_copies_stay_on_the_device(device, trace, to, origin, apart, withi
     assert device.stats().bytes_in_use == 2 * data.nbytes
 
 
+async def test_short_inner_axes_do_not_take_an_append_each(device, trace):
+    """A slice is not a whole number of rows here, so no box has three dimensions."""
+    data, view = noise((5000, 5, 4)), np.s_[:, ::2, :3]
+    x, y = await device.from_host(data), await device.empty(data[view].shape, "i4")
+    out = np.empty(y.shape, "i4")
+    for dst, src in (y, x[view]), (out, x[view]), (x[view], noise(y.shape, seed=1)):
+        assert (await trace(device.memcpy, dst, src))[0] == 3
+    assert np.array_equal(await device.to_host(y), out)
+    assert np.array_equal(out, data[view])
+    assert np.array_equal(await device.to_host(x[view]), noise(y.shape, seed=1))
+    assert (await trace(device.fill, x[view], 7))[0] < 100
+    data[view] = 7
+    assert np.array_equal(await device.to_host(x), data)
+
+
 async def test_a_long_reversal_of_single_elements_goes_through_the_host(device, trace):
     x, y = await device.from_host(np.arange(9999)), await device.empty(9999, int)
     assert await trace(device.memcpy, y, x[::-1]) == (2, True)

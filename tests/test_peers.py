@@ -217,8 +217,9 @@ async def test_closing_neither_waits_for_a_guest_nor_fails_it(device, driver, pa
     with pytest.raises(aioze.ClosedError):
         device.memcpy(x, y)
     gate.open()
+    await device.drain()
+    await until(lambda: driver.memory(address) is None)  # before staging can take that address
     assert np.array_equal(await device.to_host(x), data[::-1])
-    await until(lambda: driver.memory(address) is None)
 
 
 @pytest.mark.cpu_driver
@@ -291,7 +292,8 @@ async def test_losing_one_side_fails_the_copy_and_spares_the_other(device, drive
         y = await other.zeros(8, int)
         sides = (x, y) if lost == "source" else (y, x)
         copy = device.memcpy(*sides, after=[gate.operation])
-        await lose_by(driver, other.fill(await other.empty(8, int), 0))
+        with driver.holding("fill"):  # Or it might end inside its append, with no query to fail.
+            await lose_by(driver, other.fill(await other.empty(8, int), 0))
         with pytest.raises(aioze.DeviceLostError):
             device.memcpy(*sides)
     gate.open()

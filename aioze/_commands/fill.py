@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .._loop.adapter import Finished
 from .._memory import layout
 from .._memory.buffer import Buffer
-from .._memory.layout import Axis, align, boxes, element_parts, runs, split_run
+from .._memory.layout import Axis, align, boxes, element_parts, in_box_order, runs, split_run
 from .._memory.region import Region
 from .._memory.staging import SMALL
 from .._native._binding import lib
@@ -165,12 +165,13 @@ def _on_engines(scheduler: Scheduler, dst: Region, src: Region, pattern: bytes) 
 def _doublings(scheduler: Scheduler, dst: Region, start: int, axes: list[Axis], done: int) -> Phase:
     """`done` elements of the last axis are set. Each piece reads what those before it write, which
     holds because they go to one lane in order."""
-    lane = scheduler.engines.across
+    lane, itemsize = scheduler.engines.across, dst.dtype.itemsize
     for level in reversed(range(len(axes))):
         extent, stride, _ = axes[level]
         while done < extent:
             step, to = min(done, extent - done), start + done * stride
-            for box in boxes([(step, stride, stride), *axes[level + 1 :]], dst.dtype.itemsize):
+            block = in_box_order([(step, stride, stride), *axes[level + 1 :]], itemsize)
+            for box in boxes(block, itemsize):
                 yield one_step(on_engine(scheduler, lane, to, start, box, migrates(dst)))
             done += step
         done = 1

@@ -19,8 +19,10 @@ from .._memory.layout import (
     Box,
     Parts,
     align,
+    beats_host,
     boxes,
     host_plan,
+    in_box_order,
     in_step,
     runs,
     split_run,
@@ -31,7 +33,7 @@ from .._native._binding import lib
 from .._ze.library import Handle
 from . import transfer
 from .appends import migrates
-from .routes import beats_host, on_host, phases, stays_on_device
+from .routes import on_host, phases, stays_on_device
 from .transfer import Phase, Piece, Step, Transfer
 
 if TYPE_CHECKING:
@@ -266,5 +268,5 @@ def _relayed(to: Scheduler, origin: Scheduler, dst: Region, src: Region, parts: 
 def _moves(scheduler: Scheduler, dst: Region, src: Region, upload: bool) -> Piece:
     there, here, axes = align(dst, src)
     lane = scheduler.engines.up if upload else scheduler.engines.down
-    for box in boxes(axes, dst.dtype.itemsize):
+    for box in boxes(in_box_order(axes, dst.dtype.itemsize), dst.dtype.itemsize):
         yield transfer.on_engine(scheduler, lane, there, here, box, migrates(dst, src))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._memory.layout import Axis, Box, Parts, align, boxes, in_step, merge, split_run
+from .._memory.layout import Axis, Box, Parts, align, beats_host, boxes, in_step, merge, split_run
 from .._memory.region import Region
 from . import transfer
 from .lanes import Lane
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from .scheduler import Scheduler
 
 _WIDE_RUN = 256  # With shorter runs, packing on the host beats a region copy over the bus.
-_FEW_APPENDS = 16
-_APPEND_COST = 64 << 10  # about as many bytes go to the host and back in the time of one append
 
 
 def is_own(scheduler: Scheduler, region: Region) -> bool:
@@ -36,11 +34,6 @@ def lane_for(scheduler: Scheduler, dst: Region, src: Region) -> Lane:
     if on_host(scheduler, src):
         return engines.up
     return engines.down if on_host(scheduler, dst) else engines.across
-
-
-def beats_host(appends: int, nbytes: int) -> bool:
-    """Whether that many appends are better than packing the bytes on the host."""
-    return appends <= max(_FEW_APPENDS, nbytes // _APPEND_COST)
 
 
 def _reversals(axes: list[Axis]) -> list[int]:

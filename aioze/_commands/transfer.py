@@ -16,7 +16,7 @@ import numpy as np
 
 from .._loop.adapter import Finished
 from .._loop.poller import Poller
-from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan, merge
+from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan, in_box_order, merge
 from .._memory.region import Region, packed_strides
 from .._ze.library import Handle
 from .appends import append_box, migrates
@@ -167,7 +167,7 @@ def on_host(scheduler: Scheduler, dst: Region, src: Region, parts: Parts) -> Pha
 def on_device(scheduler: Scheduler, dst: Region, src: Region, lane: Lane) -> Phase:
     to, origin, axes = align(dst, src)
     reversed_first = sorted(merge(axes), key=lambda axis: axis[2] > 0)
-    for box in boxes(reversed_first, dst.dtype.itemsize):
+    for box in boxes(in_box_order(reversed_first, dst.dtype.itemsize), dst.dtype.itemsize):
         yield one_step(on_engine(scheduler, lane, to, origin, box, migrates(dst, src)))
 
 
@@ -175,6 +175,7 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
     """Between host and device, in chunks. An element is at most one chunk long."""
     itemsize = dst.dtype.itemsize
     to, origin, axes = align(dst, src, by_source=not upload)
+    axes = in_box_order(merge(axes), itemsize, (1, 1) if upload else (2, 2))
     packing, unpacking = _against_packed(axes, itemsize)
     uncached = not upload and dst.nbytes >= _PAST_THE_CACHE
     plan = host_plan(packing if upload else unpacking, itemsize, parts, uncached)

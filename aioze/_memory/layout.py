@@ -20,6 +20,8 @@ MAX_SPAN = 1 << 31
 """The most that one append covers. Intel's fill and region kernels count in 32 bits, and its older
 drivers copy that way too. An append may start anywhere in a larger allocation."""
 _MAX_ROWS = 1 << 16  # A driver may spend host time on each row of a region.
+_FEW_APPENDS = 16
+_APPEND_COST = 64 << 10  # about as many bytes go to the host and back in the time of one append
 
 
 class Box(NamedTuple):
@@ -186,3 +188,31 @@ def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Bo
         for y in range(0, height, rows):
             corner = dst + y * dst_pitch, src + y * src_pitch
             yield Box(*corner, run, min(rows, height - y), 1, dst_pitch, src_pitch)
+
+
+def beats_host(appends: int, nbytes: int) -> bool:
+    """Whether that many appends are better than packing the bytes on the host."""
+    return appends <= max(_FEW_APPENDS, nbytes // _APPEND_COST)
+
+
+def in_box_order(axes: list[Axis], itemsize: int, sides: tuple[int, int] = (1, 2)) -> list[Axis]:
+    """If the innermost axes make many small boxes, make the longest axis their rows instead.
+
+    `sides` says which of an axis's strides the engine sees.
+    """
+    at, run = len(axes), itemsize
+    while at and all(axes[at - 1][side] == run for side in sides):
+        at -= 1
+        run *= axes[at][0]
+    if at < 2:
+        return axes
+
+    def box_bytes(order: list[Axis]) -> int:
+        seen = [(axis[0], axis[sides[0]], axis[sides[1]]) for axis in order]
+        return math.prod(next(boxes(seen, itemsize))[2:5])
+
+    nbytes, usual = itemsize * math.prod(axis[0] for axis in axes), box_bytes(axes)
+    if beats_host(nbytes // usual, nbytes):
+        return axes
+    orders = ([*axes[:i], *axes[i + 1 : at], axes[i], *axes[at:]] for i in range(at - 1))
+    return max([axes, *orders], key=box_bytes)
