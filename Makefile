@@ -21,19 +21,19 @@ lint: $(VENV)/.test
 test-shapes: $(VENV)/.test
 	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=host $(PYTEST)
 	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=integrated AIOZE_TEST_UNCOMPILED=1 $(QUICK)
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK)
 	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
 	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy $(QUICK)
 	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
 
-# The CPU driver behind the system's Level Zero loader and its validation layer.
+# The remaining shape, behind the system's Level Zero loader and its validation layer.
 test-loader: $(VENV)/.test
 	@if [ -n "$$CI" ] || $(BIN)/python -c 'import ctypes; ctypes.CDLL("libze_loader.so.1")' 2>/dev/null; \
 	then set -x; \
 		ZE_ENABLE_ALT_DRIVERS=$(CURDIR)/aioze/_native/_cpu_driver.abi3.so \
 		ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 \
 		AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK); \
-	else echo "skipped the run through the Level Zero loader: libze1 is not installed"; fi
+	else echo "running without the Level Zero loader: libze1 is not installed"; \
+		AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK); fi
 
 test-cuda: $(VENV)/.test
 	AIOZE_DEVICE=cuda $(PYTEST)

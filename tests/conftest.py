@@ -59,4 +59,6 @@ async def device(driver):
 
 @pytest_asyncio.fixture
 async def kernels(device):
-    return await device.compile(KERNELS)
+    # The imitated shapes are about order, and optimizing would take a third of their time.
+    imitated = ON_CPU and device.info.type == "gpu"
+    return await device.compile(KERNELS, options=["-cl-opt-disable"] * imitated)

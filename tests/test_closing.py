@@ -8,6 +8,7 @@ import pytest
 from support import MIB, BoomError, Gate, boom, run_script, turns, until, wait_until
 
 import aioze
+from aioze._loop import workers
 
 
 @pytest.mark.asyncio
@@ -233,3 +234,23 @@ async def test_a_failure_during_closing_is_raised():
             kept = device.call(boom)
     assert caught.value.exceptions == (kept.exception(),)
     assert isinstance(kept.exception(), BoomError)
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_a_build_that_ends_as_the_last_device_closes_still_returns(monkeypatch):
+    device, post = await aioze.open_device(), workers.partial
+    lifetime = device._lifetime
+
+    def late(function, *args):
+        if function is workers._deliver and threading.current_thread().name == "aioze-build":
+            lifetime._released.wait(0.5)  # Had closing not to wait for this, it would finish now.
+            wait_until(lambda: lifetime._finished or not lifetime._released.is_set())
+        return post(function, *args)
+
+    monkeypatch.setattr(workers, "partial", late)
+    build = asyncio.create_task(device.compile("kernel void k() {}"))
+    await asyncio.sleep(0)
+    await device.aclose()
+    with pytest.raises(aioze.ClosedError):
+        await asyncio.wait_for(build, 15)

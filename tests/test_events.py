@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import threading
 from contextlib import contextmanager
 
@@ -176,11 +177,12 @@ async def test_hints_reach_the_driver(device, driver):
         assert not operation.done()
     await device.advise(x, "prefer_device")
     assert driver.memory(x.address).advice == "SET_PREFERRED_LOCATION"
-    if device.info.api_version >= (1, 7):
-        await device.advise(x, "prefer_host")
-    else:
+    if device.info.api_version < (1, 7):
         with pytest.raises(aioze.UnsupportedError, match=r"Level Zero 1\.7"):
             device.advise(x, "prefer_host")
+    elif not os.environ.get("ZE_ENABLE_VALIDATION_LAYER"):  # An old layer refuses newer advice.
+        await device.advise(x, "prefer_host")
+        assert driver.memory(x.address).advice == "SET_SYSTEM_MEMORY_PREFERRED_LOCATION"
 
 
 async def test_bad_hints(device):

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import gc
+import mmap
 import sys
 
 import numpy as np
@@ -314,7 +315,7 @@ async def test_a_lost_device_fails_every_await(device, kernels, driver, how):
             driver.release(driver.pending()[0])
             pending.pop(0)
         elif how == "query":
-            driver.fail("zeEventQueryStatus", "DEVICE_LOST", times=2)
+            driver.fail("zeEventQueryStatus", "DEVICE_LOST", times=1000)  # for any thread that asks
         else:
             driver.hang()
         outcomes = await asyncio.gather(*pending, return_exceptions=True)
@@ -325,6 +326,7 @@ async def test_a_lost_device_fails_every_await(device, kernels, driver, how):
     with pytest.raises(aioze.DeviceLostError):
         await device.empty(1, int)
     await device.aclose()
+    driver.reset()
     async with aioze.open_device() as again:
         assert (await again.to_host(await again.zeros(4, int)) == 0).all()
 
@@ -367,3 +369,12 @@ async def test_a_failure_whose_traceback_holds_an_array_of_its_buffer_leaks_no_m
         for _ in range(3):
             await fail_once(device)
             await turns()
+
+
+async def test_a_pinned_part_of_an_array_is_not_read_after_the_whole_has_failed(device):
+    whole, x = np.frombuffer(mmap.mmap(-1, 8192), np.int32), await device.zeros(100, np.int32)
+    pinned = await device.pin(whole[:100]) if device.info.has("pinning") else None
+    device.call(boom, whole)
+    with pytest.raises(aioze.DependencyError):
+        await device.memcpy(x, whole[:100])
+    del pinned

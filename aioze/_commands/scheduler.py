@@ -198,8 +198,9 @@ class Scheduler(DeviceState):
             if ledger is None:
                 ledger = allocation.ledger = Ledger()
             allocation.holds += 1
-            ledger.add(command, region.low, region.high, writes, command.earlier)
-            return
+            if allocation.pages is None:  # A pinned array is in the host's ledger.
+                ledger.add(command, region.low, region.high, writes, command.earlier)
+                return
         earlier, count = command.earlier, len(command.earlier)
         self.domain.host.add(command, region.low, region.high, writes, earlier)
         if reads and len(earlier) > count:

@@ -72,9 +72,10 @@ class Workers:
             # When the loop hears of the end, this thread must hold nothing of the call.
             del function, finished
             with self._changed:
+                # Before `wait` returns: once the last device has closed, a post is dropped.
+                self._poller.post(partial(_deliver, outcome))
                 self._unfinished -= 1
                 self._quiet.notify_all()
-            self._poller.post(partial(_deliver, outcome))
 
     async def run(
         self, function: Callable[[], T], abandoned: Callable[[T], object] | None = None
