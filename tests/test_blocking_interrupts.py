@@ -198,6 +198,7 @@ failed.fail(KeyError("unseen"))
 thread = threading.Thread(target=never.wait, daemon=True)
 thread.start()
 device.queue(discard=True).call(threading.Event().wait)
+device.call(int)  # Python 3.12 would not start a second thread at exit.
 """
     done = run_python("-W", "error", "-c", script)
     assert (done.returncode, done.stderr) == (0, "")

@@ -19,6 +19,7 @@ from .._commands.command import Command
 from .._commands.peers import Peer, Visit
 from .._commands.scheduler import Scheduler
 from .._commands.settings import Settings
+from .._discovery.drivers import exit_hooks
 from .._discovery.info import DeviceInfo
 from .._discovery.selectors import Selector, select
 from .._errors import Error
@@ -169,7 +170,8 @@ class Lifetime:
 
     def _release_off_loop(self) -> None:
         self._releasing = True
-        in_background(self._release_and_tell)
+        if not in_background(self._release_and_tell):
+            self._release_and_tell()  # That blocks the loop, where closing would otherwise hang.
 
     def _release_and_tell(self) -> None:
         try:
@@ -248,6 +250,8 @@ class Lifetime:
 @atexit.register
 def _let_threads_finish() -> None:
     """A daemon thread that is inside a driver while that unloads can crash the process."""
+    for hook in exit_hooks:
+        hook()
     for lifetime in list(_open):
         if not lifetime.poller.forked:
             scheduler = lifetime.scheduler

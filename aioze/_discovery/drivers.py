@@ -36,6 +36,9 @@ class _Source:
         self.problems: list[str] = []
 
 
+exit_hooks: list[Callable[[], object]] = []
+"""What stops a driver's engines. They run after the exit functions that may still use a device."""
+
 _lock = threading.Lock()
 _sources: dict[str, _Source] = {}
 _forked = False

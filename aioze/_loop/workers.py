@@ -18,10 +18,18 @@ from .poller import Poller, Sleepers, wake
 T = TypeVar("T")
 
 
-def in_background(function: Callable[[], object]) -> None:
-    """Start a thread without taking a lock, as a finalizer must."""
-    if not sys.is_finalizing():
+def in_background(function: Callable[[], object]) -> bool:
+    """Start a thread without taking a lock, as a finalizer must, and return whether it could.
+
+    Python 3.12 starts none once the process has begun to exit.
+    """
+    if sys.is_finalizing():
+        return False
+    try:
         _thread.start_new_thread(function, ())
+    except RuntimeError:
+        return False
+    return True
 
 
 def _deliver(outcome: list[partial[None]]) -> None:

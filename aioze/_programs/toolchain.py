@@ -1,6 +1,5 @@
 """Finds the compilers and runtimes that are installed."""
 
-import atexit
 import os
 import re
 import sys
@@ -8,7 +7,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from .._discovery.drivers import bundled_path
+from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
 
 INSTALL_CPU = "install aioze with its [cpu] extra, or PoCL (for SPIR-V, a build that takes it)"
@@ -45,7 +44,7 @@ def offer_cpu_runtime() -> None:
     driver = Library(bundled_path("cpu"))
     if path := cpu_runtime():
         driver.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(path))
-    atexit.register(driver.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
+    exit_hooks.append(driver.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
 
 
 @cache

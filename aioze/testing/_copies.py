@@ -1,11 +1,10 @@
 """A driver starts once in a process, so each shape gets its own copy of the library."""
 
-import atexit
 import os
 from functools import cache
 from pathlib import Path
 
-from .._discovery.drivers import bundled_path
+from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
 
 
@@ -21,5 +20,5 @@ def copy_for(shape: str) -> str:
     library = Library(f"/proc/self/fd/{descriptor}")
     if runtime := cpu_runtime():
         library.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(runtime))
-    atexit.register(library.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
+    exit_hooks.append(library.function("aiozeCpuPrepareExit", "aiozeCpuPrepareExit_t"))
     return library.path
