@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .adapter import Finished
 from .poller import Poller, Sleepers, wake
@@ -119,8 +119,8 @@ class Workers:
             cancelled = True
             discard()
             raise
-        if (error := outcome.pop()) is not None:
-            raise error
+        if outcome[0] is not None:  # A name for it would tie its traceback into a cycle.
+            raise cast(BaseException, outcome.pop())
         return results.pop()
 
     def close(self) -> None:

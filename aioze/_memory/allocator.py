@@ -180,7 +180,10 @@ class Allocator:
             if answers and isinstance(unwanted := answers.pop(), Block):
                 self.pool.give(unwanted)
         if isinstance(answer, BaseException):
-            raise answer
+            try:
+                raise answer
+            finally:  # A cycle would keep the callers' frames, and the buffer of a retry.
+                del answer
         return answer
 
     async def on_thread(self, function: Callable[[], None]) -> None:
