@@ -400,7 +400,7 @@ async def test_a_skipped_barrier_still_orders(device, kernels, recorded):
     go.clear()
     failing.append(True)
     replay = graph.replay()
-    await until(lambda: device.stats().pending <= 3 + 2 * recorded)
+    await until(lambda: device.stats().pending == 3)  # The barrier has been skipped.
     await turns()
     go.set()
     with pytest.raises(BoomError):

@@ -41,15 +41,15 @@ async def test_every_kind_of_operation_has_its_times():
 
 @pytest.mark.cpu_driver
 async def test_the_times_are_the_devices_even_across_a_wrap(driver):
-    rate = aioze.devices("cpu")[0]._hardware.ticks_per_second
-    driver.set_clock(-rate // 2)
+    hardware = aioze.devices("cpu")[0]._hardware
+    driver.set_clock(-hardware.ticks_per_second // 2)
     async with aioze.open_device(profile=True, lists="immediate") as device:
         spin = (await device.compile(KERNELS))["spin"]
         flags = await device.zeros(3, np.int32, kind="host")
         operation, seen = device.launch(spin, 1, flags, 1 << 40), flags.numpy()
         await until(lambda: seen[1])
         running = time.monotonic()
-        while (await device.timestamps()).ticks >= 1 << 31:
+        while (await device.timestamps()).ticks >> hardware.timestamp_bits - 1:  # not yet wrapped
             await turns()
         released, seen[0] = time.monotonic(), 1
         wait_until(lambda: not driver.pending())
@@ -76,7 +76,7 @@ async def test_paired_timestamps(device):
     await until(lambda: time.monotonic() > first.host + 0.02)
     second = await device.timestamps()
     assert before <= first.host < second.host <= time.monotonic()
-    ticks = (second.ticks - first.ticks) % 2**32
+    ticks = (second.ticks - first.ticks) % 2**device.info._hardware.timestamp_bits
     assert ticks / first.ticks_per_second == pytest.approx(second.host - first.host, rel=0.5)
 
 
