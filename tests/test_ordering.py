@@ -64,6 +64,7 @@ async def test_copies_pass_a_running_kernel_and_its_download(device, kernels, dr
         if copy_engines(device):
             await aioze.gather(*passing)
         else:  # The compute engine stands in, so copies wait their turn on it.
+            await until(driver.pending)
             assert {command.engine for command in driver.pending()} == {(0, 0)}
         assert not any(operation.done() for operation in behind)
     assert all((result == 1).all() for result in await aioze.gather(*behind, passing[1]))
