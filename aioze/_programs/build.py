@@ -10,7 +10,7 @@ from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
 from .._ze.hardware import Hardware
 from .._ze.modules import Input, NativeModule
-from . import compilers, elf, ptx, saved, spirv, toolchain
+from . import compilers, elf, link_faults, ptx, saved, spirv, toolchain
 from .binary import Binary
 from .compile_worker import command_line
 from .program import WIDE, Program, Source, Unit, pack_constants
@@ -25,8 +25,6 @@ _SOURCE_MARK = b"// aioze: OpenCL C\n#line 1\n"
 _PTX_EXTENSION = "AIOZE_native_ptx"
 # Flags that act when the driver turns SPIR-V into machine code.
 _BACK_END = ("-cl-opt-disable", "-cl-fast-relaxed-math", "-cl-mad-enable", "-cl-denorms-are-zero")
-# Parts of the names that drivers define.
-_SUPPLIED = ("__spirv_", "__builtin_", "__devicelib_", "__assert", "llvm.", "vprintf")
 
 
 def from_source(
@@ -41,8 +39,6 @@ def from_source(
         )
     flags = tuple(each for each in options if each.startswith("-ze-") or each in _BACK_END)
     options = [each for each in options if not each.startswith("-ze-")] + ["-cl-kernel-arg-info"]
-    if not any(each.startswith("-cl-std=") for each in options):
-        options.append("-cl-std=CL2.0")
     sources, reasons = ((source, tuple(options)),), []
     for compiler in compilers.for_opencl(hardware):
         try:
@@ -202,12 +198,9 @@ def _ask_driver(
     try:
         return context.modules.build(inputs, is_spirv, facts.variables)
     except BuildError as error:
-        undefined = facts.imports - facts.exports
-        missing = sorted(name for name in undefined if not any(map(name.__contains__, _SUPPLIED)))
-        if not missing:
-            raise
-        names = ", ".join(map(repr, missing))
-        raise BuildError(f"the program has unresolved names: {names}", error.log) from None
+        if reason := link_faults.unresolved(facts.imports - facts.exports):
+            raise BuildError(reason, error.log) from None
+        raise
     except UnsupportedError as error:
         if not on_opencl:
             raise

@@ -18,7 +18,7 @@ REJECTED, UNAVAILABLE, UNLINKED = 3, 4, 5
 
 
 class LinkError(Exception):
-    pass
+    """Its arguments are the log, and the PTX of each part or else the log of its own build."""
 
 
 def load(*names: str) -> ctypes.CDLL:
@@ -107,10 +107,21 @@ def build_opencl(
         call(32, c_int, program, c_uint(0x1166), c_size_t(8), ref(pointer), null)
         return text.value
 
-    def build(options: list[str]) -> tuple[bytes | None, bytes]:
-        program, flags = create(request["source"]), c_char_p(command_line(options))
+    def build(source: str, options: list[str]) -> tuple[bytes | None, bytes]:
+        program, flags = create(source), c_char_p(command_line(options))
         failed = call(30, c_int, program, one, ref(device), flags, null, null)
-        return None if failed else text_of(program), log_of(program, failed)
+        log = log_of(program, failed)
+        if failed and b"ptxas" in log and "-cl-kernel-arg-info" in options:
+            # A macro made a kernel without parameters, whose description ptxas cannot parse.
+            return build(source, [each for each in options if each != "-cl-kernel-arg-info"])
+        return None if failed else text_of(program), log
+
+    def evidence(program: c_void_p, unit: tuple[str, list[str]]) -> str:
+        text = text_of(program)
+        if b".version" not in text:
+            alone, log = build(*unit)
+            text = alone or log
+        return text.decode(errors="replace")
 
     def link(units: list[tuple[str, list[str]]]) -> tuple[bytes | None, bytes]:
         programs = [create(source) for source, _ in units]
@@ -124,16 +135,13 @@ def build_opencl(
         arguments = context, one, ref(device), null, c_uint(len(units)), ref(inputs), null, null
         linked = c_void_p(call(99, c_void_p, *arguments, ref(error)))
         if error:
-            raise LinkError(log_of(linked, error.value).decode(errors="replace"))
+            log = log_of(linked, error.value).decode(errors="replace")
+            raise LinkError(log, list(map(evidence, programs, units)))
         return text_of(linked), b""
 
     if "units" in request:
         return link(request["units"])
-    binary, log = build(request["options"])
-    if binary is None and b"ptxas" in log:
-        # A macro made a kernel without parameters, whose description ptxas cannot parse.
-        return build([each for each in request["options"] if each != "-cl-kernel-arg-info"])
-    return binary, log
+    return build(request["source"], request["options"])
 
 
 def nvidia_device(call: Callable[..., Any], platform: c_void_p, capability: int) -> c_void_p:
@@ -167,6 +175,11 @@ def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     return None if failed else fetch("PTX"), fetch("ProgramLog")
 
 
+def write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:  # noqa: PTH123 (pathlib is slow to import)
+        file.write(data)
+
+
 def main() -> int:
     request = json.loads(sys.stdin.buffer.read())
     compilers = {"opencl-clang": opencl_clang, "nvidia-opencl": nvidia_opencl, "nvrtc": nvrtc}
@@ -176,13 +189,13 @@ def main() -> int:
         print(error)
         return UNAVAILABLE
     except LinkError as error:
-        print(error)
+        print(error.args[0])
+        write(request["output"], json.dumps(error.args[1]).encode())
         return UNLINKED
     sys.stdout.buffer.write(log)
     if binary is None:
         return REJECTED
-    with open(request["output"], "wb") as file:  # noqa: PTH123 (pathlib is slow to import)
-        file.write(binary)
+    write(request["output"], binary)
     return 0
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._errors import BuildError, UnsupportedError
 from .._ze.hardware import Hardware
-from . import cache, compile_worker, ptx, toolchain
+from . import cache, compile_worker, link_faults, ptx, toolchain
 from .program import Source
 
 _INTEL = 0x8086
@@ -24,6 +24,11 @@ _OPENCL_CLANG = (
 )
 
 
+def _with_standard(options: Sequence[str]) -> list[str]:
+    chosen = any(each.startswith("-cl-std=") for each in options)
+    return [*options] if chosen else [*options, "-cl-std=CL2.0"]
+
+
 @dataclass(frozen=True)
 class Compiler:
     name: str
@@ -33,6 +38,8 @@ class Compiler:
     """What to install if it is missing."""
 
     def compile(self, source: str, options: list[str]) -> bytes:
+        if self.name != "nvrtc":
+            options = _with_standard(options)
         if self.name == "nvidia-opencl":
             source = ptx.add_placeholders(source)
         identity = f"{self.name} {self.target} {toolchain.fingerprint(self.libraries)}"
@@ -53,9 +60,17 @@ class Compiler:
         return self.name == "nvidia-opencl"
 
     def link(self, sources: Sequence[Source], check_only: bool = False) -> bytes:
-        units = [(ptx.add_placeholders(source), options) for source, options in sources]
+        units = [(ptx.add_placeholders(text), _with_standard(flags)) for text, flags in sources]
         with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
-            return self._run_worker("", [], Path(folder), units=units, check_only=check_only)
+            try:
+                return self._run_worker("", [], Path(folder), units=units, check_only=check_only)
+            except BuildError as error:
+                if not (evidence := Path(folder, "program")).exists():
+                    raise
+                texts = [text for text, _ in sources]
+                if reason := link_faults.explain(texts, json.loads(evidence.read_bytes())):
+                    raise BuildError(reason, error.log) from None
+                raise
 
     def _run(self, command: list[str], stdin: str, output: Path) -> bytes:
         try:

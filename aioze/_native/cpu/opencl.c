@@ -22,6 +22,23 @@ static void load_system_libraries(void) {
     for (size_t i = 0; i < COUNT(names); i++) dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 }
 
+/* 2.0 where the device has it, since 3.0 makes its features optional. */
+static const char *choose_standard(void) {
+    struct {
+        uint32_t version;
+        char name[64];
+    } all[16] = {0};
+    char one[128] = "";
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_ALL_VERSIONS, sizeof all, all, NULL);
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_VERSION, sizeof one - 1, one, NULL);
+    bool has_2 = strstr(one, "OpenCL C 2."), has_3 = false;
+    for (size_t i = 0; i < COUNT(all); i++) {
+        has_2 |= all[i].version >> 22 == 2;
+        has_3 |= all[i].version >> 22 == 3;
+    }
+    return has_2 ? "-cl-std=CL2.0" : has_3 ? "-cl-std=CL3.0" : "-cl-std=CL1.2";
+}
+
 static const char *load(const char *path) {
     if (strstr(path, "intelocl")) load_system_libraries();
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -43,6 +60,7 @@ static const char *load(const char *path) {
     char versions[512] = "";
     cl.GetDeviceInfo(cl.device, CL_DEVICE_IL_VERSION, sizeof versions - 1, versions, NULL);
     cl.takes_spirv = strstr(versions, "SPIR-V");
+    cl.standard = choose_standard();
     int error;
     cl.context = cl.CreateContext(NULL, 1, &cl.device, NULL, NULL, &error);
     return cl.context ? NULL : "it cannot create a context";

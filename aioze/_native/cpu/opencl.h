@@ -36,7 +36,9 @@
 
 enum {
     CL_DEVICE_TYPE_CPU = 2,
+    CL_DEVICE_OPENCL_C_VERSION = 0x103d,
     CL_DEVICE_IL_VERSION = 0x105b,
+    CL_DEVICE_OPENCL_C_ALL_VERSIONS = 0x1066,
     CL_PROGRAM_BINARY_SIZES = 0x1165,
     CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_KERNEL_NAMES = 0x1168,
@@ -63,6 +65,7 @@ extern struct opencl {
     int (*GetGlobalPointer)(void *, void *, const char *, size_t *, void **); /* or null */
     void *device, *context;
     bool takes_spirv;
+    const char *standard; /* the option that source is built with, unless it names a version */
 } cl;
 
 /* Loads the runtime on first use, or writes to the log why there is none. */

@@ -67,9 +67,11 @@ static ze_result_t create_from_source(const struct input *input, void **out,
 }
 
 /* Level Zero's -ze-* flags are hints for Intel's GPU compiler, and OpenCL would refuse them. */
-static char *opencl_options(const char *flags) {
-    char *options = strdup(flags);
-    for (char *at = options; at && (at = strstr(at, "-ze-")); at++)
+static char *opencl_options(const char *flags, bool source) {
+    char *options;
+    const char *standard = source && !strstr(flags, "-cl-std=") ? cl.standard : "";
+    if (asprintf(&options, "%s %s", flags, standard) < 0) return NULL;
+    for (char *at = options; (at = strstr(at, "-ze-")); at++)
         if (at == options || at[-1] == ' ') memset(at, ' ', strcspn(at, " "));
     return options;
 }
@@ -87,9 +89,9 @@ static ze_result_t conclude(void *program, int error, ze_module_build_log_handle
     return error ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t compile(void *program, const char *flags, bool whole,
+static ze_result_t compile(void *program, const char *flags, bool source, bool whole,
                            ze_module_build_log_handle_t log) {
-    char *options = opencl_options(flags);
+    char *options = opencl_options(flags, source);
     HAVE(options);
     int error =
         whole ? cl.BuildProgram(program, 1, &cl.device, options, NULL, NULL)
@@ -111,7 +113,7 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
     const char *support = assertion_support(module);
     bool whole = count == 1 && !support;
     for (uint32_t i = 0; i < count; i++)
-        TRY(compile(programs[i], input_of(desc, i).flags, whole, log));
+        TRY(compile(programs[i], input_of(desc, i).flags, !module->part_count, whole, log));
     if (whole) {
         module->program = programs[0];
         programs[0] = NULL;
@@ -120,7 +122,7 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
     int error;
     if (support) {
         HAVE(programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error));
-        TRY(compile(programs[count++], "-cl-std=CL2.0", false, log));
+        TRY(compile(programs[count++], "", true, false, log));
     }
     module->program =
         cl.LinkProgram(cl.context, 1, &cl.device, NULL, count, programs, NULL, NULL, &error);
@@ -132,7 +134,8 @@ static ze_result_t build(ze_module_handle_t module, const ze_module_desc_t *desc
     struct input first = input_of(desc, 0);
     if (desc->format == ZE_MODULE_FORMAT_NATIVE && count == 1 && is_saved_binary(&first)) {
         TRY(restore_binary(module, &first, log));
-        return compile(module->program, module->part_count ? "" : "-cl-kernel-arg-info", true, log);
+        const char *flags = module->part_count ? "" : "-cl-kernel-arg-info";
+        return compile(module->program, flags, false, true, log);
     }
     void **programs = calloc(count + 1, sizeof *programs);
     HAVE(programs);

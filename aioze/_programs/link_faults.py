@@ -1,0 +1,65 @@
+"""Finds the names that made NVIDIA's OpenCL linker fail, since it leaves no log.
+
+The evidence for each part is its PTX or, if it cannot be built alone, what ptxas said. A part that
+is built alone may lose the functions that none of its kernels calls, so its source is read too.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# Parts of the names that drivers define.
+_SUPPLIED = ("__spirv_", "__builtin_", "__devicelib_", "__assert", "llvm.", "vprintf")
+
+_FUNCTION = re.compile(
+    r"^(\.\w+\s+)?\.(func|entry)\s*(?:\([^()]*\)\s*)?([\w$]+)\s*(?:\([^()]*\))?[^(){;]*([{;])", re.M
+)
+_NOT_CODE = re.compile(r'//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?|^[ \t]*#(?:\\\n|.)*', re.M)
+
+
+class Names(NamedTuple):
+    defined: set[str]
+    declared: set[str]
+
+
+def _in_ptx(text: str) -> Names:
+    names = Names(set(), set(re.findall(r"Unresolved extern \w+ '([^'\n]+)'", text)))
+    # OpenCL's output tells a function's linkage in a comment.
+    public = set(re.findall(r"// \.globl\s+([\w$]+)", text))
+    for linkage, kind, name, end in _FUNCTION.findall(text):
+        if end == ";":
+            names.declared.add(name)
+        elif kind == "entry" or linkage.strip() == ".visible" or (name in public and not linkage):
+            names.defined.add(name)
+        else:
+            names.declared.discard(name)
+    return names
+
+
+def _in_source(source: str) -> Names:
+    names, depth = Names(set(), set()), 0
+    for text, end in re.findall(r"([^{};]*)([{};]|\Z)", _NOT_CODE.sub(" ", source)):
+        if depth == 0 and not re.search(r"=|\b(?:static|inline|typedef|overloadable)\b", text):
+            text = re.sub(r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)", " ", text)
+            if match := re.search(r"\b(\w+)\s*\(", text):
+                (names.defined if end == "{" else names.declared).add(match[1])
+        depth += (end == "{") - (end == "}")
+    return names
+
+
+def unresolved(names: Iterable[str]) -> str | None:
+    missing = sorted(name for name in names if not any(map(name.__contains__, _SUPPLIED)))
+    return f"the program has unresolved names: {', '.join(map(repr, missing))}" if missing else None
+
+
+def explain(sources: Sequence[str], evidence: Sequence[str]) -> str | None:
+    compiled, written = list(map(_in_ptx, evidence)), list(map(_in_source, sources))
+    defined = {name for part in compiled + written for name in part.defined}
+    for parts in (compiled, written):
+        counts = Counter(name for part in parts for name in part.defined)
+        if twice := sorted(name for name, count in counts.items() if count > 1):
+            return f"more than one module defines {', '.join(map(repr, twice))}"
+        if reason := unresolved({name for part in parts for name in part.declared} - defined):
+            return reason
+    return None
