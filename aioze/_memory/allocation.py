@@ -9,7 +9,7 @@ to the buffer, and only a cycle that the collector can see is ever freed.
 from __future__ import annotations
 
 import weakref
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Allocation:
         self.reservation: Reservation | None = None
         self.reserved = 0
         self.pages: Any = None
-        """The `Import` behind an array that was pinned."""
+        """The `Import` behind an array that was pinned, or behind another library's memory."""
         self.root: Any = None
         """How to find its buffer again, with no strong reference."""
         # For the layer above: the commands that touch it, and the bytes that failed ones spoiled.
@@ -110,3 +110,36 @@ class HostIndex(AddressIndex):
         """The open devices that have ever pinned an array."""
         self.leaving: set[Allocation] = set()
         """Pins that were freed, and that commands still hold."""
+        self.revealed: deque[weakref.ref[Allocation]] = deque()
+        """Device memory of a CPU that an array has come to show. Any thread may add one.
+
+        It is not indexed before that, which spares the look-up to programs that export none.
+        """
+        self.loans: list[tuple[int, int]] = []
+        """The sorted ranges of other libraries' host memory that buffers stand for."""
+        self._longest_loan = 0
+
+    def admit_revealed(self) -> None:
+        while self.revealed:
+            allocation = self.revealed.popleft()()
+            if allocation is None or allocation.dropped or allocation.owner.detached:
+                continue
+            if self.find(allocation.block.address) is None:
+                self.add(allocation)
+
+    def conceal(self, address: int) -> None:
+        """Forget device memory, if it was ever revealed."""
+        self.admit_revealed()
+        self.removed.append(address)
+        self._forget_removed()
+
+    def add_loan(self, low: int, high: int) -> None:
+        self._longest_loan = max(high - low, self._longest_loan if self.loans else 0)
+        insort(self.loans, (low, high))
+
+    def remove_loan(self, low: int, high: int) -> None:
+        del self.loans[bisect_left(self.loans, (low, high))]
+
+    def reaches_loan(self, low: int, high: int) -> bool:
+        first = bisect_left(self.loans, (low - self._longest_loan,))
+        return any(end > low for _, end in self.loans[first : bisect_left(self.loans, (high,))])

@@ -37,7 +37,7 @@ def is_raw(value: object) -> bool:
     return isinstance(value, _RAW)
 
 
-def _is_mapped(base: object) -> bool:
+def is_mapped(base: object) -> bool:
     while base is not None and not isinstance(base, mmap.mmap):
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     return base is not None
@@ -49,15 +49,21 @@ def region_of(array: NDArray[Any], index: HostIndex) -> Region:
         plain_dtype(dtype)
     address = array.ctypes.data
     base = array.base
+    if index.revealed:
+        index.admit_revealed()
     region = Region(
         address,
         array.shape,
         None if array.flags.c_contiguous else array.strides,
         dtype,
         index.find(address) if index.starts else None,
-        slow=base is not None and _is_mapped(base),
+        slow=base is not None and is_mapped(base),
     )
-    return _among_pins(region, index) if index.pinners and region.nbytes else region
+    if index.pinners and region.nbytes:
+        region = _among_pins(region, index)
+    if index.loans and region.allocation is None and index.reaches_loan(region.low, region.high):
+        return _without_delay(region)
+    return region
 
 
 def _among_pins(region: Region, index: HostIndex) -> Region:
@@ -68,5 +74,9 @@ def _among_pins(region: Region, index: HostIndex) -> Region:
     start = pin.block.address
     if pin.pages.in_service and start <= region.low and region.high <= start + pin.nbytes:
         return region
-    # As slow memory, it gets no delayed commit that an engine could overtake.
+    return _without_delay(region)
+
+
+def _without_delay(region: Region) -> Region:
+    """As slow memory, it gets no delayed commit that an engine could overtake."""
     return Region(region.address, region.shape, region.strides, region.dtype, slow=True)
