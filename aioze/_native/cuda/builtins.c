@@ -2,7 +2,7 @@
  * four bytes, and regions with narrow rows or several slices. */
 #include "bridge.h"
 
-enum { THREADS = 256, MAX_BLOCKS = 4096, WIDE_ROW = 256, MEMORY_TYPE_UNIFIED = 4 };
+enum { THREADS = 256, MAX_BLOCKS = 4096, WIDE_ROW = 256, MEMORY_TYPE_UNIFIED = 4, INVALID_VALUE = 1 };
 
 /* Leaves the thread's index in %i and the number of threads in %step. */
 #define GRID_STRIDE                                                                                \
@@ -80,7 +80,9 @@ ze_result_t copy_region(struct gpu *gpu, void *stream, const struct pitched *dst
     uint64_t depth = extent->depth ? extent->depth : 1;
     if (depth == 1 && width >= WIDE_ROW && dst->pitch < INT32_MAX && src->pitch < INT32_MAX) {
         cuda_copy_2d copy = {plane(src), plane(dst), width, height};
-        return CU(gpu, Memcpy2DAsync, &copy, stream);
+        /* Within a device, CUDA may refuse a pitch that its own allocator did not choose. */
+        CUresult result = cu.Memcpy2DAsync(&copy, stream);
+        if (result != INVALID_VALUE) return translate(gpu, result, "cuMemcpy2DAsync");
     }
     uint64_t values[] = {width * height * depth,  width,      height,
                          (uintptr_t)dst->address, dst->pitch, dst->slice_pitch,
