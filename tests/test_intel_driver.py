@@ -1,13 +1,7 @@
-"""Intel's real GPU driver, in its recording mode, accepts aioze's calls.
-
-Nothing executes in that mode, so this checks result codes and no data.
-"""
-
-import shutil
-from ctypes.util import find_library
+"""Intel's real GPU driver, in its recording mode, accepts aioze's calls."""
 
 import pytest
-from support import require, run_script
+from recording import run_recorded
 
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
@@ -23,17 +17,8 @@ SCRIPT = """
         y[get_global_id(0)] = tile[0];
     }'''
 
-    async def play_the_gpu(context):
-        # No event ever fires by itself here.
-        while not device._scheduler.closing:
-            for event in list(context.lists._made["Event"]):
-                context.api.call("zeEventHostSignal", event)
-            await asyncio.sleep(0.001)
-
     async def main():
-        global device
-        async with aioze.open_device("intel") as device:
-            gpu = asyncio.create_task(play_the_gpu(device._lifetime.context))
+        async with open_played() as device:
             kernel = (await device.compile(SOURCE))["k"]
             small = await device.empty(4, np.int32)  # Enough fills to make a list recycle patterns.
             await aioze.gather(*[device.fill(small, value) for value in range(1, 140)])
@@ -62,7 +47,6 @@ SCRIPT = """
                 await queue.launch(kernel, y.size, y, y, None, aioze.Local(4096), 2.0)
             engines = device._scheduler.engines
             print(device.info.id, device.info.discrete, engines.up is not engines.compute)
-        await gpu
     asyncio.run(main())
 """
 
@@ -77,18 +61,6 @@ SCRIPT = """
     ],
 )
 def test_recording_mode(tmp_path, chip, compiler, lists, expected):
-    found = find_library("ze_intel_gpu") and find_library("ze_loader") and shutil.which("ocloc")
-    require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
-    printed = run_script(
-        SCRIPT,
-        tmp_path,
-        AIOZE_LISTS=lists,
-        NEOReadDebugKeys="1",
-        SetCommandStreamReceiver="1",
-        ProductFamilyOverride=chip,
-        AUBDumpCaptureFileName="/dev/null",  # The recording would take a gigabyte.
-        ZE_ENABLE_VALIDATION_LAYER="1",
-        ZE_ENABLE_PARAMETER_VALIDATION="1",
-        **({} if compiler == "ocloc" else {"PATH": str(tmp_path)}),
-    )
+    path = {} if compiler == "ocloc" else {"PATH": str(tmp_path)}
+    printed = run_recorded(SCRIPT, tmp_path, chip, AIOZE_LISTS=lists, **path)
     assert printed.splitlines()[-1].startswith(expected)

@@ -1,28 +1,13 @@
-"""Intel's real GPU driver, in its recording mode, accepts aioze's calls on memory.
-
-Nothing executes in that mode, so this checks result codes and no data.
-"""
-
-from ctypes.util import find_library
+"""Intel's real GPU driver, in its recording mode, accepts aioze's calls on memory."""
 
 import pytest
-from support import require, run_script
+from recording import run_recorded
 
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
 SCRIPT = """
-    async def play_the_gpu(devices):
-        # No event ever fires by itself here.
-        while True:
-            for device in devices:
-                context = device._lifetime.context
-                for event in list(context.lists._made["Event"]):
-                    context.api.call("zeEventHostSignal", event)
-            await asyncio.sleep(0.001)
-
     async def main():
-        async with aioze.open_device("intel") as a, aioze.open_device("intel") as b:
-            gpu = asyncio.create_task(play_the_gpu([a, b]))
+        async with open_played() as a, open_played() as b:
             x, y = await a.empty((16, 32, 64), "i4"), await b.empty((16, 32, 64), "i4")
             await a.memcpy(y, x)
             await a.memcpy(y[:, :, :9], x[::-1, :, 9:18])
@@ -40,23 +25,11 @@ SCRIPT = """
                 (await a.empty(2 << 20, "u1", kind=kind)).free()
             assert await a.trim() >= 6 << 20
             print(a._lifetime.context.hardware.relaxes_limits)
-            gpu.cancel()
     asyncio.run(main())
 """
 
 
 @pytest.mark.parametrize("chip", ["tgllp", "dg1"])
 def test_recording_mode(tmp_path, chip):
-    found = find_library("ze_intel_gpu") and find_library("ze_loader")
-    require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
-    printed = run_script(
-        SCRIPT,
-        tmp_path,
-        NEOReadDebugKeys="1",
-        SetCommandStreamReceiver="1",
-        ProductFamilyOverride=chip,
-        AUBDumpCaptureFileName="/dev/null",
-        ZE_ENABLE_VALIDATION_LAYER="1",
-        ZE_ENABLE_PARAMETER_VALIDATION="1",
-    )
+    printed = run_recorded(SCRIPT, tmp_path, chip)
     assert printed.splitlines()[-1] == "True"

@@ -1,13 +1,7 @@
-"""Intel's real GPU driver, in its recording mode, accepts the calls about programs.
-
-Nothing executes in that mode, so this checks result codes and what the driver tells, and no data.
-"""
-
-import shutil
-from ctypes.util import find_library
+"""Intel's real GPU driver, in its recording mode, accepts the calls about programs."""
 
 import pytest
-from support import require, run_script
+from recording import run_recorded
 
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
@@ -24,17 +18,8 @@ SCRIPT = """
         x[get_global_id(0)] = __spirv_SpecConstant(1, 9);
     }'''
 
-    async def play_the_gpu(context):
-        # No event ever fires by itself here.
-        while not device._scheduler.closing:
-            for event in list(context.lists._made["Event"]):
-                context.api.call("zeEventHostSignal", event)
-            await asyncio.sleep(0.001)
-
     async def main():
-        global device
-        async with aioze.open_device("intel") as device:
-            gpu = asyncio.create_task(play_the_gpu(device._lifetime.context))
+        async with open_played() as device:
             x, host = await device.empty(64, "i4"), await device.empty(4, "i4", kind="host")
             caller = await device.compile(CALLER, partial=True)
             library = await device.compile("int twice(int n) { return 2 * n; }", partial=True)
@@ -58,25 +43,13 @@ SCRIPT = """
             await aioze.gather(*[device.launch(s, 16, x, cooperative=i == 1) for i in range(3)])
             wide = build.variant(device._lifetime.context, s._loaded.program, {}, True, False)
             print("=", *wide.kernels)
-        await gpu
     asyncio.run(main())
 """
 
 
 @pytest.mark.parametrize("chip", ["tgllp", "dg1"])
 def test_recording_mode(tmp_path, chip):
-    found = find_library("ze_intel_gpu") and find_library("ze_loader") and shutil.which("ocloc")
-    require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
-    printed = run_script(
-        SCRIPT,
-        tmp_path,
-        NEOReadDebugKeys="1",
-        SetCommandStreamReceiver="1",
-        ProductFamilyOverride=chip,
-        AUBDumpCaptureFileName="/dev/null",
-        ZE_ENABLE_VALIDATION_LAYER="1",
-        ZE_ENABLE_PARAMETER_VALIDATION="1",
-    )
+    printed = run_recorded(SCRIPT, tmp_path, chip)
     assert [line[2:].rstrip(":") for line in printed.splitlines() if line.startswith("= ")] == [
         "the program has unresolved names: 'twice'",
         "('total',) (1,)",
