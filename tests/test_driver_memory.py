@@ -36,12 +36,12 @@ def test_hints(raw):
     prefetch, advise = raw.ze.zeCommandListAppendMemoryPrefetch, raw.ze.zeCommandListAppendMemAdvise
     raw.driver.hold("prefetch", "advise")
     assert not prefetch(to, shared + 8, 100)
-    assert not advise(to, device, shared, 64, lib.ZE_MEMORY_ADVICE_SET_READ_MOSTLY)
+    assert not advise(to, device, shared, 64, lib.ZE_MEMORY_ADVICE_BIAS_CACHED)
     assert [(p.kind, p.nbytes) for p in raw.driver.pending()] == [("prefetch", 100), ("advise", 64)]
     assert raw.driver.memory(number(shared))[:2] == (0, None)
     raw.refused(raw.ze.zeMemFree(raw.handle, shared), "pending command")
     raw.finish()
-    assert raw.driver.memory(number(shared))[:2] == (100, "SET_READ_MOSTLY")
+    assert raw.driver.memory(number(shared))[:2] == (100, "BIAS_CACHED")
     raw.refused(prefetch(to, raw.memory("device"), 8), "for shared memory")
     raw.refused(prefetch(to, shared, 4097), "leaves its allocation")
     raw.refused(advise(to, device, ffi.new("char[8]"), 8, 0), "pageable")

@@ -81,4 +81,8 @@ def plan_advise(scheduler: Scheduler, buffer: Buffer, advice: Advice) -> Command
     hardware = scheduler.allocator.hardware
     if advice.endswith("prefer_host") and hardware.version < (1, 7):
         raise UnsupportedError(f"{advice} needs Level Zero 1.7, which {hardware.name} lacks")
+    if advice == "read_mostly" and not hardware.concurrent_shared:
+        # Where Intel's driver moves memory itself, this advice does nothing alone. Together with
+        # "prefer_device" it stops the moves, and the host and the device see different values.
+        advice = "clear_read_mostly"
     return _plan(scheduler, "advise", buffer, _ADVICE[advice])

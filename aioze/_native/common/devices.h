@@ -26,6 +26,7 @@ struct _ze_device_handle_t {
     uint64_t ticks_per_second;
     uint32_t ip_version;
     ze_pci_address_ext_t pci;
+    uint32_t local_slack; /* the mask by which a launch's local arguments are rounded up */
     bool concurrent_shared;
     bool host_atomics; /* atomics of the host and of the device see each other */
 };

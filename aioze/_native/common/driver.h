@@ -143,6 +143,19 @@ static inline void unlock_mutex(pthread_mutex_t **mutex) { pthread_mutex_unlock(
 #include "devices.h"
 #include "kernels.h"
 
+/* ---- tables.c ---- */
+
+typedef void (*entry_point)(void);
+
+/* A driver with calls that ze.h lacks lists them in `backend_entries`, with a null one last. */
+struct table_entry {
+    entry_point function;
+    const char *table;
+    uint32_t slot, minor;
+};
+
+#define TABLE_ENTRY(name, table, slot, minor) {(entry_point)name, #table, slot, minor},
+
 /* ---- memory.c ---- */
 
 enum memory_kind { MEMORY_DEVICE, MEMORY_HOST, MEMORY_SHARED };
@@ -185,6 +198,7 @@ struct list {
     struct place place;
     enum list_state state;
     bool in_order;
+    bool synchronous; /* an append returns when its command has ended */
 };
 
 static inline const ze_command_queue_group_properties_t *group_of(const struct list *list) {

@@ -246,12 +246,13 @@ ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *gr
                 groups->groupCountY && groups->groupCountY <= limits->maxGroupCountY &&
                 groups->groupCountZ && groups->groupCountZ <= limits->maxGroupCountZ,
             INVALID_GLOBAL_WIDTH_DIMENSION, "a group count is zero or over the limit");
-    size_t local = kernel->static_local;
+    size_t local = 0, slack = kernel->device->local_slack;
     for (uint32_t i = 0; i < kernel->argument_count; i++) {
         const struct argument *argument = &kernel->arguments[i];
         REQUIRE(argument->given, INVALID_ARGUMENT, "argument %u was never set", i);
         if (argument->kind == ARGUMENT_LOCAL) local += argument->given;
     }
+    local = ((local + slack) & ~slack) + kernel->static_local;
     REQUIRE(local <= limits->maxSharedLocalMemory, OUT_OF_DEVICE_MEMORY,
             "%zu bytes of local memory is over the limit", local);
     return ZE_RESULT_SUCCESS;

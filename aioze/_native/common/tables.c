@@ -1,25 +1,27 @@
 /* The dispatch tables through which a Level Zero loader reaches the driver. */
 #include "driver.h"
 
-typedef void (*entry_point)(void);
-
-static const struct {
-    entry_point function;
-    const char *table;
-    uint32_t slot, minor;
-} entries[] = {
-#define FUNCTION(name, table, slot, minor) {(entry_point)name, #table, slot, minor},
+static const struct table_entry entries[] = {
+#define FUNCTION TABLE_ENTRY
 #include "../functions.h"
 #undef FUNCTION
-};
+    {0}};
+
+extern const struct table_entry backend_entries[] __attribute__((weak, visibility("hidden")));
 
 /* The loader's table has the size of the loader's own version: newer slots lie outside it. */
+static void add_entries(const struct table_entry *entry, const char *name, uint32_t version,
+                        entry_point *table) {
+    for (; entry && entry->function; entry++)
+        if (!strcmp(entry->table, name) && API(entry->minor) <= version)
+            table[entry->slot] = entry->function;
+}
+
 static ze_result_t fill_table(const char *name, uint32_t version, entry_point *table) {
     POINTER(table);
     if (version >> 16 != 1) return ZE_RESULT_ERROR_UNSUPPORTED_VERSION;
-    for (size_t i = 0; i < COUNT(entries); i++)
-        if (!strcmp(entries[i].table, name) && API(entries[i].minor) <= version)
-            table[entries[i].slot] = entries[i].function;
+    add_entries(entries, name, version, table);
+    add_entries(backend_entries, name, version, table);
     return ZE_RESULT_SUCCESS;
 }
 

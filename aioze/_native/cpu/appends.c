@@ -1,5 +1,5 @@
 /* Barriers, copies and fills, on any list. */
-#include "cpu.h"
+#include "lenient.h"
 
 enum {
     HOST_COPY_LIMIT = 64 << 10, /* up to here, Intel's driver may copy inside the append */
@@ -7,8 +7,14 @@ enum {
 };
 
 static ze_result_t use_both_sides(struct command *command, ze_context_handle_t src_context) {
-    TRY(use_memory(command, &command->dst.address, command->dst.span, true));
-    return use_memory_of(src_context, command, &command->src.address, command->src.span, false);
+    static struct allocation pageable; /* It fills a copy's two places, and is not counted. */
+    struct pitched *dst = &command->dst, *src = &command->src;
+    command->uses[0].allocation = command->uses[1].allocation = &pageable;
+    if (!lenient || find_allocation(dst->address))
+        TRY(use_memory(command, &dst->address, dst->span, true));
+    if (!lenient || find_allocation(src->address))
+        TRY(use_memory_of(src_context, command, &src->address, src->span, false));
+    return ZE_RESULT_SUCCESS;
 }
 
 static bool would_copy_inside_append(const struct command *command) {
@@ -25,11 +31,13 @@ ze_result_t zeCommandListAppendBarrier(ze_command_list_handle_t list, ze_event_h
                                        uint32_t wait_count, ze_event_handle_t *waits) {
     ENTER(list, LIST);
     APPEND(AIOZE_BARRIER, 0, signal, wait_count, waits);
-    return commit(&command);
+    return end_append(&command);
 }
 
 static ze_result_t describe_copy(struct command *command, void *dst,
                                  ze_context_handle_t src_context, const void *src, size_t size) {
+    POINTER(dst);
+    POINTER(src);
     REQUIRE(size, INVALID_SIZE, "an empty copy is undefined");
     uintptr_t to = (uintptr_t)dst, from = (uintptr_t)src;
     REQUIRE((to > from ? to - from : from - to) >= size, OVERLAPPING_REGIONS,
@@ -39,7 +47,7 @@ static ze_result_t describe_copy(struct command *command, void *dst,
     command->width = size;
     command->height = command->depth = 1;
     TRY(use_both_sides(command, src_context));
-    REQUIRE(!would_copy_inside_append(command), INVALID_ARGUMENT,
+    REQUIRE(lenient || !would_copy_inside_append(command), INVALID_ARGUMENT,
             "a small copy on a busy list, with no pending wait event, would block");
     return ZE_RESULT_SUCCESS;
 }
@@ -50,7 +58,7 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *d
     ENTER(list, LIST);
     APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
     TRY(describe_copy(command, dst, list->list.place.context, src, size));
-    return commit(&command);
+    return end_append(&command);
 }
 
 ze_result_t zeCommandListAppendMemoryCopyFromContext(
@@ -60,7 +68,7 @@ ze_result_t zeCommandListAppendMemoryCopyFromContext(
     HANDLE(src_context, CONTEXT);
     APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
     TRY(describe_copy(command, dst, src_context, src, size));
-    return commit(&command);
+    return end_append(&command);
 }
 
 ze_result_t zeCommandListAppendMemoryCopyRegion(
@@ -79,7 +87,7 @@ ze_result_t zeCommandListAppendMemoryCopyRegion(
     command->height = dst_region->height;
     command->depth = dst_region->depth ? dst_region->depth : 1;
     TRY(use_both_sides(command, list->list.place.context));
-    return commit(&command);
+    return end_append(&command);
 }
 
 ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *dst,
@@ -89,7 +97,7 @@ ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *d
     ENTER(list, LIST);
     APPEND(AIOZE_FILL, 1, signal, wait_count, waits);
     TRY(check_fill(group_of(&list->list), dst, pattern, pattern_size, size));
-    REQUIRE(list->patterns < PATTERN_LIMIT, OUT_OF_DEVICE_MEMORY,
+    REQUIRE(lenient || list->patterns < PATTERN_LIMIT, OUT_OF_DEVICE_MEMORY,
             "fill patterns pile up: the list is never synchronized");
     command->dst.address = dst;
     command->width = size;
@@ -98,5 +106,5 @@ ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *d
     HAVE(command->data = malloc(pattern_size));
     memcpy(command->data, pattern, command->data_size = pattern_size);
     list->patterns += pattern_size > 1 && list->list.state == LIST_IMMEDIATE;
-    return commit(&command);
+    return end_append(&command);
 }

@@ -1,5 +1,5 @@
 /* Events: one bit each, which never resets itself. */
-#include "cpu.h"
+#include "lenient.h"
 
 #define HOST_VISIBLE(event)                                                                        \
     REQUIRE(pool_of(&(event)->event)->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE,                     \
@@ -39,10 +39,10 @@ static ze_context_handle_t context_of(ze_event_handle_t event) {
 }
 
 static ze_result_t read_status(ze_event_handle_t event) {
-    HOST_VISIBLE(event);
+    if (!lenient) HOST_VISIBLE(event); /* SYCL asks, to learn what it can recycle. */
     if (!event->signalled)
         return event->failed ? refuse_as_lost(context_of(event)) : ZE_RESULT_NOT_READY;
-    REQUIRE(!event->stale, INVALID_SYNCHRONIZATION_OBJECT,
+    REQUIRE(!event->stale || lenient, INVALID_SYNCHRONIZATION_OBJECT,
             "the command wrote host memory, but its event has no host scope");
     return ZE_RESULT_SUCCESS;
 }

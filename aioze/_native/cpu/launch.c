@@ -1,5 +1,6 @@
 /* Launches: what an append captures from its kernel, and how an engine runs that. */
 #include "opencl.h"
+#include "lenient.h"
 
 static ze_result_t capture_arguments(struct command *command, const struct kernel *kernel) {
     size_t size = kernel->argument_count * sizeof *kernel->arguments;
@@ -47,7 +48,7 @@ static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle
     }
     command->follows_pointers = facts->indirect & ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE;
     command->kernel = kernel;
-    return commit(&command);
+    return end_append(&command);
 }
 
 ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,

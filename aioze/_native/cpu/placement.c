@@ -1,6 +1,6 @@
 /* Which device reaches which memory, and the calls that say where memory should live. All memory is
  * the host's here, so they leave only a note for the test controls. */
-#include "cpu.h"
+#include "lenient.h"
 
 bool peers_allowed = true;
 
@@ -75,7 +75,7 @@ ze_result_t zeCommandListAppendMemoryPrefetch(ze_command_list_handle_t list, con
     ENTER(list, LIST);
     APPEND(AIOZE_PREFETCH, 1, NULL, 0, NULL);
     TRY(describe_hint(command, address, size));
-    return commit(&command);
+    return end_append(&command);
 }
 
 ze_result_t zeCommandListAppendMemAdvise(ze_command_list_handle_t list, ze_device_handle_t device,
@@ -85,6 +85,9 @@ ze_result_t zeCommandListAppendMemAdvise(ze_command_list_handle_t list, ze_devic
     TRY(check_advice(device, advice));
     APPEND(AIOZE_ADVISE, 1, NULL, 0, NULL);
     TRY(describe_hint(command, address, size));
+    /* With a preferred location too, Intel's driver stops moving such memory back to the host. */
+    REQUIRE(advice != ZE_MEMORY_ADVICE_SET_READ_MOSTLY || device->concurrent_shared || lenient,
+            INVALID_ARGUMENT, "read-mostly advice can leave the host with stale values");
     command->advice = advice;
-    return commit(&command);
+    return end_append(&command);
 }

@@ -1,6 +1,7 @@
 /* Executing regular lists, on a queue or through an immediate list. The lists of one queue are no
  * more ordered than its commands: only barriers and events keep one after another. */
-#include "cpu.h"
+#include "outside.h"
+#include "lenient.h"
 
 struct _ze_command_queue_handle_t {
     struct handle handle;
@@ -32,6 +33,14 @@ ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
     REQUIRE(!queue->lane.pending, HANDLE_OBJECT_IN_USE, "the queue is busy");
     handle_delete(queue);
     return ZE_RESULT_SUCCESS;
+}
+
+static bool is_idle(void *queue) { return !((ze_command_queue_handle_t)queue)->lane.pending; }
+
+ze_result_t zeCommandQueueSynchronize(ze_command_queue_handle_t queue, uint64_t timeout) {
+    ENTER(queue, QUEUE);
+    LOCKED(&state);
+    return wait_until(is_idle, queue, queue->place.context, timeout);
 }
 
 /* A call submits all of its commands or none. No engine can start one while `state` is held. */
@@ -89,5 +98,5 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     TRY(commit(&closing));
     submission.accepted = true;
     executed_count += count;
-    return ZE_RESULT_SUCCESS;
+    return wait_if_synchronous(list);
 }

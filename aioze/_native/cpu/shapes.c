@@ -2,9 +2,9 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "cpu.h"
+#include "lenient.h"
 
-bool imitating;
+bool imitating, lenient;
 
 /* Intel's packing of a chip's IP version. */
 #define IP(architecture, release, revision) ((architecture) << 22 | (release) << 14 | (revision))
@@ -56,6 +56,7 @@ static void describe(ze_device_handle_t device, const struct shape *shape, uint3
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     device->memory = memory / shape->tiles * tile_count;
     device->concurrent_shared = shape->concurrent_shared;
+    device->local_slack = imitating ? 1023 : 0;
     device->host_atomics = !shape->discrete;
     device->ticks_per_second = imitating ? 19200000 : SECOND;
     device->ip_version = shape->ip_version;
@@ -170,6 +171,8 @@ ze_result_t backend_start(void) {
                       "AIOZE_CPU_SHAPE is '%s', not host, integrated, discrete, tiles or legacy",
                       wanted);
     imitating = shape != shapes;
+    const char *leniency = getenv("AIOZE_CPU_LENIENT");
+    lenient = leniency && !strcmp(leniency, "1");
     init_condition(&progress);
     the_driver.version = API(shape->minor);
     the_driver.release = 1u << 24 | shape->minor << 16;

@@ -1,0 +1,79 @@
+/* The calls that only other clients make. They reach them through a loader. */
+#include "outside.h"
+
+#include <unistd.h>
+
+#include "opencl.h"
+
+enum { KERNEL_FUNCTION_NAME = 0x1190 };
+
+#define FUNCTION TABLE_ENTRY
+const struct table_entry backend_entries[] = {OUTSIDE_FUNCTIONS{0}};
+#undef FUNCTION
+
+ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
+                                    ze_memory_allocation_properties_t *out,
+                                    ze_device_handle_t *device) {
+    static const uint32_t types[] = {[MEMORY_DEVICE] = ZE_MEMORY_TYPE_DEVICE,
+                                     [MEMORY_HOST] = ZE_MEMORY_TYPE_HOST,
+                                     [MEMORY_SHARED] = ZE_MEMORY_TYPE_SHARED};
+    ENTER(context, CONTEXT);
+    POINTER(address);
+    STRUCTURE(out, MEMORY_ALLOCATION_PROPERTIES);
+    LOCKED(&state);
+    const struct allocation *found = find_allocation(address);
+    if (found && found->context != context) found = NULL;
+    out->type = found ? types[found->kind] : ZE_MEMORY_TYPE_UNKNOWN;
+    out->id = found ? found->serial : 0;
+    out->pageSize = found ? (uint64_t)getpagesize() : 0;
+    if (device) *device = found ? found->device : NULL;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeCommandListAppendSignalEvent(ze_command_list_handle_t list,
+                                           ze_event_handle_t signal) {
+    HANDLE(signal, EVENT);
+    return zeCommandListAppendBarrier(list, signal, 0, NULL);
+}
+
+ze_result_t zeCommandListAppendWaitOnEvents(ze_command_list_handle_t list, uint32_t wait_count,
+                                            ze_event_handle_t *waits) {
+    POINTER(waits);
+    return wait_count ? zeCommandListAppendBarrier(list, NULL, wait_count, waits)
+                      : ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeKernelSuggestGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint32_t y, uint32_t z,
+                                     uint32_t *group_x, uint32_t *group_y, uint32_t *group_z) {
+    ENTER(kernel, KERNEL);
+    REQUIRE(x && y && z, INVALID_GLOBAL_WIDTH_DIMENSION, "a size is zero");
+    uint32_t sizes[] = {x, y, z}, *groups[] = {group_x, group_y, group_z};
+    uint32_t room = kernel->kernel.max_group;
+    for (int i = 0; i < 3; i++) {
+        POINTER(groups[i]);
+        uint32_t divisor = room;
+        while (sizes[i] % divisor) divisor--;
+        *groups[i] = kernel->kernel.required[i] ? kernel->kernel.required[i] : divisor;
+        room /= divisor;
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *size, char *name) {
+    ENTER(kernel, KERNEL);
+    POINTER(size);
+    size_t room = name ? *size : 0;
+    int error =
+        cl.GetKernelInfo(kernel->opencl, KERNEL_FUNCTION_NAME, room, room ? name : NULL, size);
+    REQUIRE(!error, INVALID_SIZE, "the buffer is shorter than the name");
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle_t peer,
+                                     ze_device_p2p_properties_t *out) {
+    STRUCTURE(out, DEVICE_P2P_PROPERTIES);
+    uint8_t reaches;
+    TRY(zeDeviceCanAccessPeer(device, peer, &reaches));
+    out->flags = reaches ? ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS : 0;
+    return ZE_RESULT_SUCCESS;
+}
