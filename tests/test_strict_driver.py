@@ -84,6 +84,46 @@ def test_copies_and_memory(raw):
         assert ffi.buffer(a, 4)[:] == b"\xa5" * 4
 
 
+def test_a_list_whose_appends_would_wait(raw):
+    desc, out = structure("command_queue_desc", mode=1), ffi.new("ze_command_list_handle_t *")
+    result = raw.ze.zeCommandListCreateImmediate(raw.handle, raw.hardware.device, desc, out)
+    raw.refused(result, "only the asynchronous mode")
+
+
+def test_advice_that_would_stop_migration(raw):
+    advice, shared = lib.ZE_MEMORY_ADVICE_SET_READ_MOSTLY, raw.memory("shared")
+    result = raw.ze.zeCommandListAppendMemAdvise(raw.list(), raw.hardware.device, shared, 8, advice)
+    if raw.hardware.concurrent_shared:
+        assert not result
+    else:
+        raw.refused(result, "stale values")
+    raw.finish()
+
+
+def test_local_arguments_take_whole_kibibytes(raw):
+    source = """kernel void k(global int *x, local int *given) {
+        local int own[25];
+        own[x[0]] = given[x[1]] = 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        x[2] = own[x[3]] + given[x[4]];
+    }"""
+    toolchain.offer_cpu_runtime()
+    binary = next(compilers.for_opencl(raw.hardware)).compile(source, ["-cl-std=CL2.0"])
+    kernel = raw.context.modules.create(binary, True, "", {}).kernels["k"]
+    room, to = raw.hardware.local_room(kernel.static_local), raw.regular()
+    assert (room == 63 << 10) == raw.imitating
+
+    def launch(nbytes):
+        assert not raw.ze.zeKernelSetArgumentValue(kernel.handle, 1, nbytes, NULL)
+        groups = [[1, 1, 1]]
+        return raw.ze.zeCommandListAppendLaunchKernel(to, kernel.handle, groups, NULL, *NO_WAITS)
+
+    assert not raw.ze.zeKernelSetGroupSize(kernel.handle, 1, 1, 1)
+    assert not raw.ze.zeKernelSetArgumentValue(kernel.handle, 0, 8, NULL)
+    assert not launch(room)
+    raw.refused(launch(room + 1), "local memory is over the limit")
+
+
 def test_nothing_is_released_under_a_pending_command(raw):
     to, a, b, first, second = raw.list(), raw.memory(), raw.memory(), raw.event(), raw.event()
     raw.driver.hold("copy")

@@ -33,13 +33,19 @@ class _Copy(Command):
 
 
 class _Direct(_Copy):
-    __slots__ = ("_box",)
+    __slots__ = ("_box", "_on_any_engine")
 
-    def __init__(self, dst: Region, src: Region, box: Box, lane: Lane) -> None:
+    def __init__(
+        self, dst: Region, src: Region, box: Box, lane: Lane, on_any_engine: bool = True
+    ) -> None:
         """The box holds addresses."""
         Command.__init__(self, (src,), (dst,), lane, None)
         self._box = box
+        self._on_any_engine = on_any_engine
         self.migrates = migrates(dst, src)
+
+    def suits(self, lane: Lane) -> bool:
+        return self.writes[0].nbytes <= SHORT and (self._on_any_engine or lane.computes)
 
     def append(self, ring: Handle, staging: int) -> int:
         return append_box(ring, 0, 0, self._box)

@@ -13,6 +13,7 @@ from .._memory.layout import Box, Parts, element_parts, host_plan
 from .._memory.region import Region, packed_strides
 from .._memory.staging import SMALL
 from .appends import EngineCopy, PinnedCopy, SmallDownload, SmallHostCopy, SmallUpload
+from .boxes import suits_copy_engine
 from .command import Command, Nothing
 from .peers import home_of, plan_visit
 from .routes import is_own, lane_for, on_host, phases, single_box
@@ -116,7 +117,9 @@ def plan_copy(
             box = single_box(scheduler, dst, src)
         if box:
             kind = EngineCopy if keep[0] is None and keep[1] is None else PinnedCopy
-            return kind(dst, src, box, lane_for(scheduler, dst, src))
+            if plain or suits_copy_engine(scheduler.engines.context, 0, 0, box):
+                return kind(dst, src, box, lane_for(scheduler, dst, src))
+            return kind(dst, src, box, scheduler.engines.compute, on_any_engine=False)
     elif small and title == "memcpy":
         packed = () if plain else packed_strides(dst.shape, dst.dtype.itemsize)
         if host_src and dst.contiguous:

@@ -165,7 +165,10 @@ def _on_engines(scheduler: Scheduler, dst: Region, src: Region, pattern: bytes) 
 def _doublings(scheduler: Scheduler, dst: Region, start: int, axes: list[Axis], done: int) -> Phase:
     """`done` elements of the last axis are set. Each piece reads what those before it write, which
     holds because they go to one lane in order."""
-    lane, itemsize = scheduler.engines.across, dst.dtype.itemsize
+    engines, itemsize = scheduler.engines, dst.dtype.itemsize
+    # A copy engine with limits would pass some of the regions on to another lane.
+    limited = len(axes) > 1 and engines.context.hardware.region_limits is not None
+    lane = engines.compute if limited else engines.across
     for level in reversed(range(len(axes))):
         extent, stride, _ = axes[level]
         while done < extent:

@@ -11,6 +11,17 @@ class Chip(NamedTuple):
     """In hexadecimal: single ids and inclusive ranges."""
 
 
+class RegionLimits(NamedTuple):
+    """The largest region that a copy engine takes. The driver reports no error beyond them."""
+
+    pitch: int
+    """In bytes. The command has 18 bits for it, or 16 with a sign. Drivers until 2026 cut it."""
+    width: int = 1 << 14
+    """In bytes. The driver cuts wider rows, and before Xe-HPC steps by pixels for bytes."""
+    depth: int = 1 << 10
+    """Each slice is a command, and all must fit in an immediate list's buffer."""
+
+
 # The first row that holds an id wins, so a chip comes before one whose range encloses its ids.
 CHIPS = (
     Chip("skl", "Gen9", (9, 0), "1900-19FF"),
@@ -70,6 +81,11 @@ def identify(ip_version: tuple[int, int, int] | None, pci_id: int) -> Chip | Non
         if any(int(ids[:4], 16) <= pci_id <= int(ids[-4:], 16) for ids in chip.pci_ids.split()):
             return chip
     return None
+
+
+def region_limits(chip: Chip | None) -> RegionLimits:
+    narrow = chip is not None and chip.family in ("Gen9", "Gen11", "Xe-LP")
+    return RegionLimits((1 << (15 if narrow else 18)) - 1)
 
 
 def trusts_immediate_lists(chip: Chip | None, driver_version: tuple[int, int, int]) -> bool:

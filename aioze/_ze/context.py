@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from .._errors import Error
 from .._native._binding import ffi, lib
 from .hardware import Hardware
-from .imports import imports_of
+from .imports import all_imports, imports_of
 from .library import Handle, structure
 from .lists import Lists
 from .modules import Modules
@@ -17,6 +17,7 @@ from .modules import Modules
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
 ALIGNMENT = 128  # that of OpenCL's widest vector
+_FAR = 1 << 32
 
 
 class Context:
@@ -29,6 +30,8 @@ class Context:
         self._closed = threading.Event()
         self._addresses: dict[int, int] = {}
         """For each address that was handed out, the driver's own, which may lie before it."""
+        self._far: dict[int, range] = {}
+        """For each of the driver's allocations that is longer than `_FAR`, what lies beyond."""
         self._lent: Counter[int] = Counter()
         self._overdue: set[int] = set()
         """What would have been freed, had it not been lent."""
@@ -52,7 +55,8 @@ class Context:
     def _allocate(self, kind: MemoryKind, size: int, alignment: int) -> int:
         out = ffi.new("void **")
         on_device, on_host = structure("device_mem_alloc_desc"), structure("host_mem_alloc_desc")
-        if size > self.hardware.max_allocation and self.hardware.relaxes_limits:
+        # Intel's driver holds host memory to the limit of its first device, which may be lower.
+        if (kind == "host" or size > self.hardware.max_allocation) and self.hardware.relaxes_limits:
             flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
             relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags)
             (on_host if kind == "host" else on_device).pNext = relaxed
@@ -63,7 +67,15 @@ class Context:
             call("zeMemAllocHost", self.handle, on_host, size, alignment, out)
         else:
             call("zeMemAllocShared", self.handle, on_device, on_host, size, alignment, device, out)
-        return int(ffi.cast("uintptr_t", out[0]))
+        base = int(ffi.cast("uintptr_t", out[0]))
+        if size > _FAR:
+            self._far[base] = range(base + _FAR, base + size)
+        return base
+
+    def lies_far(self, address: int) -> bool:
+        """Whether its offset in its allocation needs more than 32 bits."""
+        in_own = any(address in beyond for beyond in tuple(self._far.values()))
+        return in_own or any(each.start + _FAR <= address < each.end for each in all_imports())
 
     def free(self, address: int) -> None:
         """Free memory that no command uses."""
@@ -105,6 +117,7 @@ class Context:
                 self._destroy_if_empty()
 
     def _free(self, address: int) -> None:
+        self._far.pop(address, None)
         self.api.call("zeMemFree", self.handle, ffi.cast("void *", address))
 
     def _destroy_if_empty(self) -> None:

@@ -64,10 +64,13 @@ class Hardware:
     cooperative: bool
     priorities: bool
     trusts_immediate_lists: bool
+    region_limits: chips.RegionLimits | None
     max_group: int
     max_group_size: tuple[int, int, int]
     max_group_count: tuple[int, int, int]
     max_local: int
+    local_step: int
+    """A launch's `local` arguments together take a multiple of this many bytes."""
     sub_group_sizes: tuple[int, ...]
     max_arguments: int
     spirv_version: tuple[int, int]
@@ -84,6 +87,10 @@ class Hardware:
     def relaxes_limits(self) -> bool:
         """Whether one allocation may exceed `max_allocation`."""
         return not self.extensions.isdisjoint(_RELAXED_LIMITS)
+
+    def local_room(self, static: int) -> int:
+        """The bytes for the `local` arguments of a kernel that declares `static` itself."""
+        return (self.max_local - static) // self.local_step * self.local_step
 
 
 def _version(packed: int) -> tuple[int, int]:
@@ -188,7 +195,8 @@ def _read_device(
     chip = chips.identify(ip_version, core.deviceId) if intel or imitation else None
     named_version = driver_version(core.vendorId, version, release)
     timer = core.timerResolution  # a rate from API 1.2 on, and nanoseconds before
-    trusted = not (intel or chip) or chips.trusts_immediate_lists(chip, named_version)
+    like_intel = intel or chip is not None
+    trusted = not like_intel or chips.trusts_immediate_lists(chip, named_version)
     cooperative = lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS
     return Hardware(
         api=api,
@@ -233,10 +241,12 @@ def _read_device(
         # Intel's driver reports a maximum of zero, and honours priorities all the same.
         priorities=intel or core.maxCommandQueuePriority > 0,
         trusts_immediate_lists=trusted,
+        region_limits=chips.region_limits(chip) if like_intel else None,
         max_group=compute.maxTotalGroupSize,
         max_group_size=(compute.maxGroupSizeX, compute.maxGroupSizeY, compute.maxGroupSizeZ),
         max_group_count=(compute.maxGroupCountX, compute.maxGroupCountY, compute.maxGroupCountZ),
         max_local=compute.maxSharedLocalMemory,
+        local_step=1024 if like_intel else 1,
         sub_group_sizes=tuple(sorted(list(compute.subGroupSizes)[: compute.numSubGroupSizes])),
         max_arguments=modules.maxArgumentsSize,
         spirv_version=_version(modules.spirvVersionSupported),

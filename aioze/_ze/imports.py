@@ -58,6 +58,11 @@ class Import:
         self._owner = None
 
 
+def all_imports() -> tuple[Import, ...]:
+    """For the loop, so without the lock, which is held while the driver pins."""
+    return tuple(_made)
+
+
 def imports_of(context: Handle) -> list[Import]:
     with _lock:
         return [each for each in _made if each._context is context]
