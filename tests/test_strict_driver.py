@@ -213,6 +213,32 @@ def test_two_threads_in_one_list(raw):
         waiting.result()
 
 
+@pytest.mark.once
+def test_two_threads_in_one_module(raw):
+    toolchain.offer_cpu_runtime()
+    binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
+    modules, name = raw.context.modules, ffi.new("char[]", b"empty")
+    module, desc = modules.create(binary, True, "", {}), structure("kernel_desc", pKernelName=name)
+    misuses = []
+
+    def collides():
+        out = ffi.new("ze_kernel_handle_t *")
+        if raw.ze.zeKernelCreate(module.handle, desc, out):
+            misuses.append(raw.driver.take_misuse())
+        else:
+            raw.ze.zeKernelDestroy(out[0])
+        return misuses
+
+    def collide(_):
+        wait_until(lambda: any(collides() for _ in range(5000)))
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: modules.new_handle(module, "empty"), range(200)))
+        assert raw.driver.take_misuse() == ""
+        list(threads.map(collide, range(2)))
+    assert "two threads" in "".join(misuses)
+
+
 def test_only_the_status_of_the_device_reveals_a_hang(raw):
     event = raw.event()
     raw.driver.hang()

@@ -56,6 +56,8 @@ class NativeModule:
         self.log = log
         self.kernels: dict[str, NativeKernel] = {}
         self.kernel_handles: list[Handle] = []
+        self.creating = threading.Lock()
+        """Intel's driver adds each kernel that prints to a list in its module, with no lock."""
         self.variables: dict[str, tuple[int, int]] = {}
         """The address and size of each global."""
 
@@ -171,7 +173,8 @@ class Modules:
         chars = ffi.new("char[]", name.encode())
         desc = structure("kernel_desc", pKernelName=chars)
         try:
-            handle = self.api.create("zeKernelCreate", "kernel", module.handle, desc)
+            with module.creating:
+                handle = self.api.create("zeKernelCreate", "kernel", module.handle, desc)
         except DriverError as error:
             if error.result != "ZE_RESULT_ERROR_INVALID_MODULE_UNLINKED":
                 raise

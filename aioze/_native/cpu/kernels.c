@@ -1,4 +1,5 @@
 /* Kernels, and what the OpenCL runtime tells about them. */
+#include "lenient.h"
 #include "opencl.h"
 
 static uint32_t count_arguments(void *kernel) {
@@ -88,6 +89,9 @@ static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module,
 ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,
                            ze_kernel_handle_t *out) {
     ENTER(module, MODULE);
+    /* The specification lets threads meet here, and Intel's driver is not ready for it. */
+    struct handle unshared = {0}, *busy_module = lenient ? &unshared : &module->module.handle;
+    EXCLUSIVE(busy_module);
     TRY(check_kernel_name(&module->module, desc));
     POINTER(out);
     ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
