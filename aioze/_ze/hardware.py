@@ -86,7 +86,10 @@ class Hardware:
     @property
     def relaxes_limits(self) -> bool:
         """Whether one allocation may exceed `max_allocation`."""
-        return not self.extensions.isdisjoint(_RELAXED_LIMITS)
+        # Before Xe-HPC and API 1.5, Intel's own fill and copy kernels take an allocation's size
+        # modulo 4 GiB, and skip what lies beyond.
+        cuts = self.vendor_id == INTEL and self.version < (1, 5) and self.max_allocation < 1 << 32
+        return not cuts and not self.extensions.isdisjoint(_RELAXED_LIMITS)
 
     def local_room(self, static: int) -> int:
         """The bytes for the `local` arguments of a kernel that declares `static` itself."""
