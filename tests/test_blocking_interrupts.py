@@ -200,8 +200,9 @@ thread.start()
 device.queue(discard=True).call(threading.Event().wait)
 device.call(int)  # Python 3.12 would not start a second thread at exit.
 """
-    done = run_python("-W", "error", "-c", script)
-    assert (done.returncode, done.stderr) == (0, "")
+    done = run_python("-W", "always::ResourceWarning", "-c", script)
+    assert done.returncode == 0 and len(done.stderr.splitlines()) == 2, done.stderr
+    assert "was never closed" in done.stderr
     early, unseen, late = done.stdout.splitlines()
     assert (early, unseen) == ("7", "KeyError('unseen')") and "exiting" in late
 

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,7 @@ from .._commands.queue import Queue, wait_for_pending
 from .._commands.settings import ErrorHandler, count
 from .._commands.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
+from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
 from .._native._binding import ffi
 from .._ze.lists import Priority
@@ -163,12 +163,18 @@ class Device(Allocating, Building):
     async def _close(self, leaving: BaseException | None) -> None:
         lifetime, scheduler = self._lifetime, self._scheduler
         if not lifetime.closed:
+            if scheduler.poller.forked:
+                if leaving is not None:  # such as the child's `sys.exit()`
+                    return
+            elif not scheduler.poller.on_loop() and scheduler.poller.loop.is_closed():
+                return  # That closed the device too.
             scheduler.poller.check_loop()
             if leaving is None:
                 scheduler.refuse_deadlock(list(scheduler.pending), "closing the device")
+            lifetime.forgotten = False
             lifetime.begin_closing(abort=leaving is not None)
             try:
-                if leaving is None or isinstance(leaving, Exception):
+                if isinstance(leaving, Exception | None) and not lifetime.interrupted:
                     await lifetime.wait_closed()
             except BaseException as interruption:
                 if isinstance(interruption, GeneratorExit):
@@ -204,13 +210,14 @@ class Device(Allocating, Building):
         else:
             await self._close(error)
 
+    @finalizer
     def __del__(self) -> None:
         lifetime = self._lifetime
-        if self._scheduler.closing or sys.is_finalizing() or lifetime.poller.forked:
+        if self._scheduler.closing or lifetime.poller.forked:
             return
         lifetime.poller.post(partial(lifetime.begin_closing, False))
         lifetime.outlive_loop()
-        warnings.warn(f"{self!r} was never closed", ResourceWarning, stacklevel=1, source=self)
+        lifetime.warn_if_open(self)
 
     def __repr__(self) -> str:
         return (

@@ -7,10 +7,10 @@ is closed for its user at once, and released when they are done.
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -19,19 +19,23 @@ from .._commands.command import Command
 from .._commands.peers import Peer, Visit
 from .._commands.scheduler import Scheduler
 from .._commands.settings import Settings
-from .._discovery.drivers import exit_hooks
 from .._discovery.info import DeviceInfo
 from .._discovery.selectors import Selector, select
 from .._errors import Error
 from .._log import logger
 from .._loop import poller as pollers
+from .._loop.adapter import Loop
+from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._ze.context import Context
 from .._ze.modules import NativeModule
 
 _LOOP_CHECK = 0.05
-_EXIT_WAIT = 10.0
+_INTERRUPTED = (
+    "an exception such as KeyboardInterrupt struck in the middle of aioze's bookkeeping; "
+    "close the device and open it again"
+)
 
 _open: set[Lifetime] = set()
 
@@ -82,6 +86,7 @@ class Lifetime:
             self.context.close()
             raise
         self.scheduler.allocator.peer = Peer(self.scheduler)
+        self.scheduler.task_threads.delays_exit = False  # A host task may never end.
         self.builders = Workers(poller, "aioze-build", max(2, min(8, os.cpu_count() or 1)))
         self.closed = False
         self._sleepers: Sleepers = {}
@@ -95,7 +100,10 @@ class Lifetime:
         self._errors: list[Exception] = []
         self._released = threading.Event()
         self._watched = False
-        _open.add(self)
+        self.interrupted = False
+        """Whether a command may have been left half done, never to end."""
+        self.forgotten = True
+        """Whether a warning is due: its user has not begun to close it, and has had none."""
 
     @classmethod
     async def open(cls, selector: Selector, settings: Settings) -> Lifetime:
@@ -108,15 +116,32 @@ class Lifetime:
             raise
         finally:
             thread.close()
-        logger().debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
+        poller.loop.dropped, poller.loop.interrupted = _loop_has_ended, _loop_was_interrupted
         poller.listeners.append(lifetime.scheduler.copier.collect)
+        _open.add(lifetime)
+        logger().debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
         return lifetime
 
     def _discard(self) -> None:
         """The opening was cancelled."""
-        _open.discard(self)
         in_background(self._release)
 
+    def give_up(self) -> None:
+        """A list and its commands may be out of step, so no result can be trusted any more."""
+        self.interrupted = True
+        failures = self.scheduler.failures
+        earlier = set(failures._unreported)
+        self.scheduler.engines.lose(Error(_INTERRUPTED))
+        for failure in failures._unreported.keys() - earlier:  # The interruption tells of them.
+            failures.excuse(failure)
+
+    def warn_if_open(self, source: object = None) -> None:
+        if self.forgotten:
+            self.forgotten = False
+            message = f"<aioze.Device {self.info.id} {self.info.name!r}> was never closed"
+            warnings.warn(message, ResourceWarning, stacklevel=1, source=source)
+
+    @finalizer
     def unload(self, module: NativeModule) -> None:
         """Destroy a module that nothing uses. This is called by a finalizer."""
         self.poller.post(partial(self._unload, module))
@@ -183,7 +208,8 @@ class Lifetime:
 
     def _release(self, keep: Collection[int] = ()) -> list[Error]:
         self._wait_until_still()
-        return self.context.close(keep)
+        with delaying_exit():
+            return self.context.close(keep)
 
     def _wait_until_still(self) -> None:
         """Block until neither a thread nor the device is using anything. Nothing starts again."""
@@ -234,7 +260,9 @@ class Lifetime:
                 return
             time.sleep(_LOOP_CHECK)
         # The loop will never touch the device again, so its state now belongs to this thread.
-        self.scheduler.failures.on_error = None  # It is promised the loop; the log takes over.
+        with delaying_exit():
+            self.scheduler.failures.on_error = None  # It is promised the loop; the log takes over.
+            self.scheduler.failures.report_all()  # Now, because a kernel may never end.
         if not self._releasing:
             self.scheduler.closing = True
             self.poller.abandon()
@@ -244,19 +272,24 @@ class Lifetime:
                     each._wait_until_still()
             self._release_and_tell()
         self._released.wait()
-        self._finish()
+        with delaying_exit():
+            self._finish()
 
 
-@atexit.register
-def _let_threads_finish() -> None:
-    """A daemon thread that is inside a driver while that unloads can crash the process."""
-    for hook in exit_hooks:
-        hook()
-    for lifetime in list(_open):
-        if not lifetime.poller.forked:
-            scheduler = lifetime.scheduler
-            for threads in (scheduler.threads, scheduler.allocator.thread, lifetime.builders):
-                threads.wait(_EXIT_WAIT)
-            scheduler.copier.wait()
-            if lifetime.closed and lifetime._releasing:  # No await has covered this release.
-                lifetime._released.wait(_EXIT_WAIT)
+def open_lifetimes() -> list[Lifetime]:
+    """Those that this process has opened and not yet released."""
+    return [each for each in list(_open) if not each.poller.forked]
+
+
+def _loop_has_ended(loop: Loop) -> None:
+    left = [each for each in open_lifetimes() if each.poller.loop is loop]
+    for lifetime in left:
+        lifetime.outlive_loop()
+    for lifetime in left:
+        lifetime.warn_if_open()
+
+
+def _loop_was_interrupted(loop: Loop) -> None:
+    for lifetime in open_lifetimes():
+        if lifetime.poller.loop is loop and lifetime.scheduler.pending:
+            lifetime.give_up()

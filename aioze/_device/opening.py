@@ -9,6 +9,7 @@ from typing import Any, Literal
 from .._commands.settings import Settings, count, error_handler
 from .._discovery.selectors import Selector
 from .._memory.staging import SMALL
+from . import exit  # noqa: F401 (it registers an exit function)
 from .device import Device
 from .lifetime import Lifetime
 

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Sized
 from contextvars import Context
 from typing import Any, Protocol, TypeAlias
 
+from .exiting import finalizer
+
 Finished: TypeAlias = Callable[[Any, BaseException | None], None]
 """Receives a result, or an exception."""
 
@@ -20,6 +22,11 @@ class Loop(Protocol):
     identity: object
     always_yields: bool
     """Whether every await must let other tasks run."""
+    dropped: Callable[["Loop"], None]
+    """Called once the loop has let go of the descriptor: after `stop`, or because it is closing.
+    That is a finalizer."""
+    interrupted: Callable[["Loop"], None]
+    """Called when an exception, such as a signal handler's, has cut the bookkeeping short."""
 
     @property
     def runnable(self) -> Sized:
@@ -53,5 +60,19 @@ class Loop(Protocol):
     def is_ending_task(self, error: BaseException) -> bool:
         """Whether this exception, which is being handled, is interrupting the current task."""
 
+    def is_running(self) -> bool:
+        """Any thread may ask."""
+
     def is_closed(self) -> bool:
         """Whether the loop will never run again. Any thread may ask."""
+
+
+class Token:
+    """Only the event loop holds it, so it dies when that closes. No loop has a hook for that."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    @finalizer
+    def __del__(self) -> None:
+        self._loop.dropped(self._loop)

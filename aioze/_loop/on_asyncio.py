@@ -6,7 +6,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from .adapter import Finished, Wakeup
+from .adapter import Finished, Loop, Token, Wakeup
 from .resuming import Resumer
 
 
@@ -23,13 +23,17 @@ class AsyncioLoop:
             loop.create_future if loop.get_debug() else self._resumer.wakeup
         )
         self.runnable: Sized = getattr(loop, "_ready", ())
+        self.dropped: Callable[[Loop], None] = lambda _: None
+        self.interrupted: Callable[[Loop], None] = lambda _: None
         self._loop = loop
         self._tasks: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
 
     def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
         self._fd = fd
+        read = partial(self._resumer.run, readable)
+        vars(read)["token"] = Token(self)
         # Contexts of their own, so that these callbacks keep no task's variables alive.
-        Context().run(self._loop.add_reader, fd, self._resumer.run, readable)
+        Context().run(self._loop.add_reader, fd, read)
         self.request_turn = partial(
             self._loop.call_soon, self._resumer.run, turn, context=Context()
         )
@@ -69,6 +73,9 @@ class AsyncioLoop:
     def is_ending_task(self, error: BaseException) -> bool:
         task = asyncio.current_task()  # A cancellation may be that of a task which it awaited.
         return not self.is_cancellation(error) or (task is not None and task.cancelling() > 0)
+
+    def is_running(self) -> bool:
+        return self._loop.is_running()
 
     def is_closed(self) -> bool:
         return self._loop.is_closed()

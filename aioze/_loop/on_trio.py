@@ -1,13 +1,19 @@
 """The adapter for trio. It is imported only under a running trio."""
 
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
+from types import FunctionType
 from typing import Any
 
 import trio
 from trio import lowlevel
 
-from .adapter import Finished, Wakeup
+from .adapter import Finished, Loop, Token, Wakeup
+
+_WITH_STATE = tuple(
+    f"aioze._{each}." for each in ("commands", "device", "graphs", "loop", "memory")
+)
 
 
 class _Wakeup:
@@ -39,6 +45,18 @@ def _current() -> object:
         return None
 
 
+def _defer_ctrl_c() -> None:
+    """trio raises `KeyboardInterrupt` at any line of a task, unless a function up the stack is
+    marked. Compiled functions have no frames, so each that they might call needs its own mark."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_WITH_STATE):
+            own = [v for v in vars(module).values() if getattr(v, "__module__", None) == name]
+            members = [v for each in own if isinstance(each, type) for v in vars(each).values()]
+            for each in own + members:
+                if isinstance(each, FunctionType):
+                    lowlevel.enable_ki_protection(each)
+
+
 class TrioLoop:
     always_yields = True
     runnable = ()
@@ -48,6 +66,8 @@ class TrioLoop:
         self.identity: object = self._token
         self.current: Callable[[], object] = _current
         self.wakeup: Callable[[], Wakeup] = _Wakeup
+        self.dropped: Callable[[Loop], None] = lambda _: None
+        self.interrupted: Callable[[Loop], None] = lambda _: None
         self._scopes = trio.CancelScope(), trio.CancelScope()
         self._turn_wanted = False
         self._parked: _Wakeup | None = None
@@ -57,10 +77,14 @@ class TrioLoop:
         lowlevel.spawn_system_task(self._take_turns, turn, name="aioze poller")
 
     async def _read(self, fd: int, readable: Callable[[], None]) -> None:
-        with self._scopes[0]:
-            while True:
-                await lowlevel.wait_readable(fd)
-                readable()
+        token = Token(self)
+        try:
+            with self._scopes[0]:
+                while True:
+                    await lowlevel.wait_readable(fd)
+                    readable()
+        finally:
+            del token
 
     async def _take_turns(self, turn: Callable[[], None]) -> None:
         with self._scopes[1]:
@@ -117,9 +141,15 @@ class TrioLoop:
     def is_ending_task(self, error: BaseException) -> bool:
         return True
 
+    def is_running(self) -> bool:
+        return not self.is_closed()
+
     def is_closed(self) -> bool:
         try:
             self._token.run_sync_soon(_current, idempotent=True)
         except trio.RunFinishedError:
             return True
         return False
+
+
+_defer_ctrl_c()

@@ -7,12 +7,13 @@ from exiting while a host task hangs. These are daemons, start on demand, and en
 import _thread
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from .adapter import Finished
+from .exiting import delaying_exit
 from .poller import Poller, Sleepers, wake
 
 T = TypeVar("T")
@@ -37,22 +38,30 @@ def _deliver(outcome: list[partial[None]]) -> None:
 
 
 class Workers:
-    """With a limit of one, calls run in the order given."""
+    """With a limit of one, calls run in the order given.
+
+    The loop's side uses no `Condition`: Ctrl-C inside its Python code can leave its lock held.
+    """
 
     def __init__(self, poller: Poller, name: str, limit: int) -> None:
+        from queue import SimpleQueue  # Not with aioze: the event loop's library loads it.
+
         self._poller = poller
         self._name = name
         self._limit = limit
-        self._changed = threading.Condition(lock := threading.Lock())
-        self._quiet = threading.Condition(lock)
-        self._jobs: deque[tuple[Callable[[], object], Finished]] = deque()
+        self.delays_exit = True
+        """Whether its calls may be inside a driver."""
+        self._lock = threading.Lock()
+        self._quiet = threading.Condition(self._lock)
+        self._jobs: SimpleQueue[tuple[Callable[[], object], Finished] | None] = SimpleQueue()
+        """None tells the threads to end."""
         self._unfinished = 0
         self._threads = 0
         self._closed = False
 
     def submit(self, function: Callable[[], object], finished: Finished) -> None:
         """Call `function` in a thread, then `finished` on the loop."""
-        with self._changed:
+        with self._lock:
             if self._unfinished >= self._threads < self._limit:
                 try:
                     threading.Thread(target=self._work, name=self._name, daemon=True).start()
@@ -61,25 +70,28 @@ class Workers:
                     if not self._threads:
                         self._poller.post(partial(finished, None, error))
                         return
-            self._jobs.append((function, finished))
             self._unfinished += 1
-            self._changed.notify()
+            self._jobs.put((function, finished))
 
     def _work(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._closed)
-                if not self._jobs:
-                    self._threads -= 1
-                    return
-                function, finished = self._jobs.popleft()
+            if (job := self._jobs.get()) is None:
+                with self._lock:
+                    last = self._jobs.empty()  # A call may have come after the closing.
+                    self._jobs.put(None)
+                    if last:
+                        self._threads -= 1
+                        return
+                continue
+            function, finished = job
             try:
-                outcome = [partial(finished, function(), None)]
+                with delaying_exit() if self.delays_exit else nullcontext():
+                    outcome = [partial(finished, function(), None)]
             except BaseException as error:
                 outcome = [partial(finished, None, error)]
             # When the loop hears of the end, this thread must hold nothing of the call.
-            del function, finished
-            with self._changed:
+            del job, function, finished
+            with self._lock:
                 # Before `wait` returns: once the last device has closed, a post is dropped.
                 self._poller.post(partial(_deliver, outcome))
                 self._unfinished -= 1
@@ -125,11 +137,12 @@ class Workers:
 
     def close(self) -> None:
         """Let the threads end once they have nothing to do."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._jobs.put(None)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self) -> None:
         """Block until no call is running or queued."""
         with self._quiet:
-            self._quiet.wait_for(lambda: not self._unfinished, timeout)
+            self._quiet.wait_for(lambda: not self._unfinished)

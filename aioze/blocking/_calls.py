@@ -141,12 +141,12 @@ def may_wait() -> bool:
 @contextlib.contextmanager
 def _spare_thread(workers: Workers) -> Iterator[None]:
     """Host tasks that wait must not use up the threads of those that they wait for."""
-    with workers._changed:
+    with workers._lock:
         workers._limit += 1
     try:
         yield
     finally:
-        with workers._changed:
+        with workers._lock:
             workers._limit -= 1
 
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
-import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextvars import Context
 
-from .._device import lifetime as lifetimes
+from .._device.exit import report_and_park
+from .._device.lifetime import open_lifetimes
+from .._log import logger
 
 _EXIT_WAIT = 1.0
 
@@ -40,34 +40,20 @@ class LoopThread:
             try:
                 self.loop.run_forever()
             except (KeyboardInterrupt, SystemExit):  # A host task's also fails its operation.
-                logging.getLogger("aioze").debug("a callback tried to end the loop", exc_info=True)
+                logger().debug("a callback tried to end the loop", exc_info=True)
 
     def post(self, callback: Callable[[], object]) -> None:
         """It takes no lock, so a finalizer or a signal handler may call it."""
         self.loop.call_soon_threadsafe(callback, context=Context())
 
-    def _lifetimes(self) -> list[lifetimes.Lifetime]:
-        return [each for each in list(lifetimes._open) if each.poller.identity is self.loop]
-
     def _park(self) -> None:
-        try:
-            for lifetime in self._lifetimes():
-                lifetime.scheduler.failures.report_all()
-        finally:
-            self.parked.set()
-            threading.Event().wait()
+        pollers = {each.poller for each in open_lifetimes() if each.poller.identity is self.loop}
+        report_and_park(pollers, self.parked)
 
     def stop(self) -> None:
-        """Report what nothing saw, and keep the loop out of the drivers, which unload at exit.
-
-        Closing the loop instead would start releasing the open devices, at the worst moment.
-        """
-        deadline = time.monotonic() + _EXIT_WAIT
+        """Closing the loop instead would start releasing the open devices, at the worst moment."""
         self.post(self._park)
         self.parked.wait(_EXIT_WAIT)
-        for lifetime in self._lifetimes():
-            if lifetime._releasing:
-                lifetime._released.wait(max(0, deadline - time.monotonic()))
 
 
 _lock = threading.RLock()
@@ -86,7 +72,7 @@ def on_loop_thread() -> bool:
     return _running is not None and asyncio._get_running_loop() is _running.loop
 
 
-@atexit.register  # It runs before the hooks of the layers below, which were imported earlier.
+@atexit.register
 def _stop() -> None:
     if _running is not None:
         _running.stop()
