@@ -90,7 +90,6 @@ SCRIPT = """
 # What a driver may answer in place of success, and aioze does without.
 DECLINED = {
     "zeDeviceGetStatus": "ZE_RESULT_ERROR_UNSUPPORTED_FEATURE",  # at API 1.3
-    "zeKernelSetCacheConfig": "ZE_RESULT_ERROR_UNSUPPORTED_FEATURE",
     "zeContextMakeMemoryResident": "ZE_RESULT_ERROR_UNINITIALIZED",  # There is no memory.
     "zeContextEvictMemory": "ZE_RESULT_ERROR_INVALID_ARGUMENT",
     "zeDeviceGetGlobalTimestamps": "ZE_RESULT_ERROR_DEVICE_LOST",  # There is no clock.
