@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from .._native._binding import lib
 from .._ze.hardware import INTEL, NVIDIA, Hardware
@@ -37,6 +37,10 @@ class DeviceInfo:
     parent: DeviceInfo | None = field(repr=False, compare=False)
     """The device that this one is a part of."""
     _hardware: Hardware = field(repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the facts and no handles. As a selector, it finds the device again."""
+        return vars(self) | {"_hardware": _without_handles(self._hardware)}
 
     @property
     def vendor(self) -> str:
@@ -209,6 +213,12 @@ class DeviceInfo:
             raise TypeError("partition() takes exactly one of by, equally and counts")
         below = {info.id: info for info in walk(self)}
         return [below[".".join((self.id, *map(str, path)))] for path in paths]
+
+
+def _without_handles(hardware: Hardware) -> Hardware:
+    nothing: Any = None
+    tiles = tuple(map(_without_handles, hardware.tiles))
+    return replace(hardware, api=nothing, driver=nothing, device=nothing, tiles=tiles)
 
 
 def describe(hardware: Hardware, id: str, parent: DeviceInfo | None = None) -> DeviceInfo:

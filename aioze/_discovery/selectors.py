@@ -54,7 +54,9 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
     if selector is None:
         return find()
     if isinstance(selector, DeviceInfo):
-        return [info for info in _by_name(selector.id) if info == selector]
+        # It may come from another process, in which its id stood for another card of that model.
+        found = _by_name(selector.id)
+        return [info for info in found if info == selector and info.uuid == selector.uuid]
     if isinstance(selector, str):
         return _by_name(selector)
     if callable(selector):
