@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from numbers import Integral
 from typing import TypeAlias
 
@@ -68,14 +69,15 @@ def equally(hardware: Hardware, name: str, units: int) -> list[Path]:
 def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Path]:
     if not isinstance(counts, Iterable):
         raise TypeError(f"counts must be an iterable of integers, not {type(counts).__name__}")
-    wanted = list(counts)
+    wanted = list(islice(counts, hardware.compute_units + 1))  # More cannot fit.
     for units in wanted:
         _check_count("each of counts", units)
     if not wanted:
         raise ValueError("counts is empty")
     if sum(wanted) > hardware.compute_units:
+        total = f"{sum(wanted)}{' or more' * (len(wanted) > hardware.compute_units)}"
         raise ValueError(
-            f"counts add up to {sum(wanted)}, and {name} has {hardware.compute_units} compute units"
+            f"counts add up to {total}, and {name} has {hardware.compute_units} compute units"
         )
     sizes = _sizes(hardware, name)
     free, chosen = list(sizes), {}

@@ -26,7 +26,7 @@ class _Term:
 
     def __init__(self, backend: str, device: str) -> None:
         self.families: tuple[str, ...] = _BACKENDS[backend]
-        self._levels = [str(int(each)) if each.isdigit() else each for each in device.split(".")]
+        self._levels = [each.lstrip("0") or "0" for each in device.split(".")]
 
     def names(self, info: DeviceInfo) -> bool:
         family, _, numbers = info.id.partition(":")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Mapping, Set
+from itertools import islice
 from types import EllipsisType
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -31,7 +33,13 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
 def as_shape(shape: Any) -> Shape:
     """An int or a sequence of ints, as a tuple. They may be negative."""
     try:
-        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        if type(shape) is tuple:
+            given = shape
+        elif isinstance(shape, str | Mapping | Set):
+            raise TypeError
+        else:  # range(n), written for (n,), must not be read to its end.
+            given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
+        extents = tuple(map(operator.index, given))
     except TypeError:
         raise TypeError(f"a shape is an int or a sequence of ints, not {shape!r}") from None
     if len(extents) > _MAX_DIMENSIONS:

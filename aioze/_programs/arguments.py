@@ -34,8 +34,14 @@ class Local:
     nbytes: int
 
     def __post_init__(self) -> None:
-        if operator.index(self.nbytes) <= 0:
-            raise ValueError(f"local memory has a positive size, not {self.nbytes}")
+        try:
+            nbytes = operator.index(self.nbytes)
+        except TypeError:
+            raise TypeError(f"Local takes an int, not {type(self.nbytes).__name__}") from None
+        if nbytes <= 0:
+            raise ValueError(f"local memory has a positive size, not {nbytes}")
+        if nbytes is not self.nbytes:  # Sums of NumPy's integers would wrap.
+            object.__setattr__(self, "nbytes", nbytes)
 
 
 def _code(parameter: Parameter) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping, Set
 from typing import Any, TypeAlias
 
 from .._ze.hardware import Hardware
@@ -16,11 +17,16 @@ TINY = 16
 def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
     try:
         items = value if hasattr(value, "__len__") else (value,)
+        if type(items) is not tuple:
+            if isinstance(items, str | Mapping | Set):
+                raise TypeError
+            # An array with no dimensions has __len__, and is one number.
+            items = (items,) if getattr(items, "ndim", 1) == 0 else items
+        if not 1 <= len(items) <= 3:
+            raise ValueError(f"{what} has one to three dimensions, not {len(items)}")
         extents = tuple(map(operator.index, items))
     except TypeError:
         raise TypeError(f"{what} is an int or up to three ints, not {value!r}") from None
-    if not 1 <= len(extents) <= 3:
-        raise ValueError(f"{what} has one to three dimensions, not {len(extents)}")
     if min(extents) < 0:
         raise ValueError(f"{what} cannot be negative: {value!r}")
     return extents + (fill,) * (3 - len(extents))
