@@ -10,9 +10,9 @@ from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
 from .._ze.hardware import Hardware
 from .._ze.modules import Input, NativeModule
-from . import compilers, elf, link_faults, ptx, saved, spirv, toolchain
+from . import compilers, elf, link_faults, ptx, saved, spirv, toolchain, trial
 from .binary import Binary
-from .compile_worker import command_line
+from .options import move_macros
 from .program import WIDE, Program, Source, Unit, pack_constants
 from .signature import Parameter, Signature, from_declaration
 
@@ -23,6 +23,7 @@ Built: TypeAlias = tuple[NativeModule | None, Program]
 _SOURCE_EXTENSION = "AIOZE_native_opencl_source"
 _SOURCE_MARK = b"// aioze: OpenCL C\n#line 1\n"
 _PTX_EXTENSION = "AIOZE_native_ptx"
+_LARGEST_BINARY = 512 << 20
 # Flags that act when the driver turns SPIR-V into machine code.
 _BACK_END = ("-cl-opt-disable", "-cl-fast-relaxed-math", "-cl-mad-enable", "-cl-denorms-are-zero")
 
@@ -31,12 +32,15 @@ def from_source(
     context: Context, source: str, language: str, options: list[str], partial: bool
 ) -> Built:
     hardware = context.hardware
+    _check_encoding(source)
+    source = source.replace("\n\ufeff", "\n")  # Files that were joined bring their own marks.
     finish = _keep if partial else create
     if language == "cuda":
         options = options + ["--relocatable-device-code=true"] * partial
         return finish(
             context, [Unit(compilers.for_cuda(hardware).compile(source, options), (), {})]
         )
+    source, options = move_macros(source, options)
     flags = tuple(each for each in options if each.startswith("-ze-") or each in _BACK_END)
     options = [each for each in options if not each.startswith("-ze-")] + ["-cl-kernel-arg-info"]
     sources, reasons = ((source, tuple(options)),), []
@@ -53,8 +57,33 @@ def from_source(
     raise UnsupportedError(f"cannot build OpenCL C for {hardware.name}: {'; '.join(reasons)}")
 
 
+def _check_encoding(source: str) -> None:
+    try:
+        source.encode()
+    except UnicodeEncodeError as error:
+        line = source.count("\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line} of the source has a lone surrogate; check its file's encoding"
+        ) from None
+
+
 def _for_the_driver_to_compile(source: Source) -> Unit:
     return Unit(_SOURCE_MARK + source[0].encode(), source[1], {}, (source,))
+
+
+def _check_size(size: int) -> None:
+    if size > _LARGEST_BINARY:
+        raise BuildError(f"a binary has at most {_LARGEST_BINARY >> 20} MiB, and this is larger")
+
+
+def _read_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        _check_size(os.fstat(file.fileno()).st_size)
+        pieces = bytearray()
+        while piece := file.read(1 << 20):  # A pipe or a device tells no size, and may never end.
+            pieces += piece
+            _check_size(len(pieces))
+    return bytes(pieces)
 
 
 def from_binary(
@@ -64,10 +93,13 @@ def from_binary(
     options: list[str],
     partial: bool,
 ) -> Built:
-    data = origin if isinstance(origin, bytes) else Path(origin).read_bytes()
+    data = origin if isinstance(origin, bytes) else _read_file(Path(origin))
     if not data:
         raise BuildError("the binary is empty")
+    _check_size(len(data))
     found = saved.unpack(data)
+    for unit in found.units if found else ():
+        trial.vouch(unit.data)
     if found and not (constants or options or partial):
         return create(context, found.units, found.wide, found.offsets, found.native)
     units = _with_flags(found.units if found else [Unit(data, (), {})], options)
@@ -165,6 +197,9 @@ def create(
     hardware = context.hardware
     binaries = [_read(hardware, unit.data) for unit in units]
     facts = _merge(binaries)
+    loaded_spirv = binaries[0].spirv and native is None and not any(u.sources for u in units)
+    if loaded_spirv and not (facts.signatures or facts.exports):
+        raise BuildError("the SPIR-V module has no kernel and exports nothing; is it cut off?")
     if len({binary.spirv for binary in binaries}) > 1:
         raise UnsupportedError(f"{hardware.name} cannot link SPIR-V with source")
     if facts.stateful and native is None:  # It can have no variants, so it must suit every launch.
@@ -174,7 +209,7 @@ def create(
     inputs = [
         Input(
             ptx.with_offset(binary.data) if offsets and facts.offsets != "always" else binary.data,
-            command_line([*unit.flags, *(x for x in extra if x not in unit.flags)]).decode(),
+            " ".join(map(_quoted, [*unit.flags, *(x for x in extra if x not in unit.flags)])),
             {key: value for key, value in unit.constants.items() if key in binary.constants},
         )
         for unit, binary in zip(units, binaries, strict=True)
@@ -189,6 +224,11 @@ def create(
     return module, Program(tuple(units), facts, wide, offsets)
 
 
+def _quoted(flag: str) -> str:
+    """Only `-I` can still have a space. PoCL takes no quote around the flag's name."""
+    return f'{flag[:2]} "{flag[2:]}"' if " " in flag else flag
+
+
 def _ask_driver(
     context: Context, inputs: list[Input], is_spirv: bool, facts: Binary
 ) -> NativeModule:
@@ -196,6 +236,8 @@ def _ask_driver(
     if on_opencl:
         toolchain.offer_cpu_runtime()
     try:
+        if is_spirv:
+            trial.check(context.hardware, inputs, on_opencl)
         return context.modules.build(inputs, is_spirv, facts.variables)
     except BuildError as error:
         if reason := link_faults.unresolved(facts.imports - facts.exports):

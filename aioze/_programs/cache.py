@@ -1,41 +1,75 @@
 """The disk cache of compiled programs.
 
-An entry is a SHA-256 of its payload, then the payload. It appears by an atomic rename, so processes
-need no locks, and one that fails its checksum is simply built again.
+An entry is a SHA-256 of its name and payload, then the payload. It appears by an atomic rename, so
+processes need no locks, and one that fails its checksum is simply built again. Its modification
+time is that of its last use.
 """
 
 import hashlib
 import json
 import os
 import re
+import stat
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .._log import logger
 
-_INCLUDE = re.compile(r'^\s*#\s*include\b\s*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
+_DEFAULT_LIMIT = 256 << 20
+_BLOCK = 4096  # What even the smallest file takes.
+_ABANDONED = 3600  # Seconds after which a half-written entry can have no writer.
+_OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
+
+_SPLICE = re.compile(r"\\[ \t]*\n")
+_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
+_INCLUDE = re.compile(
+    r"(?:(?:#|%:)[ \t]*(?:include|include_next|import|embed)\b"
+    r"|__has_(?:include|include_next|embed)[ \t]*\()"
+    r'[ \t]*(?:["<]([^"<>\n]+)[">])?'
+)
+_NAMES_FILES = ("-i", "--include", "--pre-include", "@")
 
 
 def _directory() -> Path:
     if chosen := os.environ.get("AIOZE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aioze")
+        return Path(chosen).expanduser()
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "aioze"
+
+
+def _limit() -> int:
+    text = os.environ.get("AIOZE_CACHE_LIMIT", "").strip()
+    if not re.fullmatch(r"[0-9]*", text):
+        raise ValueError(f"AIOZE_CACHE_LIMIT is a number of bytes, not {text!r}")
+    return int(text or _DEFAULT_LIMIT)
+
+
+def included_names(text: str) -> list[str]:
+    """What the text may include. A name that comes from a macro is empty."""
+    text = _SPLICE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    bare = _COMMENT.sub(lambda match: match[1] or " ", text)
+    # A quote in a character or a raw string can mislead that, so the text is read as it is too.
+    return [*_INCLUDE.findall(bare), *filter(None, _INCLUDE.findall(text))]
 
 
 def _included_files(source: str, options: Sequence[str]) -> dict[str, str] | None:
     """A digest of every file that the source might include; None if that cannot be told."""
-    if any(option.startswith(("-i", "--include", "--pre-include")) for option in options):
+    if any(option.startswith(_NAMES_FILES) for option in options):
         return None
-    folders = [Path.cwd(), *(Path(each[2:]) for each in options if each.startswith("-I"))]
+    folders = [Path(), *(Path(each[2:]) for each in options if each.startswith("-I"))]
     digests: dict[str, str] = {}
-    unread = [(source, Path.cwd())]
+    unread = [(source, Path())]
     while unread:
         text, beside = unread.pop()
-        for name in _INCLUDE.findall(text):
-            if not name:  # It comes from a macro.
+        for name in dict.fromkeys(included_names(text)):
+            if not name:
                 return None
-            for path in ((folder / name).resolve() for folder in (beside, *folders)):
+            for place in (folder / name for folder in (beside, *folders)):
+                # A header that is a link finds its own includes beside the link.
+                path = place.parent.resolve() / place.name
                 if str(path) not in digests and path.is_file():
                     content = path.read_bytes()
                     digests[str(path)] = hashlib.sha256(content).hexdigest()
@@ -43,36 +77,83 @@ def _included_files(source: str, options: Sequence[str]) -> dict[str, str] | Non
     return digests
 
 
+def name_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
 def key_for(compiler: str, source: str, options: Sequence[str]) -> str | None:
     """The name of a build's entry, or None if the build must not be cached."""
     try:
         included = _included_files(source, options)
-    except OSError:
+    except (OSError, ValueError, RuntimeError):  # RuntimeError: a loop of links
         return None
-    if included is None:
-        return None
-    return hashlib.sha256(json.dumps([compiler, source, options, included]).encode()).hexdigest()
+    return None if included is None else name_of(compiler, source, options, included)
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Entries are code that we run."""
+    mine = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return mine and stat.S_ISREG(status.st_mode)
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
 def fetch(key: str) -> bytes | None:
+    limit = _limit()
     try:
-        with (_directory() / key).open("rb") as file:
-            if os.fstat(file.fileno()).st_uid != os.geteuid():  # Entries are code that we run.
+        with open(_directory() / key, "rb", opener=_open_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            if not _is_private(status) or status.st_size > limit:
                 return None
             digest, payload = file.read(32), file.read()
+            with suppress(OSError):  # The cache may be read-only.
+                os.utime(file.fileno())
     except (OSError, RuntimeError):
         return None
-    return payload if hashlib.sha256(payload).digest() == digest else None
+    return payload if _checksum(key, payload) == digest else None
+
+
+def _footprint(size: int) -> int:
+    return max(size + -size % _BLOCK, _BLOCK)
+
+
+def _shrink(directory: Path, room: int) -> None:
+    """Remove the entries that were used longest ago. The folder may hold other files too."""
+    entries = []
+    for entry in list(os.scandir(directory)):
+        with suppress(OSError):  # Another process has removed it.
+            if not (match := _OURS.fullmatch(entry.name)):
+                continue
+            status = entry.stat(follow_symlinks=False)
+            if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
+                continue
+            if not match[1]:
+                entries.append((status.st_mtime_ns, _footprint(status.st_size), entry.path))
+            elif status.st_mtime < time.time() - _ABANDONED:
+                Path(entry.path).unlink()
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            Path(path).unlink(missing_ok=True)
 
 
 def store(key: str, payload: bytes) -> None:
+    content = _checksum(key, payload) + payload
+    if (room := _limit() - _footprint(len(content))) < 0:
+        return
     try:
         directory = _directory()
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=directory, suffix=".part")
+        _shrink(directory, room)
+        descriptor, name = tempfile.mkstemp(".part", f"{key}.", directory)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(hashlib.sha256(payload).digest() + payload)
+                file.write(content)
             Path(name).replace(directory / key)
         finally:
             Path(name).unlink(missing_ok=True)

@@ -3,12 +3,14 @@
 A compiler is hundreds of megabytes of LLVM that can crash, or clash with another LLVM in the
 application, and NVIDIA's brings a GPU context along. None of that outlives this process.
 
-Standard input is a JSON request. The program goes to the file that it names, and messages to
-standard output. It imports nothing from aioze, so that it starts in milliseconds.
+Standard input is a JSON request. The program goes to standard output, and messages to standard
+error, so that no folder need be writable. It imports nothing from aioze, so that it starts in
+milliseconds.
 """
 
 import ctypes
 import json
+import os
 import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -44,7 +46,7 @@ def ref(value: Any) -> c_void_p:
 
 
 def command_line(options: list[str]) -> bytes:
-    return " ".join(f'"{each}"' if " " in each else each for each in options).encode()
+    return os.fsencode(" ".join(f'"{each}"' if " " in each else each for each in options))
 
 
 def opencl_clang(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
@@ -162,7 +164,7 @@ def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     if library.nvrtcCreateProgram(byref(program), source, b"source.cu", 0, None, None):
         raise OSError("NVRTC cannot create a program")
     options = [f"--gpu-architecture=compute_{request['target']}", *request["options"]]
-    pointers = (c_char_p * len(options))(*(each.encode() for each in options))
+    pointers = (c_char_p * len(options))(*map(os.fsencode, options))
     failed = library.nvrtcCompileProgram(program, len(options), pointers)
 
     def fetch(what: str) -> bytes:
@@ -175,28 +177,24 @@ def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     return None if failed else fetch("PTX"), fetch("ProgramLog")
 
 
-def write(path: str, data: bytes) -> None:
-    with open(path, "wb") as file:  # noqa: PTH123 (pathlib is slow to import)
-        file.write(data)
-
-
-def main() -> int:
-    request = json.loads(sys.stdin.buffer.read())
+def run(request: dict[str, Any]) -> tuple[int, bytes, bytes]:
     compilers = {"opencl-clang": opencl_clang, "nvidia-opencl": nvidia_opencl, "nvrtc": nvrtc}
     try:
         binary, log = compilers[request["compiler"]](request)
     except OSError as error:
-        print(error)
-        return UNAVAILABLE
+        return UNAVAILABLE, b"", os.fsencode(str(error))
     except LinkError as error:
-        print(error.args[0])
-        write(request["output"], json.dumps(error.args[1]).encode())
-        return UNLINKED
-    sys.stdout.buffer.write(log)
-    if binary is None:
-        return REJECTED
-    write(request["output"], binary)
-    return 0
+        return UNLINKED, json.dumps(error.args[1]).encode(), error.args[0].encode()
+    return REJECTED if binary is None else 0, binary or b"", log
+
+
+def main() -> int:
+    with os.fdopen(os.dup(1), "wb") as program:
+        os.dup2(2, 1)  # Compilers print to both.
+        status, output, log = run(json.loads(sys.stdin.buffer.read()))
+        program.write(output)
+    sys.stderr.buffer.write(log)
+    return status
 
 
 if __name__ == "__main__":

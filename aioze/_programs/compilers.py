@@ -1,6 +1,7 @@
 """Source to SPIR-V or PTX, by whichever installed compiler suits the device."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -9,11 +10,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from .._errors import BuildError, UnsupportedError
 from .._ze.hardware import Hardware
-from . import cache, compile_worker, link_faults, ptx, toolchain
+from . import cache, compile_worker, link_faults, ptx, toolchain, trial
 from .program import Source
+
+Process: TypeAlias = subprocess.CompletedProcess[bytes]
 
 _INTEL = 0x8086
 # Intel's GPU compiler depends on this library, so every installation of the driver has one.
@@ -42,16 +46,19 @@ class Compiler:
             options = _with_standard(options)
         if self.name == "nvidia-opencl":
             source = ptx.add_placeholders(source)
-        identity = f"{self.name} {self.target} {toolchain.fingerprint(self.libraries)}"
+        # ocloc is only a front for its library.
+        helper = "libocloc.so" if self.name == "ocloc" else compile_worker.__file__
+        identity = f"{self.name} {self.target} {toolchain.fingerprint((*self.libraries, helper))}"
         key = cache.key_for(identity, source, options)
-        if key and (binary := cache.fetch(key)):
-            return binary
-        with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
-            run = self._run_ocloc if self.name == "ocloc" else self._run_worker
-            binary = run(source, options, Path(folder))
-        # If a header changed during the build, it is unknown which version went in.
-        if key and key == cache.key_for(identity, source, options):
-            cache.store(key, binary)
+        if not (key and (binary := cache.fetch(key))):
+            if self.name == "ocloc":
+                binary = self._run_ocloc(source, options)
+            else:
+                binary = self._output_of(self._run_worker(source=source, options=options))
+            # If a header changed during the build, it is unknown which version went in.
+            if key and key == cache.key_for(identity, source, options):
+                cache.store(key, binary)
+        trial.vouch(binary)
         return binary
 
     @property
@@ -61,59 +68,50 @@ class Compiler:
 
     def link(self, sources: Sequence[Source], check_only: bool = False) -> bytes:
         units = [(ptx.add_placeholders(text), _with_standard(flags)) for text, flags in sources]
-        with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
-            try:
-                return self._run_worker("", [], Path(folder), units=units, check_only=check_only)
-            except BuildError as error:
-                if not (evidence := Path(folder, "program")).exists():
-                    raise
-                texts = [text for text, _ in sources]
-                if reason := link_faults.explain(texts, json.loads(evidence.read_bytes())):
-                    raise BuildError(reason, error.log) from None
-                raise
+        process = self._run_worker(units=units, check_only=check_only)
+        if process.returncode == compile_worker.UNLINKED:
+            reason = link_faults.explain([text for text, _ in sources], json.loads(process.stdout))
+            log = process.stderr.decode(errors="replace")
+            raise BuildError(reason or "the source does not link", log)
+        return self._output_of(process)
 
-    def _run(self, command: list[str], stdin: str, output: Path) -> bytes:
+    def _run(self, command: list[str], stdin: bytes) -> Process:
         try:
-            process = subprocess.run(
-                command, input=stdin.encode(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            )
+            return subprocess.run(command, input=stdin, capture_output=True)
         except OSError as error:
             raise UnsupportedError(f"cannot run {self.name} ({error}); {self.hint}") from None
-        log = process.stdout.decode(errors="replace")
+
+    def _output_of(self, process: Process) -> bytes:
+        log = process.stderr.decode(errors="replace")
         if process.returncode == compile_worker.UNAVAILABLE:
             raise UnsupportedError(f"{self.name} is unusable ({log.strip()}); {self.hint}")
         if process.returncode < 0:
             raise BuildError(f"{self.name} was killed by signal {-process.returncode}", log)
-        if process.returncode or not output.exists():
-            step = "link" if process.returncode == compile_worker.UNLINKED else "compile"
-            raise BuildError(f"the source does not {step}", log)
-        return output.read_bytes()
+        if process.returncode:
+            raise BuildError("the source does not compile", log)
+        return process.stdout
 
-    def _run_worker(self, source: str, options: list[str], folder: Path, **more: object) -> bytes:
-        request = {
-            "compiler": self.name,
-            "libraries": self.libraries,
-            "target": self.target,
-            "source": source,
-            "options": options,
-            "output": str(folder / "program"),
-            **more,
-        }
+    def _run_worker(self, **job: object) -> Process:
+        request = {"compiler": self.name, "libraries": self.libraries, "target": self.target, **job}
         command = [sys.executable, "-I", "-S", compile_worker.__file__]
-        return self._run(command, json.dumps(request), folder / "program")
+        return self._run(command, json.dumps(request).encode())
 
-    def _run_ocloc(self, source: str, options: list[str], folder: Path) -> bytes:
-        (folder / "source.cl").write_text(source, encoding="utf-8")
-        command = [self.libraries[0], "compile", "-file", str(folder / "source.cl")]
-        command += ["-device", self.target, "-spv_only", "-output_no_suffix"]
-        command += ["-out_dir", str(folder)]
-        command += ["-options", compile_worker.command_line(options).decode()]
-        try:
-            return self._run(command, "", folder / "source.spv")
-        except BuildError as error:
-            if re.search(r"^(Could not determine|Error: Cannot get HW Info)", error.log, re.M):
-                raise UnsupportedError(f"ocloc does not know this GPU; {self.hint}") from error
-            raise
+    def _run_ocloc(self, source: str, options: list[str]) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
+            Path(folder, "source.cl").write_bytes(source.encode())
+            command = [self.libraries[0], "compile", "-file", f"{folder}/source.cl"]
+            command += ["-device", self.target, "-spv_only", "-output_no_suffix"]
+            command += ["-out_dir", folder]
+            command += ["-options", os.fsdecode(compile_worker.command_line(options))]
+            process, output = self._run(command, b""), Path(folder, "source.spv")
+            if not process.returncode and output.exists():
+                return output.read_bytes()
+        process.stderr = process.stdout + process.stderr
+        if re.search(rb"^(Could not determine|Error: Cannot get HW Info)", process.stderr, re.M):
+            raise UnsupportedError(f"ocloc does not know this GPU; {self.hint}")
+        if process.returncode >= 0:  # Its statuses are not the worker's.
+            process.returncode = compile_worker.REJECTED
+        return self._output_of(process)
 
 
 def for_opencl(hardware: Hardware) -> Iterator[Compiler]:

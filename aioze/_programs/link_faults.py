@@ -13,7 +13,9 @@ from typing import NamedTuple
 _SUPPLIED = ("__spirv_", "__builtin_", "__devicelib_", "__assert", "llvm.", "vprintf")
 
 _FUNCTION = re.compile(
-    r"^(\.\w+\s+)?\.(func|entry)\s*(?:\([^()]*\)\s*)?([\w$]+)\s*(?:\([^()]*\))?[^(){;]*([{;])", re.M
+    r"^(\.\w+\s+)?\.(func|entry)\s*+(?:\([^()]*\)\s*)?([\w$]++)\s*+(?:\([^()]*\))?"
+    r"[^(){;]{0,200}+([{;])",
+    re.M,
 )
 _NOT_CODE = re.compile(r'//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?|^[ \t]*#(?:\\\n|.)*', re.M)
 

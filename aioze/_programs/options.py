@@ -1,6 +1,7 @@
 """Compiler options, as users write them."""
 
 import os
+import re
 from collections.abc import Iterable
 
 
@@ -22,3 +23,18 @@ def normalize(options: Iterable[str]) -> list[str]:
         else:
             flags += text.split()
     return flags
+
+
+def move_macros(source: str, flags: list[str]) -> tuple[str, list[str]]:
+    """OpenCL takes its options as one string, and no two compilers unquote that alike. So if a
+    macro has a space, a quote or a backslash, all macros go to the top of the source instead."""
+    macros = [flag for flag in flags if flag[:2] in ("-D", "-U")]
+    if not any(re.search(r"""[\s"'\\]""", flag) for flag in macros):
+        return source, flags
+    lines = []
+    for flag in macros:
+        name, equals, value = " ".join(re.split(r"[\r\n]", flag[2:])).partition("=")
+        lines.append(f"#undef {name.partition('(')[0]}\n")
+        if flag[1] == "D":  # The comment keeps a last backslash from joining the next line.
+            lines.append(f"#define {name} {value if equals else 1} /**/\n")
+    return f"{''.join(lines)}#line 1\n{source}", [flag for flag in flags if flag not in macros]

@@ -15,16 +15,17 @@ from .signature import Parameter, Signature, integers, is_users, with_source_typ
 PLACEHOLDER = "aioze_no_arguments"
 """NVIDIA's compiler cannot describe a kernel without parameters, so such a kernel is given one."""
 
-_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{;]*)(?=\{)")
-_DECLARATION = re.compile(r"\.([usfb])(\d+)\b.*?([\w$%]+)\s*(?:\[\s*(\d+)\s*\])?\s*$", re.DOTALL)
+# A search holds the GIL, and so the loop. Each pattern must fail soon on text that is not PTX.
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^()]*+)\)([^(){;]*+)(?=\{)")
+_ATTRIBUTES = r"(?:\.[\w().]++\s+(?:\d+\s+)?){1,8}"
+_DYNAMIC = re.compile(rf"\.extern\s+\.shared\s+{_ATTRIBUTES}([\w$]++)\s*\[\s*\]")
 _ARENA = ".extern .shared .align 128 .b8 aioze_local[];"
 _VARIABLE = re.compile(
-    r"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+(?:\.[\w().]+\s+(?:\d+\s+)?)+([\w$]+)",
-    re.M,
+    rf"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+{_ATTRIBUTES}([\w$]+)", re.M
 )
 _LINKED = re.compile(
     r"^\.(extern|visible|weak)\s+"
-    r"(?:\.func\s*(?:\([^)]*\))?|\.(?:global|const)\s+(?:\.[\w().]+\s+(?:\d+\s+)?)+)\s*([\w$]+)",
+    rf"(?:\.func\s*+(?:\([^()]*\))?|\.(?:global|const)\s+{_ATTRIBUTES})\s*+([\w$]+)",
     re.M,
 )
 _KEPT_OFFSET = ".shared .align 4 .b8 aioze_kept_offset[12];"
@@ -73,11 +74,13 @@ def _adapt_opencl(text: str) -> str:
     text = re.sub(r"mov\.[bu]32\s+(%\w+),\s*%envreg(\d);", _environment_register, text)
     text = re.sub(r"\.const\b", ".global", text)
     # CUDA's driver crashes on this declaration unless it is marked as external.
-    text = re.sub(r"^\.func(\s+\([^)]*\)\s*vprintf\b)", r".extern .func\1", text, flags=re.M)
-    local = re.findall(r"\.ptr\s+\.shared\s+(?:\.align\s+\d+\s+)?([\w$]+)", text)
-    if local:
-        names = "|".join(map(re.escape, local))
-        text = re.sub(rf"ld\.param\.[usb](32|64)\s+(%\w+),\s*\[(?:{names})\];", _offset_local, text)
+    text = re.sub(r"^\.func(\s+\([^()]*\)\s*vprintf\b)", r".extern .func\1", text, flags=re.M)
+    if local := set(re.findall(r"\.ptr\s+\.shared\s+(?:\.align\s+\d+\s+)?([\w$]+)", text)):
+        text = re.sub(
+            r"ld\.param\.[usb](32|64)\s+(%\w+),\s*\[([\w$]+)\];",
+            lambda match: _offset_local(match) if match[3] in local else match[0],
+            text,
+        )
         text = re.sub(r"\.address_size\s+64", rf"\g<0>\n{_ARENA}", text, count=1)
     return text
 
@@ -107,7 +110,7 @@ def with_offset(data: bytes) -> bytes:
 
 def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
     """For each kernel, the columns that `-cl-kernel-arg-info` wrote."""
-    blocks = dict(re.findall(r"\.metadata\s+(\d+)\s*\{([^}]*)\}", section))
+    blocks = dict(re.findall(r"\.metadata\s+(\d+)\s*\{([^{}]*)\}", section))
     strings = {key: re.findall(r'"([^"]*)"', body) or [""] for key, body in blocks.items()}
     kernels = {}
     for key, (title, *values) in strings.items():
@@ -118,16 +121,19 @@ def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
 
 
 def _parameter(declaration: str, opencl: bool) -> Parameter:
-    match = _DECLARATION.search(declaration)
+    match = re.search(r"\.([usfb])(8|16|32|64|128)\b", declaration)
     if match is None:
         return Parameter("", "unknown")
     letter, size = match[1], int(match[2]) // 8
-    if match[4]:
-        return Parameter("", "record", size=size * int(match[4]))
+    if "[" in declaration:
+        length = re.search(r"\[\s*([1-9]\d{0,7})\s*\]", declaration)
+        if length is None:
+            return Parameter("", "unknown")
+        return Parameter("", "record", size=size * int(length[1]))
     if ".shared" in declaration:
         return Parameter("", "local")
     if ".ptr" in declaration:
-        alignment = re.search(r"\.align\s+([1-9]\d*)", declaration)
+        alignment = re.search(r"\.align\s+([1-9]\d{0,7})\b", declaration)
         const = ".const" in declaration
         return Parameter(
             "", "pointer", alignment=int(alignment[1]) if alignment else 1, const=const
@@ -153,8 +159,16 @@ def _describe(parameters: list[Parameter], columns: dict[str, list[str]]) -> lis
 
 
 def _required_group(directives: str) -> tuple[int, int, int] | None:
-    match = re.search(r"\.reqntid\s+(\d+)(?:\s*,\s*(\d+))?(?:\s*,\s*(\d+))?", directives)
+    further = r"(?:\s*,\s*(\d{1,9}))?"
+    match = re.search(rf"\.reqntid\s+(\d{{1,9}}){further}{further}", directives)
     return match and (int(match[1]), int(match[2] or 1), int(match[3] or 1))
+
+
+def _operands_from(text: str, start: int) -> list[str]:
+    """The names that end an instruction or an address, in the body that starts there."""
+    end = re.compile(r"\n\}|\.entry\s|\Z").search(text, start)
+    assert end is not None
+    return re.findall(r"[\s\[]([\w$]++)(?=[;+\]])", text[start : end.start()])
 
 
 def read(data: bytes) -> Binary:
@@ -163,7 +177,7 @@ def read(data: bytes) -> Binary:
         raise BuildError("the PTX is cut off")
     metadata = _read_metadata(section)
     opencl = "texmode_independent" in text
-    dynamic = re.findall(r"\.extern\s+\.shared\b[^;]*?([\w$]+)\s*\[\s*\]", text)
+    dynamic = set(_DYNAMIC.findall(text))
     signatures = {}
 
     def read_entry(match: re.Match[str]) -> str:
@@ -172,8 +186,7 @@ def read(data: bytes) -> Binary:
         parameters = _describe(parameters, metadata.get(kernel, {}))
         if [parameter.name for parameter in parameters] == [PLACEHOLDER]:
             parameters, declarations = [], []
-        body = text[match.end() : text.find("\n}", match.end())] if dynamic else ""
-        if any(re.search(rf"[\s\[]{re.escape(name)}[;+\]]", body) for name in dynamic):
+        if dynamic and not dynamic.isdisjoint(_operands_from(text, match.end())):
             # CUDA C's `extern __shared__` array gets its size from one last Local argument.
             parameters.append(Parameter("extern __shared__", "local"))
             declarations.append("\n\t.param .u64 .ptr .shared .align 16 aioze_dynamic\n")

@@ -7,12 +7,15 @@ it came from, without any source, makes up for that.
 import base64
 import hashlib
 import json
+from contextlib import suppress
 from typing import NamedTuple
 
 from .._errors import BuildError
 from .program import Program, Unit
 
 _MARK = b"\0aioze program\0"
+# What follows a cubin in the CUDA bridge's binary. Without `_MARK`, that text may be cut anywhere.
+_BRIDGE_MARK = b"\0aioze PTX\n"
 _VERSION = 1
 
 
@@ -41,11 +44,16 @@ def pack(native: bytes, program: Program) -> bytes:
 def unpack(data: bytes) -> Saved | None:
     """None if `pack` did not make it."""
     native, mark, rest = data.rpartition(_MARK)
-    if not mark:
+    if not mark and _BRIDGE_MARK not in data:
         return None
     digest, text = rest[:64], rest[64:]
-    if hashlib.sha256(native + text).hexdigest().encode() != digest:
-        raise BuildError("the saved binary is cut off or damaged")
+    if hashlib.sha256(native + text).hexdigest().encode() == digest:
+        with suppress(TypeError, ValueError, RecursionError):
+            return _parse(native, text)
+    raise BuildError("the saved binary is cut off or damaged")
+
+
+def _parse(native: bytes, text: bytes) -> Saved:
     version, *fields = json.loads(text)
     if version != _VERSION:
         raise BuildError("the binary was saved by an incompatible version of aioze")
@@ -54,4 +62,10 @@ def unpack(data: bytes) -> Saved | None:
         Unit(base64.b64decode(code), tuple(flags), {key: bytes.fromhex(x) for key, x in constants})
         for code, flags, constants in listed
     )
-    return Saved(native, units, wide, offsets)
+    flags = [flag for unit in units for flag in unit.flags]
+    ids = [key for unit in units for key in unit.constants]
+    if not (native and units and all(unit.data for unit in units)):
+        raise ValueError
+    if not all(type(flag) is str for flag in flags) or not all(type(key) is int for key in ids):
+        raise TypeError
+    return Saved(native, units, bool(wide), bool(offsets))

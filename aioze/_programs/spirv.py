@@ -73,7 +73,8 @@ class _Module:
         self.pointers = {id_: (space, target) for id_, space, target in self.by_opcode[_POINTER]}
         self.types: defaultdict[int, _Type] = defaultdict(_Type)
         for opcode, (id_, *operands) in self.declarations:
-            self.types[id_] = self._read_type(opcode, id_, operands)
+            facts = self._read_type(opcode, id_, operands)
+            self.types[id_] = facts if facts.size < 1 << 32 else _Type(0, facts.alignment)
 
     def _check(self) -> None:
         if self.by_opcode[_MEMORY_MODEL] != [_OPENCL_64]:
@@ -134,7 +135,9 @@ class _Module:
         )
 
     def signatures(self) -> dict[str, Signature]:
-        notes = [_string(rest) for _, *rest in self.by_opcode[_STRING]]
+        # The LLVM translator keeps source types as "kind.kernel.type,type,".
+        strings = (_string(rest).split(".", 2) for _, *rest in self.by_opcode[_STRING])
+        notes = {(each[0], each[1]): each[2] for each in strings if len(each) == 3}
         groups = {
             operands[0]: (operands[2], operands[3], operands[4])
             for operands in self.by_opcode[_EXECUTION_MODE]
@@ -144,8 +147,8 @@ class _Module:
         for _, function, *rest in self.by_opcode[_ENTRY_POINT]:
             kernel, declared = _string(rest), self.parameters[function]
             parameters = [self.parameter(type_id, id_) for type_id, id_ in declared]
-            types = _note(notes, f"kernel_arg_type.{kernel}.", len(declared))
-            qualifiers = _note(notes, f"kernel_arg_type_qual.{kernel}.", len(declared))
+            types = _items(notes.get(("kernel_arg_type", kernel)), len(declared))
+            qualifiers = _items(notes.get(("kernel_arg_type_qual", kernel)), len(declared))
             for i, (_, id_) in enumerate(declared):
                 if types:
                     qualifier = qualifiers[i] if qualifiers else ""
@@ -184,12 +187,8 @@ class _Module:
         }
 
 
-def _note(notes: list[str], prefix: str, count: int) -> list[str] | None:
-    """The LLVM translator keeps source types as strings, with a comma after each."""
-    for note in notes:
-        if note.startswith(prefix) and note.count(",") == count:
-            return note.removeprefix(prefix).split(",")
-    return None
+def _items(note: str | None, count: int) -> list[str] | None:
+    return note.split(",") if note is not None and note.count(",") == count else None
 
 
 def read(data: bytes) -> Binary:

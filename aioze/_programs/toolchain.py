@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -38,6 +39,11 @@ def cpu_runtime() -> str | None:
     )
 
 
+def chosen_runtime() -> str:
+    """The one that the CPU driver loads."""
+    return os.environ.get("AIOZE_OPENCL_RUNTIME") or cpu_runtime() or "libpocl.so.2"
+
+
 @cache
 def offer_cpu_runtime() -> None:
     """Tell the CPU driver of a runtime in this environment. Else it looks for the system's PoCL."""
@@ -59,12 +65,13 @@ def nvrtc_libraries() -> tuple[str, ...]:
 
 def fingerprint(libraries: tuple[str, ...]) -> str:
     """Text that changes when one of these files is replaced."""
-    stamps = []
+    folders = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each]
+    stamps = list(libraries)
     for name in libraries:
-        try:
-            # The system's libraries are known only by name, but installing one renews this file.
-            status = Path(name if "/" in name else "/etc/ld.so.cache").stat()
-            stamps.append(f"{name}:{status.st_size}:{status.st_mtime_ns}")
-        except OSError:
-            stamps.append(name)
+        # The system's libraries are known only by name, but installing one renews ld.so.cache.
+        searched = ["/etc/ld.so.cache", *(f"{folder}/{name}" for folder in folders)]
+        for path in [name] if "/" in name else searched:
+            with suppress(OSError):
+                status = Path(path).stat()
+                stamps.append(f"{path}:{status.st_size}:{status.st_mtime_ns}")
     return " ".join(stamps)

@@ -5,6 +5,9 @@
  * from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address space<tab>qualifier". */
 #include "opencl.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 static const char SOURCE_MARK[] = "// aioze: OpenCL C\n";
 static const char WIDE_OFFSETS[] = "-ze-opt-greater-than-4GB-buffer-required";
 
@@ -89,14 +92,37 @@ static ze_result_t conclude(void *program, int error, ze_module_build_log_handle
     return error ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : ZE_RESULT_SUCCESS;
 }
 
+/* PoCL 3 finds no folder with a space in its path, so each `-I "path"` is named by a descriptor.
+ * Returns how many it opened. */
+static size_t open_folders(char **options, int *descriptors, size_t room) {
+    size_t count = 0;
+    for (char *at, *end; count < room && (at = strstr(*options, "-I \"")) &&
+                         (end = strchr(at + 4, '"'));) {
+        *at = *end = 0;
+        int descriptor = descriptors[count++] = open(at + 4, O_PATH | O_CLOEXEC);
+        char *renamed;
+        if (asprintf(&renamed, "%s-I/proc/self/fd/%d%s", *options, descriptor, end + 1) < 0) {
+            *at = '-', *end = '"';
+            break;
+        }
+        free(*options);
+        *options = renamed;
+    }
+    return count;
+}
+
 static ze_result_t compile(void *program, const char *flags, bool source, bool whole,
                            ze_module_build_log_handle_t log) {
     char *options = opencl_options(flags, source);
     HAVE(options);
+    int folders[64];
+    size_t opened = open_folders(&options, folders, COUNT(folders));
     int error =
         whole ? cl.BuildProgram(program, 1, &cl.device, options, NULL, NULL)
               : cl.CompileProgram(program, 1, &cl.device, options, 0, NULL, NULL, NULL, NULL);
     free(options);
+    while (opened--)
+        if (folders[opened] >= 0) close(folders[opened]);
     return conclude(program, error, log);
 }
 
