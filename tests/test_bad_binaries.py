@@ -1,0 +1,143 @@
+"""Damaged and foreign programs raise BuildError, and never end the process."""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import pytest
+from support import run_python, run_script
+
+import aioze
+from aioze._programs import compilers, ptx, saved, spirv
+
+pytestmark = pytest.mark.once
+
+SOURCE = "kernel void k(global float *x) { x[0] = sin(x[1]) + 3; }"
+
+
+def instruction(opcode, *words, text=b""):
+    body = struct.pack(f"<{len(words)}I", *words) + text + bytes(-len(text) % 4)
+    return struct.pack("<HH", opcode, 1 + len(body) // 4) + body
+
+
+def compiled():
+    return next(compilers.for_opencl(aioze.devices("cpu")[0]._hardware)).compile(SOURCE, [])
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.asyncio
+async def test_every_truncation_and_every_foreign_format(device):
+    whole = compiled()
+    kept = await (await device.load(whole)).native_binary()
+    vulkan = whole.replace(instruction(14, 2, 2), instruction(14, 0, 1))
+    foreign = [vulkan, SOURCE.encode(), b".version 8.0\n.target sm_90\n", b"BC\xc0\xde" + bytes(60)]
+    foreign.append(Path(aioze._native._binding.__file__).read_bytes())
+    cuts = [whole[:at] for at in range(len(whole))] + [kept[:at] for at in range(1, len(kept), 61)]
+    for broken in {*foreign, *cuts} - {kept.partition(saved._MARK)[0]}:  # That alone is whole.
+        with pytest.raises(aioze.BuildError):
+            await device.load(broken)
+
+
+@pytest.mark.cpu_driver
+def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
+    whole = compiled()
+    at = whole.index(b"OpenCL.std") - 8
+    extension = instruction(10, text=b"SPV_ACME_unknown\0")
+    (tmp_path / "extension").write_bytes(whole[:at] + extension + whole[at:])
+    (tmp_path / "opcode").write_bytes(whole[:-8] + instruction(60000) + whole[-8:])
+    (tmp_path / "sound").write_bytes(whole)
+    script = """
+    from aioze._programs import trial
+
+    async def main():
+        async with aioze.open_device() as device:
+            for name in ("extension", "opcode"):
+                try:
+                    await device.load(name)
+                except aioze.BuildError as error:
+                    print(repr(error.log))
+            await device.load("sound")
+            trial._sound.clear()  # as in the next process, which finds the verdict in the cache
+            trial.subprocess = None
+            x = await device.zeros(2, "f4")
+            await device.launch((await device.load("sound"))["k"], 1, x)
+            print(await device.to_host(x))
+    asyncio.run(main())
+    """
+    extension, opcode, result = run_script(script, tmp_path).splitlines()
+    assert "SPV_ACME_unknown" in extension and "60000" in opcode and result == "[3. 0.]"
+
+
+@pytest.mark.cpu_driver
+def test_the_fuzzers_targets_take_their_seeds_and_survive_damage():
+    done = run_python(Path(__file__).with_name("fuzz") / "run.py")
+    assert (done.returncode, done.stderr) == (0, "")
+    refused = {name: int(count) for name, count in map(str.split, done.stdout.splitlines())}
+    assert refused.pop("source_text") == 0  # Any text may be source.
+    assert len(refused) == 7 and all(refused.values())
+
+
+@pytest.mark.parametrize(
+    "declaration", [".u" + "9" * 5000 + " a", ".b8 a[0]", ".b8 a[99999999999]", ".b8 a["]
+)
+def test_an_absurd_ptx_parameter_has_no_type(declaration):
+    text = f".entry k(.param {declaration}) .reqntid {'9' * 5000} {{}}"
+    assert ptx.read(text.encode()).signatures["k"].parameters[0].kind == "unknown"
+
+
+def test_text_that_once_took_quadratic_time_is_read_under_a_cap():
+    script = r"""
+    import resource
+    from aioze._programs import cache, link_faults, ptx
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+    for before, piece, after in [
+        *[("", each, "") for each in (".entry a(", ".entry a() ", ".global .a\n", ".func (\n")],
+        *[("", each, "") for each in (".extern .shared ", ".extern .func (\n", "__has_include")],
+        (".entry a(.u8 ", "a", " !){"), (".entry a(", ".u8 ", "!){"), (".func ", "aaaa", ""),
+    ]:
+        text = before + piece * 30_000 + after
+        ptx.read(text.encode()), link_faults.explain([], [text]), cache.included_names(text)
+    print("read")
+    """
+    assert run_script(script) == "read"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"",
+        b"5",
+        b"[" * 100_000,
+        b"[1,[],0,0]",
+        b'[1,[["QQ==",[5],[]]],0,0]',
+        b"[1,[[1,[],[]]],0,0]",
+    ],
+    ids=lambda text: text[:30].decode(),
+)
+def test_a_saved_binary_with_a_checksum_and_no_sense(text):
+    checksum = hashlib.sha256(b"native" + text).hexdigest().encode()
+    with pytest.raises(aioze.BuildError, match="damaged"):
+        saved.unpack(b"native" + saved._MARK + checksum + text)
+
+
+def test_a_saved_cubin_that_is_cut_inside_its_ptx():
+    with pytest.raises(aioze.BuildError, match="cut off"):
+        saved.unpack(b"\x7fELF...\0aioze PTX\n.version 8.0\n.entry k(")
+
+
+def test_a_spirv_parameter_of_an_absurd_size_has_no_type():
+    module = [
+        spirv.MAGICS[0] + struct.pack("<4I", 0x10000, 0, 10, 0),
+        instruction(14, 2, 2),
+        instruction(15, 6, 5, text=b"k\0"),
+        instruction(21, 1, 32, 0),
+        instruction(43, 1, 2, 2**32 - 1),
+        instruction(28, 3, 1, 2),
+        instruction(54, 1, 5, 0, 4) + instruction(55, 3, 6) + instruction(56),
+    ]
+    assert spirv.read(b"".join(module)).signatures["k"].parameters[0].kind == "unknown"
+
+
+def test_a_device_number_of_any_length_selects_nothing(monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "*:" + "9" * 5000)
+    assert aioze.devices("cpu") == []
