@@ -7,7 +7,7 @@ others are on the copy engines, or being decoded and encoded in threads.
 import argparse
 import asyncio
 import contextlib
-import importlib.util
+import importlib.metadata
 import sys
 import time
 from pathlib import Path
@@ -151,10 +151,11 @@ async def run(jobs: list[tuple[Path, Path]], options: argparse.Namespace) -> int
 
 
 def sample_photographs() -> list[Path]:
-    package = importlib.util.find_spec("skimage")
-    if package is None or package.origin is None:
+    try:  # Their folder differs between releases.
+        files = {file.name: file for file in importlib.metadata.files("scikit-image") or ()}
+        return [Path(str(files[name].locate())) for name in SAMPLES.split()]
+    except (importlib.metadata.PackageNotFoundError, KeyError):
         sys.exit("name some images, or install scikit-image for its sample photographs")
-    return [Path(package.origin).parent / "data" / name for name in SAMPLES.split()]
 
 
 def positive(text: str) -> int:

@@ -1,19 +1,18 @@
 """The examples and the documentation's code, run as a user would."""
 
 import re
-from pathlib import Path
+from importlib import metadata
 
 import cv2
 import numpy as np
 import pytest
-import skimage
 from PIL import Image
 from scipy import ndimage
 from support import ROOT, run_python
 
 import aioze
 
-PHOTOS = Path(skimage.__file__).parent / "data"
+PHOTOS = next(f for f in metadata.files("scikit-image") if f.name == "chelsea.png").locate().parent
 PIPELINE = ROOT / "examples" / "photo_pipeline.py"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = [
