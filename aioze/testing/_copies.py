@@ -1,11 +1,19 @@
 """A driver starts once in a process, so each shape gets its own copy of the library."""
 
 import os
+import tempfile
 from functools import cache
 from pathlib import Path
 
 from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
+
+
+def _nameless_file(label: str) -> int:
+    if hasattr(os, "memfd_create"):  # conda's Python, built for an old glibc, lacks it.
+        return os.memfd_create(label)
+    with tempfile.TemporaryFile(prefix=label) as file:
+        return os.dup(file.fileno())
 
 
 @cache
@@ -14,7 +22,7 @@ def copy_for(shape: str) -> str:
     from .._programs.toolchain import cpu_runtime  # It is slow to import.
 
     # It is never closed: the dynamic linker would take the next file of that number for this one.
-    descriptor = os.memfd_create(f"aioze-cpu-driver-{shape}")
+    descriptor = _nameless_file(f"aioze-cpu-driver-{shape}")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(Path(bundled_path("cpu")).read_bytes())
     library = Library(f"/proc/self/fd/{descriptor}")
