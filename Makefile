@@ -1,50 +1,129 @@
+# docs/development.md describes the targets.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+CONDA ?= .conda
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
 HOT := $(shell find aioze -name '*.pxd')
 SOURCES := pyproject.toml setup.py $(shell find aioze/_native -name '*.[ch]') $(HOT) $(HOT:.pxd=.py)
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+READY := $(VENV)/.test
+PYTEST := $(BIN)/pytest -q
 QUICK := $(PYTEST) -m 'not once'
 
-.PHONY: demo test test-shapes test-loader test-cuda lint
+# Without bytecode, each of the hundreds of processes that the tests start compiles NumPy again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Goes on without something optional, except in CI.
+lacking = echo "$@: $(1) is missing"; test -z "$$CI"
+
+ifneq ($(wildcard $(CONDA)/lib/libze_loader.so.1),)
+export AIOZE_TEST_LOADER := $(abspath $(CONDA))/lib
+endif
+
+# The checkout, the wheel and the trial installs compile alike, so the caches spare all but the
+# first, and the suite tests the very objects that the wheel holds.
+SYSROOT := $(abspath $(wildcard $(CONDA)/*-conda-linux-gnu/sysroot))
+OLD_GLIBC := --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64 -L$(SYSROOT)/lib64
+# Debian keeps a part of its Python's headers among the system's.
+COMPILER := $(CC) $(if $(SYSROOT),$(OLD_GLIBC) -idirafter /usr/include)
+BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(COMPILER) -shared' \
+	CCACHE_NOHASHDIR=1 CYTHON_CACHE_DIR=$(CURDIR)/build/cython-cache
+
+# The longest come first.
+CHECKS := test-host test-installs test-tsan test-asan test-current-loader test-system-loader \
+	test-uncompiled test-tiles test-legacy lint docs
+
+.PHONY: demo test $(CHECKS) test-cuda conda dist
+$(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/photo_pipeline.py
 
-test: lint test-shapes test-loader
+test: $(READY)
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(CHECKS)
 
-lint: $(VENV)/.test
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-shapes: $(VENV)/.test
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=host $(PYTEST)
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=integrated AIOZE_TEST_UNCOMPILED=1 $(QUICK)
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy $(QUICK)
-	AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
-# The remaining shape, behind the system's Level Zero loader and its validation layer.
-test-loader: $(VENV)/.test
-	@if [ -n "$$CI" ] || $(BIN)/python -c 'import ctypes; ctypes.CDLL("libze_loader.so.1")' 2>/dev/null; \
-	then set -x; \
-		ZE_ENABLE_ALT_DRIVERS=$(CURDIR)/aioze/_native/_cpu_driver.abi3.so \
-		ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 \
-		AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK); \
-	else echo "running without the Level Zero loader: libze1 is not installed"; \
-		AIOZE_DEVICE=cpu AIOZE_CPU_SHAPE=discrete $(QUICK); fi
+test-host: $(READY)
+	AIOZE_CPU_SHAPE=host $(PYTEST) -n auto --maxprocesses 4
 
-test-cuda: $(VENV)/.test
-	AIOZE_DEVICE=cuda $(PYTEST)
+test-uncompiled: $(READY)
+	AIOZE_CPU_SHAPE=integrated AIOZE_TEST_UNCOMPILED=1 $(QUICK)
+
+test-tiles: $(READY)
+	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
+
+test-legacy: $(READY)
+	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
+
+test-cuda: $(READY)
+	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4
+
+# Loaders
+
+VALIDATED := ZE_ENABLE_ALT_DRIVERS=$(CURDIR)/aioze/_native/_cpu_driver.abi3.so \
+	ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1
+
+test-system-loader: $(READY)
+	if $(BIN)/python -c 'import ctypes; ctypes.CDLL("libze_loader.so.1")' 2>/dev/null; \
+	then export $(VALIDATED); else $(call lacking,libze1); fi && AIOZE_CPU_SHAPE=legacy $(QUICK)
+
+test-current-loader: $(READY)
+ifdef AIOZE_TEST_LOADER
+	$(VALIDATED) AIOZE_CPU_SHAPE=discrete CC='$(CC)' tests/scripts/checked.sh $(QUICK)
+else
+	@$(call lacking,the loader from 'make conda')
+	AIOZE_CPU_SHAPE=discrete $(QUICK)
+endif
+
+# Sanitizers
+
+NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
+	copies fills launch events queues ordering driver_lists driver_memory driver_timestamps))
+
+test-asan: $(READY)
+	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
+		$(NATIVE_TESTS) $(CURDIR)/tests/test_modules.py $(CURDIR)/tests/test_strict_driver.py
+
+test-tsan: $(READY)
+	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS)
+
+# Packages
+
+dist: $(READY)
+	rm -rf dist build/dist
+	$(BUILD) $(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/dist
+	PATH="$(BIN):$$PATH" auditwheel repair --strip --wheel-dir dist build/dist/*.whl \
+		$(if $(SYSROOT),--plat manylinux_2_17_$(shell uname -m))
+	cp build/dist/*.tar.gz dist/
+
+test-installs: dist
+	$(BUILD) tests/scripts/installs.sh $(BIN)
+
+# Environments
+
+conda:
+	micromamba create --quiet --yes --prefix $(abspath $(CONDA)) --channel conda-forge \
+		'level-zero>=1.33' sysroot_linux-$(subst x86_,,$(shell uname -m))=2.17
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.demo: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[cpu,examples]'
 	touch $@
 
-$(VENV)/.test: $(SOURCES) | $(BIN)/python
-	AIOZE_WERROR=1 $(BIN)/python -m pip install --quiet --editable '.[test]'
+$(READY): $(SOURCES) | $(BIN)/uv
+	$(BUILD) $(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package aioze \
+		--editable '.[test]'
 	touch $@ $(VENV)/.demo

@@ -1,5 +1,6 @@
 """Compiles the cffi extension and the two bundled drivers. The metadata is in pyproject.toml."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import cast
 from cffi import FFI
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("aioze/_native")
 HEADERS = [str(path) for path in sorted(NATIVE.rglob("*.h"))]
@@ -15,6 +17,11 @@ HEADERS = [str(path) for path in sorted(NATIVE.rglob("*.h"))]
 # A compiler newer than ours may have new warnings, so only our own builds make them errors.
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE=1", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"]
 FLAGS += ["-Werror"] if os.environ.get("AIOZE_WERROR") else []
+
+# What to pass to -fsanitize. Such a build leaves the Python modules uncompiled.
+SANITIZERS = os.environ.get("AIOZE_SANITIZE")
+SANITIZE = [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"] if SANITIZERS else []
+FLAGS += [*SANITIZE, "-O1", "-g1", "-fno-omit-frame-pointer", "-fno-wrapv"] if SANITIZERS else []
 
 
 def sources(*folders: str) -> list[str]:
@@ -54,6 +61,7 @@ def binding() -> Extension:
         depends=HEADERS,
         libraries=["dl", "pthread"],
         extra_compile_args=FLAGS,
+        extra_link_args=SANITIZE,
     )
     extension = cast(Extension, ffi.distutils_extension(tmpdir="build/cffi", verbose=False))
     extension.py_limited_api = True
@@ -70,7 +78,7 @@ def driver(name: str) -> Extension:
         extra_compile_args=FLAGS,
         # Its dispatch tables must point at its own functions, not at a loader's of the same names,
         # and its threads must outlive a loader's dlclose.
-        extra_link_args=["-Wl,-Bsymbolic", "-Wl,-z,nodelete"],
+        extra_link_args=["-Wl,-Bsymbolic", "-Wl,-z,nodelete", *SANITIZE],
         py_limited_api=True,
     )
 
@@ -92,12 +100,26 @@ def hot_path() -> list[Extension]:
         "nonecheck": True,
     }
     translated: list[Extension] = cythonize(  # type: ignore[no-untyped-call]
-        modules, build_dir="build/cython", compiler_directives=directives, quiet=True
+        modules,
+        build_dir="build/cython",
+        cache=os.environ.get("CYTHON_CACHE_DIR"),
+        compiler_directives=directives,
+        quiet=True,
     )
     return translated
 
 
+class BuildApart(build_ext):
+    """The drivers share sources and build at the same time, so each needs its own objects."""
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
+
+
 setup(
-    ext_modules=[binding(), driver("cpu"), driver("cuda"), *hot_path()],
+    cmdclass={"build_ext": BuildApart},
+    ext_modules=[binding(), driver("cpu"), driver("cuda"), *([] if SANITIZERS else hot_path())],
     options={"build_ext": {"parallel": str(os.cpu_count() or 1)}},
 )

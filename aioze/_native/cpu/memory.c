@@ -1,6 +1,8 @@
 /* Allocations, kept in a search tree by address. */
+#include <linux/memfd.h>
 #include <search.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "cpu.h"
@@ -80,7 +82,9 @@ static bool provide_hidden(struct allocation *allocation, size_t alignment) {
     size_t size = allocation->size;
     allocation->backing = reserve(size, alignment, PROT_NONE);
     allocation->address = reserve(size, alignment, PROT_NONE);
-    int file = memfd_create("aioze-device", MFD_CLOEXEC), flags = MAP_SHARED | MAP_FIXED;
+    /* The wheel runs on glibc 2.17, which has no function for this call. */
+    int file = (int)syscall(SYS_memfd_create, "aioze-device", MFD_CLOEXEC);
+    int flags = MAP_SHARED | MAP_FIXED;
     if (file < 0) return false;
     bool mapped =
         allocation->backing && allocation->address && !ftruncate(file, (off_t)size) &&

@@ -1,0 +1,74 @@
+"""MkDocs hooks: the README as the front page, the generated reference, and linked source files."""
+
+import re
+from pathlib import Path
+from types import ModuleType
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+import aioze
+
+ROOT = Path(__file__).parent.parent
+LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
+LANGUAGES = {".py": "python", ".cl": "c", ".c": "c", ".sh": "sh"}
+
+
+def reference(package: ModuleType) -> dict[str, str]:
+    """A page for the package, and one for each of its public subpackages."""
+    pages: dict[str, str] = {}
+    entries = []
+    for name in package.__all__:
+        member = getattr(package, name)
+        if isinstance(member, ModuleType):
+            pages |= reference(member)
+        else:
+            entries.append(f"::: {package.__name__}.{name}")
+    parts = f"# {package.__name__}", package.__doc__ or "", *entries
+    return {f"api/{package.__name__}.md": "\n\n".join(parts), **pages}
+
+
+def listing(path: Path) -> str:
+    sources = (
+        sorted(p for p in path.iterdir() if p.suffix in LANGUAGES) if path.is_dir() else [path]
+    )
+    return f"# {path.relative_to(ROOT)}\n" + "".join(
+        f"\n````{LANGUAGES.get(p.suffix, 'text')} title='{p.name}'\n{p.read_text()}````\n"
+        for p in sources
+    )
+
+
+def relink(page: Path, listings: dict[str, str]) -> str:
+    """The page's text. What it links to outside docs/ is added to `listings`."""
+
+    def target(link: re.Match[str]) -> str:
+        path = (page.parent / link[0]).resolve()
+        if path.is_relative_to(ROOT / "docs"):
+            return str(path.relative_to(ROOT / "docs"))
+        if path == ROOT / "README.md":
+            return "index.md"
+        if not path.exists():
+            return link[0]  # MkDocs reports it.
+        name = f"source/{'-'.join(path.relative_to(ROOT).parts)}.md"
+        listings[name] = listing(path)
+        return name
+
+    return LINK.sub(target, page.read_text())
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    listings: dict[str, str] = {}
+    pages = {"index.md": relink(ROOT / "README.md", listings)}
+    for file in files.documentation_pages():
+        file.content_string = relink(ROOT / "docs" / file.src_uri, listings)
+    api = reference(aioze)
+    for name, text in (pages | api | listings).items():
+        files.append(File.generated(config, name, content=text))
+    # The README's table gives the order of the pages.
+    table = re.findall(r"^\| \[(.+?)\]\((\S+\.md)\)", pages["index.md"], re.MULTILINE)
+    config.nav = [
+        {"aioze": "index.md"},
+        *({title: name} for title, name in table),
+        {"API": list(api)},
+    ]
+    return files
