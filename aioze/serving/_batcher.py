@@ -14,9 +14,10 @@ import anyio
 
 from .._commands.settings import count
 from .._errors import ClosedError, OverloadedError
+from .._log import logger
 from .._loop.adapter import Wakeup
 from .._loop.poller import Sleepers, wake
-from ._tasks import Tasks, awaitable, log
+from ._tasks import Tasks, awaitable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -183,7 +184,7 @@ class Batcher(Generic[Item, Result]):
             if cancelled and self._aborted:
                 error = ClosedError("the batcher was closed while the item's batch was running")
             if not self._fail(batch, error) and not cancelled:
-                log.error("a batch failed after all of its callers had left", exc_info=error)
+                logger().error("a batch failed after all of its callers had left", exc_info=error)
         self._advance()
 
     async def __aenter__(self) -> Self:

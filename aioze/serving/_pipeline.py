@@ -17,8 +17,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from .._commands.settings import count
 from .._errors import ClosedError
+from .._log import logger
 from .._loop.poller import Sleepers, wake
-from ._tasks import Tasks, awaitable, log
+from ._tasks import Tasks, awaitable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -172,7 +173,9 @@ class _Pipeline(Generic[Item, Result]):
             self._source = self._source_error = None
             for unseen in errors:
                 if unseen is not None and not tasks.loop.is_cancellation(unseen):
-                    log.error("a pipeline was left before this failure's turn", exc_info=unseen)
+                    logger().error(
+                        "a pipeline was left before this failure's turn", exc_info=unseen
+                    )
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{self._started - self._released} in flight"

@@ -4,7 +4,6 @@ A task group would put a cancel scope around the user's block, which then could 
 another task. These tasks run outside the user's task groups, and their owner waits for them.
 """
 
-import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from inspect import isawaitable
@@ -16,8 +15,6 @@ from .._loop.adapter import Finished
 from .._loop.poller import Sleepers, _running_loop, wake
 
 T = TypeVar("T")
-
-log = logging.getLogger("aioze")
 
 
 def awaitable(returned: Awaitable[T]) -> Awaitable[T]:
