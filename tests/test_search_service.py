@@ -116,6 +116,11 @@ async def test_awkward_matrices(device, tmp_path):
     async with serving(await load(device, tmp_path, few)) as client:
         answer = (await client.search(np.array([1e-320, 0, 0]))).json()
         assert answer == {"ids": [1, 3, 0, 2], "scores": [1, 1, 0, -1]}
+    scales = 5e-324, 1e-200, 1e-160, 1, 1e200, 4e307
+    async with serving(await load(device, tmp_path, np.outer(scales, [3, 4]))) as client:
+        for scale in 5e-324, 1, 1.7e308:
+            answer = (await client.search(np.array([scale, scale]))).json()
+            np.testing.assert_allclose(answer["scores"], [1.4 / 2**0.5] * 6, atol=2e-6)
     # More blocks than a group has work-items, and a tie between the first and the last.
     tall = np.random.default_rng(0).normal(size=(270_001, 5)).astype(np.float16)
     tall[-1] = tall[7]
@@ -154,7 +159,6 @@ class TestRequests:
             "{}": "vector: Field required",
             json.dumps({"vector": [1, 2]}): "2 numbers, not 64",
             json.dumps({"vector": [0] * 64}): "no direction",
-            json.dumps({"vector": [1e308] * 64}): "no direction",
             json.dumps({"vector": [*ones[1:], "1"]}): "vector.63",
             json.dumps({"vector": [np.nan, *ones[1:]]}): "vector.0: Input should be a finite",
             json.dumps({"vector": ones, "k": 0}): "k: Input should be greater",

@@ -48,16 +48,24 @@ def load(path: Path) -> Array:
     return matrix
 
 
+def normalize(rows: Array) -> Array:
+    """Finite rows, scaled to unit length. A row of zeros stays so."""
+    rows = np.array(rows, np.promote_types(rows.dtype, np.float64))
+    # Squares of very small or large numbers leave the range, so the largest becomes 1 first.
+    peaks = np.abs(rows).max(axis=1, keepdims=True)
+    rows /= np.where(peaks > 0, peaks, 1)
+    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1)[:, None]
+    return rows
+
+
 def read_block(matrix: Array, block: int) -> Array:
-    """One block of rows with unit length, as [dimension][row]. A row of zeros stays so."""
-    rows = np.array(matrix[block * BLOCK : (block + 1) * BLOCK], np.float64)
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    if not np.isfinite(lengths).all():
-        row = block * BLOCK + int(np.isfinite(lengths).argmin())
-        raise UnusableEmbeddingsError(f"the length of row {row} is not a finite number")
-    rows /= np.where(lengths > 0, lengths, 1)[:, None]
+    """One block of rows with unit length, as [dimension][row]."""
+    rows = matrix[block * BLOCK : (block + 1) * BLOCK]
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        row = block * BLOCK + int(finite.argmin())
+        raise UnusableEmbeddingsError(f"row {row} has a number that is not finite")
     packed = np.zeros((matrix.shape[1], BLOCK), np.float32)
-    packed[:, : len(rows)] = rows.T
+    packed[:, : len(rows)] = normalize(rows).T
     return packed
 
 

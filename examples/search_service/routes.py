@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ from typing import Annotated, Protocol
 
 import numpy as np
 import prometheus_client as prometheus
-from embeddings import Hits, Query
+from embeddings import Hits, Query, normalize
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -62,10 +63,14 @@ def parse(body: bytes, index: Index) -> Query:
         raise HTTPException(422, f"{place}: {first['msg']}") from None
     if len(search.vector) != index.dims:
         raise HTTPException(422, f"vector: it has {len(search.vector)} numbers, not {index.dims}")
-    length = math.hypot(*search.vector)
-    if not 0 < length < math.inf:
-        raise HTTPException(422, f"vector: its length is {length}, so it has no direction")
-    return Query(np.array(search.vector) / length, min(search.k, index.rows))
+    vector, length = np.array(search.vector), math.hypot(*search.vector)
+    if not length:
+        raise HTTPException(422, "vector: its length is 0, so it has no direction")
+    # The division alone is quicker, but a length outside this range has lost its digits.
+    unit = (
+        vector / length if sys.float_info.min <= length < math.inf else normalize(vector[None])[0]
+    )
+    return Query(unit, min(search.k, index.rows))
 
 
 async def read_body(request: Request, limit: int) -> bytes:
