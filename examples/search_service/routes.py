@@ -133,6 +133,9 @@ class Service:
         except HTTPException as refusal:
             status = refusal.status_code
             raise
+        except asyncio.CancelledError:  # Ray Serve cancels the route of a client that has left.
+            status = CLIENT_LEFT
+            raise
         finally:
             self.requests.labels(status).inc()
 

@@ -34,11 +34,15 @@ def create_server(index: Index, limits: Limits) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM. The requests that have begun by then are answered."""
-    # A device that has no room for full batches fails now, not under load.
+async def warm_up(index: Index, limits: Limits) -> None:
+    """A device that has no room for full batches fails now, not under load."""
     batch = [Query(np.zeros(index.dims), 1)] * limits.max_batch
     await asyncio.gather(*(index.search(batch) for _ in range(limits.max_in_flight)))
+
+
+async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM. The requests that have begun by then are answered."""
+    await warm_up(index, limits)
     server = create_server(index, limits)
     server.config.load()
     # uvicorn raises the signal again when it has stopped, and the device is still open then.

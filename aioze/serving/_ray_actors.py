@@ -1,0 +1,248 @@
+"""`Actors`.
+
+Ray's own restarts and retries keep a call on its actor, where it waits until the cluster has room
+for that actor again. Here a call moves to another, and the dead one is replaced meanwhile.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import ray
+from ray import exceptions
+
+from .._commands.settings import count as checked
+from .._device.device import Device
+from .._errors import ClosedError, DeviceLostError
+from .._log import logger
+from .._loop.poller import Sleepers, wake
+from ._ray_worker import DeviceActor, Lost, check_connected
+from ._tasks import Tasks
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_DEATHS = exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError
+_RESERVED = (
+    "get_if_exists",
+    "lifetime",
+    "max_concurrency",
+    "max_restarts",
+    "max_task_retries",
+    "name",
+)
+
+
+class _Actor:
+    def __init__(self, created: Future[Any]) -> None:
+        self.created = created
+        """Of its handle."""
+        self.node = ""
+        self.calls = 0
+        self.reserved = False
+
+    def send(self, method: str, *args: object) -> Any:
+        return getattr(self.created.result(), method).remote(*args)
+
+    def kill(self) -> None:
+        if self.created.exception() is None:
+            ray.kill(self.created.result())
+
+
+def _cancel(sent: Future[Any]) -> None:
+    if not sent.cancelled() and sent.exception() is None:
+        ray.cancel(sent.result())
+
+
+class Actors(Generic[Item, Result]):
+    """`count` Ray actors, each with the device that Ray gave it. Use it with `async with`.
+
+    Each runs `await setup(device)` once, which returns an async function of one item. A call of
+    this object runs that function on the actor with the fewest calls. If the actor dies or loses
+    its device, it is replaced, and the call is repeated up to `retries` times. `options` are Ray's
+    for an actor, with `num_gpus=1` by default.
+    """
+
+    def __init__(
+        self,
+        setup: Callable[[Device], Awaitable[Callable[[Item], Awaitable[Result]]]],
+        count: int,
+        *,
+        retries: int = 3,
+        **options: Any,
+    ) -> None:
+        if not callable(setup):
+            raise TypeError(f"setup is an async function, not {type(setup).__name__}")
+        if reserved := [name for name in _RESERVED if name in options]:
+            raise TypeError(f"Actors runs and replaces its own actors, so takes no {reserved[0]}")
+        self._setup = setup
+        self._count = checked(count, "count", 1)
+        self._retries = checked(retries, "retries", 0)
+        self._class = ray.remote(**{"num_gpus": 1, **options})(DeviceActor)
+        self._ready: dict[_Actor, None] = {}
+        """The one chosen longest ago is first."""
+        self._keepers = self._count
+        self._failure: BaseException | None = None
+        self._sleepers: Sleepers = {}
+        self._entered = self._open = self._closed = False
+
+    async def __call__(self, item: Item) -> Result:
+        """The item's result, from one of its attempts. Cancelling this cancels the actor's call."""
+        if not self._entered:
+            raise RuntimeError("Actors is called inside its `async with` block")
+        self._tasks.check_loop()
+        failed_nodes: list[str] = []
+        while True:
+            last = len(failed_nodes) == self._retries
+            # An item that kills its actors must not use up the attempts of those beside it.
+            alone = last and bool(failed_nodes)
+            actor = await self._choose(failed_nodes, alone)
+            actor.calls += 1
+            try:
+                return await self._ask(actor, "call", item)  # type: ignore[no-any-return]
+            except Lost as error:
+                self._retire(actor, error)
+                if last:
+                    raise DeviceLostError(str(error)) from error.__cause__
+            finally:
+                actor.calls -= 1
+                if actor.reserved:
+                    actor.reserved = not alone
+                    wake(self._sleepers)
+            failed_nodes.append(actor.node)
+
+    async def _choose(self, failed_nodes: list[str], alone: bool) -> _Actor:
+        ready = self._ready
+        while True:
+            self._check_open()
+            if not self._keepers:
+                raise DeviceLostError("no actor is left, and none could start") from self._failure
+            free = (actor for actor in ready if not actor.reserved)
+            # The death of a node's other actors may not be known yet.
+            actor = min(free, key=lambda a: (a.node in failed_nodes, a.calls), default=None)
+            if actor is None:
+                await self._tasks.sleep(self._sleepers)
+            elif not alone or await self._reserve(actor):
+                ready[actor] = ready.pop(actor)
+                return actor
+
+    async def _reserve(self, actor: _Actor) -> bool:
+        """Keep new calls off it, and wait for those that it has. Return whether it still lives."""
+        actor.reserved = True
+        try:
+            while actor.calls and actor in self._ready:
+                await self._tasks.sleep(self._sleepers)
+        except BaseException:
+            actor.reserved = False
+            wake(self._sleepers)
+            raise
+        self._check_open()
+        return actor in self._ready
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the actors are closed") from None
+
+    async def _ask(self, actor: _Actor, method: str, *args: object) -> Any:
+        """Raise the method's own failure as itself, and the end of the actor as `Lost`."""
+        sent = self._thread.submit(actor.send, method, *args)
+        try:
+            return await (await asyncio.wrap_future(sent))
+        except asyncio.CancelledError:
+            if not self._closed:
+                self._soon(partial(_cancel, sent))
+            raise
+        except exceptions.RayTaskError as error:  # It also passes for its cause's class.
+            failure = error.cause
+            failure.add_note(f"In the actor:\n{error}")
+        except _DEATHS as error:
+            self._check_open()
+            raise Lost(f"an actor died: {error}") from error
+        raise failure
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                function()
+            except Exception:
+                logger().exception("Ray did not end an actor or its call")
+
+        self._thread.submit(run)
+
+    def _retire(self, actor: _Actor, reason: Lost) -> None:
+        if actor in self._ready and not self._closed:
+            logger().warning("replacing an actor: %s", reason)
+            del self._ready[actor]
+            self._soon(actor.kill)
+
+    async def _keep(self) -> None:
+        """Keep one actor alive, until a new one fails to start."""
+        deaths = 0
+        while True:
+            actor = _Actor(self._thread.submit(self._class.remote))
+            try:
+                actor.node = await self._ask(actor, "start", self._setup)
+                deaths, self._ready[actor] = 0, None
+                wake(self._sleepers)
+                await self._ask(actor, "watch")
+            except Lost as error:
+                if not actor.node and (deaths := deaths + 1) > self._retries:
+                    raise DeviceLostError(str(error)) from error.__cause__
+                self._retire(actor, error)
+            finally:
+                self._ready.pop(actor, None)
+                self._soon(actor.kill)
+
+    def _keeper_ended(self, _: None, error: BaseException | None) -> None:
+        self._keepers -= 1
+        self._failure = error
+        if self._open and not self._closed:
+            logger().error("an actor could not be replaced", exc_info=error)
+        wake(self._sleepers)
+
+    async def __aenter__(self) -> Self:
+        """Wait until every actor has run `setup`, and so until the cluster has room for them."""
+        if self._entered:
+            raise RuntimeError("Actors can be entered only once")
+        check_connected()
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("Actors needs asyncio, as Ray does") from None
+        self._tasks = Tasks("set of actors")
+        # Ray's calls pickle, copy into the object store and wait for the cluster. One thread keeps
+        # them in order: a creation before its kill, and a call before its cancellation.
+        self._thread = ThreadPoolExecutor(1, "aioze-ray")
+        self._entered = True
+        try:
+            for _ in range(self._count):
+                self._tasks.start(self._keep(), self._keeper_ended)
+            while len(self._ready) < self._count and self._failure is None:
+                await self._tasks.sleep(self._sleepers)
+            if self._failure is not None:
+                raise self._tasks.raisable(self._failure)
+        except BaseException:
+            await self.__aexit__(None, None, None)
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Kill the actors. Calls that are still running raise `ClosedError`."""
+        if isinstance(error, GeneratorExit) and not self._tasks.on_loop():
+            return  # The collector is closing a coroutine of a dead loop.
+        self._tasks.check_loop()
+        self._closed = True
+        try:
+            await self._tasks.cancel()
+            await asyncio.wrap_future(self._thread.submit(int))  # It follows the kills.
+        finally:
+            self._thread.shutdown(wait=False)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"{len(self._ready)} of {self._count} ready"
+        return f"<aioze.serving.ray.Actors {state}>"

@@ -1,0 +1,88 @@
+"""What runs in a Ray worker."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import ray
+
+from .._device.device import Device
+from .._device.opening import open_device
+from .._discovery.drivers import _sources
+from .._discovery.selectors import devices
+from .._errors import DeviceNotFoundError
+from ._tasks import awaitable
+
+# Where Ray may have put the ids, and what precedes them. Older releases use the second for Intel.
+_MASKS = (
+    ("intel", "ZE_AFFINITY_MASK", ""),
+    ("intel", "ONEAPI_DEVICE_SELECTOR", "level_zero:"),
+    ("cuda", "CUDA_VISIBLE_DEVICES", ""),
+)
+
+
+def check_connected() -> None:
+    if not ray.is_initialized():  # Ray's own calls would start a cluster.
+        raise RuntimeError("this process is not connected to Ray; call ray.init() first")
+
+
+def selector() -> str:
+    """The selector for the device that Ray gave this actor or task: its GPU, or else the CPU."""
+    check_connected()
+    wanted = os.environ.get("AIOZE_DEVICE", "").strip().lower()
+    family = wanted.partition(":")[0]
+    if family == "cpu":
+        return wanted
+    # Ray hides no GPU from a worker that it gave none.
+    if not (ids := [*map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))]):
+        return "cpu"
+    masked = [
+        each
+        for each, variable, prefix in _MASKS
+        if sorted(os.environ.get(variable, "").removeprefix(prefix).split(",")) == sorted(ids)
+    ]
+    if not masked:
+        raise DeviceNotFoundError(
+            f"Ray gave this worker GPU {','.join(ids)}, but none of "
+            f"{', '.join(variable for _, variable, _ in _MASKS)} says so; it is neither Intel's "
+            "nor NVIDIA's, or a RAY_EXPERIMENTAL_NOSET variable is set"
+        )
+    if family not in ("intel", "cuda"):
+        family = masked[0]
+    elif family not in masked:  # Without dpctl, Ray takes Intel's GPUs for NVIDIA's.
+        return f"{family}:{ids[0]}"
+    if family in _sources and len(devices(family)) > len(ids):
+        raise DeviceNotFoundError(
+            f"the {family} driver started before Ray chose this worker's GPU, so it shows the "
+            "others too; list no devices while a module is imported"
+        )
+    return family
+
+
+class Lost(Exception):
+    """An actor died, or a call failed and its device is lost."""
+
+
+class DeviceActor:
+    """Its device stays open until the process is killed."""
+
+    async def start(self, setup: Callable[[Device], Awaitable[Any]]) -> str:
+        """Return the node's id."""
+        self._device = await open_device(selector())
+        self._function = await awaitable(setup(self._device))
+        if not callable(self._function):
+            raise TypeError(f"setup returns an async function, not {type(self._function).__name__}")
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def call(self, item: object) -> object:
+        try:
+            return await awaitable(self._function(item))
+        except Exception as error:
+            if self._device.stats().lost:
+                raise Lost(str(error)) from error
+            raise
+
+    async def watch(self) -> None:
+        """It never returns, so its failure tells of the death of an actor that has no calls."""
+        await asyncio.Event().wait()

@@ -1,0 +1,59 @@
+"""The search service on Ray Serve. Each replica holds the whole matrix on its own device."""
+
+from pathlib import Path
+from typing import Any
+
+from device_index import DeviceIndex
+from fastapi import FastAPI
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+from routes import Limits, create_app
+from server import warm_up
+
+import aioze
+from aioze.serving.ray import selector
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    embeddings: Path
+    """Every node reads it at this path."""
+    replicas: int = Field(1, ge=1)
+    gpus: float = Field(1, ge=0, le=1)
+    """For each replica. With 0 it runs on the CPU."""
+
+
+class Replica:
+    async def __init__(self, embeddings: Path, limits: Limits) -> None:  # type: ignore[misc]
+        self._limits = limits
+        self._device = await aioze.open_device(selector())
+        self._index = await DeviceIndex.load(self._device, embeddings, limits.max_batch)
+        await warm_up(self._index, limits)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._index, self._limits)
+
+    async def check_health(self) -> None:
+        if self._index.is_lost():  # Serve then replaces the replica.
+            raise aioze.DeviceLostError(f"{self._index.name} is lost")
+
+    async def __del__(self) -> None:
+        """Serve awaits it, after the replica's last request."""
+        if hasattr(self, "_device"):
+            await self._device.aclose()
+
+
+def build(arguments: Arguments) -> Any:
+    limits = Limits()
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="search",
+        num_replicas=arguments.replicas,
+        ray_actor_options={"num_gpus": arguments.gpus},
+        # Serve's defaults would let no batch fill, and would queue without a bound.
+        max_ongoing_requests=limits.max_pending,
+        max_queued_requests=limits.max_pending,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(arguments.embeddings, limits)
