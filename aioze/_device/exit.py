@@ -8,7 +8,6 @@ from functools import partial
 from .._discovery.drivers import exit_hooks
 from .._loop import exiting
 from .._loop.poller import Poller, _stop_watching
-from .._ze.imports import imports_of
 from .lifetime import Lifetime, open_lifetimes
 
 _LOOP_WAIT = 1.0
@@ -43,12 +42,6 @@ def _park_running_loops() -> None:
         parked.wait(deadline - time.monotonic())
 
 
-def _keep_for_ever(value: object) -> None:
-    import ctypes
-
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
 def _leave_drivers() -> None:
     _park_running_loops()
     exiting.bar_threads()
@@ -59,9 +52,6 @@ def _leave_drivers() -> None:
     lifetimes = open_lifetimes()
     for lifetime in lifetimes:
         lifetime.scheduler.copier.wait()
-        # Python is about to free every array, and an engine may be writing to a pinned one.
-        if imports := imports_of(lifetime.context.handle):
-            _keep_for_ever(imports)
     stopped = [each for each in lifetimes if each.poller not in _parked]
     for lifetime in stopped:
         lifetime.scheduler.failures.on_error = None  # It is promised the loop.
