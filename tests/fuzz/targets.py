@@ -134,11 +134,11 @@ def saved_description():
 
 @target(saved_description)
 def saved_binary(data):
-    """No fuzzer finds a SHA-256, so the input is given one."""
+    """The input is given its checksum, so that it reaches the parser."""
     checksum = hashlib.sha256(b"native" + data).hexdigest().encode()
     found = saved.unpack(b"native" + saved._MARK + checksum + data)
     assert found.units
-    assert all(" ".join(unit.flags) is not None and unit.data for unit in found.units)
+    assert all(unit.data and all(type(x) is str for x in unit.flags) for unit in found.units)
 
 
 @cache
@@ -150,10 +150,11 @@ def cache_entry():
 
 @target(cache_entry, refusal=())
 def cache_file(data):
-    whole = cache_entry()
+    cache_entry()
     Path(scratch.name, KEY).write_bytes(data)
-    assert kernel_cache.fetch(KEY) == (PAYLOAD if data == whole else None)
-    return data == whole
+    sound = data[:32] == hashlib.sha256(KEY.encode() + data[32:]).digest()
+    assert kernel_cache.fetch(KEY) == (data[32:] if sound else None)
+    return sound
 
 
 @target(lambda: f'#include "a.h"{SOURCE}'.encode(), refusal=())
