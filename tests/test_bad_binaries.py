@@ -56,6 +56,12 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
                     await device.load(name)
                 except aioze.BuildError as error:
                     print(repr(error.log))
+            os.environ["AIOZE_TRIAL_SECONDS"] = "0.001"
+            try:
+                await device.load("sound")
+            except aioze.BuildError as error:
+                print(error)
+            del os.environ["AIOZE_TRIAL_SECONDS"]
             await device.load("sound")
             trial._sound.clear()  # as in the next process, which finds the verdict in the cache
             trial.subprocess = None
@@ -64,8 +70,9 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
             print(await device.to_host(x))
     asyncio.run(main())
     """
-    extension, opcode, result = run_script(script, tmp_path).splitlines()
+    extension, opcode, slow, result = run_script(script, tmp_path).splitlines()
     assert "SPV_ACME_unknown" in extension and "60000" in opcode and result == "[3. 0.]"
+    assert "did not finish the SPIR-V module in 0.001 s" in slow
 
 
 @pytest.mark.cpu_driver

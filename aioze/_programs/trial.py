@@ -1,12 +1,15 @@
 """Builds unknown SPIR-V in a process of its own, before the application's driver sees it.
 
 Intel's compilers, for GPUs and for CPUs, end the process on an unknown extension or opcode, or on
-an id that nothing defines. No check of ours can know all that each release will refuse.
+an id that nothing defines, and may loop for ever on an instruction with too few operands. No check
+of ours can know all that each release will refuse.
 """
 
 import hashlib
 import os
 import pickle
+import re
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -36,30 +39,45 @@ def vouch(data: bytes) -> None:
         _sound.append(digest)
 
 
+def _seconds_for(inputs: Sequence[Input]) -> float:
+    """Of CPU time, so that a busy machine refuses nothing."""
+    text = os.environ.get("AIOZE_TRIAL_SECONDS", "").strip()
+    if not text:
+        return 30 + sum(len(each.data) for each in inputs) // 1024
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", text):
+        raise ValueError(f"AIOZE_TRIAL_SECONDS is a number of seconds, not {text!r}")
+    return float(text)
+
+
 def check(hardware: Hardware, inputs: Sequence[Input], on_opencl: bool) -> None:
     digests = [_digest(each.data) for each in inputs]
-    if set(digests) <= set(_sound.copy()):
+    if set(digests) <= set(_sound.copy()) or not (seconds := _seconds_for(inputs)):
         return
     library = bundled_path("cpu") if on_opencl else hardware.api.path
     files = (library, toolchain.chosen_runtime()) if on_opencl else (library,)
     key = cache.name_of(toolchain.fingerprint(files), hardware.device_id, digests)
     if cache.fetch(key) is None:
-        if not _builds((library, hardware.device_id, on_opencl, inputs)):
+        if not _builds((library, hardware.device_id, on_opencl, inputs), seconds):
             return
         cache.store(key, b"")
     for each in inputs:
         vouch(each.data)
 
 
-def _builds(request: object) -> bool:
+def _builds(request: tuple[object, ...], seconds: float) -> bool:
     """False if the trial could not be held, in which case the caller's own build will tell."""
     command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
+    stdin = pickle.dumps((*request, seconds))
     try:
-        process = subprocess.run(command, input=pickle.dumps(request), capture_output=True)
+        process = subprocess.run(command, input=stdin, capture_output=True)
     except OSError:
         return False
     if process.stdout == _BEGUN:
-        status = process.returncode
+        if (status := process.returncode) == -signal.SIGPROF:
+            raise BuildError(
+                f"the driver's compiler did not finish the SPIR-V module in {seconds:g} s of CPU "
+                "time; if the module is sound, raise AIOZE_TRIAL_SECONDS"
+            )
         how = f"signal {-status}" if status < 0 else f"exit status {status}"
         raise BuildError(
             f"the SPIR-V module ended the driver's compiler with {how}",
@@ -77,7 +95,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     report = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Drivers print to both.
-    path, device_id, on_opencl, inputs = pickle.load(sys.stdin.buffer)
+    path, device_id, on_opencl, inputs, seconds = pickle.load(sys.stdin.buffer)
     if on_opencl:
         toolchain.offer_cpu_runtime()
     library = Library(path)
@@ -85,12 +103,17 @@ def main() -> None:
     context = Context(max(found, key=lambda each: each.device_id == device_id))
     report.write(_BEGUN)
     report.flush()
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         context.modules.build(inputs, True, ())
-        report.write(_BUILT)
+        verdict = _BUILT
     except BuildError as error:
-        report.write(_REFUSED + b"\n" + (error.log or str(error)).encode())
+        verdict = _REFUSED + b"\n" + (error.log or str(error)).encode()
     except Exception:
-        report.write(_UNDECIDED)
+        verdict = _UNDECIDED
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    report.write(verdict)
     report.flush()
     os._exit(0)
