@@ -1,9 +1,10 @@
 """The blocking mode has every public call of the awaitable one, with the same parameters."""
 
 import inspect
+from importlib.util import find_spec
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, require, run_python
 
 import aioze
 from aioze import blocking
@@ -99,6 +100,7 @@ def test_help_shows_the_awaitable_calls_docstring():
 
 
 def test_a_users_mypy_knows_the_types(tmp_path):
+    require(find_spec("mypy"), "mypy")
     (script := tmp_path / "script.py").write_text("""
 from typing import Any, assert_type
 from numpy.typing import NDArray

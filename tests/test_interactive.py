@@ -1,7 +1,9 @@
 """aioze at a prompt: top-level `await`, reprs and logging."""
 
+from importlib.util import find_spec
+
 import pytest
-from support import run_script
+from support import require, run_script
 
 import aioze
 
@@ -9,6 +11,7 @@ pytestmark = pytest.mark.once
 
 
 def test_a_device_lives_from_cell_to_cell_of_ipython(tmp_path):
+    require(find_spec("IPython"), "IPython")
     script = """
         import logging
         from IPython.core.interactiveshell import InteractiveShell
