@@ -21,7 +21,7 @@ cdef class Command(Job):
     cdef public object value
     cdef public dict sleepers
     cdef Command ahead
-    cdef list dependents
+    cdef list dependents, trusted
     cdef long long position
     cdef public Py_ssize_t handles
     cdef Py_ssize_t instruction
@@ -30,6 +30,7 @@ cdef class Command(Job):
     cpdef bint may_follow(self, Command earlier)
     @cython.locals(other=Command, at=Py_ssize_t)
     cpdef advance(self)
+    cdef bint _may_borrow(self, Lane lane)
     cdef bint _get_behind(self, Command other)
     cdef _wait_for(self, Command other)
     cpdef appended(self, Lane lane)

@@ -66,8 +66,10 @@ class Command(Job):
         """What must end first."""
         self.needs: list[Command] | None = None
         """What must also succeed."""
+        self.trusted: list[Command] | None = None
+        """Those of them that it does not wait for, because they are on a lane."""
         self.ahead: Command | None = None
-        """The latest of those that is on a lane, and that this command may follow there."""
+        """The latest that it waits for on a lane, and that it may follow there."""
         self.dependents: list[Command] | None = None
         self.sleepers: Sleepers | None = None
         self.lane: Lane | None = None
@@ -102,8 +104,12 @@ class Command(Job):
             if other.failure is not None:
                 self.skip((other.failure,))
                 return
-            if not other.done and not self._get_behind(other):
-                return
+            if not other.done:
+                if not self._get_behind(other):
+                    return
+                if self.trusted is None:
+                    self.trusted = []
+                self.trusted.append(other)
             needs.pop()
         earlier = self.earlier
         if earlier:
@@ -114,11 +120,9 @@ class Command(Job):
                     return
             earlier.clear()
         lane, ahead = self.home, self.ahead
-        if ahead is not None and ahead.state != ENDED and ahead.lane is not lane:
+        if ahead is not None and ahead.state != ENDED and (lane is None or ahead.lane is not lane):
             lane = ahead.lane
-            assert lane is not None
-            # Anything between the two would be unrelated work to wait for.
-            if self.done or lane.running[-1] is not ahead or lane.backlog or not self.suits(lane):
+            if self.done or lane is None or not self._may_borrow(lane):
                 self._wait_for(ahead)
                 return
         if self.done:
@@ -133,6 +137,10 @@ class Command(Job):
             if self.times is not None:
                 self.times.append(monotonic())
             self.begin()
+
+    def _may_borrow(self, lane: Lane) -> bool:
+        # Anything between it and the one ahead would be unrelated work to wait for.
+        return lane.running[-1] is self.ahead and not lane.backlog and self.suits(lane)
 
     def _get_behind(self, other: Command) -> bool:
         ahead = self.ahead
@@ -158,6 +166,10 @@ class Command(Job):
     def _is_skipped(self) -> bool:
         if self.scheduler.withdrawing:
             return self.withdraw(CLOSING)
+        for other in self.trusted or ():
+            if other.failure is not None:
+                self.skip((other.failure,))
+                return True
         if parents := self.queue.halted_for(self.serial):
             self.skip(parents)
             return True
@@ -177,6 +189,13 @@ class Command(Job):
         self.position = lane.appends = lane.appends + 1
         if self.dependents is not None:
             self._wake_dependents()
+
+    def taken_back(self) -> None:
+        self.lane = None
+        self.scheduler.domain.wary = True
+
+    def reconsider(self) -> bool:
+        return self._is_skipped()
 
     def fired(self, error: BaseException | None) -> None:
         if error is not None:
@@ -268,7 +287,7 @@ class Command(Job):
 
     def _end(self) -> None:
         self.state = ENDED
-        self.ahead = self.lane = None
+        self.ahead = self.lane = self.trusted = None
         scheduler, queue, failure = self.scheduler, self.queue, self.failure
         if failure is not None:
             self._leave_damage(failure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from .._errors import DeviceLostError, Error, UnsupportedError
 from .._loop.adapter import Finished
@@ -12,6 +13,7 @@ from .._loop.workers import Workers
 from .._ze.context import Context
 from .._ze.hardware import Hardware, QueueGroup
 from .._ze.lists import Priority, Route
+from .feeder import Feeder
 from .lanes import Lane
 from .settings import Settings
 from .timing import Clock
@@ -20,6 +22,11 @@ from .timing import Clock
 def _appends_lists(hardware: Hardware) -> bool:
     listed = "ZE_experimental_immediate_command_list_append" in hardware.extensions
     return listed and hardware.api.has("zeCommandListImmediateAppendCommandListsExp")
+
+
+def _after(feeder: Feeder, function: Callable[[], object]) -> object:
+    feeder.wait()
+    return function()
 
 
 class Engines:
@@ -70,6 +77,7 @@ class Engines:
         for lane in self.lanes:
             lane.open()
             lane.opened(None, None)
+        self.compute.allow_feeder()
 
     def _add(self, group: QueueGroup, index: int, priority: Priority, batched: bool) -> Lane:
         route = Route(group.ordinal, index, priority, batched, self.clock is not None)
@@ -84,6 +92,10 @@ class Engines:
             lane = self._add(group, group.first_index, priority, batched)
             lane.paused = bool(self._borrowers)
             self._computing[priority, batched] = lane
+            if len(self._computing) == 2 and (feeder := self.compute.feeder) is not None:
+                feeder.retire()  # It and the new lane would set up the same kernels.
+                if not feeder.is_idle():
+                    self.lend_kernels(lambda: None, lambda value, error: None)
         return self._computing[priority, batched]
 
     def lend_kernels(self, function: Callable[[], object], finished: Finished) -> None:
@@ -96,7 +108,11 @@ class Engines:
         for lane in self._computing.values():
             lane.paused = bool(self._borrowers)
         if self._borrowers:
-            self.threads.submit(self._borrowers[0][0], self._given_back)
+            function = self._borrowers[0][0]
+            if (feeder := self.compute.feeder) is not None and not feeder.is_idle():
+                feeder.send()
+                function = partial(_after, feeder, function)
+            self.threads.submit(function, self._given_back)
 
     def _given_back(self, value: object, error: BaseException | None) -> None:
         _, finished = self._borrowers.popleft()

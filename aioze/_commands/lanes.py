@@ -14,6 +14,7 @@ from .._native._binding import lib
 from .._ze.hardware import QueueGroup
 from .._ze.library import Api, Handle, text
 from .._ze.lists import Route
+from .feeder import Feeder, make_feeder
 from .timing import Stopwatch
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ WAITING, QUEUED, RUNNING, ENDED = range(4)
 DEPTH = 256
 """The commands on one list. CUDA blocks an append at about 1,000, and Intel's driver never does."""
 _SPARE_EVENTS = 4
+_LOOK_EVERY = 16
 _MAX_PATTERNS = 128
 """Fills between synchronizes, each of which leaves a pattern buffer behind in Intel's driver."""
 
@@ -61,8 +63,20 @@ class Job:
         """Return the driver's result."""
         raise NotImplementedError
 
+    def offer(self, feeder: Feeder) -> bool:
+        """Return whether the feeder has taken it."""
+        feeder.end_run()
+        return False
+
     def appended(self, lane: Lane) -> None:
         pass
+
+    def taken_back(self) -> None:
+        """It counted as appended, but the feeder never got it to the driver."""
+
+    def reconsider(self) -> bool:
+        """End without running if what it followed has failed since, and say so."""
+        return False
 
     def fired(self, error: BaseException | None) -> None:
         """The device is done with it."""
@@ -89,6 +103,7 @@ class Lane:
     def __init__(self, engines: Engines, group: QueueGroup, route: Route) -> None:
         self.ring: Handle = None
         self.linger: Handle = None
+        self.feeder: Feeder | None = None
         self.route = route
         self.engine = route.ordinal, route.engine
         self.computes = group.computes
@@ -108,7 +123,9 @@ class Lane:
         self._staged: deque[tuple[Job, int]] = deque()
         self._limit = 0
         """Zero while the list must take nothing: it is not open, lent, draining, or lost."""
-        self._patterns = self._retired = 0
+        self._patterns = self._retired = self._passed = 0
+        self._doubted = 0
+        """How many at the front of the backlog may have followed a launch that was refused late."""
         self._unsent = False
 
     def open(self) -> None:
@@ -117,6 +134,10 @@ class Lane:
         self._strip = Strip(context.allocate("host", Strip.SIZE))
         self._list, ring = context.lists.create(self.route, DEPTH + _SPARE_EVENTS)
         self.linger, self.ring = lib.aioze_ring_linger(ring), ring
+
+    def allow_feeder(self) -> None:
+        if not self._batched and self._stopwatch is None:
+            self.feeder = make_feeder(self.ring)
 
     def opened(self, _: None, error: BaseException | None) -> None:
         self.lent = False
@@ -140,6 +161,16 @@ class Lane:
     def _start(self, job: Job) -> bool:
         if len(self.running) >= self._limit or self.paused:
             return False
+        if self.feeder is not None:
+            if not self.running:
+                self.feeder.end_run()
+            elif job.offer(self.feeder):
+                job.state = RUNNING
+                self._record(job, None)
+                self._send_soon()
+                return True
+            elif not self.feeder.is_idle():
+                return False
         if self._batched and not self._make_room(job):
             return False
         staging = 0
@@ -157,10 +188,14 @@ class Lane:
             lend(partial(self._append_and_send, job, staging), partial(self._returned, job))
         else:
             self._record(job, self._append(job, staging))
-            if self._batched and not self._unsent:
-                self._unsent = True
-                self._poller.soon(self.send)
+            if self._batched:
+                self._send_soon()
         return True
+
+    def _send_soon(self) -> None:
+        if not self._unsent:
+            self._unsent = True
+            self._poller.soon(self.send)
 
     def _make_room(self, job: Job) -> bool:
         if job.executes or job.migrates:
@@ -173,20 +208,25 @@ class Lane:
         return not result
 
     def send(self) -> None:
-        """Execute the open batch."""
+        """Pass on what was gathered, to the feeder or as a batch."""
         unsent, self._unsent = self._unsent, False
-        if unsent and self._engines.lost is None and lib.aioze_ring_send(self.ring):
-            # Later commands may already count on these, so they cannot fail alone.
-            self._engines.lose(_UnresponsiveError(f"a batch was refused: {self._last_error()}"))
+        if self.feeder is not None:
+            self.feeder.send()
+        elif unsent and self._engines.lost is None and (error := self._send_batch()):
+            self._engines.lose(error)
+
+    def _send_batch(self) -> Error | None:
+        if not lib.aioze_ring_send(self.ring):
+            return None
+        # Later commands may already count on these, so they cannot fail alone.
+        return _UnresponsiveError(f"a batch was refused: {self._last_error()}")
 
     def _append(self, job: Job, staging: int) -> Error | None:
         return self._refusal() if job.append(self.ring, staging) else None
 
     def _append_and_send(self, job: Job, staging: int) -> Error | None:
         error = self._append(job, staging)
-        if lib.aioze_ring_send(self.ring):
-            return _UnresponsiveError(f"a batch was refused: {self._last_error()}")
-        return error
+        return self._send_batch() or error
 
     def _refusal(self) -> Error:
         error = self._last_error()
@@ -231,6 +271,11 @@ class Lane:
             if self._patterns >= _MAX_PATTERNS:
                 self._limit = 0
 
+    def is_hungry(self) -> bool:
+        """Whether a submission that found it full should retire now. Looking costs a call."""
+        self._passed += 1
+        return len(self.running) < DEPTH or not self._passed % _LOOK_EVERY
+
     def retire(self, patience: int = 0) -> bool:
         """End the jobs whose events have fired, waiting `patience` nanoseconds for the first."""
         running = self.running
@@ -243,9 +288,14 @@ class Lane:
         else:
             count = lib.aioze_ring_retire(self.ring, len(running), patience)
         if not count:
+            if self.feeder is not None and self.feeder.is_idle():  # The device is the slower side.
+                self.feeder.end_run()
             return False
         if count < 0:
-            self._engines.lose(self._last_error())
+            if self.feeder is not None and self.feeder.was_refused():
+                self._take_back()
+            else:
+                self._engines.lose(self._last_error())
             return True
         staged = self._staged
         for _ in range(count):
@@ -258,6 +308,26 @@ class Lane:
             del self._poller.busy[self]
         if self.backlog or self._patterns:
             self.refill()
+        return True
+
+    def _take_back(self) -> None:
+        """The feeder could not append the first running job, and has dropped the rest."""
+        running = self.running
+        for job in running:
+            job.taken_back()
+        refused = running.popleft()
+        self.backlog.extendleft(reversed(running))
+        running.clear()
+        self._doubted = len(self.backlog)
+        self._record(refused, self._refusal())
+
+    def _start_doubted(self, job: Job) -> bool:
+        """One at a time, so that each knows how all before it have ended."""
+        if self.running or self.lent:
+            return False
+        if QUEUED <= job.state <= RUNNING and not (job.reconsider() or self._start(job)):
+            return False
+        self._doubted -= 1
         return True
 
     def _time(self, job: Job) -> Error | None:
@@ -275,7 +345,11 @@ class Lane:
         backlog = self.backlog
         while backlog:
             job = backlog.popleft()
-            if job.state == QUEUED and not self._start(job):
+            if self._doubted:
+                gone = self._start_doubted(job)
+            else:
+                gone = job.state != QUEUED or self._start(job)
+            if not gone:
                 backlog.appendleft(job)
                 if self._engines.lost is not None:
                     self.abandon()
@@ -297,7 +371,9 @@ class Lane:
         """Fail every job of a lost device."""
         lost = self._engines.lost
         assert lost is not None
-        self._limit = self._patterns = 0
+        self._limit = self._patterns = self._doubted = 0
+        if self.feeder is not None:
+            self.feeder.stop()
         self._staged.clear()
         self._poller.busy.pop(self, None)
         while self.running:
@@ -307,5 +383,5 @@ class Lane:
     def _fail_backlog(self, error: BaseException) -> None:
         for _ in range(len(self.backlog)):
             job = self.backlog.popleft()
-            if job.state == QUEUED:
+            if QUEUED <= job.state <= RUNNING:  # It is running if it was taken back.
                 job.fired(copy(error))  # Each gets a note of its own.

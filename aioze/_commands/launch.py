@@ -16,6 +16,7 @@ from .._programs.module import Kernel
 from .._programs.request import Request
 from .._ze.library import Handle
 from .command import Command
+from .feeder import Feeder
 from .lanes import Lane
 from .scheduler import Scheduler
 
@@ -40,6 +41,13 @@ class Launch(Command):
 
     def append(self, ring: Handle, staging: int) -> int:
         return _append_launch(ring, self.keep.handle, self._layout, self._grid, self._values)
+
+    def offer(self, feeder: Feeder) -> bool:
+        if self.migrates or type(self) is not Launch:
+            feeder.end_run()
+            return False
+        entry = self.keep
+        return feeder.take(entry.packed_handle, self._grid, self._layout, self._values)
 
     def recordable(self) -> bool:
         """Whether `append` may put it in a regular list. Ask before it is submitted."""

@@ -168,7 +168,7 @@ class Scheduler(DeviceState):
                 observer.submitted(command)
         lane = command.home
         command.advance()
-        if lane is not None and lane.backlog:
+        if lane is not None and lane.backlog and lane.is_hungry():
             # A long run of submissions must not leave the device idle until the loop's next turn.
             self._retire(lane, 0)
 

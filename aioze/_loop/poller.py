@@ -278,10 +278,12 @@ def _disown_after_fork() -> None:
 
 @atexit.register
 def _stop_watching() -> None:
-    """Drivers unload at exit, and a thread that still polled them could crash."""
+    """Drivers unload at exit, and a thread that still called them could crash."""
     with _lock:
         for poller in _pollers.values():
             poller.disarm()
+            for work in list(poller.busy):
+                lib.aioze_feeder_wait(work.ring)
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._errors import UnsupportedError, outside_aioze
+from .._native._binding import ffi
 from .._ze.modules import Modules, NativeKernel, NativeModule
 from .arguments import Binder
 from .grid import TINY, Triple, as_triple, count_groups, pick_group
@@ -44,6 +45,7 @@ class Entry:
         self.name = name
         self.native = native
         self.handle = native.handle
+        self.packed_handle = struct.pack("P", int(ffi.cast("uintptr_t", native.handle)))
         self.resident = resident
         self.hardware = resident.modules.hardware
         self.binder = binder

@@ -20,8 +20,9 @@ struct aioze_ring {
     const struct aioze_api *api;
     ze_device_handle_t device;
     ze_command_list_handle_t list; /* with a queue: the open batch, or null */
-    ze_result_t failure;
-    const char *call;
+    _Atomic ze_result_t failure;
+    const char *_Atomic call;
+    struct feeder *_Atomic feeder; /* null until it is first needed */
 
     ze_command_queue_handle_t queue; /* null unless it batches */
     struct batch {
@@ -33,8 +34,8 @@ struct aioze_ring {
 
     struct aioze_linger linger;
     uint32_t size;
-    uint64_t appended; /* moved by whoever appends: the loop, or the one thread it lent the list */
-    _Atomic uint64_t retired; /* moved by the loop */
+    _Atomic uint64_t appended; /* moved by whoever appends: the loop, or one thread in its place */
+    _Atomic uint64_t retired;  /* moved by the loop */
     uint64_t since;    /* when the command at the head got there */
     uint64_t checked;  /* when the watchdog last asked about the device */
     uint64_t busy_at;  /* when the head was last seen running */
@@ -61,6 +62,11 @@ struct events {
 
 ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out);
 void end_append(struct aioze_ring *ring);
+/* A launch without end_append(), whose timing of the head is the loop's business. */
+ze_result_t launch_uncounted(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
+                             const char *grid, const char *values);
+size_t layout_size(const char *layout);
+size_t values_size(const char *layout);
 /* A barrier that signals the next slot's event once all that is before it has ended. */
 ze_result_t append_barrier(struct aioze_ring *ring);
 /* With a queue, makes sure that a batch is open. */

@@ -34,12 +34,29 @@ static inline ze_result_t set_up(struct aioze_ring *ring, ze_kernel_handle_t ker
     return ZE_RESULT_SUCCESS;
 }
 
-uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                           const char *grid, const char *values) {
+size_t layout_size(const char *layout) { return 8 + 8 * (size_t)word(layout, 1); }
+
+size_t values_size(const char *layout) {
+    size_t size = 0;
+    for (uint32_t i = 0; i < word(layout, 1); i++) size += word(layout, 3 + 2 * i);
+    return size;
+}
+
+ze_result_t launch_uncounted(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
+                             const char *grid, const char *values) {
     TRY(set_up(ring, kernel, layout, grid, values));
     ze_group_count_t counts = {word(grid, 3), word(grid, 4), word(grid, 5)};
-    APPEND(kind_of(kernel, grid), word(layout, 0), zeCommandListAppendLaunchKernel, kernel,
-           &counts);
+    struct events events;
+    TRY(begin_append(ring, kind_of(kernel, grid), word(layout, 0), &events));
+    CALL(zeCommandListAppendLaunchKernel, ring->list, kernel, &counts, events.signal, events.count,
+         events.waits);
+    return ZE_RESULT_SUCCESS;
+}
+
+uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
+                           const char *grid, const char *values) {
+    TRY(launch_uncounted(ring, kernel, layout, grid, values));
+    end_append(ring);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -17,9 +17,12 @@ static struct memory *memory_of(struct aioze_ring *ring, const struct slot *slot
 /* Waking a sleeping thread, and then the loop, can take half a millisecond. So if a command like
  * the head was timed, the loop polls around its expected end, unless that delay is a trifle. */
 static void start_head(struct aioze_ring *ring, uint64_t now) {
-    const struct slot *head = slot_at(ring, ring->retired);
-    const struct memory *memory = memory_of(ring, head);
-    uint64_t duration = memory->kind == head->kind ? memory->duration : 0;
+    uint64_t duration = 0;
+    if (ring->retired < ring->appended) { /* Else the feeder may be writing that slot. */
+        const struct slot *head = slot_at(ring, ring->retired);
+        const struct memory *memory = memory_of(ring, head);
+        if (memory->kind == head->kind) duration = memory->duration;
+    }
     uint64_t lead = duration / 5 < MILLISECOND ? duration / 5 : MILLISECOND;
     ring->since = ring->checked = ring->busy_at = ring->origin = now;
     ring->due = duration > MILLISECOND ? now + duration - lead : 0;
@@ -54,7 +57,12 @@ struct aioze_ring *aioze_ring_new(const struct aioze_api *api, ze_device_handle_
     return ring;
 }
 
-void aioze_ring_free(struct aioze_ring *ring) { free(ring); }
+void aioze_ring_free(struct aioze_ring *ring) {
+    aioze_feeder_stop(ring);
+    free(ring->feeder);
+    free(ring);
+}
+
 uint32_t aioze_ring_failure(const struct aioze_ring *ring) { return ring->failure; }
 const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring->call; }
 
@@ -115,6 +123,8 @@ static ze_result_t device_status(const struct aioze_ring *ring) {
 }
 
 ze_result_t query_head(struct aioze_ring *ring, uint64_t now) {
+    if (ring->retired == ring->appended) /* The feeder has the head. */
+        return aioze_feeder_was_refused(ring) ? ring->failure : ZE_RESULT_NOT_READY;
     ze_result_t result = ring->api->zeEventQueryStatus(slot_at(ring, ring->retired)->watched);
     if (result != ZE_RESULT_NOT_READY)
         return result ? fail(ring, result, "zeEventQueryStatus") : result;
@@ -133,6 +143,7 @@ int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patien
     while (count < pending) {
         /* When several have ended, the host is the slower side, and one query may settle many. */
         if (count >= 2 && count >= ended && pending - count > LEAP &&
+            ring->appended - ring->retired > LEAP &&
             !ring->api->zeEventQueryStatus(slot_at(ring, ring->retired + LEAP - 1)->watched))
             ended = count + LEAP;
         ze_result_t result = count < ended ? ZE_RESULT_SUCCESS : query_head(ring, now);
@@ -157,7 +168,9 @@ static bool is_lost(const struct aioze_ring *ring, ze_result_t result) {
 
 void aioze_ring_wait(struct aioze_ring *ring) {
     const struct timespec pause = as_timespec(MILLISECOND);
-    drop_batch(ring); /* Its commands have been failed, or their loop is gone. */
+    /* What has not reached the driver has been failed, or its loop is gone. */
+    aioze_feeder_stop(ring);
+    drop_batch(ring);
     while (ring->retired < ring->appended) {
         int count = aioze_ring_retire(ring, (uint32_t)(ring->appended - ring->retired), 0);
         if (count < 0 && is_lost(ring, ring->failure)) return;

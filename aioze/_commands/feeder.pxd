@@ -1,0 +1,16 @@
+cimport cython
+
+cdef Py_ssize_t _PARTS
+
+@cython.final
+cdef class Feeder:
+    cdef object _ring
+    cdef Py_ssize_t _needed, _run, _room
+    cdef list _parts
+    cdef bint _started, _retired, _fed
+
+    @cython.locals(parts=list)
+    cpdef bint take(self, bytes kernel, bytes grid, bytes layout, bytes values)
+    cpdef send(self)
+    cpdef bint is_idle(self)
+    cpdef end_run(self)
