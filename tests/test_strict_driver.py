@@ -84,6 +84,24 @@ def test_copies_and_memory(raw):
         assert ffi.buffer(a, 4)[:] == b"\xa5" * 4
 
 
+def test_regions_that_a_copy_engine_gets_wrong(raw):
+    a, b = raw.memory(size=1 << 20), raw.memory(size=1 << 20)
+    for group in raw.hardware.groups:
+        for extent, pitch, why in [
+            ((4, 2, 0), 1 << 18, "pitch is too long"),
+            ((20000, 2, 0), 20000, "too wide"),
+            ((4, 2, 1025), 8, "too many slices"),
+        ]:
+            side = [[0, 0, 0, *extent]], pitch, 2 * pitch
+            result = raw.ze.zeCommandListAppendMemoryCopyRegion(
+                raw.regular(group.ordinal), a, *side, b, *side, NULL, *NO_WAITS
+            )
+            if raw.imitating and not group.computes:
+                raw.refused(result, why)
+            else:
+                assert not result
+
+
 def test_a_list_whose_appends_would_wait(raw):
     desc, out = structure("command_queue_desc", mode=1), ffi.new("ze_command_list_handle_t *")
     result = raw.ze.zeCommandListCreateImmediate(raw.handle, raw.hardware.device, desc, out)

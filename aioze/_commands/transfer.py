@@ -20,6 +20,7 @@ from .._memory.layout import Axis, Box, Parts, align, boxes, host_plan, in_box_o
 from .._memory.region import Region, packed_strides
 from .._ze.library import Handle
 from .appends import append_box, migrates
+from .boxes import lane_for_box
 from .command import Command
 from .lanes import Job, Lane
 
@@ -121,6 +122,7 @@ class _BoxCopy(Step):
 def on_engine(
     scheduler: Scheduler, lane: Lane, dst: int, src: int, box: Box, migrating: bool
 ) -> Callable[[Finished], None]:
+    lane = lane_for_box(scheduler.engines, lane, dst, src, box)
     return lambda done: lane.submit(_BoxCopy((dst, src, box), migrating, scheduler.poller, done))
 
 

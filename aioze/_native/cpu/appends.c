@@ -71,6 +71,22 @@ ze_result_t zeCommandListAppendMemoryCopyFromContext(
     return end_append(&command);
 }
 
+/* Intel's driver takes any region for a copy engine, and beyond these limits copies wrong bytes. */
+static ze_result_t check_blit(const struct command *command) {
+    const struct list *list = &command->list->list;
+    bool computes = group_of(list)->flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
+    if (!imitating || lenient || computes) return ZE_RESULT_SUCCESS;
+    bool xe_lp = list->place.device->ip_version >> 14 < (12 << 8 | 55);
+    REQUIRE((command->dst.pitch | command->src.pitch) >> (xe_lp ? 15 : 18) == 0, INVALID_SIZE,
+            "the pitch is too long for a copy engine");
+    REQUIRE(command->width <= 1 << 14, INVALID_SIZE, "the rows are too wide for a copy engine");
+    REQUIRE(command->depth <= 1 << 10, INVALID_SIZE, "too many slices for a copy engine");
+    for (const struct use *use = command->uses; use < command->uses + command->use_count; use++)
+        REQUIRE(use->address - use->allocation->address <= UINT32_MAX, INVALID_ARGUMENT,
+                "the region starts too far into its allocation for a copy engine");
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t zeCommandListAppendMemoryCopyRegion(
     ze_command_list_handle_t list, void *dst, const ze_copy_region_t *dst_region,
     uint32_t dst_pitch, uint32_t dst_slice_pitch, const void *src,
@@ -87,6 +103,7 @@ ze_result_t zeCommandListAppendMemoryCopyRegion(
     command->height = dst_region->height;
     command->depth = dst_region->depth ? dst_region->depth : 1;
     TRY(use_both_sides(command, list->list.place.context));
+    TRY(check_blit(command));
     return end_append(&command);
 }
 
