@@ -19,7 +19,13 @@ SCRIPT = """
     drivers.LOADER = os.path.abspath("spy.so")
     SOURCE = '''
     global int total = 5;
-    kernel void k(global int *x, local int *tile) { x[0] = total += tile[x[1]]; printf("."); }'''
+    kernel void k(global int *x, local int *tile) { x[0] = total += tile[x[1]]; printf("."); }
+    kernel void own(global int *x, local int *given) {
+        local int tile[25];
+        tile[x[0]] = given[x[1]] = 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        x[2] = tile[x[3]] + given[x[4]];
+    }'''
 
     async def memory(device, other):
         x, y = await device.empty((64, 64), "i4"), await other.empty((64, 64), "i4")
@@ -49,6 +55,12 @@ SCRIPT = """
         launch = module["k"], 8, x, aioze.Local(64)
         await device.launch(*launch, offset=8, cache="data", reaches=[x])
         await device.launch(*launch, cooperative=True)
+        # This driver aborts the process if the arguments, in whole kibibytes, do not fit.
+        for nbytes in range(64 << 10, 0, -128):
+            with contextlib.suppress(ValueError):
+                await device.launch(module["own"], 1, x, aioze.Local(nbytes))
+                break
+        assert nbytes == 63 << 10
 
     async def watchdog(device):
         context = device._lifetime.context

@@ -42,7 +42,7 @@ class Kernel:
             signature.parameters,
             facts.prints,
             allocator,
-            allocator.hardware.max_local - native.static_local,
+            allocator.hardware.local_room(native.static_local),
             tuple(region for key, region in loaded.variables.items() if not facts.variables[key]),
             tuple(region for key, region in loaded.variables.items() if facts.variables[key]),
         )
