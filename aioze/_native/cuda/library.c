@@ -1,4 +1,7 @@
 /* Loads NVIDIA's driver, describes its devices, and translates its errors. */
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "bridge.h"
 
 enum {
@@ -29,7 +32,8 @@ static struct gpu gpus[MAX_DEVICES];
 /* After these, every call in the CUDA context fails for the rest of the process. */
 static bool is_sticky(CUresult result) {
     return result == 214 || result == 220 || result == 226 || result == 700 || result == 702 ||
-           result == 709 || result == 710 || (result >= 714 && result <= 719) || result == 721;
+           result == 709 || result == 710 || (result >= 714 && result <= 719) || result == 721 ||
+           result == 810 || result == 911;
 }
 
 ze_result_t translate(struct gpu *gpu, CUresult result, const char *call) {
@@ -47,10 +51,21 @@ ze_result_t translate(struct gpu *gpu, CUresult result, const char *call) {
     return refuse(code, "%s: %s (%d)", call, name ? name : "unknown error", result);
 }
 
+static CUresult (*exchange_capture_mode)(int *);
+
+/* While another library captures a graph in CUDA's global mode, a query or an allocation on any
+ * thread fails, and spoils the capture. A new thread opts out; the main one is the user's. */
+static void ignore_captures(void) {
+    int relaxed = 2;
+    if (exchange_capture_mode && syscall(SYS_gettid) != current_pid)
+        exchange_capture_mode(&relaxed);
+}
+
 void *enter_gpu(const struct gpu *gpu) {
     void *current = NULL;
     cu.CtxGetCurrent(&current);
     if (current == gpu->context) return NULL;
+    if (!current) ignore_captures();
     cu.CtxSetCurrent(gpu->context);
     return current;
 }
@@ -135,6 +150,7 @@ ze_result_t backend_start(void) {
     if (missing)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
                       "NVIDIA's driver lacks %s: release 550 or later is needed", missing);
+    exchange_capture_mode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
     int count, release;
     if (CU(NULL, Init, 0) || CU(NULL, DeviceGetCount, &count)) return ZE_RESULT_ERROR_UNINITIALIZED;
     TRY(CU(NULL, DriverGetVersion, &release)); /* 12040 for CUDA 12.4 */
