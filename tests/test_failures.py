@@ -170,6 +170,15 @@ async def test_a_host_array_skips_only_the_readers_that_were_waiting(device):
     assert (await device.to_host(x) == 2).all()
 
 
+async def test_a_copy_within_a_host_array_is_skipped_with_the_writer_of_its_source(device):
+    array = np.arange(8)
+    gate = Gate(device, array[2:4], fails=True)
+    shifted = device.memcpy(array[1:], array[:-1])
+    gate.open()
+    with pytest.raises(aioze.DependencyError):
+        await shifted
+
+
 async def test_after_a_failure_is_skipped_whenever_it_is_submitted(device):
     gate = Gate(device, fails=True)
     early, unrelated = device.call(int, after=[gate.operation]), device.barrier()

@@ -144,10 +144,10 @@ class Scheduler(DeviceState):
         if queue.lane is not None and command.home is self.engines.compute:
             command.home = queue.lane
         self._enrol(command, queue, frame)
+        for region in command.reads:  # First, or its own write would hide a source's writer.
+            self._record(command, region, region.exclusive, True)
         for region in command.writes:
             self._record(command, region, True, not command.overwrites)
-        for region in command.reads:
-            self._record(command, region, region.exclusive, True)
         if queue.ordered or command.is_barrier:
             queue.last = command
         self.pending[command] = None
