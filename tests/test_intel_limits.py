@@ -50,6 +50,13 @@ async def test_a_region_far_into_its_allocation():
     assert run_script(script, AIOZE_CPU_SHAPE="legacy") == "True"
 
 
+async def test_a_launch_that_reaches_shared_memory_keeps_its_place(device, kernels):
+    x, shared = await device.zeros(1, np.int64), await device.zeros(1, np.int32, kind="shared")
+    for digit in range(1, 6):
+        device.launch(kernels["push"], 1, x, digit, reaches=[shared] * (digit % 2))
+    assert (await device.to_host(x))[0] == 12345
+
+
 async def test_read_mostly_reaches_only_a_driver_that_keeps_the_values(device, driver):
     x = await device.zeros(64, np.int32, kind="shared")
     await device.advise(x, "prefer_device")

@@ -291,6 +291,20 @@ def test_launches(raw):
     raw.finish()
 
 
+def test_indirect_shared_memory_on_an_immediate_list(raw):
+    kernel = raw.kernel("empty")
+    assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
+    assert not raw.ze.zeKernelSetIndirectAccess(kernel, lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED)
+    launch, rest = raw.ze.zeCommandListAppendLaunchKernel, (kernel, [[1, 1, 1]], NULL, *NO_WAITS)
+    assert not launch(raw.regular(), *rest)
+    result = launch(raw.list(), *rest)
+    if raw.hardware.concurrent_shared:
+        assert not result
+    else:
+        raw.refused(result, "would move all shared memory")
+    raw.finish()
+
+
 def test_truncated_spirv_never_reaches_the_runtime(raw):
     toolchain.offer_cpu_runtime()
     binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])

@@ -84,9 +84,9 @@ class Engines:
         self.lanes.append(Lane(self, group, route))
         return self.lanes[-1]
 
-    def computing(self, priority: Priority, executes: bool = False) -> Lane:
+    def computing(self, priority: Priority, executes: bool = False, batched: bool = False) -> Lane:
         """The compute lane with this priority. If it `executes`, one that takes recorded lists."""
-        batched = self._batched or (executes and not _appends_lists(self.context.hardware))
+        batched |= self._batched or (executes and not _appends_lists(self.context.hardware))
         if (priority, batched) not in self._computing:
             group = self._compute_group
             lane = self._add(group, group.first_index, priority, batched)

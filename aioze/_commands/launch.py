@@ -181,8 +181,13 @@ def plan_special_launch(
     indirect = binder.reach(bound, reaches)
     request.choose(constants, bound.wide, indirect, cache)
     launch = SpecialLaunch.__new__(SpecialLaunch)
-    launch.prepare(request, request.grid, binder, bound, scheduler.engines.compute)
-    if cooperative and scheduler.engines.compute.route.batched:
+    lane = scheduler.engines.compute
+    if indirect & lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED and bound.migrates:
+        # Intel's lists keep that flag until they are reset. On an immediate one, every later
+        # append would move all shared memory to the device, on the loop.
+        lane = scheduler.engines.computing("normal", batched=True)
+    launch.prepare(request, request.grid, binder, bound, lane)
+    if cooperative and lane.route.batched:
         # Intel's older drivers refuse it beside other launches, and this gets it its own batch.
         launch.migrates = True
     return launch

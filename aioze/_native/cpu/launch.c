@@ -33,6 +33,9 @@ static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle
     REQUIRE(facts->device == list->list.place.device &&
                 facts->handle.parent->parent == list->list.handle.parent,
             INVALID_ARGUMENT, "the kernel is of another context or device");
+    REQUIRE(!(facts->indirect & ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED) || lenient ||
+                facts->device->concurrent_shared || list->list.state != LIST_IMMEDIATE,
+            INVALID_ARGUMENT, "every later append to this list would move all shared memory");
     TRY(check_launch(facts, groups));
     if (cooperative) TRY(check_cooperative(kernel, groups));
     TRY(capture_arguments(command, facts));
