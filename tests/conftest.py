@@ -29,6 +29,12 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 ON_CPU = os.environ.setdefault("AIOZE_DEVICE", "cpu").strip().lower().startswith("cpu")
 
 
+def pytest_collection_finish():
+    # Else each of the tests' collections walks every object of SciPy, FastAPI and the rest.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.environ["AIOZE_DEVICE"].startswith("cuda"):
         pytest.skip("needs an NVIDIA GPU: set AIOZE_DEVICE=cuda")
@@ -61,8 +67,16 @@ async def device(driver):
         driver.reset()
 
 
+@pytest.fixture(scope="session")
+def binaries():
+    return {}
+
+
 @pytest_asyncio.fixture
-async def kernels(device):
-    # The imitated shapes are about order, and optimizing would take a third of their time.
-    imitated = ON_CPU and device.info.type == "gpu"
-    return await device.compile(KERNELS, options=["-cl-opt-disable"] * imitated)
+async def kernels(device, binaries):
+    if not ON_CPU:
+        return await device.compile(KERNELS)
+    # The CPU's runtime takes fifteen times as long to build them as to load what it built.
+    if KERNELS not in binaries:
+        binaries[KERNELS] = await (await device.compile(KERNELS)).native_binary()
+    return await device.load(binaries[KERNELS])
