@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .._errors import DeviceLostError, Error, WithdrawnError
+from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 from .._native._binding import lib
 from .._ze.library import Handle
@@ -61,6 +62,7 @@ class _Setter:
         else:
             self._poller.post(end)
 
+    @finalizer
     def __del__(self) -> None:
         if not self._command.outcomes and not self._command.done:
             error = Error("the event was dropped without being set")

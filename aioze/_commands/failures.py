@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .._errors import Error
 from .._log import logger
+from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 
 if TYPE_CHECKING:
@@ -119,6 +120,7 @@ class FailureLog:
             failure.queue.unseen.pop(failure, None)
             failure.queue.forget_seen_halt()
 
+    @finalizer
     def drop(self, failure: Failure) -> None:
         """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
         if failure.seen_at == math.inf:

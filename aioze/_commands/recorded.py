@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._loop.adapter import Finished
+from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import ffi, lib
@@ -54,6 +55,7 @@ class Recording:
         assert self._native is not None
         return lib.aioze_ring_execute(ring, self._native.handle)
 
+    @finalizer
     def __del__(self) -> None:
         if self._native is not None:
             self._scheduler.poller.post(partial(_destroy, self._scheduler, self._native))

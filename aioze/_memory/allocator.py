@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from .._errors import OutOfMemoryError, UnsupportedError
 from .._loop.adapter import Finished
+from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._ze.context import ALIGNMENT, Context, MemoryKind
@@ -237,6 +238,7 @@ class Allocator:
         for sleepers in self._asking.values():
             wake(sleepers)
 
+    @finalizer
     def drop(self, allocation: Allocation) -> None:
         """The user has let go. This is a finalizer: any thread, at any moment."""
         if not self.detached:
@@ -246,7 +248,12 @@ class Allocator:
         if self.detached and allocation.block.address in self._shown and not self.poller.forked:
             self._shown.discard(allocation.block.address)
             self.host_index.removed.append(allocation.block.address)
-            in_background(partial(self.context.free_kept, allocation.block.address))
+            in_background(partial(self._free_kept, allocation.block.address))
+
+    def _free_kept(self, address: int) -> None:
+        self.context.wait_closed()
+        with delaying_exit():
+            self.context.free_kept(address)
 
     def collect(self) -> None:
         while self._dropped and not self.detached:

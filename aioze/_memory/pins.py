@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from .._loop.exiting import finalizer
 from .._ze.imports import Import
 from .allocation import Allocation, Block, Claim, Lease
 
@@ -26,6 +27,7 @@ class _ArrayClaim(Claim):
 
     array: NDArray[Any]
 
+    @finalizer
     def __del__(self) -> None:
         # At once: the loop may end the pin between the planning of a command and its submission.
         self.allocation.pages.in_service = False

@@ -86,9 +86,11 @@ class Context:
             base = self._addresses.pop(address)
         self._free(base)
 
-    def free_kept(self, address: int) -> None:
-        """Wait for `close`, then free memory that it kept. The last of that ends the context."""
+    def wait_closed(self) -> None:
         self._closed.wait()
+
+    def free_kept(self, address: int) -> None:
+        """Free memory that `close` kept. The last of that ends the context."""
         with self._lock:
             if address in self._addresses:
                 self._free(self._addresses.pop(address))
