@@ -163,11 +163,16 @@ class Scheduler(DeviceState):
         self.unfinished += 1
 
     def start(self, command: Command) -> None:
-        if command.times is not None:
-            for observer in self.observers:
-                observer.submitted(command)
-        lane = command.home
-        command.advance()
+        lane, whole = command.home, False
+        try:  # Compiled, `finally` costs nothing, and `except` does.
+            if command.times is not None:
+                for observer in self.observers:
+                    observer.submitted(command)
+            command.advance()
+            whole = True
+        finally:
+            if not whole:
+                self.poller.loop.interrupted(self.poller.loop)
         if lane is not None and lane.backlog and lane.is_hungry():
             # A long run of submissions must not leave the device idle until the loop's next turn.
             self._retire(lane, 0)
@@ -243,9 +248,15 @@ class Scheduler(DeviceState):
         if poller.armed is not None:
             poller.disarm()
             poller.kick()
-        progress = lane.retire(patience)
-        if poller.ready:
-            poller.run_ready()
+        whole = False
+        try:
+            progress = lane.retire(patience)
+            if poller.ready:
+                poller.run_ready()
+            whole = True
+        finally:
+            if not whole:
+                poller.loop.interrupted(poller.loop)
         return progress
 
     def hurry(self, command: Command) -> None:

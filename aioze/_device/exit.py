@@ -7,7 +7,7 @@ from functools import partial
 
 from .._discovery.drivers import exit_hooks
 from .._loop import exiting
-from .._loop.poller import Poller, _stop_watching
+from .._loop.poller import Poller, stop_watching
 from .lifetime import Lifetime, open_lifetimes
 
 _LOOP_WAIT = 1.0
@@ -48,7 +48,7 @@ def _leave_drivers() -> None:
     for hook in exit_hooks:
         hook()
     exiting.wait_for_threads(_THREAD_WAIT)
-    _stop_watching()
+    stop_watching()
     lifetimes = open_lifetimes()
     for lifetime in lifetimes:
         lifetime.scheduler.copier.wait()

@@ -22,7 +22,7 @@ cdef class Poller:
     cpdef soon(self, callback)
     cpdef watch(self, work)
     cpdef disarm(self)
-    @cython.locals(again=bint)
+    @cython.locals(again=bint, whole=bint)
     cdef _turn(self)
     cpdef run_ready(self)
     cdef fall_asleep(self, dict sleepers)

@@ -4,7 +4,6 @@ Just after a submission or a completion it polls from the loop, once in each of 
 Then it hands the list heads to a native thread, which wakes the loop through an eventfd.
 """
 
-import atexit
 import os
 import sys
 import threading
@@ -129,24 +128,32 @@ class Poller:
         self.armed = None
 
     def _readable(self) -> None:
+        if self.identity is _FORKED:  # Reading would take the wake-up from the parent.
+            return
         try:
             if window := os.eventfd_read(self.fd) >> 32:  # A command is about to end.
                 self._spin_until = perf_counter() + window * 1e-9
         except BlockingIOError:
             pass
-        for listener in tuple(self.listeners):
-            listener()
+        try:
+            for listener in tuple(self.listeners):
+                listener()
+        except BaseException:
+            self.loop.interrupted(self.loop)
+            os.eventfd_write(self.fd, 1)  # What else it announced has yet to be heard.
+            raise
         while self._inbox:
             self.ready.append(self._inbox.popleft())
         self._turn()
 
     def _requested_turn(self) -> None:
         self._turn_due = False
-        self._turn()
+        if self.identity is not _FORKED:
+            self._turn()
 
     def _turn(self) -> None:
         due, self._turn_due = self._turn_due, True  # What happens in here need not ask for a turn.
-        again = True
+        again, whole = True, False
         try:
             if self.armed is not None:
                 self.disarm()
@@ -159,8 +166,11 @@ class Poller:
             if self.busy and not again and not due:
                 self.armed = ffi.new("struct aioze_ring *[]", [work.ring for work in self.busy])
                 lib.aioze_waiter_arm(self._waiter, self.armed, len(self.busy))
+            whole = True
         finally:
             self._turn_due = due
+            if not whole:
+                self.loop.interrupted(self.loop)
             if again:
                 self.kick()
 
@@ -276,8 +286,7 @@ def _disown_after_fork() -> None:
     _pollers.clear()
 
 
-@atexit.register
-def _stop_watching() -> None:
+def stop_watching() -> None:
     """Drivers unload at exit, and a thread that still called them could crash."""
     with _lock:
         for poller in _pollers.values():

@@ -1,0 +1,118 @@
+"""A loop that goes on after a signal handler has raised inside aioze, and a child that leaves."""
+
+import asyncio
+import itertools
+import os
+import sys
+import traceback
+
+import numpy as np
+import pytest
+from support import MIB, PATIENCE, run_script
+
+import aioze
+from aioze._device import device as closing
+
+SCHEDULING = "aioze._commands"
+STEP = 1 if os.environ.get("AIOZE_TEST_FULL") else 3
+
+
+def interrupt_at(moment, function):
+    """Raise at that call or return of the scheduling code, where a signal's handler could run.
+
+    Return whether it got there.
+    """
+    moments = itertools.count()
+
+    def count(frame, event, _):
+        if event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith(
+            SCHEDULING
+        ):
+            callers = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)}
+            # Python ignores an exception from a finalizer.
+            if not callers & {"__del__", "guarded"} and next(moments) == moment:
+                raise KeyboardInterrupt
+
+    sys.setprofile(count)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_lost(
+    driver, monkeypatch
+):
+    monkeypatch.setattr(closing, "_GRACE", 0.001)
+
+    async def start():
+        device = await aioze.open_device(on_error=lambda error: None, staging_chunks=2)
+        return device, await device.empty(MIB // 2, np.uint8), await device.zeros(8, int)
+
+    async def work():
+        device.fill(x[:64], 1)
+        await device.memcpy(x, np.ones(MIB // 2, np.uint8))
+
+    async def go_on():
+        try:
+            with driver.holding():  # A list that is out of step would end these too early.
+                fill = device.fill(y, 7)
+                out = device.to_host(y)
+                for _ in range(20):
+                    await asyncio.sleep(0)
+                assert not fill.done() or fill.result()
+            return (await out).tolist()
+        except aioze.DeviceLostError as error:
+            assert "KeyboardInterrupt" in str(error)
+            return "lost"
+        finally:
+            await device.aclose()
+
+    outcomes = []
+    for moment in itertools.count(0, STEP):
+        with asyncio.Runner() as runner:
+            device, x, y = runner.run(start())
+            task = runner.get_loop().create_task(work())
+            struck = interrupt_at(moment, lambda: runner.get_loop().run_until_complete(task))  # noqa: B023
+            task.cancel()
+            outcomes.append(runner.run(asyncio.wait_for(go_on(), PATIENCE)))
+            runner.run(asyncio.wait([task]))
+            task.cancelled() or task.exception()
+        if not struck:
+            break
+    assert {str(each) for each in outcomes} == {"lost", str([7] * 8)}
+
+
+@pytest.mark.once
+def test_a_forked_child_leaves_through_the_block_and_takes_no_wake_up():
+    script = """
+        import select, threading, warnings
+        warnings.simplefilter("error")
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        async def main():
+            async with aioze.open_device() as device:
+                x, event = await device.zeros(1 << 20, int), device.event()
+                fill = device.fill(x, 1)
+                setter = threading.Thread(target=event.set)
+                setter.start()
+                setter.join()
+                if not (child := os.fork()):
+                    for _ in range(3):
+                        await asyncio.sleep(0)
+                    sys.exit(5)
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                print(bool(select.select([device._scheduler.poller.fd], [], [], 0)[0]))
+                await aioze.gather(event, fill)
+        # With poll: a child shares its parent's epoll, which closing its loop would empty.
+        import selectors
+        loop = lambda: asyncio.SelectorEventLoop(selectors.PollSelector())
+        with asyncio.Runner(loop_factory=loop) as runner:
+            runner.run(main())
+    """
+    assert run_script(script).split() == ["5", "True"]
