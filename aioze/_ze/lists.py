@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -138,7 +139,8 @@ class Lists:
     def wait(self) -> None:
         """Sleep until the lists are empty, or the device is lost."""
         for ring in self._rings:
-            lib.aioze_ring_wait(ring)
+            while not lib.aioze_ring_drain(ring):  # A loop in C would go on as the driver unloads.
+                time.sleep(0.001)
 
     def closing_steps(self) -> list[Callable[[], None]]:
         return [

@@ -52,8 +52,8 @@ uint32_t aioze_ring_fence(struct aioze_ring *ring);
 /* Retires ended commands, up to `pending`, and returns how many; -1 if the device has failed.
  * If none has ended it keeps asking for `patience` nanoseconds. */
 int aioze_ring_retire(struct aioze_ring *ring, uint32_t pending, uint32_t patience);
-/* Sleeps until everything appended has ended, or the device is lost. Not for the loop. */
-void aioze_ring_wait(struct aioze_ring *ring);
+/* Retires what has ended, and returns whether the list is empty or the device lost. */
+bool aioze_ring_drain(struct aioze_ring *ring);
 /* The event of the append with this number, counted from zero. */
 ze_event_handle_t aioze_ring_event(struct aioze_ring *ring, uint64_t position);
 /* The result and the name of the call that last failed. */

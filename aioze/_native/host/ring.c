@@ -166,22 +166,20 @@ static bool is_lost(const struct aioze_ring *ring, ze_result_t result) {
     return result == ZE_RESULT_ERROR_DEVICE_LOST || device_status(ring);
 }
 
-void aioze_ring_wait(struct aioze_ring *ring) {
-    const struct timespec pause = as_timespec(MILLISECOND);
+bool aioze_ring_drain(struct aioze_ring *ring) {
     /* What has not reached the driver has been failed, or its loop is gone. */
     aioze_feeder_stop(ring);
     drop_batch(ring);
     while (ring->retired < ring->appended) {
         int count = aioze_ring_retire(ring, (uint32_t)(ring->appended - ring->retired), 0);
-        if (count < 0 && is_lost(ring, ring->failure)) return;
-        if (count <= 0) nanosleep(&pause, NULL);
+        if (count < 0 && is_lost(ring, ring->failure)) return true;
+        if (count <= 0) return false;
     }
     for (int i = 0; i < AIOZE_BATCHES; i++) {
         const struct batch *batch = &ring->batches[i];
-        for (ze_result_t result;
-             batch->running && (result = ring->api->zeFenceQueryStatus(batch->fence));) {
-            if (is_lost(ring, result)) return;
-            nanosleep(&pause, NULL);
-        }
+        if (!batch->running) continue;
+        ze_result_t result = ring->api->zeFenceQueryStatus(batch->fence);
+        if (result) return is_lost(ring, result);
     }
+    return true;
 }
