@@ -1,4 +1,4 @@
-"""Operations that something outside aioze ends: the host, or other code's Level Zero event."""
+"""Operations that something outside aioze ends: the host, or other code's event or stream."""
 
 from __future__ import annotations
 
@@ -95,11 +95,13 @@ class Event(Operation[None]):
 class Foreign(Outside):
     """The poller watches it as a list with one command."""
 
-    __slots__ = ("ring",)
+    __slots__ = ("_owner", "ring")
 
-    def __init__(self, ring: Handle) -> None:
+    def __init__(self, ring: Handle, owner: object = None) -> None:
+        """`owner` keeps the ring's event from being reused."""
         super().__init__()
         self.ring = ring
+        self._owner = owner
 
     def begin(self) -> None:
         lib.aioze_ring_expect(self.ring)
@@ -120,4 +122,5 @@ class Foreign(Outside):
         poller.disarm()
         poller.busy.pop(self, None)
         poller.kick()
+        self._owner = None
         super().end(error)

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 class Peer:
-    """An open device, as the others of its loop see it."""
+    """An open device, as the others of its loop and its exported buffers see it."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -72,6 +72,17 @@ class Peer:
         for finished in others:  # An error belongs to one command, so the others ask again.
             self.scheduler.poller.soon(partial(finished, answer, None))
         first(answer, error)
+
+    def check_settled(self, region: Region, writes: bool) -> None:
+        """Raise `BufferError` unless another library may use these bytes now."""
+        from . import exports
+
+        exports.check_settled(self.scheduler, region, writes)
+
+    def outlast_default_stream(self, allocation: Allocation) -> None:
+        from . import exports
+
+        exports.outlast_default_stream(self.scheduler, allocation)
 
 
 def home_of(allocation: Allocation | None) -> Scheduler:

@@ -154,6 +154,20 @@ class Allocating(DeviceBase):
             raise
         return whole_buffer(lease, shape, strides, dtype)
 
+    async def from_dlpack(self, array: Any) -> Buffer:
+        """A buffer over another library's array, with no copy. It keeps that memory alive.
+
+        The array has `__dlpack__` or `__cuda_array_interface__`. This waits for the work that is
+        on the producer's current stream. Its later work is not ordered with commands.
+        """
+        from .._memory.offers import take_offer
+        from .interop import accept
+
+        self._scheduler.poller.check_loop()
+        self._scheduler.check_usable()
+        offer = take_offer(self._lifetime.context.hardware, array)
+        return await accept(self._lifetime, offer, sys._getframe(1))
+
     def buffer_at(self, where: Any) -> Buffer | None:
         """The whole open buffer of this device that holds an address or an array, or else None."""
         scheduler = self._scheduler

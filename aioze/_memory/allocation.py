@@ -119,6 +119,10 @@ class HostIndex(AddressIndex):
         """The sorted ranges of other libraries' host memory that buffers stand for."""
         self._longest_loan = 0
 
+    def reveal(self, allocation: Allocation) -> None:
+        self.revealed.append(weakref.ref(allocation))
+        allocation.owner.poller.post(self.admit_revealed)
+
     def admit_revealed(self) -> None:
         while self.revealed:
             allocation = self.revealed.popleft()()

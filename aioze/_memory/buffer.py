@@ -15,12 +15,12 @@ from .region import Index, Region, Shape, View, as_shape, plain_dtype
 _ENDED = Lease(None)
 
 
-class _Export:
-    """The base of an array from `Buffer.numpy()`. It keeps the memory alive."""
+class Export:
+    """The base of an array over a buffer's memory. It keeps the memory alive."""
 
     def __init__(self, claim: Claim, readonly: bool) -> None:
         self._claim = claim
-        self.__array_interface__ = {
+        self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "data": (claim.allocation.block.address, readonly),
             "shape": (claim.allocation.nbytes,),
@@ -28,13 +28,25 @@ class _Export:
         }
 
 
+def array_over(export: Export, region: Region) -> NDArray[Any]:
+    address, readonly = export.__array_interface__["data"]
+    if region.nbytes:
+        memory, offset = np.asarray(export), region.address - address
+        return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
+    array = np.empty(region.shape, region.dtype)
+    array.flags.writeable = not readonly
+    return array
+
+
 class Buffer(View):
     """An array in device, pinned host or shared memory, or a view of one.
 
-    Its attributes, views, `numpy()` and `free()` work from any thread.
+    Its attributes, views, `numpy()`, exports and `free()` work from any thread.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_export")
+
+    _export: Export
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,13 +114,36 @@ class Buffer(View):
         claim, region = self._lease.claim, self._region
         if claim is None or self._allocation.owner.detached:
             raise self._closed()
-        if region.nbytes:
-            offset = region.address - claim.allocation.block.address
-            memory = np.asarray(_Export(claim, self._readonly))
-            return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
-        array = np.empty(region.shape, region.dtype)
-        array.flags.writeable = not self._readonly
-        return array
+        return array_over(Export(claim, self._readonly), region)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The memory, for another library's `from_dlpack`, which then keeps it alive too.
+
+        It raises `BufferError` while commands on the buffer are pending, so no stream has to wait.
+        """
+        from .export import to_capsule
+
+        return to_capsule(self, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from .export import places
+
+        return places(self._allocation)[0]
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Once this is read, the memory lives as long as this object, even after `free()`."""
+        from .export import cuda_interface
+
+        return cuda_interface(self)
 
     def free(self) -> None:
         """Close this buffer and its views or, if it is a view, only itself.

@@ -1,4 +1,4 @@
-"""Arrays of the user's that are pinned where they lie.
+"""Memory of the user's: arrays that are pinned where they lie, and other libraries' loans.
 
 A pin's allocation covers the array's bytes and no more, so a neighbour on one of its pages stays
 pageable. No limit counts it, because the memory was there before.
@@ -25,7 +25,7 @@ class _ArrayClaim(Claim):
 
     __slots__ = ("array",)
 
-    array: NDArray[Any]
+    array: object
 
     @finalizer
     def __del__(self) -> None:
@@ -43,6 +43,7 @@ class Pins:
         self._report = report
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
+        self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 
     def announce(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
         """Take a contiguous array's bytes. Until `make` ends, commands treat them as pageable."""
@@ -66,6 +67,23 @@ class Pins:
         index.add(allocation)
         return lease, allocation
 
+    def borrow(self, allocation: Allocation, owner: object) -> Lease:
+        """Loans may overlap, so no array is ever taken for a part of one."""
+        claim, block = _ArrayClaim(allocation), allocation.block
+        claim.array = owner
+        lease = Lease(claim)
+        self._loans[allocation.pages] = block, weakref.ref(lease)
+        if block.kind != "device":
+            self._index.add_loan(block.address, block.address + block.size)
+        return lease
+
+    def _end_loan(self, loan: Import) -> None:
+        block, reference = self._loans.pop(loan)
+        if block.kind != "device":
+            self._index.remove_loan(block.address, block.address + block.size)
+        if (lease := reference()) is not None:
+            lease.claim = None
+
     def in_the_way(self, allocation: Allocation) -> list[Allocation]:
         """The freed pins on the same pages, which commands still hold."""
         return [each for each in self._index.leaving if each.pages.overlaps(allocation.pages)]
@@ -76,6 +94,8 @@ class Pins:
 
     def drop(self, allocation: Allocation) -> None:
         """The user has let go."""
+        if allocation.pages in self._loans:
+            return
         del self._leases[allocation.block.address], self.claims[allocation.block.address]
         self._index.removed.append(allocation.block.address)
         self._index.leaving.add(allocation)
@@ -83,6 +103,8 @@ class Pins:
     def release(self, allocation: Allocation) -> None:
         """No command holds it any more."""
         self._index.leaving.discard(allocation)
+        if allocation.pages in self._loans:
+            self._end_loan(allocation.pages)
         if not self._allocator.pool.frozen:
             allocation.pages.unwanted = True
             self._allocator.thread.submit(allocation.pages.undo, self._undone)
@@ -93,6 +115,8 @@ class Pins:
 
     def detach(self) -> None:
         """Closing the context undoes the imports."""
+        for loan in list(self._loans):
+            self._end_loan(loan)
         self._index.pinners.discard(self._allocator)
         self._index.removed.extend(self._leases)
         for reference in self._leases.values():

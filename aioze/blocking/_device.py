@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, SupportsIndex, TypeVar, overload
 
 from .._commands import commands, queue
 from .._commands.host_task import enclosing_tasks
@@ -16,6 +16,7 @@ from .._device import device, opening
 from .._discovery.info import DeviceInfo
 from .._graphs import graph as graphs
 from .._memory import budget
+from .._memory.buffer import Buffer
 from .._ze.lists import Priority
 from ._calls import Call, may_wait, on_loop, wait_for, when_done
 from ._mirrors import (
@@ -146,7 +147,31 @@ class Device(_Commands[device.Device]):
     stats = runs(device.Device.stats)
     graph = runs_then(device.Device.graph, Graph)
     event = runs_then(device.Device.event, recast(Event))
-    watch = runs_then(device.Device.watch, _as_operation)
+
+    def _check_usable(self) -> None:
+        on_loop(self._inner._scheduler.check_usable)
+
+    # Another library's current stream belongs to a thread, so these two begin on the caller's.
+
+    @like(device.Device.from_dlpack)
+    def from_dlpack(self, array: Any) -> Buffer:
+        from .._device.interop import accept
+        from .._memory.offers import take_offer
+
+        lifetime = self._inner._lifetime
+        self._check_usable()
+        offer = take_offer(lifetime.context.hardware, array)
+        buffer: Buffer = wait_for(partial(accept, lifetime, offer, sys._getframe(1)))
+        return buffer
+
+    @like(device.Device.watch)
+    def watch(self, event: Any) -> Operation[None]:
+        if not isinstance(event, SupportsIndex):
+            from .._memory.cuda import mark_of
+
+            self._check_usable()
+            event = mark_of(self._inner._lifetime.context.hardware, event)
+        return _as_operation(on_loop(partial(self._inner.watch, event)))
 
     @property
     def info(self) -> DeviceInfo:

@@ -39,11 +39,12 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
 
 ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, char **address,
                           size_t span, bool writes) {
-    struct allocation *allocation;
-    TRY(find_range(context, command->list->list.place.device, *address, span, &allocation));
+    struct allocation *allocation = &lent_memory;
+    if (!is_lent(*address, span))
+        TRY(find_range(context, command->list->list.place.device, *address, span, &allocation));
     command->uses[command->use_count++] =
         (struct use){allocation, writes, *address, allocation->serial};
-    *address = allocation->backing + (*address - allocation->address);
+    if (allocation->backing) *address = allocation->backing + (*address - allocation->address);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -111,9 +112,11 @@ static ze_result_t check_survivors(const struct command *command) {
     TRY(check_recorded(command->signal));
     for (uint32_t i = 0; i < command->wait_count; i++) TRY(check_recorded(command->waits[i]));
     for (uint32_t i = 0; i < command->use_count; i++) {
-        const struct allocation *now = find_allocation(command->uses[i].address);
-        REQUIRE(now && now->serial == command->uses[i].serial, INVALID_ARGUMENT,
-                "memory was freed after a list recorded it");
+        const struct use *use = &command->uses[i];
+        const struct allocation *now = find_allocation(use->address);
+        REQUIRE(use->allocation == &lent_memory ? is_lent(use->address, 1)
+                                                : now && now->serial == use->serial,
+                INVALID_ARGUMENT, "memory was freed after a list recorded it");
     }
     return ZE_RESULT_SUCCESS;
 }

@@ -46,6 +46,14 @@ ze_result_t remove_variables(struct allocation **list);
 void expose_device_memory(void);
 void hide_device_memory(void);
 
+/* ---- loans.c ---- */
+
+/* Stands for all ranges that other libraries have lent, at their own addresses. */
+extern struct allocation lent_memory;
+
+/* Whether one of them holds this range. Needs `state` held. */
+bool is_lent(const char *address, size_t span);
+
 /* ---- placement.c ---- */
 
 extern bool peers_allowed;

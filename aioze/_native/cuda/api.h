@@ -56,6 +56,7 @@ typedef struct {
     X(StreamSynchronize, "", (void *))                                                             \
     X(StreamWaitEvent, "", (void *, void *, unsigned))                                             \
     X(StreamBeginCapture, "_v2", (void *, int))                                                    \
+    X(StreamIsCapturing, "", (void *, int *))                                                      \
     X(StreamEndCapture, "", (void *, void **))                                                     \
     X(GraphInstantiateWithFlags, "", (void **, void *, unsigned long long))                        \
     X(GraphUpload, "", (void *, void *))                                                           \
@@ -84,6 +85,7 @@ typedef struct {
     X(MemMap, "", (void *, size_t, size_t, void *, unsigned long long))                            \
     X(MemUnmap, "", (void *, size_t))                                                              \
     X(MemSetAccess, "", (void *, size_t, const cuda_access *, size_t))                             \
+    X(PointerGetAttributes, "", (unsigned, int *, void **, unsigned long long))                    \
     X(MemcpyAsync, "", (void *, const void *, size_t, void *))                                     \
     X(Memcpy2DAsync, "_v2", (const cuda_copy_2d *, void *))                                        \
     X(MemsetD8Async, "", (void *, unsigned char, size_t, void *))                                  \

@@ -29,8 +29,13 @@ void leave_gpu(void **previous);
 ze_result_t translate(struct gpu *gpu, CUresult result, const char *call);
 #define CU(gpu, name, ...) translate(gpu, cu.name(__VA_ARGS__), "cu" #name)
 
+struct gpu *gpu_of(ze_device_handle_t device);
 /* Starts the device on first use. A null device stands for any that has been started. */
 ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out);
+
+/* ---- foreign.c ---- */
+
+bool is_managed(struct gpu *gpu, const void *address);
 
 /* ---- builtins.c ---- */
 

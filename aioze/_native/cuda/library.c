@@ -171,6 +171,8 @@ ze_result_t backend_start(void) {
     return ZE_RESULT_SUCCESS;
 }
 
+struct gpu *gpu_of(ze_device_handle_t device) { return &gpus[device->index]; }
+
 ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out) {
     uint32_t index = device ? device->index : 0;
     for (uint32_t i = 0; !device && i < the_driver.device_count; i++)

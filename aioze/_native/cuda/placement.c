@@ -50,8 +50,8 @@ ze_result_t zeContextEvictMemory(ze_context_handle_t context, ze_device_handle_t
  * device that cannot fault pages in. */
 static ze_result_t append_hint(ze_command_list_handle_t list, ze_device_handle_t device,
                                enum command_kind kind, struct hint hint) {
-    enum memory_kind memory;
-    TRY(find_range(hint.address, hint.size, &memory));
+    enum memory_kind memory = MEMORY_SHARED; /* Another library may have allocated it. */
+    if (!is_managed(list->gpu, hint.address)) TRY(find_range(hint.address, hint.size, &memory));
     bool ignored =
         memory != MEMORY_SHARED || !device->concurrent_shared || (kind == ADVISE && !hint.advice);
     return append(list, &(struct command){.kind = ignored ? BARRIER : kind, .hint = hint});

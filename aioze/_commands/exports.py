@@ -1,0 +1,90 @@
+"""Orders a buffer's commands with the other libraries that it is exported to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .._errors import Error
+from .._memory.allocation import Allocation
+from .._memory.cuda import DEFAULT_STREAM, Mark, gpu_of
+from .._memory.region import Region
+from .._native._binding import ffi, lib
+from . import validity
+from .hazards import Ledger
+from .host_task import enclosing_tasks
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+_PENDING = (
+    "commands on the buffer are pending, and an export cannot wait; "
+    "await device.settled(buffer) first"
+)
+
+
+def _is_held_by_caller(region: Region, writes: bool) -> bool:
+    """Whether the caller is a host task whose turn it is to use these bytes."""
+    return any(
+        region.overlaps(held) and held.low <= region.low and region.high <= held.high
+        for task in enclosing_tasks()
+        for held in (*task.writes, *(() if writes else task.reads))
+    )
+
+
+def check_settled(scheduler: Scheduler, region: Region, writes: bool) -> None:
+    """Any thread may ask. It only reads the loop's state."""
+    if _is_held_by_caller(region, writes):
+        return
+    assert region.allocation is not None
+    try:
+        pending = scheduler.conflicts((), [region.touched_by_host()])
+        failure = validity.spoiler(region) if region.allocation.damage else None
+    except (LookupError, RuntimeError, AttributeError):
+        if scheduler.poller.on_loop():
+            raise
+        raise BufferError(_PENDING) from None  # The loop was changing that very record.
+    if pending:
+        raise BufferError(_PENDING)
+    if failure is not None:
+        raise BufferError(
+            "a failed command left the buffer's bytes invalid; overwrite them with memcpy or fill"
+        ) from failure.root
+
+
+class _Hold:
+    """Keeps memory from being reused until a mark has fired. The poller watches it as a list."""
+
+    def __init__(self, scheduler: Scheduler, allocation: Allocation, mark: Mark) -> None:
+        self.ring = allocation.owner.context.lists.ring(ffi.NULL, [mark.event])
+        self._allocation = allocation
+        self._mark = mark
+        if allocation.ledger is None:
+            allocation.ledger = Ledger()
+        allocation.holds += 1
+        lib.aioze_ring_expect(self.ring)
+        scheduler.poller.watch(self)
+
+    def retire(self) -> bool:
+        # An error has ended the CUDA context, with all work in it. The next command reports that.
+        if not lib.aioze_ring_retire(self.ring, 1, 0):
+            return False
+        allocation = self._allocation
+        del allocation.owner.poller.busy[self]
+        allocation.holds -= 1
+        if allocation.dropped and not allocation.holds:
+            allocation.owner.release(allocation)
+        return True
+
+
+def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None:
+    """PyTorch and CuPy let go of an array as soon as the kernels that use it are in a stream.
+
+    Only the default one can be waited for: any other may be destroyed by now.
+    """
+    gpu = gpu_of(allocation.owner.hardware)
+    assert gpu is not None
+    try:
+        mark = gpu.mark(DEFAULT_STREAM)
+    except Error:
+        return  # The context is lost, or the stream cannot be used while another is captured.
+    _Hold(scheduler, allocation, mark)

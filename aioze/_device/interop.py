@@ -1,0 +1,92 @@
+"""Turns what another library offers into a buffer."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from .._commands.appends import SmallDownload
+from .._commands.command import Command
+from .._commands.events import Foreign
+from .._commands.operation import Operation, wait_for_ends
+from .._commands.scheduler import Scheduler
+from .._memory.allocation import Allocation, Block, Claim, Lease
+from .._memory.buffer import Buffer
+from .._memory.loans import Loan, kind_of
+from .._memory.offers import Offer
+from .._memory.region import Region
+from .._native._binding import ffi
+from .lifetime import Lifetime
+
+
+def _view(lease: Lease, allocation: Allocation, offer: Offer) -> Buffer:
+    at = offer.region
+    region = Region(at.address, at.shape, at.strides, at.dtype, allocation, at.slow)
+    return Buffer(lease, allocation, region, offer.readonly, root=True)
+
+
+def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
+    """The claim on a buffer that the memory is a part of, so that both keep one order."""
+    for each in lifetime._neighbours():
+        allocator = each.scheduler.allocator
+        allocator.collect()
+        allocator.host_index.admit_revealed()
+        found = None if allocator.detached else allocator.find(region.low)
+        if found is None:
+            continue
+        inside = region.high <= found.block.address + found.nbytes
+        if found.pages is not None and not (inside and found.pages.in_service):
+            continue  # The host's ledger orders a pin with all that overlaps it.
+        if each is not lifetime:
+            raise ValueError("the array is a buffer of another open device; copy it with memcpy")
+        if not inside or (claim := allocator.claim_on(found)) is None:
+            raise BufferError("the array reaches past the end of a buffer, or into a freed one")
+        return claim
+    return None
+
+
+async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameType) -> None:
+    if offer.mark is None:
+        await scheduler.poller.checkpoint()
+        return
+    ring = scheduler.allocator.context.lists.ring(ffi.NULL, [offer.mark.event])
+    scheduler.adopt(command := Foreign(ring, offer.mark), caller)
+    try:
+        await Operation(command)
+    finally:
+        command.withdraw("")
+
+
+async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
+    scheduler, region = lifetime.scheduler, offer.region
+    allocator = scheduler.allocator
+    await _wait_for_producer(scheduler, offer, caller)
+    scheduler.check_usable()
+    if not region.nbytes:
+        lease = await allocator.allocate("host" if offer.on_host else "device", 0)
+    elif (claim := _own_claim(lifetime, region)) is not None:
+        lease = Lease(claim)
+    else:
+        lease = await _borrow(scheduler, offer)
+    assert lease.claim is not None
+    return _view(lease, lease.claim.allocation, offer)
+
+
+async def _borrow(scheduler: Scheduler, offer: Offer) -> Lease:
+    allocator, region = scheduler.allocator, offer.region
+    block = Block(kind_of(allocator.hardware, offer), region.high - region.low, region.low)
+    allocation = Allocation(allocator, block, block.size)
+    allocation.pages = Loan(allocator.context, offer)
+    # Two imports may overlap in any way, so their hazards are kept by address alone.
+    allocation.ledger = scheduler.domain.host
+    lease = allocator.pins.borrow(allocation, offer.owner)
+    try:
+        # Planned before the loan, these have a delayed commit that a kernel could overtake.
+        writers = scheduler.conflicts([region], ())
+        downloads: list[Command] = [each for each in writers if isinstance(each, SmallDownload)]
+        scheduler.refuse_deadlock(downloads, "from_dlpack()")
+        await wait_for_ends(downloads)
+        await allocator.pins.make(allocation)
+    except BaseException:
+        lease.claim = None
+        raise
+    return lease

@@ -1,0 +1,129 @@
+"""DLPack's capsules.
+
+NumPy makes the ones that leave, so that their destructors are C code that is safe on any thread,
+during an exception and at exit. One that arrives is never marked as used: holding it holds the
+memory, and its own destructor gives that back.
+"""
+
+import ctypes
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .region import Region, as_shape
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 13, 14
+VERSION = 1, 0
+
+_READ_ONLY, _COPIED = 1, 2
+_LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
+_DTYPES = {
+    (code, 8 * size): np.dtype(f"{kind}{size}")
+    for code, kind, sizes in (
+        (0, "i", (1, 2, 4, 8)),
+        (1, "u", (1, 2, 4, 8)),
+        (2, "f", (2, 4, 8)),
+        (5, "c", (8, 16)),
+        (6, "b", (1,)),
+    )
+    for size in sizes
+}
+_BFLOAT = 4
+_NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+
+# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Header(ctypes.Structure):
+    """What comes before the tensor in a versioned capsule."""
+
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("manager", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+    )
+
+
+def _open(capsule: object) -> tuple[_Header, _Tensor]:
+    if _is_capsule(capsule, _LEGACY):
+        return _Header(), _Tensor.from_address(_contents(capsule, _LEGACY))
+    if not _is_capsule(capsule, _VERSIONED):
+        raise TypeError(f"__dlpack__ returned {capsule!r}, which is not an unused DLPack capsule")
+    address = _contents(capsule, _VERSIONED)
+    header = _Header.from_address(address)
+    if header.major > VERSION[0]:
+        raise BufferError(f"the array uses DLPack {header.major}, and aioze reads version 1")
+    return header, _Tensor.from_address(address + ctypes.sizeof(header))
+
+
+def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
+    """NumPy would refuse these too, but with an array over device memory in the traceback."""
+    dtype = region.dtype
+    if dtype not in _DTYPES.values():
+        raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
+    if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
+        raise BufferError("DLPack needs strides that are whole elements")
+    if readonly and not (versioned and _NUMPY_HAS_VERSIONS):
+        raise BufferError(
+            "a read-only view needs DLPack 1.0, from the consumer and from NumPy 2.1 or later; "
+            "export the writable buffer"
+        )
+
+
+def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: bool) -> Any:
+    """It does not touch the array's memory."""
+    if versioned and _NUMPY_HAS_VERSIONS:
+        capsule = array.__dlpack__(max_version=VERSION)
+    else:
+        capsule = array.__dlpack__()
+    header, tensor = _open(capsule)
+    tensor.device_type, tensor.device_id = device
+    if device[0] == CUDA and not array.size:
+        tensor.data = 0  # NumPy's is a host address.
+    header.flags |= _COPIED * copied
+    return capsule
+
+
+def unpack(capsule: object) -> tuple[Region, bool]:
+    """Where the elements lie, and whether they are read-only."""
+    header, tensor = _open(capsule)
+    dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    if dtype is None:
+        name = "bfloat" if tensor.code == _BFLOAT else f"DLPack's type {tensor.code} of width "
+        raise BufferError(
+            f"NumPy has no dtype for {name}{tensor.bits * tensor.lanes}; "
+            "view the array as unsigned integers of that width first"
+        )
+    shape = as_shape(tensor.shape[: tensor.ndim] if tensor.ndim else ())
+    strides = None
+    if tensor.ndim and tensor.strides:
+        # Wrapped as in C: CuPy divides a negative stride by the item size as if it had no sign.
+        steps = tensor.strides[: tensor.ndim]
+        strides = tuple(c_int64(step * dtype.itemsize).value for step in steps)
+    region = Region(tensor.data + tensor.byte_offset, shape, strides, dtype)
+    return region, bool(header.flags & _READ_ONLY)

@@ -1,0 +1,90 @@
+"""A buffer's memory for other libraries: DLPack, and the CUDA array interface. Any thread."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native._binding import lib
+from . import dlpack
+from .allocation import Allocation, Block
+from .buffer import Buffer, Export, array_over
+from .cuda import gpu_of
+
+_HOST = dlpack.CPU, 0
+
+
+def places(allocation: Allocation) -> list[tuple[int, int]]:
+    """The DLPack devices that can use the memory where it lies. The first is its own."""
+    hardware, kind = allocation.owner.hardware, allocation.kind
+    if (gpu := gpu_of(hardware)) is not None:
+        there, managed = (dlpack.CUDA, gpu.ordinal), (dlpack.CUDA_MANAGED, gpu.ordinal)
+        return {"device": [there], "shared": [managed, there, _HOST], "host": [_HOST]}[kind]
+    if kind == "device" and hardware.type != lib.ZE_DEVICE_TYPE_CPU:
+        raise BufferError(
+            f"the device memory of {hardware.name} cannot be exported, because oneAPI libraries "
+            "take only that of SYCL's default context; allocate with kind='shared' or "
+            "kind='host', or await device.to_host(buffer)"
+        )
+    return [_HOST]
+
+
+def _export(buffer: Buffer, writes: bool) -> Export:
+    claim, allocation = buffer._lease.claim, buffer._allocation
+    region, owner = buffer._open_region(), allocation.owner
+    if claim is None:
+        raise buffer._closed()
+    if type(allocation.block) is not Block:
+        raise BufferError("a module's variable goes with its module; export a copy of it")
+    if region.nbytes:
+        owner.peer.check_settled(region, writes)
+    if gpu_of(owner.hardware) is not None:
+        owner.exported.add(allocation)
+    elif allocation.kind == "device" and region.nbytes:
+        owner.host_index.reveal(allocation)
+    return Export(claim, buffer._readonly)
+
+
+def to_capsule(
+    buffer: Buffer,
+    max_version: tuple[int, int] | None,
+    wanted: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    region, possible = buffer._open_region(), places(buffer._allocation)
+    place = possible[0] if wanted is None else (int(wanted[0]), int(wanted[1]))
+    if copy and wanted is None and _HOST in possible:
+        place = _HOST
+    if place not in possible:
+        raise BufferError(
+            f"the buffer is on DLPack device {possible[0]}, and an export cannot wait for a copy "
+            f"to {place}; await device.to_host(buffer) or device.memcpy() first"
+        )
+    if copy and place != _HOST:
+        raise BufferError("an export cannot wait for a copy on the device; await device.memcpy()")
+    versioned = max_version is not None and max_version[0] >= 1
+    dlpack.check_exportable(region, buffer._readonly and not copy, versioned)
+    array: NDArray[Any] = array_over(_export(buffer, not (buffer._readonly or copy)), region)
+    return dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
+
+
+def cuda_interface(buffer: Buffer) -> dict[str, Any]:
+    if gpu_of(buffer._allocation.owner.hardware) is None or buffer.kind == "host":
+        raise AttributeError(
+            "only the device and shared memory of an NVIDIA GPU has __cuda_array_interface__"
+        )
+    # This protocol has no deleter: a consumer holds the object that it asked.
+    buffer._export = _export(buffer, not buffer._readonly)
+    region = buffer._region
+    dtype: np.dtype[Any] = region.dtype
+    return {
+        "version": 3,
+        "shape": region.shape,
+        "strides": region.strides,
+        "typestr": dtype.str,
+        "descr": dtype.descr,
+        "data": (region.address if region.nbytes else 0, buffer._readonly),
+        "stream": None,
+    }

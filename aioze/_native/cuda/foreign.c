@@ -1,0 +1,80 @@
+/* The memory, streams and events of other CUDA libraries, for which Level Zero has no calls.
+ * PyTorch and CuPy use the primary context too, so their handles are valid here. */
+#include "bridge.h"
+
+enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, IN_HOST = 1, IN_DEVICE = 2 };
+enum { INVALID_HANDLE = 400, CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907 };
+
+EXPORT int aiozeCudaOrdinal(ze_device_handle_t device) { return gpu_of(device)->ordinal; }
+
+/* `kind` becomes an enum memory_kind, or -1 for memory that CUDA does not know. */
+static ze_result_t locate(struct gpu *gpu, uintptr_t address, int *kind, int *ordinal) {
+    unsigned type = 0, managed = 0;
+    int attributes[] = {MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL};
+    void *values[] = {&type, &managed, ordinal};
+    ON(gpu);
+    TRY(CU(gpu, PointerGetAttributes, COUNT(attributes), attributes, values, address));
+    *kind = managed ? MEMORY_SHARED : type == IN_DEVICE ? MEMORY_DEVICE : -1;
+    if (!managed && type == IN_HOST) *kind = MEMORY_HOST;
+    return ZE_RESULT_SUCCESS;
+}
+
+bool is_managed(struct gpu *gpu, const void *address) {
+    int kind, ordinal;
+    return !locate(gpu, (uintptr_t)address, &kind, &ordinal) && kind == MEMORY_SHARED;
+}
+
+EXPORT ze_result_t aiozeCudaLocate(ze_device_handle_t device, uintptr_t address, int *kind,
+                                   int *ordinal) {
+    ENTER(device, DEVICE);
+    return locate(gpu_of(device), address, kind, ordinal);
+}
+
+EXPORT ze_result_t aiozeCudaOpenStream(ze_device_handle_t device, uintptr_t *out) {
+    ENTER(device, DEVICE);
+    void *stream;
+    TRY(open_stream(gpu_of(device), ZE_COMMAND_QUEUE_PRIORITY_NORMAL, &stream));
+    *out = (uintptr_t)stream;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* Answers NOT_READY while the stream has work. */
+EXPORT ze_result_t aiozeCudaQueryStream(ze_device_handle_t device, uintptr_t stream) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu = gpu_of(device);
+    ON(gpu);
+    return CU(gpu, StreamQuery, (void *)stream);
+}
+
+static ze_result_t refuse_capture(void) {
+    return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
+                  "a CUDA graph is being captured, so the work has not been submitted");
+}
+
+/* Makes the stream wait for what the CUDA event stands for now, whatever becomes of that later. */
+EXPORT ze_result_t aiozeCudaFollowEvent(ze_device_handle_t device, uintptr_t stream,
+                                        uintptr_t event) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu = gpu_of(device);
+    ON(gpu);
+    CUresult state = cu.EventQuery((void *)event);
+    if (state == CAPTURED_EVENT) return refuse_capture();
+    if (state != CUDA_NOT_READY) return translate(gpu, state, "cuEventQuery");
+    return CU(gpu, StreamWaitEvent, (void *)stream, (void *)event, 0);
+}
+
+/* Lets the event fire when the work that is in the stream now has ended. */
+EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream) {
+    ENTER(event, EVENT);
+    struct gpu *gpu = event->gpu;
+    ON(gpu);
+    int capturing = 0;
+    CUresult result = cu.StreamIsCapturing((void *)stream, &capturing);
+    if (result == CAPTURE_IMPLICIT || (!result && capturing)) return refuse_capture();
+    if (!result) result = cu.EventRecord(event->cuda, (void *)stream);
+    if (result == INVALID_HANDLE)
+        return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "the stream is of another GPU or context");
+    TRY(translate(gpu, result, "cuEventRecord"));
+    event->state = EVENT_RECORDED;
+    return ZE_RESULT_SUCCESS;
+}
