@@ -44,11 +44,13 @@ class Allocator:
         self.pins = Pins(self, report)
         self.peer: Any = None
         """For the layer above: the device, as others see it."""
+        self.exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        """What another library's stream may use after it has let go. Any thread may add one."""
         self._device_index = AddressIndex()
         self._check_usable = check_usable
         self._dropped: deque[Allocation] = deque()
         self._asking: dict[int, Sleepers] = {}
-        self._host_visible: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
+        self._users: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
         self._shown: set[int] = set()
         self.detached = False
 
@@ -93,8 +95,16 @@ class Allocator:
             self._device_index.add(allocation)
         elif nbytes:
             self.host_index.add(allocation)
-            self._host_visible[block.address] = weakref.ref(lease), weakref.ref(claim)
+        if nbytes:
+            self._users[block.address] = weakref.ref(lease), weakref.ref(claim)
         return lease
+
+    def claim_on(self, allocation: Allocation) -> Claim | None:
+        """What buffers and arrays hold it by, unless the last of them has let go."""
+        address = allocation.block.address
+        if allocation.pages is not None:
+            return self.pins.claims[address]()
+        return self._users[address][1]()
 
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
@@ -259,6 +269,8 @@ class Allocator:
         while self._dropped and not self.detached:
             allocation = self._dropped.popleft()
             allocation.dropped = True
+            if allocation in self.exported:
+                self.peer.outlast_default_stream(allocation)
             if allocation.pages is not None:
                 self.pins.drop(allocation)
             else:
@@ -277,14 +289,16 @@ class Allocator:
         del self._draining[allocation]
         if self.detached:
             return
+        indexed = self._users.pop(block.address, None)
         if block.kind == "device":
             self._device_index.removed.append(block.address)
-        elif self._host_visible.pop(block.address, None):
+            self.host_index.conceal(block.address)
+        elif indexed:
             self.host_index.removed.append(block.address)
         self.take_back(allocation)
 
     def _behind_arrays(self) -> list[Allocation]:
-        references = [claim for _, claim in self._host_visible.values()]
+        references = [claim for _, claim in self._users.values()]
         claims = (claim() for claim in (*references, *self.pins.claims.values()))
         return [claim.allocation for claim in claims if claim is not None]
 
@@ -297,12 +311,14 @@ class Allocator:
         """Close every buffer, for good. Return the addresses that arrays still show."""
         self.pool.frozen = True
         self.pins.detach()
-        for lease_ref, _ in self._host_visible.values():
+        for lease_ref, _ in self._users.values():
             if (lease := lease_ref()) is not None:
                 lease.claim = None
-        self._shown = {at for at, (_, claim) in self._host_visible.items() if claim() is not None}
+        self._shown = {at for at, (_, claim) in self._users.items() if claim() is not None}
         self.detached = True
         self._shown -= {allocation.block.address for allocation in self._dropped.copy()}
         self._dropped.clear()
-        self.host_index.removed.extend(self._host_visible.keys() - self._shown)
+        # No engine is left for device memory, so an array that shows it is pageable from now on.
+        indexed = {each.block.address for each in self._behind_arrays() if each.kind != "device"}
+        self.host_index.removed.extend(self._users.keys() - (self._shown & indexed))
         return self._shown.copy()
