@@ -404,6 +404,17 @@ async def test_cuda_objects_need_an_nvidia_gpu(device):
 
 @once
 @cpu_driver
+async def test_a_cuda_stream_needs_an_nvidia_gpu(device):
+    class Stream:
+        def __cuda_stream__(self):
+            return 0, 1
+
+    with pytest.raises(aioze.UnsupportedError, match="cannot watch a CUDA stream"):
+        device.watch(Stream())
+
+
+@once
+@cpu_driver
 async def test_blocking_mode_and_what_is_loaded():
     script = """
         assert not {"aioze._memory.dlpack", "aioze._memory.cuda"} & set(sys.modules)

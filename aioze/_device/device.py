@@ -3,7 +3,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 from .._commands import failures
 from .._commands.events import Event, Foreign, Outside
@@ -93,13 +93,23 @@ class Device(Allocating, Building):
         self._scheduler.adopt(command, sys._getframe(1))
         return Event(command)
 
-    def watch(self, event: int) -> Operation[None]:
-        """An operation that ends when other code's host-visible `ze_event_handle_t` has fired.
+    def watch(self, event: Any) -> Operation[None]:
+        """An operation that ends with other code's work.
 
-        That event must not be reset or destroyed until the operation is done or withdrawn.
+        It takes a CUDA stream or event of PyTorch or CuPy, or any stream with `__cuda_stream__`,
+        and stands for the work that is in it now. An int is a host-visible `ze_event_handle_t`,
+        which must not be reset or destroyed until the operation is done or withdrawn.
         """
-        handle = ffi.cast("ze_event_handle_t", count(event, "the event's handle", 1, 2**64 - 1))
-        command = Foreign(self._lifetime.context.lists.ring(ffi.NULL, [handle]))
+        context, mark = self._lifetime.context, None
+        if isinstance(event, SupportsIndex):
+            handle = ffi.cast("ze_event_handle_t", count(event, "the event's handle", 1, 2**64 - 1))
+        else:
+            from .._memory.cuda import mark_of
+
+            self._scheduler.admit()
+            mark = mark_of(context.hardware, event)
+            handle = mark.event
+        command = Foreign(context.lists.ring(ffi.NULL, [handle]), mark)
         self._scheduler.adopt(command, sys._getframe(1))
         return Operation(command)
 
