@@ -68,3 +68,20 @@ async def test_a_value_that_does_not_fit_is_refused(device, dtype, value, error)
     with pytest.raises(error):
         device.fill(x, value)
     assert device.stats().pending == 0
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("dtype", "value", "error", "text"),
+    [
+        ("i4", object(), TypeError, "int32 with object"),
+        ("f4", range(10**10), ValueError, "one value"),
+        ("S4", 2**40, TypeError, "with int"),
+        ("i2,i2", 1.5, TypeError, "not a whole number"),
+        ("i2,i2", (1, 2.5), TypeError, "not a whole number"),
+        ("i2,S2", (1, b"abc"), ValueError, "does not fit"),
+    ],
+)
+async def test_no_value_is_cut_to_fit(device, dtype, value, error, text):
+    with pytest.raises(error, match=text):
+        device.fill(await device.empty(1, dtype), value)

@@ -44,11 +44,17 @@ def _as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         and not value.ndim
     ):
         value = value if value.dtype == dtype else value.item()
-    if dtype.kind in "biufc":
-        if np.ndim(value):
+    if dtype.kind in "biufc" and type(value) not in (int, float):
+        if isinstance(value, list | tuple | range) or getattr(value, "ndim", None):
             raise ValueError("fill takes one value, not a sequence; memcpy copies many")
-        if value is None or isinstance(value, str | bytes):
+        if not hasattr(value, "__float__") and not isinstance(value, complex):
             raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
+    elif dtype.kind in "SU":
+        value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+        if not isinstance(value, str | bytes):
+            raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
+    elif dtype.names is not None:
+        _check_fields(value, dtype)
     if dtype.kind in "iu" and not isinstance(value, complex) and value % 1 != 0:
         raise TypeError(f"cannot fill {dtype} with {value}, which is not a whole number")
     try:
@@ -61,6 +67,17 @@ def _as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         if len(value) > room:
             raise ValueError(f"{value!r} does not fit {dtype}")
     return element
+
+
+def _check_fields(value: Any, dtype: np.dtype[Any]) -> None:
+    """A tuple has a value for each field, and a number is every field's."""
+    fields = [dtype[name] for name in dtype.names or ()]
+    values = (value,) * len(fields) if isinstance(value, int | float) else value
+    if isinstance(values, tuple) and len(values) == len(fields):
+        for each, field in zip(values, fields, strict=True):
+            is_number = isinstance(each, int | float)
+            if field.base.kind not in "SU" if is_number else not field.shape:
+                _as_element(each, field.base)
 
 
 def _shortest(pattern: bytes) -> bytes:
