@@ -55,6 +55,7 @@ async def test_every_parameter_with_every_absurd_value():
         (pointer, "elsewhere", "ValueError", "another device"),
         ("d.to_host(X)", "closed", "ClosedError", "device is closed"),
         ("d.to_host(X)", "foreign", "RuntimeError", "another event loop"),
+        ("d.settled(X)", "foreign", "RuntimeError", "another event loop"),
         ("d.barrier(X)", "[foreign_event]", "RuntimeError", "another event loop"),
         ("aioze.gather(X)", "foreign_event", "RuntimeError", "loop"),
         ("d.launch(X, 1)", 'foreign_module["k"]', "TypeError", "not blocking.Kernel"),

@@ -132,6 +132,9 @@ class Device(Allocating, Building):
         """Wait for every pending command that touches these. It raises none of their failures."""
         scheduler = self._scheduler
         scheduler.poller.check_loop()
+        for each in buffers_or_arrays:
+            if isinstance(each, Buffer) and each._allocation.owner.poller is not scheduler.poller:
+                raise RuntimeError("the buffer belongs to a device of another event loop")
         regions = [
             each._region if isinstance(each, Buffer) else footprint(each, scheduler.poller)[0]
             for each in buffers_or_arrays
