@@ -136,7 +136,10 @@ class Modules:
 
     def _build_failure(self, result: int, log_handle: Handle) -> Error:
         error = self.api.error("zeModuleCreate", result)
-        log = self._take_log(log_handle)
+        try:
+            log = self._take_log(log_handle)
+        except DriverError as refusal:  # The loader's lifetime checker knows no failed build's log.
+            log = f"the build log cannot be read: {refusal}"
         if result in _NOT_BUILT:
             return BuildError(f"the driver rejected the program ({result_name(result)})", log)
         if result in _CANNOT_BUILD:
