@@ -78,6 +78,12 @@ class Engines:
             lane.open()
             lane.opened(None, None)
         self.compute.allow_feeder()
+        context.api.on_lost = self._told_of_loss
+
+    def _told_of_loss(self, error: DeviceLostError) -> None:
+        """Never at once: the caller may be half way through a lane's commands."""
+        schedule = self.poller.soon if self.poller.on_loop() else self.poller.post
+        schedule(partial(self.lose, error))
 
     def _add(self, group: QueueGroup, index: int, priority: Priority, batched: bool) -> Lane:
         route = Route(group.ordinal, index, priority, batched, self.clock is not None)

@@ -15,7 +15,7 @@ from .._commands.fill import plan_zeros
 from .._commands.operation import wait_for_ends
 from .._commands.settings import count
 from .._commands.submitter import Plan
-from .._errors import DeviceLostError, DriverError, UnsupportedError
+from .._errors import DriverError, UnsupportedError
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region, as_shape, plain_dtype
@@ -64,11 +64,7 @@ class Allocating(DeviceBase):
         if not element.itemsize:
             raise ValueError(f"the dtype {element} has no size")
         nbytes = math.prod(extents) * element.base.itemsize
-        try:
-            lease = await scheduler.allocator.allocate(kind, nbytes, _checked_alignment(alignment))
-        except DeviceLostError as error:
-            scheduler.engines.lose(error)
-            raise
+        lease = await scheduler.allocator.allocate(kind, nbytes, _checked_alignment(alignment))
         return whole_buffer(lease, extents, None, element.base)
 
     async def zeros(
@@ -149,8 +145,6 @@ class Allocating(DeviceBase):
             lease.claim = None
             if isinstance(error, DriverError):
                 error.add_note(f"aioze asked the driver to pin {allocation.nbytes} bytes")
-            elif isinstance(error, DeviceLostError):
-                scheduler.engines.lose(error)
             raise
         return whole_buffer(lease, shape, strides, dtype)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._errors import DeviceLostError, UnsupportedError
+from .._errors import UnsupportedError
 from .._programs.loaded import Home
 from .._programs.module import Module
 from .._programs.options import normalize
@@ -95,10 +95,6 @@ class Building(DeviceBase):
             built: Built = getattr(build, step)(lifetime.context, *arguments)
             return Module(*built, home)
 
-        try:
-            module = await lifetime.builders.run(work)
-        except DeviceLostError as error:
-            scheduler.engines.lose(error)
-            raise
+        module = await lifetime.builders.run(work)
         scheduler.check_usable()
         return module

@@ -3,10 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Literal, TypeAlias
 
-from .._errors import Error
+from .._errors import DeviceLostError, Error
 from .._native._binding import ffi, lib
 from .hardware import Hardware
 from .imports import all_imports, imports_of
@@ -24,8 +26,8 @@ class Context:
     """Safe to use from several threads."""
 
     def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-        self.api = hardware.api
+        self.api = copy(hardware.api)  # Its own, for the sake of `on_lost`.
+        self.hardware = hardware = replace(hardware, api=self.api)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._addresses: dict[int, int] = {}
@@ -133,6 +135,8 @@ class Context:
         def attempt(step: Callable[[], None]) -> None:
             try:
                 step()
+            except DeviceLostError:
+                pass  # The specification lets a lost device answer so to every call.
             except Error as error:
                 errors.append(error)
 

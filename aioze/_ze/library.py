@@ -1,6 +1,8 @@
 """Shared libraries that speak Level Zero, and their entry points."""
 
 import os
+from collections.abc import Callable
+from copy import copy
 from typing import Any, TypeAlias
 
 from .._errors import DeviceLostError, DriverError, Error, OutOfMemoryError
@@ -52,6 +54,8 @@ class Api:
         self.table = ffi.new("struct aioze_api *")
         self.path = library.path
         self._driver = driver
+        self.on_lost: Callable[[DeviceLostError], None] = lambda error: None
+        """Hears, on any thread, of each call which answers that the device is lost."""
         for name, field in ffi.typeof("struct aioze_api").fields:
             function = library.function(name, field.type)
             # An older loader may lack a later call, and a newer one forwards it to drivers that do.
@@ -107,7 +111,9 @@ class Api:
             if not failed and out[0] and (description := text(out[0]).strip()):
                 message += f" (the driver's last message: {description})"
         if result in _LOST:
-            return DeviceLostError(f"the device is lost: {message}")
+            lost = DeviceLostError(f"the device is lost: {message}")
+            self.on_lost(copy(lost))  # A copy, which will hold no frames.
+            return lost
         if result in _FULL:
             return OutOfMemoryError(message)
         return DriverError(message, call, name)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -232,9 +233,10 @@ class Modules:
             if module not in self._modules:
                 return
             self._modules.remove(module)
-        for kernel in module.kernel_handles:
-            self.api.call("zeKernelDestroy", kernel)
-        self.api.call("zeModuleDestroy", module.handle)
+        with ExitStack() as steps:  # Last first, and a refusal stops none of the others.
+            steps.callback(self.api.call, "zeModuleDestroy", module.handle)
+            for kernel in module.kernel_handles:
+                steps.callback(self.api.call, "zeKernelDestroy", kernel)
 
     def closing_steps(self) -> list[Callable[[], None]]:
         return [partial(self.destroy, module) for module in self._modules]
