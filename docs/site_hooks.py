@@ -1,5 +1,7 @@
 """MkDocs hooks: the README as the front page, the generated reference, and linked source files."""
 
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 from types import ModuleType
@@ -15,17 +17,18 @@ LANGUAGES = {".py": "python", ".cl": "c", ".c": "c", ".sh": "sh"}
 
 
 def reference(package: ModuleType) -> dict[str, str]:
-    """A page for the package, and one for each of its public subpackages."""
-    pages: dict[str, str] = {}
-    entries = []
-    for name in package.__all__:
-        member = getattr(package, name)
-        if isinstance(member, ModuleType):
-            pages |= reference(member)
-        else:
-            entries.append(f"::: {package.__name__}.{name}")
+    """A page for the package, and one for each public module below it."""
+    below = {each.name: each.ispkg for each in pkgutil.iter_modules(package.__path__)}
+    entries = [f"::: {package.__name__}.{name}" for name in package.__all__ if name not in below]
     parts = f"# {package.__name__}", package.__doc__ or "", *entries
-    return {f"api/{package.__name__}.md": "\n\n".join(parts), **pages}
+    pages = {f"api/{package.__name__}.md": "\n\n".join(parts)}
+    for name, is_package in below.items():
+        if not name.startswith("_"):
+            path = f"{package.__name__}.{name}"
+            # A plain module is not imported, since it may need an extra.
+            plain = {f"api/{path}.md": f"# {path}\n\n::: {path}"}
+            pages |= reference(importlib.import_module(path)) if is_package else plain
+    return pages
 
 
 def listing(path: Path) -> str:
@@ -66,9 +69,11 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         files.append(File.generated(config, name, content=text))
     # The README's table gives the order of the pages.
     table = re.findall(r"^\| \[(.+?)\]\((\S+\.md)\)", pages["index.md"], re.MULTILINE)
+    rest = {page.name for page in (ROOT / "docs").glob("*.md")} - {name for _, name in table}
     config.nav = [
         {"aioze": "index.md"},
         *({title: name} for title, name in table),
+        *sorted(rest),
         {"API": list(api)},
     ]
     return files
