@@ -8,9 +8,10 @@ import traceback
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, run_script
+from support import MIB, PATIENCE, require, run_script
 
 import aioze
+from aioze._commands import scheduler
 from aioze._device import device as closing
 
 SCHEDULING = "aioze._commands"
@@ -48,6 +49,7 @@ def interrupt_at(moment, function):
 def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_lost(
     driver, monkeypatch
 ):
+    require(not scheduler.__file__.endswith(".py"), "the compiled scheduler")
     monkeypatch.setattr(closing, "_GRACE", 0.001)
 
     async def start():
@@ -91,28 +93,29 @@ def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_l
 @pytest.mark.once
 def test_a_forked_child_leaves_through_the_block_and_takes_no_wake_up():
     script = """
-        import select, threading, warnings
+        import select, selectors, warnings
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", DeprecationWarning)
 
-        async def main():
-            async with aioze.open_device() as device:
-                x, event = await device.zeros(1 << 20, int), device.event()
-                fill = device.fill(x, 1)
-                setter = threading.Thread(target=event.set)
-                setter.start()
-                setter.join()
-                if not (child := os.fork()):
-                    for _ in range(3):
-                        await asyncio.sleep(0)
-                    sys.exit(5)
-                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-                print(bool(select.select([device._scheduler.poller.fd], [], [], 0)[0]))
-                await aioze.gather(event, fill)
+        async def start():
+            device = await aioze.open_device()
+            return device, device.event(), device.fill(await device.zeros(1 << 20, int), 1)
+
+        async def leave():
+            async with device:
+                await asyncio.sleep(0)
+                sys.exit(5)
+
         # With poll: a child shares its parent's epoll, which closing its loop would empty.
-        import selectors
         loop = lambda: asyncio.SelectorEventLoop(selectors.PollSelector())
         with asyncio.Runner(loop_factory=loop) as runner:
-            runner.run(main())
+            device, event, fill = runner.run(start())
+            event.set()
+            if not (child := os.fork()):
+                runner.run(leave())
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            print(bool(select.select([device._scheduler.poller.fd], [], [], 0)[0]))
+            runner.run(aioze.gather(event, fill))
+            runner.run(device.aclose())
     """
     assert run_script(script).split() == ["5", "True"]

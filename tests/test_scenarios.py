@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import pytest_asyncio
 from support import MIB, BoomError, boom, require, run_script, turns, until
 
 import aioze
@@ -23,17 +22,7 @@ from aioze._ze.library import Api
 FULL = bool(os.environ.get("AIOZE_TEST_FULL"))
 pytestmark = [pytest.mark.asyncio, *[pytest.mark.timeout(0)] * FULL]
 once, cpu_driver = pytest.mark.once, pytest.mark.cpu_driver
-SOURCE = """
-kernel void add(global int *x, int amount) { x[get_global_id(0)] += amount; }
-kernel void scale(global const float *x, global float *y, float a) {
-    y[get_global_id(0)] = a * x[get_global_id(0)];
-}
-"""
-
-
-@pytest_asyncio.fixture
-async def kernels(device):
-    return await device.compile(SOURCE)
+SOURCE = "kernel void add(global int *x, int amount) { *x += amount; }"
 
 
 def scaled(small, full):
@@ -186,13 +175,13 @@ async def test_a_long_wait_has_no_timeout_and_polls_seldom(device, driver):
 
 
 @once
-async def test_eight_loops_in_eight_threads(kernels, caplog):
+async def test_eight_loops_in_eight_threads(device, caplog):
     # https://github.com/grpc/grpc/issues/42357
-    together = threading.Barrier(8)
+    together, binary = threading.Barrier(8), await (await device.compile(SOURCE)).native_binary()
 
     async def main(value):
         async with aioze.open_device() as device:
-            module = await device.compile(SOURCE)
+            module = await (device.compile(SOURCE) if FULL else device.load(binary))
             x = await device.zeros(MIB // 8, np.int32)
             together.wait()
             for _ in range(scaled(10, 2000)):
