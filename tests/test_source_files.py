@@ -46,6 +46,7 @@ async def test_source_that_was_read_in_the_wrong_encoding(device):
             await device.compile(wrong)
 
 
+@pytest.mark.cpu_driver  # NVIDIA's compiler ignores #line in its messages.
 async def test_a_macro_with_a_space_keeps_the_lines_of_errors(device):
     with pytest.raises(aioze.BuildError, match=r":2:.*nonsense"):
         await device.compile("\nint f() { return nonsense; }", options=["-DA=1 + 1", "-DB"])

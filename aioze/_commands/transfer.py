@@ -179,7 +179,9 @@ def staged(scheduler: Scheduler, dst: Region, src: Region, parts: Parts, upload:
     to, origin, axes = align(dst, src, by_source=not upload)
     axes = in_box_order(merge(axes), itemsize, (1, 1) if upload else (2, 2))
     packing, unpacking = _against_packed(axes, itemsize)
-    uncached = not upload and dst.nbytes >= _PAST_THE_CACHE
+    # An engine across the bus reads memory faster than it reads another core's cache.
+    across = scheduler.engines.context.hardware.discrete
+    uncached = across if upload else dst.nbytes >= _PAST_THE_CACHE
     plan = host_plan(packing if upload else unpacking, itemsize, parts, uncached)
     ring = scheduler.upload_ring if upload else scheduler.download_ring
     lane = scheduler.engines.up if upload else scheduler.engines.down
