@@ -231,7 +231,9 @@ class Command(Job):
         """Fail without having started."""
         self._fail(failure)
         self._announce()
-        self.state = WAITING
+        queued, self.state = self.state == QUEUED, WAITING
+        if queued and self.home is not None:
+            self.home.note_withdrawal()
         self.home = self.needs = None
         self.earlier = [other for other in self.earlier if self._stands_in_for(other)]
         self.advance()

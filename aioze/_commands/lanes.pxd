@@ -29,7 +29,7 @@ cdef class Lane:
     cdef Poller _poller
     cdef object _api, _engines, _list, _staged, _stopwatch, _strip
     cdef bint _batched, _unsent
-    cdef Py_ssize_t _limit, _patterns, _doubted, _passed
+    cdef Py_ssize_t _limit, _patterns, _doubted, _passed, _withdrawn
 
     cpdef submit(self, Job job)
     cdef bint _start(self, Job job)

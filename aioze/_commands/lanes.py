@@ -123,7 +123,7 @@ class Lane:
         self._staged: deque[tuple[Job, int]] = deque()
         self._limit = 0
         """Zero while the list must take nothing: it is not open, lent, draining, or lost."""
-        self._patterns = self._retired = self._passed = 0
+        self._patterns = self._retired = self._passed = self._withdrawn = 0
         self._doubted = 0
         """How many at the front of the backlog may have followed a launch that was refused late."""
         self._unsent = False
@@ -157,6 +157,14 @@ class Lane:
             elif self.ring is None and not self.lent:
                 self.lent = True
                 self._engines.threads.submit(self.open, self.opened)
+
+    def note_withdrawal(self) -> None:
+        """Such jobs are passed over when their turn comes, but that of a stuck list never does."""
+        self._withdrawn += 1
+        if 2 * self._withdrawn > len(self.backlog) and not self._doubted:
+            self._withdrawn, queued = 0, [job for job in self.backlog if job.state == QUEUED]
+            self.backlog.clear()
+            self.backlog.extend(queued)
 
     def _start(self, job: Job) -> bool:
         if len(self.running) >= self._limit or self.paused:

@@ -110,6 +110,11 @@ class Scheduler(DeviceState):
                 f"{self.unfinished} operations are pending, and the device's max_pending is "
                 f"{self._admitted}; await some before submitting more"
             )
+        if len(self.pending) - self.unfinished > self._admitted:
+            raise OverloadedError(
+                "too many withdrawn or skipped commands still keep their place behind earlier "
+                f"ones, and the device's max_pending is {self._admitted}; await those first"
+            )
 
     def submit(
         self, command: Command, queue: QueueState, after: After, frame: Place
