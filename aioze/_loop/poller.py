@@ -111,7 +111,11 @@ class Poller:
     def kick(self) -> None:
         if not self._turn_due:
             self._turn_due = True
-            self.loop.request_turn()
+            try:
+                self.loop.request_turn()
+            except (KeyboardInterrupt, SystemExit):  # Twice does no harm, and never is a hang.
+                self.loop.request_turn()
+                raise
 
     def soon(self, callback: Callable[[], object]) -> None:
         self.ready.append(callback)

@@ -29,7 +29,11 @@ class Resumer:
     def _schedule(self) -> None:
         if not (self._running or self._scheduled) and self._woken:
             self._scheduled = True
-            self.loop.call_soon(self.run, self._unschedule, context=self._context)
+            try:
+                self.loop.call_soon(self.run, self._unschedule, context=self._context)
+            except (KeyboardInterrupt, SystemExit):  # Twice does no harm, and never is a hang.
+                self.loop.call_soon(self.run, self._unschedule, context=self._context)
+                raise
 
     def _unschedule(self) -> None:
         self._scheduled = False
