@@ -119,3 +119,15 @@ def test_a_forked_child_leaves_through_the_block_and_takes_no_wake_up():
             runner.run(device.aclose())
     """
     assert run_script(script).split() == ["5", "True"]
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_an_interruption_while_a_shape_is_checked_stays_itself(device):
+    class Interrupting:
+        @property
+        def __class__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        await device.empty(Interrupting(), int)

@@ -18,6 +18,8 @@ Shape: TypeAlias = tuple[int, ...]
 _Key: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = _Key | tuple[_Key, ...]
 
+# By name: given a union in place, Cython takes an exception from `isinstance` for a yes.
+_NO_SHAPES = str, Mapping, Set
 _MAX_DIMENSIONS = 64
 
 
@@ -35,7 +37,7 @@ def as_shape(shape: Any) -> Shape:
     try:
         if type(shape) is tuple:
             given = shape
-        elif isinstance(shape, str | Mapping | Set):
+        elif isinstance(shape, _NO_SHAPES):
             raise TypeError
         else:  # range(n), written for (n,), must not be read to its end.
             given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
