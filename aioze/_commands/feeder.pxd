@@ -14,3 +14,4 @@ cdef class Feeder:
     cpdef send(self)
     cpdef bint is_idle(self)
     cpdef end_run(self)
+    cpdef note_empty_list(self)

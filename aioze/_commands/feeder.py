@@ -68,6 +68,11 @@ class Feeder:
     def end_run(self) -> None:
         self._run = 0
 
+    def note_empty_list(self) -> None:
+        """Short bursts do not add up to a run, but a run goes on if the device catches up."""
+        if self._run < self._needed:
+            self._run = 0
+
     def was_refused(self) -> bool:
         """Whether the oldest launch of the list is one that the driver refused. It then forgets
         that one and all after it."""

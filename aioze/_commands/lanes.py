@@ -171,7 +171,7 @@ class Lane:
             return False
         if self.feeder is not None:
             if not self.running:
-                self.feeder.end_run()
+                self.feeder.note_empty_list()
             elif job.offer(self.feeder):
                 job.state = RUNNING
                 self._record(job, None)

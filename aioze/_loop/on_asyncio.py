@@ -17,12 +17,12 @@ class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.identity: object = loop
         self.current: Callable[[], object] = asyncio._get_running_loop
-        self._resumer = Resumer(loop)
+        self.runnable: Sized = getattr(loop, "_ready", ())
+        self._resumer = Resumer(loop, self.runnable)
         # In debug mode the loop times each callback, and should blame a slow step on its own task.
         self.wakeup: Callable[[], Wakeup] = (
             loop.create_future if loop.get_debug() else self._resumer.wakeup
         )
-        self.runnable: Sized = getattr(loop, "_ready", ())
         self.dropped: Callable[[Loop], None] = lambda _: None
         self.interrupted: Callable[[Loop], None] = lambda _: None
         self._loop = loop

@@ -4,12 +4,12 @@ cdef class Sleep
 
 @cython.final
 cdef class Resumer:
-    cdef object loop, _context, _woken
+    cdef object loop, _context, _runnable, _woken
     cdef bint _running, _scheduled
 
     cdef wake(self, Sleep sleep)
     cdef _schedule(self)
-    @cython.locals(sleep=Sleep)
+    @cython.locals(sleep=Sleep, waits=bint)
     cpdef run(self, step)
 
 @cython.final

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from asyncio import AbstractEventLoop, CancelledError
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextvars import Context
 from typing import Any
 
 
 class Resumer:
-    def __init__(self, loop: AbstractEventLoop) -> None:
+    def __init__(self, loop: AbstractEventLoop, runnable: Sized) -> None:
         self.loop = loop
+        self._runnable = runnable
         self._context = Context()
         self._woken: deque[Sleep] = deque()
         self._running = self._scheduled = False
@@ -43,7 +44,9 @@ class Resumer:
         self._running = True
         try:
             step()
-            for _ in range(len(self._woken)):
+            # One task alone gains little here, and would double the wait of the loop's others.
+            waits = len(self._woken) == 1 and step != self._unschedule and len(self._runnable) > 0
+            for _ in range(0 if waits else len(self._woken)):
                 sleep = self._woken.popleft()
                 sleep.context.run(sleep.callback, sleep)
         finally:  # A task passes KeyboardInterrupt and SystemExit on to the loop.

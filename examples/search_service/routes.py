@@ -86,6 +86,26 @@ async def read_body(request: Request, limit: int) -> bytes:
     raise HTTPException(413, f"the body is larger than {limit} bytes")
 
 
+class Turnstile:
+    """Lets a few tasks through in each turn of the loop.
+
+    A burst of searches then makes many short turns and not one long one, which every other request
+    would have to wait for.
+    """
+
+    def __init__(self) -> None:
+        self.waiting = 0
+        self._places = asyncio.Semaphore(2)
+
+    async def enter(self) -> None:
+        self.waiting += 1
+        try:
+            async with self._places:
+                await asyncio.sleep(0)
+        finally:
+            self.waiting -= 1
+
+
 class Service:
     def __init__(self, index: Index, limits: Limits) -> None:
         self.index, self.limits = index, limits
@@ -95,6 +115,7 @@ class Service:
             max_pending=limits.max_pending,
             max_in_flight=limits.max_in_flight,
         )
+        self._entrance, self._exit = Turnstile(), Turnstile()
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self.requests = prometheus.Counter(
@@ -127,6 +148,7 @@ class Service:
         start, status = time.perf_counter(), 500
         try:
             hits = await self._answer(request)
+            await self._exit.enter()
             status = 200
             self.seconds.observe(time.perf_counter() - start)
             return Response(to_json(hits._asdict()), media_type="application/json")
@@ -181,10 +203,13 @@ class Service:
         refused = self.requests.labels(503)
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if self.batcher.pending >= self.limits.max_pending and scope.get("path") == "/search":
+            if scope.get("path") != "/search":
+                await app(scope, receive, send)
+            elif self._entrance.waiting + self.batcher.pending >= self.limits.max_pending:
                 refused.inc()
                 await OVERLOADED(scope, receive, send)
             else:
+                await self._entrance.enter()
                 await app(scope, receive, send)
 
         return guarded
