@@ -257,3 +257,22 @@ ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *gr
             "%zu bytes of local memory is over the limit", local);
     return ZE_RESULT_SUCCESS;
 }
+
+ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
+                                            ze_kernel_handle_t kernel,
+                                            const ze_group_count_t *groups,
+                                            ze_event_handle_t signal, uint32_t wait_count,
+                                            ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return backend_launch(list, kernel, groups, false, signal, wait_count, waits);
+}
+
+ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
+                                                       ze_kernel_handle_t kernel,
+                                                       const ze_group_count_t *groups,
+                                                       ze_event_handle_t signal,
+                                                       uint32_t wait_count,
+                                                       ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    return backend_launch(list, kernel, groups, true, signal, wait_count, waits);
+}

@@ -52,6 +52,9 @@ ze_result_t kernel_lay_out(struct kernel *kernel);
 void kernel_delete(struct kernel *kernel);
 ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *groups);
 ze_result_t check_cooperative(ze_kernel_handle_t kernel, const ze_group_count_t *groups);
+ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                           const ze_group_count_t *groups, bool cooperative,
+                           ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits);
 /* How many groups of the kernel, as it is set up now, can run at the same time. */
 ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out);
 

@@ -20,10 +20,10 @@ static ze_module_handle_t module_of(ze_kernel_handle_t kernel) {
     return (ze_module_handle_t)kernel->kernel.handle.parent;
 }
 
-static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
-                                 const ze_group_count_t *groups, bool cooperative,
-                                 ze_event_handle_t signal, uint32_t wait_count,
-                                 ze_event_handle_t *waits) {
+ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                           const ze_group_count_t *groups, bool cooperative,
+                           ze_event_handle_t signal, uint32_t wait_count,
+                           ze_event_handle_t *waits) {
     HANDLE(kernel, KERNEL);
     EXCLUSIVE(kernel);
     const struct kernel *facts = &kernel->kernel;
@@ -52,25 +52,6 @@ static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle
     command->follows_pointers = facts->indirect & ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE;
     command->kernel = kernel;
     return end_append(&command);
-}
-
-ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
-                                            ze_kernel_handle_t kernel,
-                                            const ze_group_count_t *groups,
-                                            ze_event_handle_t signal, uint32_t wait_count,
-                                            ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    return append_launch(list, kernel, groups, false, signal, wait_count, waits);
-}
-
-ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
-                                                       ze_kernel_handle_t kernel,
-                                                       const ze_group_count_t *groups,
-                                                       ze_event_handle_t signal,
-                                                       uint32_t wait_count,
-                                                       ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    return append_launch(list, kernel, groups, true, signal, wait_count, waits);
 }
 
 /* The runtime may run any two groups one after the other. */

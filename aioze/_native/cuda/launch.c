@@ -28,10 +28,10 @@ ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out)
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
-                                 const ze_group_count_t *groups, bool cooperative,
-                                 ze_event_handle_t signal, uint32_t wait_count,
-                                 ze_event_handle_t *waits) {
+ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                           const ze_group_count_t *groups, bool cooperative,
+                           ze_event_handle_t signal, uint32_t wait_count,
+                           ze_event_handle_t *waits) {
     EXCLUSIVE(list);
     HANDLE(kernel, KERNEL);
     EXCLUSIVE(kernel);
@@ -53,25 +53,6 @@ static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle
         .arguments = arguments,
     };
     return append(list, &(struct command){LAUNCH, signal, wait_count, waits, .launch = launch});
-}
-
-ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list,
-                                            ze_kernel_handle_t kernel,
-                                            const ze_group_count_t *groups,
-                                            ze_event_handle_t signal, uint32_t wait_count,
-                                            ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    return append_launch(list, kernel, groups, false, signal, wait_count, waits);
-}
-
-ze_result_t zeCommandListAppendLaunchCooperativeKernel(ze_command_list_handle_t list,
-                                                       ze_kernel_handle_t kernel,
-                                                       const ze_group_count_t *groups,
-                                                       ze_event_handle_t signal,
-                                                       uint32_t wait_count,
-                                                       ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    return append_launch(list, kernel, groups, true, signal, wait_count, waits);
 }
 
 ze_result_t keep_launch(struct launch *launch) {
