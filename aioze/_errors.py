@@ -1,6 +1,10 @@
 """The exceptions of aioze. Wrong arguments raise Python's own."""
 
 import sys
+from copy import copy
+from typing import TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 def outside_aioze() -> int:
@@ -9,6 +13,13 @@ def outside_aioze() -> int:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("aioze."):
         level, frame = level + 1, frame.f_back
     return level
+
+
+def copy_of(error: E) -> E:
+    """For each of several commands that fail alike, since each notes its own place on its error."""
+    twin = copy(error)
+    twin.__cause__ = error.__cause__
+    return twin
 
 
 class Error(Exception):

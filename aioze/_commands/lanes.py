@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from copy import copy
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._errors import DeviceLostError, Error
+from .._errors import DeviceLostError, Error, copy_of
 from .._memory.staging import Strip
 from .._native._binding import lib
 from .._ze.hardware import QueueGroup
@@ -250,7 +249,7 @@ class Lane:
         """A thread has made an append, and gives the list back."""
         self.lent = False
         if (lost := self._engines.lost) is not None:
-            job.fired(DeviceLostError(*lost.args))
+            job.fired(copy_of(lost))
             return
         self._limit = DEPTH
         if error is not None:
@@ -385,11 +384,11 @@ class Lane:
         self._staged.clear()
         self._poller.busy.pop(self, None)
         while self.running:
-            self.running.popleft().fired(DeviceLostError(*lost.args))
+            self.running.popleft().fired(copy_of(lost))
         self._fail_backlog(lost)
 
     def _fail_backlog(self, error: BaseException) -> None:
         for _ in range(len(self.backlog)):
             job = self.backlog.popleft()
             if QUEUED <= job.state <= RUNNING:  # It is running if it was taken back.
-                job.fired(copy(error))  # Each gets a note of its own.
+                job.fired(copy_of(error))

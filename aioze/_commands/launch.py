@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from copy import copy
 from typing import Any
 
-from .._errors import DeviceLostError
+from .._errors import DeviceLostError, copy_of
 from .._memory.buffer import Buffer
 from .._native._binding import lib
 from .._programs.arguments import Binder, Bound
@@ -84,7 +83,7 @@ class SpecialLaunch(PrintingLaunch):
         if self.done:
             return
         if error is not None:
-            error = _copy_of(error)
+            error = copy_of(error)
         else:
             try:
                 self.keep.settle(entry)
@@ -109,13 +108,6 @@ class SpecialLaunch(PrintingLaunch):
             and request.entry is not None
             and not (request.cooperative or request.variant.cache)
         )
-
-
-def _copy_of(error: BaseException) -> BaseException:
-    """Each launch that waited for a failed build notes its own place on the error."""
-    twin = copy(error)
-    twin.__cause__ = error.__cause__
-    return twin
 
 
 def _unfit(kernel: object) -> Exception:

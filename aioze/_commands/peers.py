@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._errors import DeviceLostError
+from .._errors import DeviceLostError, copy_of
 from .._loop.adapter import Finished
 from .._memory.allocation import Allocation
 from .._memory.layout import (
@@ -122,7 +122,7 @@ def _unless_lost(hosts: tuple[Scheduler, ...], steps: Iterator[Phase]) -> Iterat
     def check() -> None:
         for host in hosts:
             if host.engines.lost is not None:
-                raise DeviceLostError(*host.engines.lost.args)
+                raise copy_of(host.engines.lost)
 
     check()
     yield from steps

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from copy import copy
 from functools import partial
 from time import perf_counter
 from types import CodeType
 from typing import Any, Protocol, cast
 
-from .._errors import ClosedError, DeviceLostError, Error, OverloadedError
+from .._errors import ClosedError, Error, OverloadedError, copy_of
 from .._loop.poller import Poller
 from .._loop.workers import Workers
 from .._memory.allocation import Allocation
@@ -94,7 +93,7 @@ class Scheduler(DeviceState):
         if self.closing:
             raise ClosedError("the device is closed")
         if self.engines.lost is not None:
-            raise DeviceLostError(*self.engines.lost.args)
+            raise copy_of(self.engines.lost)
 
     def admit(self, more: int = 0) -> None:
         """Raise unless a command, and `more` after it, may be submitted now."""
@@ -296,7 +295,7 @@ class Scheduler(DeviceState):
 
     def _give_up_outside(self, error: Error) -> None:
         for command in list(self.outside.pending):
-            cast(Outside, command).give_up(copy(error))
+            cast(Outside, command).give_up(copy_of(error))
 
     def withdraw_all(self) -> None:
         if self.withdrawing:
@@ -323,4 +322,4 @@ class Scheduler(DeviceState):
         self._give_up_outside(lost)
         for command in reversed(list(self.pending)):
             if not command.done and command.state <= QUEUED:
-                command.lose(DeviceLostError(*lost.args))
+                command.lose(copy_of(lost))
