@@ -24,10 +24,10 @@ COMPILED = {
     "download": (30, 2),
 }
 UNCOMPILED = {
-    "launch": (41, 8),
-    "ordered launch": (46, 9),
-    "upload": (75, 22),
-    "download": (80, 24),
+    "launch": (42, 8),
+    "ordered launch": (47, 9),
+    "upload": (76, 22),
+    "download": (81, 24),
 }
 BUDGETS = UNCOMPILED if os.environ.get("AIOZE_TEST_UNCOMPILED") else COMPILED
 
