@@ -200,7 +200,7 @@ async def test_buffers_over_the_allocation_limit():
 
 
 async def test_a_driver_that_cannot_relax_its_limit(device, monkeypatch):
-    monkeypatch.setattr(device.info._hardware, "max_allocation", MIB)
+    monkeypatch.setattr(device._lifetime.context.hardware, "max_allocation", MIB)
     monkeypatch.setattr(type(device.info._hardware), "relaxes_limits", False)
     await device.empty(MIB, "u1")
     with pytest.raises(aioze.UnsupportedError, match=f"at most {MIB} in one allocation"):
