@@ -83,7 +83,13 @@ class CpuControls:
 
     def fail(self, call: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:
         """Make a `ze` function answer `ZE_RESULT_ERROR_<result>`, once `skip` calls have passed."""
-        self._call("Fail", call.encode(), getattr(lib, f"ZE_RESULT_ERROR_{result}"), skip, times)
+        code = getattr(lib, f"ZE_RESULT_ERROR_{result}")
+        if not self._call("Fail", call.encode(), code, skip, times):
+            raise MemoryError
+
+    def planned(self, call: str) -> int:
+        """The calls of this function that `fail` has yet to let pass or to fail."""
+        return int(self._call("Planned", call.encode()))
 
     def hang(self) -> None:
         """Hang every open device. Events stay pending, and only the device's status tells."""

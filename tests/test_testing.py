@@ -1,8 +1,10 @@
 """`aioze.testing`, by itself and as the plugin of a user's test suite."""
 
+import asyncio
 import os
 import re
 
+import numpy as np
 import pytest
 from support import ROOT, run_python, run_script
 
@@ -101,6 +103,18 @@ def test_it_needs_no_pytest_runs_kernels_and_exits_cleanly_under_a_held_one():
         asyncio.run(main())
     """
     assert run_script(script).split() == ["[5]", "zeCommandListAppendLaunchKernel"]
+
+
+@pytest.mark.asyncio
+async def test_any_number_of_failures_can_be_planned():
+    with Driver() as driver:
+        async with aioze.open_device() as device:
+            x, outcomes = await device.empty(4, np.int32), []
+            for plan in range(12):
+                driver.fail("fill", skip=1 + plan)
+            for _ in range(30):
+                outcomes += await asyncio.gather(device.fill(x, 1), return_exceptions=True)
+    assert sum(isinstance(each, aioze.DriverError) for each in outcomes) == 12
 
 
 def test_it_is_the_only_driver_and_only_inside_its_block(monkeypatch):

@@ -3,9 +3,10 @@
 
 static pthread_mutex_t fault_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct fault {
-    char function[64];
+    struct fault *next;
     uint32_t result, skip, times;
-} faults[8];
+    char function[];
+} *faults; /* oldest first */
 
 #define EACH_COMMAND(command)                                                                      \
     for (struct engine *engine = engines; engine; engine = engine->next)                           \
@@ -28,33 +29,47 @@ void aiozeCpuShuffle(uint64_t seed) {
     nudge_engines();
 }
 
+static void forget(struct fault **link) {
+    struct fault *fault = *link;
+    *link = fault->next;
+    free(fault);
+}
+
 static ze_result_t inject(const char *function) {
     LOCKED(&fault_mutex);
-    for (struct fault *fault = faults; fault < faults + COUNT(faults); fault++) {
-        if (!fault->times || strcmp(function, fault->function)) continue;
+    for (struct fault **link = &faults, *fault; (fault = *link); link = &fault->next) {
+        if (strcmp(function, fault->function)) continue;
         if (fault->skip) {
             fault->skip--;
             continue;
         }
-        fault->times--;
-        if (fault->result == ZE_RESULT_ERROR_DEVICE_LOST) aiozeCpuHang();
-        return refuse((ze_result_t)fault->result, "an injected failure");
+        ze_result_t result = (ze_result_t)fault->result;
+        if (!--fault->times) forget(link);
+        if (result == ZE_RESULT_ERROR_DEVICE_LOST) aiozeCpuHang();
+        return refuse(result, "an injected failure");
     }
     return ZE_RESULT_SUCCESS;
 }
 
-/* A null function forgets every planned failure. */
-void aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times) {
+uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times) {
     LOCKED(&fault_mutex);
     intercept = function ? inject : NULL;
-    if (!function) {
-        memset(faults, 0, sizeof faults);
-        return;
-    }
-    struct fault *fault = faults;
-    while (fault->times && fault + 1 < faults + COUNT(faults)) fault++;
-    *fault = (struct fault){.result = result, .skip = skip, .times = times};
-    snprintf(fault->function, sizeof fault->function, "%s", function);
+    while (!function && faults) forget(&faults);
+    if (!function || !times) return 1;
+    struct fault **link = &faults;
+    while (*link) link = &(*link)->next;
+    if (!(*link = malloc(sizeof **link + strlen(function) + 1))) return 0;
+    **link = (struct fault){.result = result, .skip = skip, .times = times};
+    strcpy((*link)->function, function);
+    return 1;
+}
+
+uint64_t aiozeCpuPlanned(const char *function) {
+    LOCKED(&fault_mutex);
+    uint64_t calls = 0;
+    for (const struct fault *fault = faults; fault; fault = fault->next)
+        if (!strcmp(function, fault->function)) calls += (uint64_t)fault->skip + fault->times;
+    return calls;
 }
 
 void aiozeCpuHang(void) {
