@@ -41,14 +41,11 @@ class Failure:
         queue: QueueState | None,
         parents: tuple[Failure, ...] = (),
     ) -> None:
-        if len(parents) == 2 and parents[1].is_forgotten():
-            # Or a queue that stays halted would keep a chain of all that it ever skipped.
-            parents = parents[0], *parents[1].parents[1:]
         self.error = error
         self.traceback = error.__traceback__
         self.log = log
         self.queue = queue
-        self.parents: tuple[Failure, ...] = parents
+        self.parents: tuple[Failure, ...] = _remembered(parents)
         """The failures that this one was skipped for. Seeing it counts as seeing them."""
         self.root: BaseException = parents[0].root if parents else error
         self.seen_at = math.inf
@@ -57,13 +54,15 @@ class Failure:
         """The ways in which it can still be seen: its operation, and each child's."""
         self.orphaned = False
         self.reported = False
-        for parent in parents:
+        for parent in self.parents:
             parent.holders += 1
 
     def is_forgotten(self) -> bool:
-        """Whether it was reported, and no drain will raise it."""
-        kept = self in self.log.kept or (self.queue is not None and self in self.queue.unseen)
-        return self.reported and not kept
+        """Whether seeing it would change nothing: no report, drain or halted queue awaits that."""
+        log, queue = self.log, self.queue
+        if self in log.kept or self in log._unreported:
+            return False
+        return queue is None or not (self in queue.unseen or self is queue.halt)
 
     def see(self) -> BaseException:
         """Note that the user is being given the error, and return it."""
@@ -75,6 +74,13 @@ class Failure:
                 chain += failure.parents
                 failure.parents = ()
         return self.error.with_traceback(self.traceback)
+
+
+def _remembered(failures: tuple[Failure, ...]) -> tuple[Failure, ...]:
+    """Each forgotten one gives way to its parents. Or a halted queue, or bytes that stay invalid,
+    would keep a chain of all that was ever skipped for them."""
+    groups = (each.parents if each.is_forgotten() else (each,) for each in failures)
+    return tuple({each: None for group in groups for each in group})
 
 
 def group(message: str, failures: Iterable[Failure]) -> BaseExceptionGroup[BaseException]:
@@ -154,6 +160,7 @@ class FailureLog:
             for failure in reversed(lost):
                 if failure.queue is None or not failure.queue.draining:
                     failure.log.report(failure)
+                failure.parents = _remembered(failure.parents)
 
     def report_left_by(self, queue: QueueState) -> None:
         """Report what was held back for a drain that did not finish."""
