@@ -98,8 +98,8 @@ async def test_a_producer_that_never_awaits_takes_bounded_memory(producer, stuck
 @pytest.mark.cpu_driver
 async def test_withdrawing_from_the_line_of_a_stuck_engine_takes_bounded_memory(device, driver):
     async def produce(count):
-        for at in range(count):
-            assert device.fill(x[1:], at).withdraw()
+        for _ in range(count):
+            assert device.fill(x[1:], 1).withdraw()
 
     x = await device.zeros(8, np.int32)
     with driver.holding():

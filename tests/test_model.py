@@ -127,7 +127,7 @@ async def test_an_event_that_is_reused_early_is_caught(monkeypatch, driver):
     )
     with pytest.raises((MismatchError, aioze.DeviceLostError)):
         await run_until_caught()
-    assert "zeEventHostReset" in driver.take_misuse()
+    assert "a pending command signals" in driver.take_misuse()
 
 
 @pytest.mark.asyncio
