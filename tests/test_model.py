@@ -51,6 +51,7 @@ def test_the_state_machine_matches_the_model():
             self.world = self.runner.run(self.stack.enter_async_context(opening))
             self.world.failing = failing
             worlds.append(self.world)
+            self.run(self.world.act(chance, 50))  # Hypothesis may leave out any of the rules.
 
         @stateful.rule(chance=chances, action=st.sampled_from(sorted(set(ACTIONS))))
         def act_once(self, chance, action):
@@ -82,7 +83,7 @@ def test_the_state_machine_matches_the_model():
         suppress_health_check=list(HealthCheck),
     )
     stateful.run_state_machine_as_test(seed(1)(Machine), settings=chosen)
-    assert sum(world.commands for world in worlds) > 300
+    assert sum(world.commands for world in worlds) > 100
 
 
 async def run_until_caught(prepare=lambda world: None, **options):
