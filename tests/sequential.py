@@ -118,7 +118,9 @@ class Entry:
     def must_be_skipped(self, halted):
         reasons = [NO]
         reasons += (YES for other in self.after if other.failed)
-        reasons += (MAYBE if other.is_replay else YES for other in self.fed_by if other.failed)
+        # A replay's commands end apart, and one of them may replace what the next one reads.
+        failed = [other for other in self.fed_by if other.failed]
+        reasons += (MAYBE if self.is_replay or other.is_replay else YES for other in failed)
         if self.ordered_queue in halted:
             reasons.append(MAYBE if self.any_seen else YES)
         for step in self.steps:  # In a replay, an earlier step may overwrite what is invalid.
