@@ -191,7 +191,7 @@ class World:
     def _enter(self, submit, queue, after, steps, is_replay=False):
         """`submit` takes the operations of `after`."""
         arrays = [v for step in steps for v in step.sources if v.memory.writers is not None]
-        places = {at for v in arrays for at in v.memory.writers[v.span].tolist()}
+        places = {at for v in arrays for at in v.memory.writers[v.covered()].tolist()}
         fed_by = [self.log[at] for at in places if at >= 0 and not self.log[at].operation.done()]
         entry = Entry(submit([each.operation for each in after]), steps, is_replay, after)
         entry.fed_by, entry.any_seen = fed_by, self.any_seen
@@ -202,7 +202,7 @@ class World:
             entry.ordered_queue, self.latest[queue] = queue, entry
         for step in steps:
             if step.dst is not None and step.dst.memory.writers is not None:
-                step.dst.memory.writers[step.dst.span] = len(self.log)
+                step.dst.memory.writers[step.dst.covered()] = len(self.log)
         self.log.append(entry)
         self.commands += max(len(steps), 1)
         return entry

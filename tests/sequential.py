@@ -50,6 +50,12 @@ class View(NamedTuple):
     def of(self, name):
         return self.cut(getattr(self.memory, name)[self.span])
 
+    def covered(self):
+        """From a host array's first element to its last, which is what orders commands."""
+        origin = self.memory.real.ctypes.data
+        low, high = np.lib.array_utils.byte_bounds(self.real) if self.real.size else (origin,) * 2
+        return slice((low - origin) // self.real.itemsize, (high - origin) // self.real.itemsize)
+
     def __repr__(self):
         kind = getattr(self.memory.real, "kind", "array")
         return f"{kind}@{id(self.memory):x}[{self.span.start}:{self.span.stop}]{self.real.shape}"
