@@ -14,11 +14,11 @@ uint32_t aioze_ring_make_room(struct aioze_ring *ring) {
         struct batch *batch = &ring->batches[(ring->batch + i) % AIOZE_BATCHES];
         if (!batch->running) continue;
         CALL(zeFenceQueryStatus, batch->fence);
+        batch->running = false; /* Now, or after a failure closing would wait for a reset fence. */
         /* Only this makes Intel's queue forget the printing kernels that it has run. */
         CALL(zeFenceHostSynchronize, batch->fence, 0);
         CALL(zeFenceReset, batch->fence);
         CALL(zeCommandListReset, batch->list);
-        batch->running = false;
     }
     return ZE_RESULT_SUCCESS;
 }
