@@ -116,6 +116,7 @@ class Service:
             max_in_flight=limits.max_in_flight,
         )
         self._entrance, self._exit = Turnstile(), Turnstile()
+        self._searches = 0
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self.requests = prometheus.Counter(
@@ -139,6 +140,11 @@ class Service:
         ):
             prometheus.Gauge(name, meaning, registry=registry).set_function(read)
 
+    async def _pace(self, turnstile: Turnstile) -> None:
+        """Bursts are cheaper to serve, so it waits only when the device could not take them all."""
+        if turnstile.waiting or self._searches > self.limits.max_batch * self.limits.max_in_flight:
+            await turnstile.enter()
+
     async def _search_batch(self, queries: list[Query]) -> list[Hits]:
         self.batch_size.observe(len(queries))
         return await self.index.search(queries)
@@ -148,7 +154,7 @@ class Service:
         start, status = time.perf_counter(), 500
         try:
             hits = await self._answer(request)
-            await self._exit.enter()
+            await self._pace(self._exit)
             status = 200
             self.seconds.observe(time.perf_counter() - start)
             return Response(to_json(hits._asdict()), media_type="application/json")
@@ -209,8 +215,12 @@ class Service:
                 refused.inc()
                 await OVERLOADED(scope, receive, send)
             else:
-                await self._entrance.enter()
-                await app(scope, receive, send)
+                self._searches += 1
+                try:
+                    await self._pace(self._entrance)
+                    await app(scope, receive, send)
+                finally:
+                    self._searches -= 1
 
         return guarded
 
