@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import Gate, until
+from support import BoomError, Gate, until
 
 import aioze
 from aioze._commands import feeder
@@ -134,3 +134,32 @@ async def test_a_loss_in_the_thread_fails_the_whole_run(device, kernels, driver)
     assert (await outcomes(run))[10:] == ["DeviceLostError"] * 390
     assert device.stats().lost
     await until(lambda: feeders() == 0)
+
+
+@pytest.mark.cpu_driver
+async def test_a_late_refusal_during_an_aborted_close_runs_nothing_that_needs_it(
+    device, kernels, driver
+):
+    good, bad = await device.zeros(1, np.int32), await device.zeros(1, np.int32)
+    driver.fail(LAUNCH, skip=10)
+    with pytest.raises(BoomError):
+        async with device:
+            with driver.holding():
+                for _ in range(10):
+                    device.launch(kernels["add"], 1, good, 1)
+                refused = device.launch(kernels["add"], 1, bad, 1)
+                behind = [device.launch(kernels["add"], 1, bad, 1) for _ in range(5)]
+            raise BoomError
+    assert await outcomes([refused, *behind]) == ["DriverError"] + ["WithdrawnError"] * 5
+
+
+@pytest.mark.cpu_driver
+async def test_a_late_refusal_skips_a_long_line_over_many_turns(device, kernels, driver):
+    empty = kernels["empty"]
+    driver.fail(LAUNCH, skip=10)
+    with driver.holding():
+        refused = [device.launch(empty, 1) for _ in range(11)][-1]
+        behind = [device.launch(empty, 1, after=[refused]) for _ in range(1000)]
+    assert await outcomes([refused]) == ["DriverError"]
+    assert not behind[-1].done()
+    assert await outcomes(behind) == ["DependencyError"] * 1000

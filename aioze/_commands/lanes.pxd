@@ -3,7 +3,7 @@ cimport cython
 from .._loop.poller cimport Poller
 from .feeder cimport Feeder
 
-cdef Py_ssize_t _LOOK_EVERY
+cdef Py_ssize_t _DOUBTED_AT_ONCE, _LOOK_EVERY
 
 cdef class Lane
 
@@ -39,7 +39,7 @@ cdef class Lane:
     cdef _record(self, Job job, error)
     @cython.locals(job=Job, count=Py_ssize_t)
     cpdef bint retire(self, patience=*)
-    @cython.locals(job=Job, gone=bint)
+    @cython.locals(job=Job, gone=bint, weighed=Py_ssize_t)
     cpdef refill(self)
     @cython.locals(job=Job)
     cdef _fail_backlog(self, error)

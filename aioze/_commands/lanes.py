@@ -25,6 +25,7 @@ DEPTH = 256
 """The commands on one list. CUDA blocks an append at about 1,000, and Intel's driver never does."""
 _SPARE_EVENTS = 4
 _LOOK_EVERY = 16
+_DOUBTED_AT_ONCE = 16  # Skipping is slow, and a long line must not hold up the loop.
 _MAX_PATTERNS = 128
 """Fills between synchronizes, each of which leaves a pattern buffer behind in Intel's driver."""
 
@@ -332,7 +333,9 @@ class Lane:
         """One at a time, so that each knows how all before it have ended."""
         if self.running or self.lent:
             return False
-        if QUEUED <= job.state <= RUNNING and not (job.reconsider() or self._start(job)):
+        if job.state == RUNNING:  # Nothing can count on it for an earlier one any more.
+            job.state = QUEUED
+        if job.state == QUEUED and not (job.reconsider() or self._start(job)):
             return False
         self._doubted -= 1
         return True
@@ -349,10 +352,14 @@ class Lane:
     def refill(self) -> None:
         if self._patterns and not self.running and not self.lent:
             self._release_patterns()
-        backlog = self.backlog
+        backlog, weighed = self.backlog, 0
         while backlog:
+            if weighed == _DOUBTED_AT_ONCE:
+                self._poller.soon(self.refill)
+                break
             job = backlog.popleft()
             if self._doubted:
+                weighed += 1
                 gone = self._start_doubted(job)
             else:
                 gone = job.state != QUEUED or self._start(job)
