@@ -1,5 +1,6 @@
 """Long runs of launches, which a native thread appends."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -163,3 +164,17 @@ async def test_a_late_refusal_skips_a_long_line_over_many_turns(device, kernels,
     assert await outcomes([refused]) == ["DriverError"]
     assert not behind[-1].done()
     assert await outcomes(behind) == ["DependencyError"] * 1000
+
+
+@pytest.mark.cpu_driver
+async def test_a_late_refusal_has_the_drivers_message(device, driver):
+    async def refuse():
+        async with aioze.open_device(lists="immediate") as other:
+            empty = (await other.compile("kernel void empty(void) {}"))["empty"]
+            driver.fail(LAUNCH, skip=10)
+            with driver.holding():
+                refused = [other.launch(empty, 1) for _ in range(11)][-1]
+            with pytest.raises(aioze.DriverError, match="last message: an injected failure"):
+                await refused
+
+    await asyncio.to_thread(asyncio.run, refuse())  # This thread may have such a message left.

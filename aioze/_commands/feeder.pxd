@@ -4,7 +4,7 @@ cdef Py_ssize_t _PARTS
 
 @cython.final
 cdef class Feeder:
-    cdef object _ring
+    cdef object _ring, _driver
     cdef Py_ssize_t _needed, _run, _room
     cdef list _parts
     cdef bint _started, _retired, _fed

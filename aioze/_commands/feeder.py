@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from .._native._binding import lib
-from .._ze.library import Handle
+from .._ze.library import Handle, text
 
 RUN = 128
 """Launches in a row, with none waiting for the device, before the thread takes over."""
@@ -18,13 +18,13 @@ CORES = 4
 _PARTS = 4 * 8  # eight launches in one call
 
 
-def make_feeder(ring: Handle) -> Feeder | None:
-    return Feeder(ring) if len(os.sched_getaffinity(0)) >= CORES else None
+def make_feeder(ring: Handle, driver: Handle) -> Feeder | None:
+    return Feeder(ring, driver) if len(os.sched_getaffinity(0)) >= CORES else None
 
 
 class Feeder:
-    def __init__(self, ring: Handle) -> None:
-        self._ring = ring
+    def __init__(self, ring: Handle, driver: Handle) -> None:
+        self._ring, self._driver = ring, driver
         self._needed, self._run = RUN, 0
         self._room = lib.AIOZE_MAX_FED_BYTES
         self._parts: list[bytes] = []
@@ -40,7 +40,7 @@ class Feeder:
             return False
         if not self._started:
             self._started = True
-            if not lib.aioze_feeder_start(self._ring):
+            if not lib.aioze_feeder_start(self._ring, self._driver):
                 self._retired = True
                 return False
         self._fed = True
@@ -82,6 +82,10 @@ class Feeder:
         self._parts.clear()
         self._run = 0
         return True
+
+    def description(self) -> str:
+        """The driver's message about the latest refusal."""
+        return text(lib.aioze_feeder_description(self._ring))
 
     def retire(self) -> None:
         """Take no more."""

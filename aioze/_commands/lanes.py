@@ -34,9 +34,10 @@ class _UnresponsiveError(DeviceLostError):
     """aioze has given up on the device, although the driver has not."""
 
 
-def ring_error(api: Api, ring: Handle) -> Error:
+def ring_error(api: Api, ring: Handle, description: str | None = None) -> Error:
     """The exception for the ring's call that last failed."""
-    return api.error(text(lib.aioze_ring_failed_call(ring)), lib.aioze_ring_failure(ring))
+    call = text(lib.aioze_ring_failed_call(ring))
+    return api.error(call, lib.aioze_ring_failure(ring), description)
 
 
 class Job:
@@ -137,7 +138,7 @@ class Lane:
 
     def allow_feeder(self) -> None:
         if not self._batched and self._stopwatch is None:
-            self.feeder = make_feeder(self.ring)
+            self.feeder = make_feeder(self.ring, self._engines.context.hardware.driver)
 
     def opened(self, _: None, error: BaseException | None) -> None:
         self.lent = False
@@ -230,14 +231,13 @@ class Lane:
         return _UnresponsiveError(f"a batch was refused: {self._last_error()}")
 
     def _append(self, job: Job, staging: int) -> Error | None:
-        return self._refusal() if job.append(self.ring, staging) else None
+        return self._refusal(self._last_error()) if job.append(self.ring, staging) else None
 
     def _append_and_send(self, job: Job, staging: int) -> Error | None:
         error = self._append(job, staging)
         return self._send_batch() or error
 
-    def _refusal(self) -> Error:
-        error = self._last_error()
+    def _refusal(self, error: Error) -> Error:
         if not isinstance(error, DeviceLostError) and lib.aioze_ring_fence(self.ring):
             # Nothing can tell any more when the device is done with that job's memory.
             return _UnresponsiveError(f"the device takes no commands: {self._last_error()}")
@@ -301,7 +301,7 @@ class Lane:
             return False
         if count < 0:
             if self.feeder is not None and self.feeder.was_refused():
-                self._take_back()
+                self._take_back(ring_error(self._api, self.ring, self.feeder.description()))
             else:
                 self._engines.lose(self._last_error())
             return True
@@ -318,7 +318,7 @@ class Lane:
             self.refill()
         return True
 
-    def _take_back(self) -> None:
+    def _take_back(self, error: Error) -> None:
         """The feeder could not append the first running job, and has dropped the rest."""
         running = self.running
         for job in running:
@@ -327,7 +327,7 @@ class Lane:
         self.backlog.extendleft(reversed(running))
         running.clear()
         self._doubted = len(self.backlog)
-        self._record(refused, self._refusal())
+        self._record(refused, self._refusal(error))
 
     def _start_doubted(self, job: Job) -> bool:
         """One at a time, so that each knows how all before it have ended."""

@@ -101,15 +101,17 @@ class Api:
             return [ffi.new(f"{item} *", items[i]) for i in range(count[0])]
         return list(items[0 : count[0]])
 
-    def error(self, call: str, result: int) -> Error:
-        """The exception for a result. Call it at once, on the thread whose call failed."""
+    def error(self, call: str, result: int, description: str | None = None) -> Error:
+        """The exception for a result. Call it at once, on the thread whose call failed, or else
+        give the `description` that the driver had for that thread."""
         name = result_name(result)
         message = f"{call} failed with {name}"
-        if self.has("zeDriverGetLastErrorDescription"):
+        if description is None and self.has("zeDriverGetLastErrorDescription"):
             out = ffi.new("const char **")
             failed = self.table.zeDriverGetLastErrorDescription(self._driver, out)
-            if not failed and out[0] and (description := text(out[0]).strip()):
-                message += f" (the driver's last message: {description})"
+            description = text(out[0]) if not failed and out[0] else None
+        if description := (description or "").strip():
+            message += f" (the driver's last message: {description})"
         if result in _LOST:
             lost = DeviceLostError(f"the device is lost: {message}")
             self.on_lost(copy(lost))  # A copy, which will hold no frames.

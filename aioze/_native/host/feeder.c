@@ -1,5 +1,6 @@
 /* A thread that appends a long run of launches, so that the loop need not wait for the driver. */
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -14,6 +15,8 @@ struct feeder {
     pthread_cond_t changed;
     pthread_t thread;
     pid_t process;
+    ze_driver_handle_t driver;
+    char description[512]; /* of the latest refusal */
     _Atomic bool sleeping, stopping, refused;
     _Alignas(CACHE_LINE) _Atomic uint64_t given; /* moved by the loop */
     _Alignas(CACHE_LINE) _Atomic uint64_t taken; /* moved by the thread, after an append */
@@ -41,6 +44,14 @@ static void wait_for_work(struct feeder *feeder) {
     pthread_mutex_unlock(&feeder->mutex);
 }
 
+/* A driver keeps its last message for each thread. */
+static void keep_description(const struct aioze_api *api, struct feeder *feeder) {
+    const char *text = NULL;
+    bool told = api->zeDriverGetLastErrorDescription &&
+                !api->zeDriverGetLastErrorDescription(feeder->driver, &text) && text;
+    snprintf(feeder->description, sizeof feeder->description, "%s", told ? text : "");
+}
+
 static void *feed(void *argument) {
     struct aioze_ring *ring = argument;
     struct feeder *feeder = ring->feeder;
@@ -54,6 +65,7 @@ static void *feed(void *argument) {
         memcpy(&kernel, launch, sizeof kernel);
         const char *grid = launch + sizeof kernel, *layout = grid + GRID;
         if (launch_uncounted(ring, kernel, layout, grid, layout + layout_size(layout))) {
+            keep_description(ring->api, feeder);
             feeder->refused = true;
         } else {
             ring->appended++;
@@ -63,12 +75,12 @@ static void *feed(void *argument) {
     return NULL;
 }
 
-int aioze_feeder_start(struct aioze_ring *ring) {
+int aioze_feeder_start(struct aioze_ring *ring, ze_driver_handle_t driver) {
     struct feeder *feeder =
         aligned_alloc(CACHE_LINE, sizeof *feeder + ring->size * sizeof *feeder->launches);
     if (!feeder) return false;
     *feeder = (struct feeder){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                              .process = getpid()};
+                              .process = getpid(), .driver = driver};
     ring->feeder = feeder;
     if (!start_thread(&feeder->thread, "aioze-feeder", feed, ring)) return true;
     feeder->stopping = true;
@@ -93,6 +105,10 @@ int aioze_feeder_is_idle(const struct aioze_ring *ring) {
 
 int aioze_feeder_was_refused(const struct aioze_ring *ring) {
     return ring->feeder && ring->feeder->refused && ring->retired == ring->appended;
+}
+
+const char *aioze_feeder_description(const struct aioze_ring *ring) {
+    return ring->feeder->description;
 }
 
 void aioze_feeder_forget(struct aioze_ring *ring) {

@@ -19,12 +19,14 @@ uint32_t aioze_ring_launch_special(struct aioze_ring *ring, ze_kernel_handle_t k
 
 enum { AIOZE_MAX_FED_BYTES = 512 };
 
-/* Returns whether the thread has started. Call it once, and the next three only after that. */
-int aioze_feeder_start(struct aioze_ring *ring);
+/* Returns whether the thread has started. Call it once, and the next four only after that. */
+int aioze_feeder_start(struct aioze_ring *ring, ze_driver_handle_t driver);
 /* Each launch is a kernel's handle, a grid, a layout and values, and counts as one of the ring's
  * pending commands at once. The list is not empty. */
 void aioze_feeder_give(struct aioze_ring *ring, const char *launches, size_t size);
 int aioze_feeder_is_idle(const struct aioze_ring *ring);
+/* After a refusal, the driver's message about it; it may be empty. */
+const char *aioze_feeder_description(const struct aioze_ring *ring);
 /* After a refusal, drops that launch and all behind it. */
 void aioze_feeder_forget(struct aioze_ring *ring);
 /* The thread halts at a refusal, and retiring fails once it has got that far. This tells it from
