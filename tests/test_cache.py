@@ -126,6 +126,8 @@ def test_writers_that_evict_each_other_never_mix_entries(folder, monkeypatch):
         "#inc\\\r\nlude<h.h>",
         '%:include_next "h.h"',
         '#import "h.h"',
+        '#\finclude "h.h"',
+        '??=inc??/\nlude "h.h"',
         '#if __has_include("h.h")\n#endif',
         'char quote = \'"\'; char *text = "/*";\n#include "h.h"\n// */',
         '#include "link.h"',
@@ -146,9 +148,18 @@ def test_the_key_follows_every_spelling_of_an_include(source, tmp_path):
 
 def test_includes_that_cannot_be_told_are_not_cached():
     assert cache.key_for("compiler", "#include HEADER", []) is None
-    for option in ("-include", "-isystem/a", "--pre-include=a.h", "@flags"):
+    for option in ("-include", "-isystem/a", "--pre-include=a.h", "@flags", '-I"quoted"'):
         assert cache.key_for("compiler", "", [option]) is None
     assert cache.key_for("compiler", "// #include what you need", []) is not None
+
+
+@pytest.mark.asyncio
+async def test_a_folder_that_is_named_among_other_flags_is_followed(device, tmp_path):
+    (tmp_path / "headers").mkdir()
+    for name in ("old", "new"):
+        (tmp_path / "headers/h.h").write_text(f"kernel void {name}_one() {{}}")
+        module = await device.compile('#include "h.h"', options=["-w -I headers"])
+        assert list(module) == [f"{name}_one"]
 
 
 def test_the_key_covers_options_compiler_and_device(tmp_path, monkeypatch):

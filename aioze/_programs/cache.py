@@ -23,11 +23,11 @@ _BLOCK = 4096  # What even the smallest file takes.
 _ABANDONED = 3600  # Seconds after which a half-written entry can have no writer.
 _OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
 
-_SPLICE = re.compile(r"\\[ \t]*\n")
+_SPLICE = re.compile(r"(?:\\|\?\?/)[ \t]*\n")
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
 _INCLUDE = re.compile(
-    r"(?:(?:#|%:)[ \t]*(?:include|include_next|import|embed)\b"
-    r"|__has_(?:include|include_next|embed)[ \t]*\()"
+    r"(?:(?:#|%:|\?\?=)[ \t\f\v]*(?:include|include_next|import|embed)\b"
+    r"|__has_(?:include|include_next|embed)[ \t\f\v]*\()"
     r'[ \t]*(?:["<]([^"<>\n]+)[">])?'
 )
 _NAMES_FILES = ("-i", "--include", "--pre-include", "@")
@@ -60,6 +60,8 @@ def _included_files(source: str, options: Sequence[str]) -> dict[str, str] | Non
     if any(option.startswith(_NAMES_FILES) for option in options):
         return None
     folders = [Path(), *(Path(each[2:]) for each in options if each.startswith("-I"))]
+    if any(re.search(r"""["'\\]""", str(folder)) for folder in folders):
+        return None  # No two compilers unquote alike.
     digests: dict[str, str] = {}
     unread = [(source, Path())]
     while unread:

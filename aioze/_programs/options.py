@@ -21,7 +21,11 @@ def normalize(options: Iterable[str]) -> list[str]:
         elif text[:2] in ("-D", "-U", "-I"):
             flags.append(text[:2] + text[2:].lstrip())
         else:
-            flags += text.split()
+            for word in text.split():
+                if flags and flags[-1] in ("-D", "-U", "-I"):
+                    flags[-1] += word
+                else:
+                    flags.append(word)
     return flags
 
 
