@@ -6,8 +6,10 @@ import json
 import signal
 import subprocess
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import httpx
@@ -23,8 +25,8 @@ from aioze._cpu_controls import CpuControls
 SERVICE = ROOT / "examples" / "search_service"
 with mock.patch.object(sys, "path", [str(SERVICE), *sys.path]):
     from device_index import DeviceIndex
-    from embeddings import UnusableEmbeddingsError
-    from routes import Limits
+    from embeddings import Hits, UnusableEmbeddingsError
+    from routes import Limits, create_app
     from server import create_server, listen
 
 # Read directly, since importing scikit-learn takes longer than these tests.
@@ -251,6 +253,48 @@ async def test_a_failed_batch_passes_and_a_lost_device_is_unhealthy(
             health = await client.get("/health")
             assert (health.status_code, health.json()["status"]) == (503, "lost")
     assert not [record for record in caplog.records if record.name == "aioze"]
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_turns_stay_short_and_a_flood_of_retries_starves_no_search():
+    """It calls the application itself, where a client takes exactly one turn to ask again."""
+
+    async def search(queries):
+        return [Hits([0], [1.0])] * len(queries)
+
+    async def ask():
+        body = [{"type": "http.request", "body": b'{"vector": [1]}'}]
+
+        async def receive():
+            read.extend(body)
+            return body.pop() if body else await asyncio.Future()
+
+        async def send(message):
+            if "status" in message:
+                statuses[message["status"]] += 1
+
+        scope = {"type": "http", "method": "POST", "path": "/search"}
+        await app(scope | {"headers": [], "query_string": b""}, receive, send)
+
+    async def retry():
+        while statuses[503] < 10_000:
+            await ask()
+            await asyncio.sleep(0)
+
+    index = SimpleNamespace(rows=1, dims=1, search=search, device_bytes=int)
+    app = create_app(index, Limits(max_pending=100, timeout=UNHURRIED))
+    statuses, read = Counter(), []
+    async with app.router.lifespan_context(app):
+        await asyncio.gather(*(retry() for _ in range(400)))
+        assert statuses.keys() == {200, 503} and statuses[200] > statuses[503] / 16
+        statuses.clear()
+        burst = asyncio.gather(*(ask() for _ in range(100)))
+        while not burst.done():
+            read.clear()
+            await asyncio.sleep(0)
+            assert len(read) <= 64  # what the device can have in flight
+        assert statuses == {200: 100}
 
 
 @pytest.mark.once

@@ -1,6 +1,7 @@
 """The HTTP side of the service. It knows an index only by the protocol below."""
 
 import asyncio
+import itertools
 import math
 import sys
 import time
@@ -24,6 +25,8 @@ from aioze.serving import Batcher
 
 MAX_K = 1000
 CLIENT_LEFT = 499
+REFUSALS_PER_SEARCH = 8
+"""About as many refusals cost the loop what one search does."""
 RETRY = {"Retry-After": "1"}
 OVERLOADED = JSONResponse({"detail": "the service is overloaded"}, 503, RETRY)
 
@@ -93,15 +96,29 @@ class Turnstile:
     would have to wait for.
     """
 
+    PLACES = 2
+
     def __init__(self) -> None:
         self.waiting = 0
-        self._places = asyncio.Semaphore(2)
+        self._places = asyncio.Semaphore(self.PLACES)
+        self._extra = 0
+
+    def let_one_more(self) -> None:
+        if self.waiting > self.PLACES + self._extra:
+            self._extra += 1
+            self._places.release()
 
     async def enter(self) -> None:
         self.waiting += 1
         try:
-            async with self._places:
+            await self._places.acquire()
+            try:
                 await asyncio.sleep(0)
+            finally:
+                if self._extra:
+                    self._extra -= 1
+                else:
+                    self._places.release()
         finally:
             self.waiting -= 1
 
@@ -207,12 +224,17 @@ class Service:
     def shed_load(self, app: ASGIApp) -> ASGIApp:
         """Refuse a search before routing and parsing, which cost the loop more than all else."""
         refused = self.requests.labels(503)
+        refusals = itertools.count(1)
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope.get("path") != "/search":
                 await app(scope, receive, send)
             elif self._entrance.waiting + self.batcher.pending >= self.limits.max_pending:
                 refused.inc()
+                # Nothing bounds a turn's refusals, so at a fixed pace they would starve searches.
+                if not next(refusals) % REFUSALS_PER_SEARCH:
+                    self._entrance.let_one_more()
+                    self._exit.let_one_more()
                 await OVERLOADED(scope, receive, send)
             else:
                 self._searches += 1
