@@ -344,6 +344,65 @@ async def test_importing_our_own_export_gives_a_view_of_it(device):
 
 
 @once
+@cpu_driver
+@pytest.mark.parametrize("kind", ["host", "shared", "device"])
+async def test_an_array_from_a_closed_device_is_imported(device, kind):
+    bump = (await device.compile(BUMP))["bump"]
+    async with aioze.open_device() as closed:
+        kind = kind if closed.info.type == "cpu" else "host"
+        array = np.from_dlpack(await closed.from_host(np.zeros(8, np.int32), kind=kind))
+    event = device.event()
+    device.fill(array, 1, after=[event])
+    importing = asyncio.create_task(device.from_dlpack(array))
+    await turns()
+    event.set()
+    await device.launch(bump, 8, buffer := await importing)
+    assert (array == 2).all()
+    gate, fill = Gate(device, buffer), device.fill(array, 5)
+    await turns()
+    overtook = fill.done()
+    gate.open()
+    await fill
+    assert not overtook
+
+
+@once
+@cpu_driver
+async def test_another_loops_memory_is_imported_as_any_array(device):
+    bump = (await device.compile(BUMP))["bump"]
+
+    async def make():
+        async with aioze.open_device() as other:
+            return np.from_dlpack(await other.from_host(np.zeros(8, np.int32), kind="host"))
+
+    array = await asyncio.to_thread(asyncio.run, make())
+    await device.launch(bump, 8, await device.from_dlpack(array))
+    assert (array == 1).all()
+
+
+@once
+@cpu_driver
+async def test_exported_device_memory_cannot_be_pinned(device):
+    require(device.info.has("pinning"), "a device that can pin arrays")
+    kind = "device" if device.info.type == "cpu" else "host"
+    buffer = await device.from_host(np.zeros(4096, np.int32), kind=kind)
+    with pytest.raises(ValueError, match="a buffer's memory"):
+        await device.pin(np.from_dlpack(buffer))
+
+
+@once
+@cpu_driver
+async def test_an_import_of_its_own_memory_ends_with_the_device():
+    array = np.zeros(1 << 16, np.int32)
+    alive = weakref.ref(array)
+    async with aioze.open_device() as device:
+        require(device.info.has("pinning"), "a device that can pin arrays")
+        buffers = [await device.pin(array), await device.from_dlpack(array)]
+    del array
+    assert alive() is None and all("closed" in repr(each) for each in buffers)
+
+
+@once
 async def test_a_pinned_array_is_imported_as_a_view_of_its_pin(device):
     require(device.info.has("pinning"), "a device that can pin arrays")
     array = np.zeros(1 << 16, np.int32)

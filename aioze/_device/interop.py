@@ -64,11 +64,26 @@ async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
     if not region.nbytes:
         lease = await allocator.allocate("host" if offer.on_host else "device", 0)
     elif (claim := _own_claim(lifetime, region)) is not None:
-        lease = Lease(claim)
+        lease = allocator.lease_again(claim)
     else:
+        await _forget_closed_buffer(scheduler, region)
         lease = await _borrow(scheduler, offer)
     assert lease.claim is not None
     return _view(lease, lease.claim.allocation, offer)
+
+
+async def _forget_closed_buffer(scheduler: Scheduler, region: Region) -> None:
+    """An array from a closed device is ordered by its old buffer's ledger, and a loan by the
+    host's. Once the first is empty, the array becomes an ordinary one, and both use the second."""
+    index = scheduler.allocator.host_index
+    while (found := index.find(region.low)) is not None and found.owner.detached:
+        pending = [] if found.ledger is None else found.ledger.conflicts(0, 1 << 64, True)
+        if commands := [each for each in pending if not each.done]:
+            scheduler.refuse_deadlock(commands, "from_dlpack()")
+            await wait_for_ends(commands)
+            scheduler.check_usable()
+        else:
+            index.removed.append(found.block.address)
 
 
 async def _borrow(scheduler: Scheduler, offer: Offer) -> Lease:

@@ -51,6 +51,7 @@ class Allocator:
         self._dropped: deque[Allocation] = deque()
         self._asking: dict[int, Sleepers] = {}
         self._users: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
+        self._further_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._shown: set[int] = set()
         self.detached = False
 
@@ -105,6 +106,11 @@ class Allocator:
         if allocation.pages is not None:
             return self.pins.claims[address]()
         return self._users[address][1]()
+
+    def lease_again(self, claim: Claim) -> Lease:
+        """One more lease, which ends with the device as the first does."""
+        self._further_leases.add(lease := Lease(claim))
+        return lease
 
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
@@ -311,6 +317,8 @@ class Allocator:
         """Close every buffer, for good. Return the addresses that arrays still show."""
         self.pool.frozen = True
         self.pins.detach()
+        for further in self._further_leases:
+            further.claim = None
         for lease_ref, _ in self._users.values():
             if (lease := lease_ref()) is not None:
                 lease.claim = None

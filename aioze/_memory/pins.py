@@ -51,6 +51,7 @@ class Pins:
         low, high = array.ctypes.data, array.ctypes.data + array.nbytes
         for each in index.pinners:
             each.collect()
+        index.admit_revealed()
         if index.find(low, high) is not None:
             raise ValueError(
                 "the array, or a part of it, is pinned already or is a buffer's memory; "

@@ -40,7 +40,7 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
 ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, char **address,
                           size_t span, bool writes) {
     struct allocation *allocation = &lent_memory;
-    if (!is_lent(*address, span))
+    if (!is_lent(context, *address, span))
         TRY(find_range(context, command->list->list.place.device, *address, span, &allocation));
     command->uses[command->use_count++] =
         (struct use){allocation, writes, *address, allocation->serial};
@@ -114,7 +114,7 @@ static ze_result_t check_survivors(const struct command *command) {
     for (uint32_t i = 0; i < command->use_count; i++) {
         const struct use *use = &command->uses[i];
         const struct allocation *now = find_allocation(use->address);
-        REQUIRE(use->allocation == &lent_memory ? is_lent(use->address, 1)
+        REQUIRE(use->allocation == &lent_memory ? is_lent(NULL, use->address, 1)
                                                 : now && now->serial == use->serial,
                 INVALID_ARGUMENT, "memory was freed after a list recorded it");
     }

@@ -51,8 +51,8 @@ void hide_device_memory(void);
 /* Stands for all ranges that other libraries have lent, at their own addresses. */
 extern struct allocation lent_memory;
 
-/* Whether one of them holds this range. Needs `state` held. */
-bool is_lent(const char *address, size_t span);
+/* Whether one of them holds this range, which the context does not own. Needs `state` held. */
+bool is_lent(ze_context_handle_t context, const char *address, size_t span);
 
 /* ---- placement.c ---- */
 

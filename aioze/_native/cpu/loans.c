@@ -9,10 +9,10 @@ static struct loan {
 
 struct allocation lent_memory = {.kind = MEMORY_HOST, .imported = true};
 
-bool is_lent(const char *address, size_t span) {
+bool is_lent(ze_context_handle_t context, const char *address, size_t span) {
     if (!loans) return false;
     const struct allocation *own = find_allocation(address);
-    if (own && !own->imported) return false;
+    if (own && !own->imported && own->context == context) return false;
     uintptr_t at = (uintptr_t)address;
     for (const struct loan *loan = loans; loan; loan = loan->next)
         if (loan->low <= at && at < loan->high && span && span <= loan->high - at) return true;
