@@ -46,8 +46,12 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
     (tmp_path / "extension").write_bytes(whole[:at] + extension + whole[at:])
     (tmp_path / "opcode").write_bytes(whole[:-8] + instruction(60000) + whole[-8:])
     (tmp_path / "sound").write_bytes(whole)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("print('a banner', flush=True)")
     script = """
     from aioze._programs import trial
+
+    os.environ["PYTHONPATH"] = "site"
 
     async def main():
         async with aioze.open_device() as device:

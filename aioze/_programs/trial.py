@@ -23,7 +23,8 @@ from .._ze.library import Library
 from .._ze.modules import Input
 from . import cache, toolchain
 
-_BEGUN, _BUILT, _REFUSED, _UNDECIDED = b"+", b"built", b"refused", b"undecided"
+_BEGUN = b"\0aioze trial\0"
+_BUILT, _REFUSED, _UNDECIDED = b"built", b"refused", b"undecided"
 _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as trial; trial.main()"
 
 _sound: deque[str] = deque(maxlen=4096)
@@ -72,7 +73,8 @@ def _builds(request: tuple[object, ...], seconds: float) -> bool:
         process = subprocess.run(command, input=stdin, capture_output=True)
     except OSError:
         return False
-    if process.stdout == _BEGUN:
+    _, begun, report = process.stdout.partition(_BEGUN)  # A `sitecustomize` may have printed.
+    if begun and not report:
         if (status := process.returncode) == -signal.SIGPROF:
             raise BuildError(
                 f"the driver's compiler did not finish the SPIR-V module in {seconds:g} s of CPU "
@@ -83,7 +85,7 @@ def _builds(request: tuple[object, ...], seconds: float) -> bool:
             f"the SPIR-V module ended the driver's compiler with {how}",
             process.stderr.decode(errors="replace"),
         )
-    verdict, _, log = process.stdout.removeprefix(_BEGUN).partition(b"\n")
+    verdict, _, log = report.partition(b"\n")
     if verdict == _REFUSED:
         raise BuildError("the driver rejected the program", log.decode(errors="replace"))
     return verdict == _BUILT
