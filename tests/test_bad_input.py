@@ -18,13 +18,13 @@ import aioze
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
 PROMISED = {"TypeError", "ValueError", "OverflowError", "IndexError", "KeyError", "Error"}
-# Python and NumPy refuse these at once where a call asks them for a list, a copy or a comparison.
-ENDLESS = ("range(10**10)", "np.broadcast_to(np.int32(1), (2**30, 2**30))")
+# NumPy refuses it at once, and gives the size, where a call asks for a copy or a comparison.
+ENDLESS = "np.broadcast_to(np.int32(1), (2**30, 2**30))"
 
 
 def is_promised(call, value, kinds, message):
-    if "MemoryError" in kinds and value in ENDLESS:
-        return True
+    if "MemoryError" in kinds and value == ENDLESS:
+        return bool(message)
     if "RuntimeError" in kinds:
         return "foreign" in value and "loop" in message
     return bool(message and PROMISED & {*kinds}) or ("OSError" in kinds and call == "d.load(X)")
@@ -46,6 +46,10 @@ async def test_every_parameter_with_every_absurd_value():
         ('d.empty(X, "i4")', "range(10**10)", "ValueError", "at most 64 dimensions"),
         ('d.empty(X, "i4")', "{1: 2**70}", "TypeError", "a shape is"),
         ("d.info.partition(counts=X)", "range(10**10)", "ValueError", "at least 1"),
+        ("d.launch(none, 1, reaches=X)", "range(10**10)", "TypeError", "buffers, not int"),
+        ("d.queue(max_pending=1).barrier(X)", "range(10**10)", "TypeError", "operations, not int"),
+        ("d.graph().barrier(X)", "range(10**10)", "TypeError", "nodes, not int"),
+        ("serving.DeviceGroup(X)", "range(10**10)", "TypeError", "open devices, not int"),
         ("recorded.launch(none, X)", "range(10**10)", "ValueError", "three dimensions"),
         ("recorded.launch(none, X)", "{1: 2**70}", "TypeError", "size is"),
         ("recorded.launch(none, X)", "2**64", "ValueError", "takes at most"),

@@ -509,7 +509,7 @@ async def test_misuse_is_named(anyio_backend):
                 await call
     with pytest.raises(ValueError, match="at least one"):
         DeviceGroup([])
-    with pytest.raises(TypeError, match="open devices, not 'cpu'"):
+    with pytest.raises(TypeError, match="open devices, not str"):
         DeviceGroup(["cpu"])
     batcher = Batcher(echo, max_size=1)
     with pytest.raises(RuntimeError, match="async with"):

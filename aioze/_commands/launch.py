@@ -18,6 +18,7 @@ from .command import Command
 from .feeder import Feeder
 from .lanes import Lane
 from .scheduler import Scheduler
+from .settings import all_of
 
 _append_launch = lib.aioze_ring_launch
 
@@ -148,7 +149,7 @@ def capture_options(offset: Any, constants: Any, reaches: Any) -> tuple[Any, ...
     return (
         None if offset is None else as_triple(offset, "offset", fill=0),
         dict(constants or {}),
-        () if reaches is None else tuple(reaches),
+        () if reaches is None else all_of(Buffer, reaches, "reaches takes buffers"),
     )
 
 

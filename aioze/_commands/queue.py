@@ -12,7 +12,7 @@ from .commands import Commands
 from .operation import After, Operation, wait_for_all
 from .order import QueueState
 from .scheduler import Place, Scheduler
-from .settings import ErrorHandler, count, error_handler
+from .settings import ErrorHandler, all_of, count, error_handler
 from .submitter import Discarding, Plan, Submitter
 
 
@@ -41,7 +41,7 @@ class _Guarded(Submitter):
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
     ) -> Operation[Any]:
         if after is not None and not isinstance(after, Operation):
-            after = list(after)  # It may be needed twice.
+            after = all_of(Operation, after, "after takes operations")  # It may be needed twice.
         try:
             self.scheduler.admit()
             if self._is_full():

@@ -3,9 +3,10 @@
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
+T = TypeVar("T")
 ErrorHandler: TypeAlias = Callable[[BaseException], object] | None
 
 
@@ -30,6 +31,16 @@ def count(value: SupportsIndex, name: str, least: int, most: float = math.inf) -
     if number > most:
         raise ValueError(f"{name} is at most {most}, not {number}")
     return number
+
+
+def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
+    """Each is checked as it is read, since a wrong iterable may be too long to hold."""
+    checked = []
+    for value in values:
+        if not isinstance(value, kind):
+            raise TypeError(f"{rule}, not {type(value).__name__}")
+        checked.append(value)
+    return tuple(checked)
 
 
 def error_handler(on_error: ErrorHandler) -> ErrorHandler:

@@ -36,8 +36,8 @@ class _Recorder(Submitter):
     def steps_of(self, after: Any) -> list[Step]:
         if isinstance(after, Node):
             raise TypeError("after takes an iterable of nodes: write after=[node]")
-        nodes = [] if after is None else list(after)
-        for node in nodes:
+        steps = []
+        for node in () if after is None else after:
             if not isinstance(node, Node):
                 raise TypeError(
                     f"in a graph, after takes its nodes, not {type(node).__name__}; "
@@ -45,7 +45,8 @@ class _Recorder(Submitter):
                 )
             if node._recorder is not self:
                 raise ValueError("after names a node of another graph")
-        return [node._step for node in nodes]
+            steps.append(node._step)
+        return steps
 
     def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
         self.check()

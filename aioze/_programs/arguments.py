@@ -217,8 +217,6 @@ class Binder:
         """Add buffers that the kernel finds by stored pointers. Return their indirect flags."""
         flags = 0
         for buffer in buffers:
-            if not isinstance(buffer, Buffer):
-                raise TypeError(f"reaches takes buffers, not {type(buffer).__name__}")
             region, allocation = buffer._open_region(), buffer._allocation
             if allocation.owner is not self._allocator:
                 raise ValueError("reaches names a buffer of another device")

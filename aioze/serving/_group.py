@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
+from .._commands.settings import all_of
 from .._device.device import Device
 from .._errors import ClosedError, DeviceLostError
 from ._tasks import awaitable
@@ -17,10 +18,8 @@ class DeviceGroup:
     """Shares work among open devices of one loop. It does not close them."""
 
     def __init__(self, devices: Iterable[Device]) -> None:
-        self._all = tuple(devices)
+        self._all = all_of(Device, devices, "a group takes open devices")
         for device in self._all:
-            if not isinstance(device, Device):
-                raise TypeError(f"a group takes open devices, not {device!r}")
             if device._scheduler.poller is not self._all[0]._scheduler.poller:
                 raise RuntimeError("the devices of a group belong to one event loop")
         if not self._all:
