@@ -61,7 +61,7 @@ test-tiles: $(READY)
 	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
 
 test-legacy: $(READY)
-	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
+	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate AIOZE_TEST_FEEDER=1 $(QUICK)
 
 test-cuda: $(READY)
 	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4
@@ -86,7 +86,7 @@ endif
 # Sanitizers
 
 NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
-	copies fills launch events queues ordering driver_lists driver_memory driver_timestamps))
+	copies fills launch feeder events queues ordering driver_lists driver_memory driver_timestamps))
 
 test-asan: $(READY)
 	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
