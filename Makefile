@@ -61,7 +61,7 @@ test-tiles: $(READY)
 	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
 
 test-legacy: $(READY)
-	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate AIOZE_TEST_FEEDER=1 $(QUICK)
+	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
 
 test-cuda: $(READY)
 	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4
