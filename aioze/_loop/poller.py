@@ -226,8 +226,14 @@ class Poller:
 
     def abandon(self) -> None:
         """Stop watching for a loop that has closed. The caller has not yet left."""
-        self.disarm()
+        self.quiet_threads()
         self.busy.clear()
+
+    def quiet_threads(self) -> None:
+        """Block until no native thread is calling a driver for this loop."""
+        self.disarm()
+        for work in list(self.busy):
+            lib.aioze_feeder_wait(work.ring)
 
     def leave(self) -> None:
         """Undo one `join`. Call it on the loop, or anywhere once the loop is closed."""
@@ -294,9 +300,7 @@ def stop_watching() -> None:
     """Drivers unload at exit, and a thread that still called them could crash."""
     with _lock:
         for poller in _pollers.values():
-            poller.disarm()
-            for work in list(poller.busy):
-                lib.aioze_feeder_wait(work.ring)
+            poller.quiet_threads()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)
