@@ -63,9 +63,7 @@ class Hint(Command):
 def _plan(scheduler: Scheduler, title: str, buffer: Buffer, advice: int | None) -> Command:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"{title} takes a Buffer, not {type(buffer).__name__}")
-    region = buffer._open_region()
-    if buffer._allocation.owner is not scheduler.allocator:
-        raise ValueError(f"{title} was given a buffer of another device")
+    region = buffer._own_region(scheduler.allocator, title)
     if buffer.kind != "shared":
         raise ValueError(f"{title} takes shared memory; {buffer.kind} memory never moves")
     return Hint(title, region, advice, scheduler.engines.up) if region.nbytes else Nothing(title)

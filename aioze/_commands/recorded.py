@@ -124,9 +124,7 @@ def plan_native(
     for buffer in buffers:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"native takes buffers after its function, not {type(buffer).__name__}")
-        region = buffer._open_region()
-        if buffer._allocation.owner is not scheduler.allocator:
-            raise ValueError("native was given a buffer of another device")
+        region = buffer._own_region(scheduler.allocator, "native")
         if region.nbytes:
             (reads if buffer._readonly else writes).append(region)
     command = NativeCall(tuple(reads), tuple(writes), None, (function,))

@@ -84,6 +84,12 @@ class Buffer(View):
             raise self._closed()
         return self._region
 
+    def _own_region(self, allocator: object, command: str) -> Region:
+        region = self._open_region()
+        if self._allocation.owner is not allocator:
+            raise ValueError(f"{command} was given a buffer of another device")
+        return region
+
     def _derive(self, region: Region) -> Buffer:
         return Buffer(self._lease, self._allocation, region, self._readonly, root=False)
 
