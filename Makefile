@@ -90,7 +90,7 @@ NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
 
 test-asan: $(READY)
 	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
-		$(NATIVE_TESTS) $(CURDIR)/tests/test_modules.py $(CURDIR)/tests/test_strict_driver.py
+		$(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,interop.py modules.py strict_driver.py)
 
 test-tsan: $(READY)
 	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS)
