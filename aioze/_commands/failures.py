@@ -64,6 +64,16 @@ class Failure:
             return False
         return queue is None or not (self in queue.unseen or self is queue.halt)
 
+    def is_untold(self) -> bool:
+        """Whether the user is yet to be given it, by an await or a report."""
+        return self in self.log._unreported
+
+    def drop_tracebacks(self) -> bool:
+        """Return whether it had any."""
+        had = bool(self.traceback or self.error.__traceback__ or self.root.__traceback__)
+        self.traceback = self.error.__traceback__ = self.root.__traceback__ = None
+        return had
+
     def see(self) -> BaseException:
         """Note that the user is being given the error, and return it."""
         chain = [self]

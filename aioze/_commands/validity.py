@@ -54,11 +54,15 @@ class _Marks:
         self.offsets[window] = points[changes].tolist()
         self.failures[window] = failures[changes].tolist()
 
-    def drop_tracebacks(self) -> None:
-        """Of the failures that the user has been told of."""
-        for failure in filter(None, self.failures):
-            if failure.reported or failure.seen_at != math.inf:
-                failure.traceback = failure.error.__traceback__ = failure.root.__traceback__ = None
+    def causes(self) -> set[Failure]:
+        """Every failure that these marks keep alive."""
+        found: set[Failure] = set()
+        unread = list(filter(None, self.failures))
+        while unread:
+            if (failure := unread.pop()) not in found:
+                found.add(failure)
+                unread += failure.parents
+        return found
 
     def find(self, edges: Edges) -> Failure | None:
         if len(edges) == 2:

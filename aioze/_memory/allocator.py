@@ -32,7 +32,7 @@ class Allocator:
         """`stuck` counts the bytes that cannot come back while the caller waits."""
         self._stuck = stuck
         self._draining: dict[Allocation, None] = {}
-        self.suspect_garbage = False
+        self.suspect_garbage = self._uncut = False
         self.hardware = context.hardware
         self.poller = poller
         self.host_index = poller.shared(HostIndex)
@@ -66,14 +66,21 @@ class Allocator:
         """A buffer's failure has a traceback that leads back to the buffer, so dropping the last
         reference to it frees nothing until the collector runs. That beats refusing memory."""
         suspected, self.suspect_garbage = self.suspect_garbage, False
+        if suspected or self._uncut:
+            suspected |= self._cut_cycles()
         if suspected:
-            # The collector cannot see through an array, so a cycle that has one must be cut.
-            for allocation in self._behind_arrays():
-                for marks in (allocation.damage or {}).values():
-                    marks.drop_tracebacks()
             gc.collect()
             self.collect()
         return suspected
+
+    def _cut_cycles(self) -> bool:
+        """The collector cannot see through an array, so a cycle that has one must be cut. A failure
+        keeps its traceback until the user has been told. Return whether any was dropped."""
+        damage = (each.damage.values() for each in self._behind_arrays() if each.damage)
+        failures = {each for marked in damage for marks in marked for each in marks.causes()}
+        told = [each for each in failures if not each.is_untold()]
+        self._uncut = len(told) < len(failures)
+        return sum(each.drop_tracebacks() for each in told) > 0
 
     async def allocate(self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT) -> Lease:
         if kind == "shared" and not self.hardware.has_shared:
