@@ -15,6 +15,7 @@ import random
 import warnings
 from collections import defaultdict
 from contextlib import suppress
+from multiprocessing import get_context
 from unittest.mock import patch
 
 import numpy as np
@@ -46,6 +47,7 @@ VITAL = {
 }
 """After any failure of these, nothing may tell what the device is doing, and it counts as lost."""
 NEVER = 1 << 31
+RUNS_IN_A_PROCESS = 150
 DATA = np.arange(SMALL // 2, dtype=np.int32)
 
 
@@ -237,23 +239,45 @@ async def _cases(driver):
     return cases
 
 
-async def sweep(driver, functions=FUNCTIONS, sample=NEVER):
-    """Make up to `sample` runs for each function. Return the function that failed in each run."""
-    shape, failed = os.environ.get("AIOZE_CPU_SHAPE"), []
+async def _plan(driver, functions, sample):
+    shape, plan = os.environ.get("AIOZE_CPU_SHAPE"), []
     for function, cases in (await _cases(driver)).items():
-        faults = [(result, *case) for case in cases for result in ERRORS if function in functions]
-        for fault in random.Random(f"{shape} {function}").sample(faults, min(sample, len(faults))):
-            failed += [function] * await fail_one(driver, function, *fault)
+        faults = [(function, result, *case) for case in cases for result in ERRORS]
+        if function in functions:
+            plan += random.Random(f"{shape} {function}").sample(faults, min(sample, len(faults)))
+    return plan
+
+
+async def _carry_out(driver, plan):
+    failed = [fault[0] for fault in plan if await fail_one(driver, *fault)]
     assert await run() == []
     return failed
 
 
-if __name__ == "__main__":
+async def sweep(driver, functions=FUNCTIONS, sample=NEVER):
+    """Make up to `sample` runs for each function. Return the function that failed in each run."""
+    return await _carry_out(driver, await _plan(driver, functions, sample))
+
+
+def _in_new_process(plan):
+    warnings.simplefilter("error")
+    logging.getLogger("aioze").addHandler(logging.NullHandler())
+    asyncio.run(run())
+    return asyncio.run(_carry_out(CpuControls(), plan))
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sample", type=int, default=NEVER, help="runs for each function")
     parser.add_argument("functions", nargs="*", default=FUNCTIONS, help="only these")
     arguments = parser.parse_args()
-    warnings.simplefilter("error")
-    logging.getLogger("aioze").addHandler(logging.NullHandler())
-    failed = asyncio.run(sweep(CpuControls(), arguments.functions, arguments.sample))
+    plan = asyncio.run(_plan(CpuControls(), arguments.functions, arguments.sample))
+    # A context that could not be destroyed keeps its threads, and tens of megabytes with them.
+    shares = [plan[at : at + RUNS_IN_A_PROCESS] for at in range(0, len(plan), RUNS_IN_A_PROCESS)]
+    with get_context("spawn").Pool(min(4, os.cpu_count()), maxtasksperchild=1) as pool:
+        failed = [function for each in pool.imap(_in_new_process, shares) for function in each]
     print(f"{len(failed)} runs survived a failed call, of {len(set(failed))} functions")
+
+
+if __name__ == "__main__":
+    main()
