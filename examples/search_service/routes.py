@@ -1,7 +1,6 @@
 """The HTTP side of the service. It knows an index only by the protocol below."""
 
 import asyncio
-import itertools
 import math
 import sys
 import time
@@ -12,23 +11,19 @@ from typing import Annotated, Protocol
 
 import numpy as np
 import prometheus_client as prometheus
+from admission import RETRY, SEARCH, Admission
 from embeddings import Hits, Query, normalize
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 import aioze
 from aioze.serving import Batcher
 
 MAX_K = 1000
 CLIENT_LEFT = 499
-REFUSALS_PER_SEARCH = 8
-"""About as many refusals cost the loop what one search does."""
-RETRY = {"Retry-After": "1"}
-OVERLOADED = JSONResponse({"detail": "the service is overloaded"}, 503, RETRY)
 
 
 class Index(Protocol):
@@ -89,40 +84,6 @@ async def read_body(request: Request, limit: int) -> bytes:
     raise HTTPException(413, f"the body is larger than {limit} bytes")
 
 
-class Turnstile:
-    """Lets a few tasks through in each turn of the loop.
-
-    A burst of searches then makes many short turns and not one long one, which every other request
-    would have to wait for.
-    """
-
-    PLACES = 2
-
-    def __init__(self) -> None:
-        self.waiting = 0
-        self._places = asyncio.Semaphore(self.PLACES)
-        self._extra = 0
-
-    def let_one_more(self) -> None:
-        if self.waiting > self.PLACES + self._extra:
-            self._extra += 1
-            self._places.release()
-
-    async def enter(self) -> None:
-        self.waiting += 1
-        try:
-            await self._places.acquire()
-            try:
-                await asyncio.sleep(0)
-            finally:
-                if self._extra:
-                    self._extra -= 1
-                else:
-                    self._places.release()
-        finally:
-            self.waiting -= 1
-
-
 class Service:
     def __init__(self, index: Index, limits: Limits) -> None:
         self.index, self.limits = index, limits
@@ -132,8 +93,6 @@ class Service:
             max_pending=limits.max_pending,
             max_in_flight=limits.max_in_flight,
         )
-        self._entrance, self._exit = Turnstile(), Turnstile()
-        self._searches = 0
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self.requests = prometheus.Counter(
@@ -156,11 +115,11 @@ class Service:
             ("search_device_bytes", "Device memory, in use or cached", index.device_bytes),
         ):
             prometheus.Gauge(name, meaning, registry=registry).set_function(read)
-
-    async def _pace(self, turnstile: Turnstile) -> None:
-        """Bursts are cheaper to serve, so it waits only when the device could not take them all."""
-        if turnstile.waiting or self._searches > self.limits.max_batch * self.limits.max_in_flight:
-            await turnstile.enter()
+        self.admission = Admission(
+            limits.max_batch * limits.max_in_flight,
+            lambda: limits.max_pending - self.batcher.pending,
+            self.requests.labels(503).inc,
+        )
 
     async def _search_batch(self, queries: list[Query]) -> list[Hits]:
         self.batch_size.observe(len(queries))
@@ -171,7 +130,7 @@ class Service:
         start, status = time.perf_counter(), 500
         try:
             hits = await self._answer(request)
-            await self._pace(self._exit)
+            await self.admission.pace_answer()
             status = 200
             self.seconds.observe(time.perf_counter() - start)
             return Response(to_json(hits._asdict()), media_type="application/json")
@@ -221,31 +180,6 @@ class Service:
         text = prometheus.generate_latest(self.registry)
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
-    def shed_load(self, app: ASGIApp) -> ASGIApp:
-        """Refuse a search before routing and parsing, which cost the loop more than all else."""
-        refused = self.requests.labels(503)
-        refusals = itertools.count(1)
-
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope.get("path") != "/search":
-                await app(scope, receive, send)
-            elif self._entrance.waiting + self.batcher.pending >= self.limits.max_pending:
-                refused.inc()
-                # Nothing bounds a turn's refusals, so at a fixed pace they would starve searches.
-                if not next(refusals) % REFUSALS_PER_SEARCH:
-                    self._entrance.let_one_more()
-                    self._exit.let_one_more()
-                await OVERLOADED(scope, receive, send)
-            else:
-                self._searches += 1
-                try:
-                    await self._pace(self._entrance)
-                    await app(scope, receive, send)
-                finally:
-                    self._searches -= 1
-
-        return guarded
-
 
 def create_app(index: Index, limits: Limits) -> FastAPI:
     service = Service(index, limits)
@@ -258,8 +192,9 @@ def create_app(index: Index, limits: Limits) -> FastAPI:
     app = FastAPI(title="Nearest-neighbour search", lifespan=lifespan)
     # The route reads its own body, to bound its size, so FastAPI must be told the schema.
     body = {"content": {"application/json": {"schema": Search.model_json_schema()}}}
-    app.post("/search", openapi_extra={"requestBody": body})(service.search)
+    app.post(SEARCH, openapi_extra={"requestBody": body})(service.search)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
-    app.add_middleware(service.shed_load)
+    app.add_middleware(service.admission.middleware)
+    app.state.admission = service.admission
     return app

@@ -10,7 +10,11 @@ from typing import Any
 import numpy as np
 import uvicorn
 from embeddings import Query
+from refusing import refusing_protocol
 from routes import Index, Limits, create_app
+
+YOUNG_OBJECTS = 100_000
+"""More than a full queue's requests hold: walking them takes milliseconds, and frees nothing."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -22,8 +26,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def create_server(index: Index, limits: Limits) -> uvicorn.Server:
+    app = create_app(index, limits)
     config = uvicorn.Config(
-        create_app(index, limits),
+        app,
+        http=refusing_protocol(app.state.admission),
         lifespan="on",
         log_level="warning",
         access_log=False,
@@ -49,6 +55,7 @@ async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # A full collection over the imported modules would stall the loop.
+    gc.set_threshold(YOUNG_OBJECTS)
     with listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
