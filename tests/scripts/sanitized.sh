@@ -15,8 +15,9 @@ rm -rf "$out"/report.*
 AIOZE_SANITIZE=$sanitizers "$python" setup.py --quiet build --build-base "$out" --build-lib "$out/lib"
 
 # The tests ask for impossible sizes. Python frees little at exit, and LLVM swaps the signal stack.
+# NVIDIA's driver maps memory into the gap between AddressSanitizer's shadows.
 common=log_path=$out/report:allocator_may_return_null=1
-export ASAN_OPTIONS=$common:detect_leaks=0:use_sigaltstack=0
+export ASAN_OPTIONS=$common:detect_leaks=0:use_sigaltstack=0:protect_shadow_gap=0
 export UBSAN_OPTIONS=log_path=$out/report:print_stacktrace=1
 export TSAN_OPTIONS=$common:suppressions=$scripts/races.txt
 export TBB_ENABLE_SANITIZERS=1 # Else the CPU's runtime loads libraries with RTLD_DEEPBIND.
