@@ -91,6 +91,7 @@ async def serving(index, timeout=UNHURRIED, **limits):
         try:
             await until(lambda: server.started)
             async with Client(listener.getsockname()[1]) as client:
+                client.server = server
                 yield client
         finally:
             server.should_exit = True
@@ -253,6 +254,56 @@ async def test_a_failed_batch_passes_and_a_lost_device_is_unhealthy(
             health = await client.get("/health")
             assert (health.status_code, health.json()["status"]) == (503, "lost")
     assert not [record for record in caplog.records if record.name == "aioze"]
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_refusals_keep_a_connection_in_step():
+    """The protocol refuses plain searches itself, and only the application's answers are dated."""
+    go = asyncio.Event()
+
+    async def search(queries):
+        await go.wait()
+        return [Hits([0], [1.0])] * len(queries)
+
+    def post(*headers, body=b'{"vector": [1]}', version=b"1.1"):
+        lines = b"POST /search HTTP/" + version, b"Content-Length: %d" % len(body), *headers
+        return b"\r\n".join((*lines, b"", body))
+
+    async def exchange(*parts):
+        """Wait for one answer after each part but the last, and then for the connection's end."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+        text = b""
+        async with asyncio.timeout(PATIENCE):
+            for part in parts[:-1]:
+                writer.write(part)
+                text += await reader.readuntil(b"}")
+            writer.write(parts[-1])
+            text += await reader.read()
+        writer.close()
+        return [(int(each[:3]), b"date:" in each) for each in text.split(b"HTTP/1.1 ")[1:]]
+
+    health, close = b"GET /health HTTP/1.1\r\n\r\n", b"Connection: close"
+    last = health[:-2] + close + b"\r\n\r\n"
+    chunked = b"POST /search HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n\r\n"
+    quick, slow, fine = (503, False), (503, True), (200, True)
+    index = SimpleNamespace(name="", rows=1, dims=1, search=search, device_bytes=int, is_lost=bool)
+    async with serving(index, max_pending=1, max_in_flight=1) as client:
+        accepted = [asyncio.create_task(client.search(np.ones(1)))]
+        await client.until(1, "search_batch_size_count")
+        accepted.append(asyncio.create_task(client.search(np.ones(1))))
+        await client.until(1, "search_pending")
+        assert await exchange(post() + chunked + last) == [quick, quick, fine]
+        assert await exchange(health + post() + last) == [fine, slow, fine]
+        head = post(body=health).removesuffix(health)  # What follows is its body, not a request.
+        assert await exchange(head, health + last) == [quick, fine]
+        for other in post(close), post(version=b"1.0"), post(close, b"Expect: 100-continue"):
+            assert await exchange(other) == [slow]
+        assert await client.metric("search_requests_total", status="503") == 7
+        with mock.patch.object(client.server.config, "timeout_keep_alive", 0):
+            assert await exchange(post()) == await exchange(head) == [quick]  # Idle ones close.
+        go.set()
+        assert [each.status_code for each in await asyncio.gather(*accepted)] == [200, 200]
 
 
 @pytest.mark.once
