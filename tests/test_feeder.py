@@ -1,7 +1,6 @@
 """Long runs of launches, which a native thread appends."""
 
 import asyncio
-import os
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +86,7 @@ async def test_a_queue_with_a_priority_shares_a_kernel_with_a_run(device, kernel
 async def test_the_thread_needs_a_long_run_and_spare_cores(monkeypatch, cores, threads):
     monkeypatch.setattr(feeder, "RUN", 128)
     monkeypatch.setattr(feeder, "CORES", 4)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    monkeypatch.setattr(feeder, "usable_cores", lambda: cores)
     async with aioze.open_device(lists="immediate") as device:
         empty = (await device.compile("kernel void empty(void) {}"))["empty"]
         await aioze.gather(*(device.launch(empty, 1) for _ in range(100)))

@@ -1,11 +1,11 @@
 """Runs the workloads."""
 
 import gc
-import os
 import platform
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._cores import usable_cores
 from .._device.opening import open_device
 from . import copies, launches, manners, peers, targets
 from .arena import Arena
@@ -59,7 +59,7 @@ async def run(
     return {
         "device": device.info.name,
         "id": device.info.id,
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": usable_cores(),
         "python": platform.python_version(),
         "loop": loop,
         "notes": notes,

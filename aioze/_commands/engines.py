@@ -99,7 +99,7 @@ class Engines:
             lane.paused = bool(self._borrowers)
             self._computing[priority, batched] = lane
             if len(self._computing) == 2 and (feeder := self.compute.feeder) is not None:
-                feeder.retire()  # It and the new lane would set up the same kernels.
+                feeder.take_no_more()  # It and the new lane would set up the same kernels.
                 if not feeder.is_idle():
                     self.lend_kernels(lambda: None, lambda value, error: None)
         return self._computing[priority, batched]

@@ -7,7 +7,7 @@ cdef class Feeder:
     cdef object _ring, _driver
     cdef Py_ssize_t _needed, _run, _room
     cdef list _parts
-    cdef bint _started, _retired, _fed
+    cdef bint _started, _closed, _fed
 
     @cython.locals(parts=list)
     cpdef bint take(self, bytes kernel, bytes grid, bytes layout, bytes values)

@@ -6,8 +6,7 @@ it costs a core and is slow to wake, so it serves only while the host is the slo
 
 from __future__ import annotations
 
-import os
-
+from .._cores import usable_cores
 from .._native._binding import lib
 from .._ze.library import Handle, text
 
@@ -19,7 +18,7 @@ _PARTS = 4 * 8  # eight launches in one call
 
 
 def make_feeder(ring: Handle, driver: Handle) -> Feeder | None:
-    return Feeder(ring, driver) if len(os.sched_getaffinity(0)) >= CORES else None
+    return Feeder(ring, driver) if usable_cores() >= CORES else None
 
 
 class Feeder:
@@ -28,11 +27,11 @@ class Feeder:
         self._needed, self._run = RUN, 0
         self._room = lib.AIOZE_MAX_FED_BYTES
         self._parts: list[bytes] = []
-        self._started = self._retired = self._fed = False
+        self._started = self._closed = self._fed = False
 
     def take(self, kernel: bytes, grid: bytes, layout: bytes, values: bytes) -> bool:
         """Whether the thread will append this launch. Then `send` must follow soon."""
-        if self._retired or len(kernel) + len(grid) + len(layout) + len(values) > self._room:
+        if self._closed or len(kernel) + len(grid) + len(layout) + len(values) > self._room:
             self._run = 0
             return False
         if self._run < self._needed:
@@ -41,7 +40,7 @@ class Feeder:
         if not self._started:
             self._started = True
             if not lib.aioze_feeder_start(self._ring, self._driver):
-                self._retired = True
+                self._closed = True
                 return False
         self._fed = True
         parts = self._parts
@@ -74,22 +73,21 @@ class Feeder:
             self._run = 0
 
     def was_refused(self) -> bool:
-        """Whether the oldest launch of the list is one that the driver refused. It then forgets
-        that one and all after it."""
-        if not lib.aioze_feeder_was_refused(self._ring):
-            return False
+        """Whether the oldest launch of the list is one that the driver refused."""
+        return bool(lib.aioze_feeder_was_refused(self._ring))
+
+    def forget_refused(self) -> None:
+        """Drop the refused launch, and all after it."""
         lib.aioze_feeder_forget(self._ring)
         self._parts.clear()
         self._run = 0
-        return True
 
     def description(self) -> str:
         """The driver's message about the latest refusal."""
         return text(lib.aioze_feeder_description(self._ring))
 
-    def retire(self) -> None:
-        """Take no more."""
-        self._retired = True
+    def take_no_more(self) -> None:
+        self._closed = True
 
     def wait(self) -> None:
         """Block until it is done with what was sent."""
@@ -97,6 +95,6 @@ class Feeder:
 
     def stop(self) -> None:
         """Drop what it has not appended. This waits for one append at most."""
-        self._retired = True
+        self._closed = True
         self._parts.clear()
         lib.aioze_feeder_stop(self._ring)

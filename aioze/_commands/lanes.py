@@ -301,7 +301,7 @@ class Lane:
             return False
         if count < 0:
             if self.feeder is not None and self.feeder.was_refused():
-                self._take_back(ring_error(self._api, self.ring, self.feeder.description()))
+                self._take_back(self.feeder)
             else:
                 self._engines.lose(self._last_error())
             return True
@@ -318,8 +318,10 @@ class Lane:
             self.refill()
         return True
 
-    def _take_back(self, error: Error) -> None:
+    def _take_back(self, feeder: Feeder) -> None:
         """The feeder could not append the first running job, and has dropped the rest."""
+        feeder.forget_refused()
+        error = ring_error(self._api, self.ring, feeder.description())
         running = self.running
         for job in running:
             job.taken_back()

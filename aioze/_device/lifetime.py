@@ -7,7 +7,6 @@ is closed for its user at once, and released when they are done.
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 import warnings
@@ -19,6 +18,7 @@ from .._commands.command import Command
 from .._commands.peers import Peer, Visit
 from .._commands.scheduler import Scheduler
 from .._commands.settings import Settings
+from .._cores import usable_cores
 from .._discovery.info import DeviceInfo
 from .._discovery.selectors import Selector, select
 from .._errors import Error
@@ -87,7 +87,7 @@ class Lifetime:
             raise
         self.scheduler.allocator.peer = Peer(self.scheduler)
         self.scheduler.task_threads.delays_exit = False  # A host task may never end.
-        self.builders = Workers(poller, "aioze-build", max(2, min(8, os.cpu_count() or 1)))
+        self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
         self.closed = False
         self._sleepers: Sleepers = {}
         self._draining = False

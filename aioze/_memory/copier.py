@@ -4,6 +4,7 @@ import os
 import threading
 from functools import partial
 
+from .._cores import usable_cores
 from .._loop.adapter import Finished
 from .._loop.poller import Poller
 from .._native._binding import lib
@@ -17,7 +18,7 @@ class Copier:
         self._ticket = 0
         self._closing = threading.Lock()
         self._running: dict[int, tuple[Finished, bytes]] = {}
-        threads = min(_MAX_THREADS, max(1, len(os.sched_getaffinity(0)) - 1))
+        threads = min(_MAX_THREADS, max(1, usable_cores() - 1))
         self._native = lib.aioze_copier_new(poller.fd, threads)
         if not self._native:
             raise MemoryError
