@@ -59,8 +59,8 @@ class Failure:
 
     def is_forgotten(self) -> bool:
         """Whether seeing it would change nothing: no report, drain or halted queue awaits that."""
-        log, queue = self.log, self.queue
-        if self in log.kept or self in log._unreported:
+        queue = self.queue
+        if self in self.log.kept or self.is_untold():
             return False
         return queue is None or not (self in queue.unseen or self is queue.halt)
 

@@ -93,14 +93,14 @@ async def _borrow(scheduler: Scheduler, offer: Offer) -> Lease:
     allocation.pages = Loan(allocator.context, offer)
     # Two imports may overlap in any way, so their hazards are kept by address alone.
     allocation.ledger = scheduler.domain.host
-    lease = allocator.pins.borrow(allocation, offer.owner)
+    lease = allocator.loans.borrow(allocation, offer.owner)
     try:
         # Planned before the loan, these have a delayed commit that a kernel could overtake.
         writers = scheduler.conflicts([region], ())
         downloads: list[Command] = [each for each in writers if isinstance(each, SmallDownload)]
         scheduler.refuse_deadlock(downloads, "from_dlpack()")
         await wait_for_ends(downloads)
-        await allocator.pins.make(allocation)
+        await allocator.loans.make(allocation)
     except BaseException:
         lease.claim = None
         raise

@@ -12,10 +12,11 @@ from .._loop.adapter import Finished
 from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
+from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
 from .budget import Budget, Reservation
-from .pins import Pins
+from .pins import Loans, Pins
 from .pool import Pool, block_size
 
 
@@ -42,6 +43,7 @@ class Allocator:
         self.pool = Pool(context, self.thread, self.budget.ceiling, report)
         self.context = context
         self.pins = Pins(self, report)
+        self.loans = Loans(self, report)
         self.peer: Any = None
         """For the layer above: the device, as others see it."""
         self.exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
@@ -284,11 +286,11 @@ class Allocator:
             allocation.dropped = True
             if allocation in self.exported:
                 self.peer.outlast_default_stream(allocation)
-            if allocation.pages is not None:
-                self.pins.drop(allocation)
-            else:
+            if allocation.pages is None:
                 self.budget.draining += allocation.nbytes
                 self._draining[allocation] = None
+            elif allocation not in self.loans:
+                self.pins.drop(allocation)
             if not allocation.holds:
                 self.release(allocation)
 
@@ -297,7 +299,7 @@ class Allocator:
         block = allocation.block
         allocation.damage = None
         if allocation.pages is not None:
-            self.pins.release(allocation)
+            (self.loans if allocation in self.loans else self.pins).release(allocation)
             return
         del self._draining[allocation]
         if self.detached:
@@ -305,7 +307,8 @@ class Allocator:
         indexed = self._users.pop(block.address, None)
         if block.kind == "device":
             self._device_index.removed.append(block.address)
-            self.host_index.conceal(block.address)
+            if self.hardware.type == lib.ZE_DEVICE_TYPE_CPU:  # No other's is ever revealed.
+                self.host_index.conceal(block.address)
         elif indexed:
             self.host_index.removed.append(block.address)
         self.take_back(allocation)
@@ -324,6 +327,7 @@ class Allocator:
         """Close every buffer, for good. Return the addresses that arrays still show."""
         self.pool.frozen = True
         self.pins.detach()
+        self.loans.detach()
         for further in self._further_leases:
             further.claim = None
         for lease_ref, _ in self._users.values():

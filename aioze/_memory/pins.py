@@ -25,7 +25,9 @@ class _ArrayClaim(Claim):
 
     __slots__ = ("array",)
 
-    array: object
+    def __init__(self, allocation: Allocation, array: object) -> None:
+        super().__init__(allocation)
+        self.array = array
 
     @finalizer
     def __del__(self) -> None:
@@ -34,16 +36,33 @@ class _ArrayClaim(Claim):
         super().__del__()
 
 
-class Pins:
+class _Imports:
     """One device's."""
 
     def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
         self._report = report
+
+    async def make(self, allocation: Allocation) -> None:
+        await self._allocator.on_thread(allocation.pages.make)
+        allocation.pages.in_service = True
+
+    def _undo(self, allocation: Allocation) -> None:
+        if not self._allocator.pool.frozen:
+            allocation.pages.unwanted = True
+            self._allocator.thread.submit(allocation.pages.undo, self._undone)
+
+    def _undone(self, _: object, error: BaseException | None) -> None:
+        if error is not None:
+            self._report(error)
+
+
+class Pins(_Imports):
+    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
+        super().__init__(allocator, report)
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
-        self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 
     def announce(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
         """Take a contiguous array's bytes. Until `make` ends, commands treat them as pageable."""
@@ -59,8 +78,7 @@ class Pins:
             )
         allocation = Allocation(allocator, Block("host", array.nbytes, low), array.nbytes)
         allocation.pages = Import(allocator.context.api, allocator.context.handle, low, high, array)
-        claim = _ArrayClaim(allocation)
-        claim.array = array
+        claim = _ArrayClaim(allocation, array)
         lease = Lease(claim)
         self._leases[low] = weakref.ref(lease)
         self.claims[low] = weakref.ref(claim)
@@ -68,35 +86,12 @@ class Pins:
         index.add(allocation)
         return lease, allocation
 
-    def borrow(self, allocation: Allocation, owner: object) -> Lease:
-        """Loans may overlap, so no array is ever taken for a part of one."""
-        claim, block = _ArrayClaim(allocation), allocation.block
-        claim.array = owner
-        lease = Lease(claim)
-        self._loans[allocation.pages] = block, weakref.ref(lease)
-        if block.kind != "device":
-            self._index.add_loan(block.address, block.address + block.size)
-        return lease
-
-    def _end_loan(self, loan: Import) -> None:
-        block, reference = self._loans.pop(loan)
-        if block.kind != "device":
-            self._index.remove_loan(block.address, block.address + block.size)
-        if (lease := reference()) is not None:
-            lease.claim = None
-
     def in_the_way(self, allocation: Allocation) -> list[Allocation]:
         """The freed pins on the same pages, which commands still hold."""
         return [each for each in self._index.leaving if each.pages.overlaps(allocation.pages)]
 
-    async def make(self, allocation: Allocation) -> None:
-        await self._allocator.on_thread(allocation.pages.make)
-        allocation.pages.in_service = True
-
     def drop(self, allocation: Allocation) -> None:
         """The user has let go."""
-        if allocation.pages in self._loans:
-            return
         del self._leases[allocation.block.address], self.claims[allocation.block.address]
         self._index.removed.append(allocation.block.address)
         self._index.leaving.add(allocation)
@@ -104,22 +99,47 @@ class Pins:
     def release(self, allocation: Allocation) -> None:
         """No command holds it any more."""
         self._index.leaving.discard(allocation)
-        if allocation.pages in self._loans:
-            self._end_loan(allocation.pages)
-        if not self._allocator.pool.frozen:
-            allocation.pages.unwanted = True
-            self._allocator.thread.submit(allocation.pages.undo, self._undone)
-
-    def _undone(self, _: object, error: BaseException | None) -> None:
-        if error is not None:
-            self._report(error)
+        self._undo(allocation)
 
     def detach(self) -> None:
         """Closing the context undoes the imports."""
-        for loan in list(self._loans):
-            self._end_loan(loan)
         self._index.pinners.discard(self._allocator)
         self._index.removed.extend(self._leases)
         for reference in self._leases.values():
             if (lease := reference()) is not None:
                 lease.claim = None
+
+
+class Loans(_Imports):
+    """They may overlap, so no array is ever taken for a part of one."""
+
+    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
+        super().__init__(allocator, report)
+        self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
+
+    def __contains__(self, allocation: Allocation) -> bool:
+        return allocation.pages in self._loans
+
+    def borrow(self, allocation: Allocation, owner: object) -> Lease:
+        lease, block = Lease(_ArrayClaim(allocation, owner)), allocation.block
+        self._loans[allocation.pages] = block, weakref.ref(lease)
+        if block.kind != "device":
+            self._index.add_loan(block.address, block.address + block.size)
+        return lease
+
+    def release(self, allocation: Allocation) -> None:
+        """No command holds it any more."""
+        self._end(allocation.pages)
+        self._undo(allocation)
+
+    def _end(self, loan: Import) -> None:
+        block, reference = self._loans.pop(loan)
+        if block.kind != "device":
+            self._index.remove_loan(block.address, block.address + block.size)
+        if (lease := reference()) is not None:
+            lease.claim = None
+
+    def detach(self) -> None:
+        """Closing the context undoes the imports."""
+        for loan in list(self._loans):
+            self._end(loan)

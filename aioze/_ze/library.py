@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable
-from copy import copy
 from typing import Any, TypeAlias
 
-from .._errors import DeviceLostError, DriverError, Error, OutOfMemoryError
+from .._errors import DeviceLostError, DriverError, Error, OutOfMemoryError, copy_of
 from .._native._binding import ffi, lib
 
 Handle: TypeAlias = Any
@@ -114,7 +113,7 @@ class Api:
             message += f" (the driver's last message: {description})"
         if result in _LOST:
             lost = DeviceLostError(f"the device is lost: {message}")
-            self.on_lost(copy(lost))  # A copy, which will hold no frames.
+            self.on_lost(copy_of(lost))  # A copy, which will hold no frames.
             return lost
         if result in _FULL:
             return OutOfMemoryError(message)

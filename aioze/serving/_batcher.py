@@ -198,8 +198,8 @@ class Batcher(Generic[Item, Result]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Refuse new items and finish the accepted ones. Under cancellation, fail them instead."""
-        if isinstance(error, GeneratorExit) and not self._tasks.on_loop():
-            return  # The collector is closing a coroutine of a dead loop.
+        if self._tasks.is_collected(error):
+            return
         self._tasks.check_loop()
         self._open = False
         try:

@@ -157,8 +157,8 @@ class _Pipeline(Generic[Item, Result]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         tasks = self._tasks
-        if isinstance(error, GeneratorExit) and not tasks.on_loop():
-            return  # The collector is closing a coroutine of a dead loop.
+        if tasks.is_collected(error):
+            return
         tasks.check_loop()
         self._closed = True
         wake(self._consumer)

@@ -233,8 +233,8 @@ class Actors(Generic[Item, Result]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Kill the actors. Calls that are still running raise `ClosedError`."""
-        if isinstance(error, GeneratorExit) and not self._tasks.on_loop():
-            return  # The collector is closing a coroutine of a dead loop.
+        if self._tasks.is_collected(error):
+            return
         self._tasks.check_loop()
         self._closed = True
         try:

@@ -37,6 +37,10 @@ class Tasks:
     def on_loop(self) -> bool:
         return self.loop.current() is self.loop.identity
 
+    def is_collected(self, error: BaseException | None) -> bool:
+        """Whether the owner's block ends because the collector closes a dead loop's coroutine."""
+        return isinstance(error, GeneratorExit) and not self.on_loop()
+
     def check_loop(self) -> None:
         if not self.on_loop():
             raise RuntimeError(
