@@ -34,7 +34,7 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 CHECKS := test-host test-installs test-tsan test-asan test-current-loader test-system-loader \
 	test-uncompiled test-tiles test-legacy lint docs
 
-.PHONY: demo test $(CHECKS) test-cuda conda dist
+.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized conda dist
 $(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
@@ -94,6 +94,15 @@ test-asan: $(READY)
 
 test-tsan: $(READY)
 	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS)
+
+BRIDGE_TESTS := $(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
+	cuda cuda_neighbours graphs launch_options memory modules profile))
+
+test-cuda-sanitized: export AIOZE_DEVICE := cuda
+test-cuda-sanitized: $(READY)
+	CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python $(BRIDGE_TESTS)
+	CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(BRIDGE_TESTS)
+	tests/scripts/memchecked.sh $(BIN)/python -q -n auto --maxprocesses 8
 
 # Packages
 

@@ -151,6 +151,7 @@ def test_closing_under_ctrl_c_withdraws_and_does_not_wait(inside, monkeypatch):
 
 
 @pytest.mark.once
+@pytest.mark.cpu_driver
 def test_ctrl_c_ends_a_script_during_an_endless_kernel():
     script = """
 import os, signal, threading, time, aioze, numpy as np

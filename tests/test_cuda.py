@@ -1,5 +1,6 @@
 """What only the CUDA bridge does."""
 
+import os
 import shutil
 import subprocess
 
@@ -43,7 +44,8 @@ async def test_a_cubin_takes_numpy_values(device, tmp_path):
     require(shutil.which("nvcc"), "nvcc")
     (tmp_path / "k.cu").write_text(SOURCE)
     architecture = f"-arch=sm_{device.info._hardware.device_id}"
-    subprocess.run(["nvcc", "-cubin", architecture, "k.cu"], cwd=tmp_path, check=True)
+    plain = os.environ | {"LD_PRELOAD": ""}  # It crashes under a sanitizer's runtime.
+    subprocess.run(["nvcc", "-cubin", architecture, "k.cu"], cwd=tmp_path, env=plain, check=True)
     axpy = (await device.load(tmp_path / "k.cubin"))["axpy"]
     x = await device.from_host(np.ones(4, np.float32))
     await device.launch(axpy, 4, x, x, np.float32(2), np.int64(4))
@@ -65,6 +67,7 @@ async def test_spirv_is_refused(device):
         await device.load(header.tobytes())
 
 
+@pytest.mark.faulting
 async def test_a_faulting_kernel_loses_the_device():
     script = """
         async def main():

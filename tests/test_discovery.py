@@ -88,8 +88,10 @@ def test_the_driver_is_reached_through_the_loader_when_it_is_behind_one(driver):
 
 @pytest.mark.once
 def test_importing_loads_no_driver():
-    maps = run_script("print(open('/proc/self/maps').read())")
-    assert not [name for name in ("_driver", "libze", "libcuda", "intelocl") if name in maps]
+    show = "print(open('/proc/self/maps').read())"
+    bare, maps = run_python("-c", show).stdout, run_script(show)  # A sanitizer may preload one.
+    names = "_binding", "_driver", "libze", "libcuda", "intelocl"
+    assert [name for name in names if name in maps and name not in bare] == ["_binding"]
 
 
 @pytest.mark.once

@@ -8,9 +8,11 @@ mkdir -p build
 log=$PWD/build/memcheck.log
 export AIOZE_DEVICE=cuda
 
-# The bridge polls and the tests ask for the impossible, so refused calls are expected.
+# The tests ask for the impossible, so refused calls are expected. Without a connection to spare, a
+# new process waits for ever. A host backtrace keeps Python's frames, and the buffers in them.
 checked() {
-    compute-sanitizer --target-processes all --report-api-errors no --log-file "$log" "$python" "$@"
+    compute-sanitizer --target-processes all --max-connections 64 --report-api-errors no \
+        --show-backtrace device --log-file "$log" "$python" "$@"
 }
 
 checked -c '
@@ -25,9 +27,8 @@ if ! grep -q 'Invalid __global__ write' "$log"; then
     exit 1
 fi
 
-# A trap is an error to the sanitizer, too.
 status=0
-checked -m pytest --ignore tests/test_traps.py "$@" || status=$?
+checked -m pytest -m 'not faulting' "$@" || status=$?
 cat "$log"
 grep -q 'ERROR SUMMARY: 0 errors' "$log"
 exit $status
