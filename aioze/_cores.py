@@ -3,22 +3,27 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
-_MEMBERSHIP = Path("/proc/self/cgroup")
-_MOUNT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = "/proc/self/cgroup"
+_MOUNT = "/sys/fs/cgroup"
 
 
-def _limits() -> Iterator[list[Path]]:
+def _read(path: str) -> str:
+    with open(path, "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
+        return os.fsdecode(file.read())
+
+
+def _limits() -> Iterator[list[str]]:
     """For each control group around the process, the files that give its quota and its period."""
-    for line in os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines():
+    for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for each in group, *group.parents:  # A container may have its own group at the root.
+        parts = name.rstrip("/").split("/")
+        for depth in range(len(parts)):  # A container may have its own group at the root.
+            group = "/".join(parts[: depth + 1])
             if not controllers:
-                yield [_MOUNT / each / "cpu.max"]
+                yield [f"{_MOUNT}{group}/cpu.max"]
             elif "cpu" in controllers.split(","):  # version 1
-                yield [_MOUNT / "cpu" / each / f"cpu.cfs_{part}_us" for part in ("quota", "period")]
+                yield [f"{_MOUNT}/cpu{group}/cpu.cfs_{each}_us" for each in ("quota", "period")]
 
 
 def usable_cores() -> int:
@@ -27,7 +32,7 @@ def usable_cores() -> int:
     with suppress(OSError, ValueError):
         for paths in _limits():
             with suppress(OSError, ValueError):  # The group is hidden, or its quota is "max".
-                quota, period = (int(word) for path in paths for word in path.read_bytes().split())
+                quota, period = (int(word) for path in paths for word in _read(path).split())
                 if quota > 0:
                     cores = min(cores, max(1, quota // period))
     return cores
