@@ -14,6 +14,7 @@ import aioze
 
 MEANINGS = {
     "max_batch": "queries in a batch",
+    "max_wait": "seconds for a batch to fill while another is on the device",
     "max_in_flight": "batches on the device at once",
     "max_pending": "waiting queries, past which a search gets 503",
     "max_body": "bytes of a request, past which it gets 413",

@@ -39,6 +39,7 @@ class Index(Protocol):
 @dataclass(frozen=True)
 class Limits:
     max_batch: int = 32
+    max_wait: float = 0.01
     max_in_flight: int = 2
     max_pending: int = 256
     max_body: int = 256 << 10
@@ -90,6 +91,7 @@ class Service:
         self.batcher = Batcher(
             self._search_batch,
             max_size=limits.max_batch,
+            max_wait=limits.max_wait,
             max_pending=limits.max_pending,
             max_in_flight=limits.max_in_flight,
         )
