@@ -102,7 +102,7 @@ test-cuda-sanitized: export AIOZE_DEVICE := cuda
 test-cuda-sanitized: $(READY)
 	CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python $(BRIDGE_TESTS)
 	CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(BRIDGE_TESTS)
-	tests/scripts/memchecked.sh $(BIN)/python -q -n auto --maxprocesses 8
+	tests/scripts/memchecked.sh $(BIN)/python $(JOBS) tests/test_*.py
 
 # Packages
 

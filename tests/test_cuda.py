@@ -67,7 +67,6 @@ async def test_spirv_is_refused(device):
         await device.load(header.tobytes())
 
 
-@pytest.mark.faulting
 async def test_a_faulting_kernel_loses_the_device():
     script = """
         async def main():

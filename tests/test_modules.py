@@ -306,7 +306,6 @@ async def test_printf_has_arrived_when_the_await_returns():
 
 
 @pytest.mark.once
-@pytest.mark.faulting
 @pytest.mark.parametrize("lists", ["immediate", "regular"])
 async def test_a_failed_assertion_raises(lists):
     script = """if True:

@@ -3,7 +3,7 @@
 import pytest
 from support import run_script
 
-pytestmark = [pytest.mark.gpu, pytest.mark.faulting]
+pytestmark = pytest.mark.gpu
 
 SCRIPT = """
     SOURCE = 'extern "C" __global__ void k(int *x) { x[0] = 1; __trap(); }'

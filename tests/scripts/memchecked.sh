@@ -1,34 +1,49 @@
 #!/usr/bin/env bash
-# memchecked.sh PYTHON TESTS...: runs the tests on an NVIDIA GPU under compute-sanitizer, and fails
-# on a report from any process.
+# memchecked.sh PYTHON JOBS FILES...: runs test files on an NVIDIA GPU, each under a
+# compute-sanitizer of its own and JOBS at a time, and fails on any report.
 set -euo pipefail
-python=$1
-shift
-mkdir -p build
-log=$PWD/build/memcheck.log
-export AIOZE_DEVICE=cuda
+export python=$1 out=$PWD/build/memcheck AIOZE_DEVICE=cuda
+jobs=$2
+shift 2
+rm -rf "$out"
+mkdir -p "$out"
 
-# The tests ask for the impossible, so refused calls are expected. Without a connection to spare, a
-# new process waits for ever. A host backtrace keeps Python's frames, and the buffers in them.
+# - It follows no child process: under that option, the tests' children hang as CUDA starts.
+# - The tests ask for the impossible, so refused calls are expected.
+# - A host backtrace keeps Python's frames alive, and the buffers in them.
 checked() {
-    compute-sanitizer --target-processes all --max-connections 64 --report-api-errors no \
-        --show-backtrace device --log-file "$log" "$python" "$@"
+    local log=$out/$1.log
+    shift
+    compute-sanitizer --target-processes application-only --report-api-errors no \
+        --show-backtrace device --require-cuda-init no --launch-timeout 0 --error-exitcode 1 \
+        --port $((49152 + 10 * ${slot:-0})) --log-file "$log" "$python" "$@"
 }
 
-checked -c '
-from aioze import blocking
-with blocking.open_device() as device:
+# The sanitizer learns no exit status from a process that never starts CUDA.
+run_file() {
+    checked "$(basename "$1" .py)" -c '
+import sys, aioze, pytest
+aioze.devices("cuda")
+sys.exit(pytest.main(["-q", sys.argv[1]]))' "$1"
+}
+
+checked overrun -c '
+import aioze
+with aioze.blocking.open_device() as device:
     source = "kernel void overrun(global int *x) { x[1 << 21] = 1; }"
     device.launch(device.compile(source)["overrun"], 1, device.empty(1 << 21, "i4"))
-' >/dev/null 2>&1 || true
-if ! grep -q 'Invalid __global__ write' "$log"; then
-    cat "$log"
+' >/dev/null 2>&1 && status=0 || status=$?
+if [ $status = 0 ] || ! grep -q 'Invalid __global__ write' "$out/overrun.log"; then
+    cat "$out/overrun.log"
     echo "compute-sanitizer missed a write past the end of a buffer"
     exit 1
 fi
 
+export -f checked run_file
 status=0
-checked -m pytest -m 'not faulting' "$@" || status=$?
-cat "$log"
-grep -q 'ERROR SUMMARY: 0 errors' "$log"
+printf '%s\n' "$@" | xargs -P "$jobs" --process-slot-var slot -I {} bash -c 'run_file "$1"' - {} ||
+    status=$?
+if grep -L 'ERROR SUMMARY: 0 errors' "$out"/test_*.log | xargs -r tail -v -n 100 | grep .; then
+    exit 1
+fi
 exit $status
