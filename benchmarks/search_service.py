@@ -143,8 +143,8 @@ def main() -> None:
     args = parser.parse_args()
     if not args.no_peers and importlib.util.find_spec("cupy") is None:
         parser.error("the peers need CuPy and an NVIDIA GPU; --no-peers runs without them")
-    speedups = [name for name in ("uvloop", "httptools") if importlib.util.find_spec(name)]
-    print(f"{os.cpu_count()} cores; uvicorn with {' and '.join(speedups) or 'asyncio and h11'}")
+    loop = "uvloop" if importlib.util.find_spec("uvloop") else "asyncio"
+    print(f"{os.cpu_count()} cores; uvicorn on {loop}")
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         path = Path(folder, "embeddings.npy")

@@ -39,7 +39,7 @@ class Index(Protocol):
 @dataclass(frozen=True)
 class Limits:
     max_batch: int = 32
-    max_wait: float = 0.01
+    max_wait: float = 0.005
     max_in_flight: int = 2
     max_pending: int = 256
     max_body: int = 256 << 10
