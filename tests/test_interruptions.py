@@ -8,7 +8,7 @@ import traceback
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, require, run_script
+from support import MIB, PATIENCE, require, run_script, until
 
 import aioze
 from aioze._commands import scheduler
@@ -46,7 +46,7 @@ def interrupt_at(moment, function):
 
 @pytest.mark.once
 @pytest.mark.cpu_driver
-def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_lost(
+def test_after_an_interruption_all_ends_rightly_or_says_that_the_device_is_lost(
     driver, monkeypatch
 ):
     require(not scheduler.__file__.endswith(".py"), "the compiled scheduler")
@@ -57,8 +57,17 @@ def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_l
         return device, await device.empty(MIB // 2, np.uint8), await device.zeros(8, int)
 
     async def work():
-        device.fill(x[:64], 1)
-        await device.memcpy(x, np.ones(MIB // 2, np.uint8))
+        operations.append(device.fill(x[:64], 1))
+        operations.append(device.memcpy(x, array))
+        operations.append(device.memcpy(array, x))
+        await operations[-1]
+
+    async def all_ends():
+        """Also what another device does with the same array, and the release of the first."""
+        await asyncio.gather(task, *(each.wait() for each in operations), return_exceptions=True)
+        async with aioze.open_device() as other:
+            await other.fill(array, 1)
+        await until(lambda: driver.counts()[:3] == before)
 
     async def go_on():
         try:
@@ -75,16 +84,14 @@ def test_after_an_interruption_results_are_right_or_the_device_says_that_it_is_l
         finally:
             await device.aclose()
 
-    outcomes = []
+    outcomes, array, before = [], np.ones(MIB // 2, np.uint8), driver.counts()[:3]
     for moment in itertools.count(0, STEP):
         with asyncio.Runner() as runner:
             device, x, y = runner.run(start())
-            task = runner.get_loop().create_task(work())
+            operations, task = [], runner.get_loop().create_task(work())
             struck = interrupt_at(moment, lambda: runner.get_loop().run_until_complete(task))  # noqa: B023
-            task.cancel()
             outcomes.append(runner.run(asyncio.wait_for(go_on(), PATIENCE)))
-            runner.run(asyncio.wait([task]))
-            task.cancelled() or task.exception()
+            runner.run(asyncio.wait_for(all_ends(), PATIENCE))
         if not struck:
             break
     assert {str(each) for each in outcomes} == {"lost", str([7] * 8)}

@@ -14,7 +14,7 @@ from time import monotonic
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from .._errors import DependencyError, DeviceLostError, WithdrawnError
+from .._errors import DependencyError, DeviceLostError, WithdrawnError, copy_of
 from .._loop.poller import Poller, Sleepers, wake
 from .._memory.region import Region
 from . import validity
@@ -226,6 +226,26 @@ class Command(Job):
     def lose(self, error: DeviceLostError) -> None:
         """The device is lost, and it has not been started."""
         self.abort(self.scheduler.failures.add(error, self.queue))
+
+    def end_stray(self) -> None:
+        """Go on from wherever an interruption left it. Nothing is at work on it any more."""
+        scheduler = self.scheduler
+        if self.state == ENDED:
+            self.queue.pending.pop(self, None)
+            scheduler.pending.pop(self, None)
+            self._wake_dependents()
+        elif self.state != RUNNING:
+            self.state = WAITING
+            self.advance()
+        else:
+            if not self.done:
+                assert scheduler.engines.lost is not None
+                # Only its awaiters hear of it, since the interruption has told the rest.
+                self._fail(scheduler.failures.add_withdrawal(copy_of(scheduler.engines.lost)))
+                self._announce()
+            self._end()
+        if self.done:
+            wake(self.sleepers or {})
 
     def abort(self, failure: Failure) -> None:
         """Fail without having started."""

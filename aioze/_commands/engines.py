@@ -46,6 +46,8 @@ class Engines:
         self.lost: DeviceLostError | None = None
         self.stopped = False
         """Whether the driver itself said that the device is lost, so that nothing runs on it."""
+        self.interrupted = False
+        """Whether the loss was an exception in the bookkeeping, which left something half done."""
         self._on_lost = on_lost
         hardware = context.hardware
         groups = [group for group in hardware.groups if group.engines]

@@ -17,6 +17,7 @@ from .._memory.buffer import Buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region
 from .command import Command
+from .lanes import RUNNING
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
@@ -131,6 +132,10 @@ class HostTask(Command):
                 self._fail(scheduler.failures.add_withdrawal(withdrawn))
             error = None if self._cancelled else Error("the host task was cancelled")
         self.fired(error)
+
+    def end_stray(self) -> None:
+        if self.done or self.state != RUNNING:  # Else its function may be at work.
+            super().end_stray()
 
     def cancel(self) -> None:
         """Cancel a coroutine. A thread cannot be stopped."""

@@ -87,7 +87,7 @@ class Transfer(Command):
         return False
 
     def _resume(self, piece: Piece, value: Any, error: BaseException | None) -> None:
-        if not self._step(piece, value, error):
+        if not (self.scheduler.engines.interrupted or self._step(piece, value, error)):
             self.begin()
 
 

@@ -187,7 +187,7 @@ class Device(Allocating, Building):
             lifetime.forgotten = False
             lifetime.begin_closing(abort=leaving is not None)
             try:
-                if isinstance(leaving, Exception | None) and not lifetime.interrupted:
+                if isinstance(leaving, Exception | None) and not scheduler.engines.interrupted:
                     await lifetime.wait_closed()
             except BaseException as interruption:
                 if isinstance(interruption, GeneratorExit):

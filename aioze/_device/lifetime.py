@@ -30,6 +30,7 @@ from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._ze.context import Context
 from .._ze.modules import NativeModule
+from .strays import end_strays
 
 _LOOP_CHECK = 0.05
 _INTERRUPTED = (
@@ -100,8 +101,6 @@ class Lifetime:
         self._errors: list[Exception] = []
         self._released = threading.Event()
         self._watched = False
-        self.interrupted = False
-        """Whether a command may have been left half done, never to end."""
         self.forgotten = True
         """Whether a warning is due: its user has not begun to close it, and has had none."""
 
@@ -128,7 +127,7 @@ class Lifetime:
 
     def give_up(self) -> None:
         """A list and its commands may be out of step, so no result can be trusted any more."""
-        self.interrupted = True
+        self.scheduler.engines.interrupted = True
         failures = self.scheduler.failures
         earlier = set(failures._unreported)
         self.scheduler.engines.lose(Error(_INTERRUPTED))
@@ -290,6 +289,8 @@ def _loop_has_ended(loop: Loop) -> None:
 
 
 def _loop_was_interrupted(loop: Loop) -> None:
-    for lifetime in open_lifetimes():
-        if lifetime.poller.loop is loop and lifetime.scheduler.pending:
+    here = [each for each in open_lifetimes() if each.poller.loop is loop]
+    if struck := [each for each in here if each.scheduler.pending or each._visits()]:
+        for lifetime in struck:
             lifetime.give_up()
+        end_strays([each.scheduler for each in struck])

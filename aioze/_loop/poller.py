@@ -206,6 +206,10 @@ class Poller:
         finally:
             self.get_up(sleepers, wakeup)
 
+    def is_idle(self) -> bool:
+        """Whether no callback is waiting."""
+        return not (self.ready or self._inbox)
+
     def is_crowded(self) -> bool:
         """Whether the loop is known to have callbacks ready that are not the poller's."""
         return len(self.loop.runnable) > self._turn_due

@@ -142,6 +142,10 @@ class Workers:
                 self._closed = True
                 self._jobs.put(None)
 
+    def is_idle(self) -> bool:
+        """Whether the end of every call has been posted."""
+        return not self._unfinished
+
     def wait(self) -> None:
         """Block until no call is running or queued."""
         with self._quiet:

@@ -27,11 +27,11 @@ class Copier:
         self, plan: bytes, dst: int, src: int, first: int, count: int, finished: Finished
     ) -> None:
         self._ticket += 1
+        self._running[self._ticket] = finished, plan  # The thread reads the plan in place.
         if code := lib.aioze_copier_start(self._native, self._ticket, plan, dst, src, first, count):
+            del self._running[self._ticket]
             error = OSError(code, f"cannot start a copy thread: {os.strerror(code)}")
             self._poller.soon(partial(finished, None, error))
-        else:
-            self._running[self._ticket] = finished, plan  # The thread reads the plan in place.
 
     def collect(self) -> None:
         """Call it whenever the poller's descriptor was written."""
@@ -43,6 +43,10 @@ class Copier:
         with self._closing:
             if self._native:
                 lib.aioze_copier_wait(self._native)
+
+    def forget(self) -> None:
+        """Tell nobody of the copies that have ended. None may be running."""
+        self._running.clear()
 
     def close(self) -> None:
         """Block until the threads have ended."""
