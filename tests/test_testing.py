@@ -202,3 +202,14 @@ def test_a_misuse_is_raised_at_the_end():
 def test_bad_input(mistake, error, message):
     with Driver("host") as driver, pytest.raises(error, match=message):
         mistake(driver)
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.asyncio
+async def test_a_kernel_takes_an_imported_array():
+    array = np.zeros(4, np.int32)
+    with Driver("host"):
+        async with aioze.open_device() as device:
+            module = await device.compile("kernel void k(global int *x) { x[1] = 7; }")
+            await device.launch(module["k"], 1, await device.from_dlpack(array))
+    assert array.tolist() == [0, 7, 0, 0]

@@ -15,9 +15,10 @@ from .offers import Offer
 
 
 @cache
-def _cpu_function(name: str) -> Handle:
-    prototype = "ze_result_t (*)(uintptr_t, uintptr_t)"
-    return Library(bundled_path("cpu")).function(f"aiozeCpu{name}", prototype)
+def _cpu_function(path: str, name: str) -> Handle:
+    """From the device's own copy of the driver. A loader has none, and loads the bundled one."""
+    wanted = f"aiozeCpu{name}", "ze_result_t (*)(uintptr_t, uintptr_t)"
+    return Library(path).function(*wanted) or Library(bundled_path("cpu")).function(*wanted)
 
 
 def _takes_pageable(hardware: Hardware) -> bool:
@@ -52,7 +53,7 @@ class Loan(Import):
         self._on_cpu = _takes_pageable(context.hardware)
 
     def _tell(self, name: str) -> None:
-        if self._on_cpu and (result := _cpu_function(name)(*self._range)):
+        if self._on_cpu and (result := _cpu_function(self._api.path, name)(*self._range)):
             raise self._api.error(f"aiozeCpu{name}", result)
 
     def make(self) -> None:
