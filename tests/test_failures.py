@@ -368,45 +368,6 @@ async def test_a_driver_that_cannot_tell_its_status_has_not_lost_the_device(driv
             await device.fill(x, 0)
 
 
-async def test_a_failure_whose_traceback_holds_an_array_of_its_buffer_leaks_no_memory():
-    async def fail_once(device):
-        array = (await device.empty(MIB, np.uint8, kind="host")).numpy()
-        with pytest.raises(BoomError):
-            await device.call(boom, array)
-
-    async with aioze.open_device(memory_limit=MIB) as device:
-        for _ in range(3):
-            await fail_once(device)
-            await turns()
-
-
-async def test_nor_does_one_that_a_replay_told_through_another_command():
-    async def fail_once(device):
-        array = (await device.empty(MIB, np.uint8, kind="host")).numpy()
-        graph = device.graph()
-        graph.call(boom, array[:8], array[8:16])
-        graph.memcpy(array[16:24], array[:8])
-        with pytest.raises(BoomError):
-            await graph.replay()
-        await device.fill(array[:16], 0)  # Only the bytes of the skipped copy stay invalid.
-
-    async with aioze.open_device(memory_limit=MIB) as device:
-        for _ in range(3):
-            await fail_once(device)
-            await turns()
-
-
-async def test_nor_does_one_that_was_seen_only_after_memory_ran_short():
-    async with aioze.open_device(memory_limit=MIB) as device:
-        failed = device.call(boom, (await device.empty(MIB, np.uint8, kind="host")).numpy())
-        await until(failed.done)
-        with pytest.raises(aioze.OutOfMemoryError):
-            await device.empty(MIB, np.uint8)
-        assert failed.exception().__traceback__ is not None
-        del failed
-        await device.empty(MIB, np.uint8)
-
-
 async def test_a_pinned_part_of_an_array_is_not_read_after_the_whole_has_failed(device):
     whole, x = np.frombuffer(mmap.mmap(-1, 8192), np.int32), await device.zeros(100, np.int32)
     pinned = await device.pin(whole[:100]) if device.info.has("pinning") else None

@@ -345,8 +345,8 @@ class Command(Job):
         for region in self.writes:
             if region.allocation is not None:
                 self.scheduler.domain.wary = True
-                region.allocation.owner.suspect_garbage = True
                 validity.spoil(region, failure)
+                region.allocation.owner.note_spoiled(region.allocation)
 
 
 def _advance_some(poller: Poller, commands: list[Command]) -> None:

@@ -237,7 +237,7 @@ class Lifetime:
         _open.discard(self)
         scheduler = self.scheduler
         self.poller.listeners.remove(scheduler.copier.collect)
-        scheduler.allocator.forget_damage()
+        scheduler.allocator.disown()
         for error in self._errors:
             scheduler.failures.report_error(error)
         self._tell_closed()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
 
-from .._errors import OutOfMemoryError, UnsupportedError
+from .._errors import ClosedError, OutOfMemoryError, UnsupportedError
+from .._log import logger
 from .._loop.adapter import Finished
 from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
@@ -16,8 +17,17 @@ from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
 from .budget import Budget, Reservation
+from .cycles import Cycles
 from .pins import Loans, Pins
 from .pool import Pool, block_size
+
+
+def _refuse() -> None:
+    raise ClosedError("the device is closed")
+
+
+def _log(error: BaseException) -> None:
+    logger().error("releasing the memory of a closed device failed", exc_info=error)
 
 
 class Allocator:
@@ -31,19 +41,20 @@ class Allocator:
         stuck: Callable[[Iterable[Allocation]], int],
     ) -> None:
         """`stuck` counts the bytes that cannot come back while the caller waits."""
-        self._stuck = stuck
+        self._stuck, self._report = stuck, report
         self._draining: dict[Allocation, None] = {}
-        self.suspect_garbage = self._uncut = False
+        self._suspect_garbage = self._uncut = False
         self.hardware = context.hardware
         self.poller = poller
         self.host_index = poller.shared(HostIndex)
+        self._cycles = poller.shared(Cycles)
         total = self.hardware.total_memory
         self.budget = Budget(total if limit is None else min(limit, total))
         self.thread = Workers(poller, "aioze-memory", 1)
-        self.pool = Pool(context, self.thread, self.budget.ceiling, report)
+        self.pool = Pool(context, self.thread, self.budget.ceiling, self.report)
         self.context = context
-        self.pins = Pins(self, report)
-        self.loans = Loans(self, report)
+        self.pins = Pins(self)
+        self.loans = Loans(self)
         self.peer: Any = None
         """For the layer above: the device, as others see it."""
         self.exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
@@ -57,6 +68,9 @@ class Allocator:
         self._shown: set[int] = set()
         self.detached = False
 
+    def report(self, error: BaseException) -> None:
+        self._report(error)
+
     def reserve(self, nbytes: int) -> Reservation:
         return Reservation(self.budget, self.poller, self._refresh, self._collect_garbage, nbytes)
 
@@ -64,25 +78,21 @@ class Allocator:
         self._check_usable()
         self.collect()
 
+    def note_spoiled(self, allocation: Allocation) -> None:
+        self._suspect_garbage = True
+        self._cycles.note_spoiled(allocation)
+
     def _collect_garbage(self) -> bool:
         """A buffer's failure has a traceback that leads back to the buffer, so dropping the last
         reference to it frees nothing until the collector runs. That beats refusing memory."""
-        suspected, self.suspect_garbage = self.suspect_garbage, False
+        suspected, self._suspect_garbage = self._suspect_garbage, False
         if suspected or self._uncut:
-            suspected |= self._cut_cycles()
+            went, self._uncut = self._cycles.cut_all(self)
+            suspected |= went
         if suspected:
             gc.collect()
             self.collect()
         return suspected
-
-    def _cut_cycles(self) -> bool:
-        """The collector cannot see through an array, so a cycle that has one must be cut. A failure
-        keeps its traceback until the user has been told. Return whether any was dropped."""
-        damage = (each.damage.values() for each in self._behind_arrays() if each.damage)
-        failures = {each for marked in damage for marks in marked for each in marks.causes()}
-        told = [each for each in failures if not each.is_untold()]
-        self._uncut = len(told) < len(failures)
-        return sum(each.drop_tracebacks() for each in told) > 0
 
     async def allocate(self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT) -> Lease:
         if kind == "shared" and not self.hardware.has_shared:
@@ -313,16 +323,6 @@ class Allocator:
             self.host_index.removed.append(block.address)
         self.take_back(allocation)
 
-    def _behind_arrays(self) -> list[Allocation]:
-        references = [claim for _, claim in self._users.values()]
-        claims = (claim() for claim in (*references, *self.pins.claims.values()))
-        return [claim.allocation for claim in claims if claim is not None]
-
-    def forget_damage(self) -> None:
-        """After the last command. A failure's traceback may hold an array of that very memory."""
-        for allocation in self._behind_arrays():
-            allocation.damage = None
-
     def detach(self) -> set[int]:
         """Close every buffer, for good. Return the addresses that arrays still show."""
         self.pool.frozen = True
@@ -338,6 +338,15 @@ class Allocator:
         self._shown -= {allocation.block.address for allocation in self._dropped.copy()}
         self._dropped.clear()
         # No engine is left for device memory, so an array that shows it is pageable from now on.
-        indexed = {each.block.address for each in self._behind_arrays() if each.kind != "device"}
+        claims = filter(None, (claim() for _, claim in self._users.values()))
+        indexed = {c.allocation.block.address for c in claims if c.allocation.kind != "device"}
         self.host_index.removed.extend(self._users.keys() - (self._shown & indexed))
         return self._shown.copy()
+
+    def disown(self) -> None:
+        """After the last command, forget the layers above. Arrays lead here, and those layers to
+        handlers and failures that may hold an array: a cycle that the collector cannot see."""
+        self._stuck, self._check_usable, self._report = lambda _: 0, _refuse, _log
+        self.peer = None
+        self.context.api.on_lost = lambda error: None
+        self._cycles.forget(self)

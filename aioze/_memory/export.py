@@ -33,13 +33,14 @@ def places(allocation: Allocation) -> list[tuple[int, int]]:
 
 def _export(buffer: Buffer, writes: bool) -> Export:
     claim, allocation = buffer._lease.claim, buffer._allocation
-    region, owner = buffer._open_region(), allocation.owner
+    owner = allocation.owner
+    peer, region = owner.peer, buffer._open_region()  # In this order: the loop may be closing it.
     if claim is None:
         raise buffer._closed()
     if type(allocation.block) is not Block:
         raise BufferError("a module's variable goes with its module; export a copy of it")
     if region.nbytes:
-        owner.peer.check_settled(region, writes)
+        peer.check_settled(region, writes)
     if gpu_of(owner.hardware) is not None:
         owner.exported.add(allocation)
     elif allocation.kind == "device" and region.nbytes:

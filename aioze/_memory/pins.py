@@ -7,7 +7,6 @@ pageable. No limit counts it, because the memory was there before.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -39,10 +38,9 @@ class _ArrayClaim(Claim):
 class _Imports:
     """One device's."""
 
-    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
+    def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
-        self._report = report
 
     async def make(self, allocation: Allocation) -> None:
         await self._allocator.on_thread(allocation.pages.make)
@@ -55,12 +53,12 @@ class _Imports:
 
     def _undone(self, _: object, error: BaseException | None) -> None:
         if error is not None:
-            self._report(error)
+            self._allocator.report(error)
 
 
 class Pins(_Imports):
-    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
-        super().__init__(allocator, report)
+    def __init__(self, allocator: Allocator) -> None:
+        super().__init__(allocator)
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
 
@@ -113,8 +111,8 @@ class Pins(_Imports):
 class Loans(_Imports):
     """They may overlap, so no array is ever taken for a part of one."""
 
-    def __init__(self, allocator: Allocator, report: Callable[[BaseException], None]) -> None:
-        super().__init__(allocator, report)
+    def __init__(self, allocator: Allocator) -> None:
+        super().__init__(allocator)
         self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
