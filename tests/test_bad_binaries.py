@@ -40,6 +40,7 @@ async def test_every_truncation_and_every_foreign_format(device):
 
 @pytest.mark.cpu_driver
 def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
+    # https://github.com/pocl/pocl/issues/2258
     whole = compiled()
     at = whole.index(b"OpenCL.std") - 8
     extension = instruction(10, text=b"SPV_ACME_unknown\0")

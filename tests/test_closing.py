@@ -175,6 +175,7 @@ def test_closing_leaves_no_thread_or_descriptor():
 
 @pytest.mark.once
 def test_ctrl_c_ends_a_process_whose_host_task_never_does():
+    # https://github.com/NVIDIA/raft/pull/433
     script = """
         import signal, threading
 

@@ -104,6 +104,7 @@ async def test_overlapping_copies(device, kind, size):
 
 
 async def test_a_block_lands_inside_a_larger_array(device):
+    # https://github.com/inducer/pyopencl/issues/281
     x = await device.zeros((4, 5), np.float32)
     await device.memcpy(x[1:3, 1:4], np.ones((2, 3), np.float32))
     assert np.array_equal(await device.to_host(x), np.pad(np.ones((2, 3)), 1))
@@ -244,6 +245,7 @@ async def test_host_arrays_are_held_until_done_and_no_longer(device, size):
 
 
 async def test_empty_commands_wait_for_their_dependencies(device, kernels):
+    # https://github.com/numba/numba/issues/8477
     x, gate = await device.empty((0, 3), np.int32), Gate(device)
     after = [gate.operation]
     operations = [

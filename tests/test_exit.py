@@ -20,6 +20,7 @@ ENDLESS = "kernel void k(global volatile int *x) { x[1] = 1; while (!x[0]); }"
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize(("backend", "options"), LOOPS, ids=["asyncio", "uvloop", "trio"])
 def test_a_loop_that_ends_warns_of_an_open_device_and_releases_it(driver, caplog, backend, options):
+    # https://github.com/python/asyncio/issues/258
     kept = []
 
     async def main():
@@ -41,6 +42,7 @@ def test_a_loop_that_ends_warns_of_an_open_device_and_releases_it(driver, caplog
 
 
 def test_one_run_after_another_each_leaving_work(driver):
+    # https://github.com/grpc/grpc/pull/23377
     earlier = []
 
     async def main(value):
@@ -220,6 +222,7 @@ def test_spawned_children_work_beside_their_parent_and_forked_ones_before_it(tmp
 @pytest.mark.cpu_driver
 @pytest.mark.asyncio
 async def test_a_device_its_queue_and_its_buffers_go_in_every_order(driver):
+    # https://github.com/CHIP-SPV/chipStar/pull/1044
     for order in itertools.permutations(("device", "queue", "buffer", "array")):
         device = await aioze.open_device()
         x, queue = await device.zeros(4, int, kind="host"), [device.queue()]

@@ -314,6 +314,7 @@ async def test_a_failed_copy_gives_its_staging_back(device, driver, size):
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("how", ["hang", "append", "query"])
 async def test_a_lost_device_fails_every_await(device, kernels, driver, how):
+    # https://github.com/ggml-org/llama.cpp/issues/27198
     x, y = await device.zeros(MIB, np.int32), await device.zeros(MIB, np.int32)
     with driver.holding():
         pending = [device.launch(kernels["add"], 4, x, 1) for _ in range(300)]

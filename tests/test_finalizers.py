@@ -6,6 +6,7 @@ from support import run_script
 
 @pytest.mark.once
 def test_objects_that_outlive_aiozes_modules_go_quietly():
+    # https://github.com/NVIDIA/cuda-python/issues/1063
     script = """
         async def make(closes):
             device = await aioze.open_device()

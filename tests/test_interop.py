@@ -183,6 +183,7 @@ async def test_an_export_outlives_its_buffer_and_its_device(device, kind):
 @once
 @pytest.mark.parametrize("version", [None, (1, 0)])
 async def test_an_unused_capsule_is_dropped_while_an_exception_unwinds(device, version):
+    # https://github.com/pytorch/pytorch/pull/84542
     def capsule():
         with buffer:
             return buffer.__dlpack__(max_version=version)

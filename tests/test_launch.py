@@ -177,6 +177,7 @@ async def test_a_bad_buffer_names_its_parameter(device, kernels):
 
 
 async def test_many_tasks_launch_one_kernel_with_their_own_arguments(device, kernels):
+    # https://github.com/oneapi-src/level-zero/issues/21
     async def work(n):
         x = await device.zeros(64, np.int32)
         await device.launch(kernels["add"], 64, x, n, group=1 << n % 7, after=[gate.operation])
@@ -189,6 +190,7 @@ async def test_many_tasks_launch_one_kernel_with_their_own_arguments(device, ker
 
 
 async def test_a_launch_keeps_its_kernel_and_buffers(device):
+    # https://github.com/IntelPython/dpctl/issues/74
     x, y = await device.from_host(np.ones(8, np.float32)), await device.empty(8, np.float32)
     gate = Gate(device, y)
     device.launch((await device.compile(KERNELS))["scale"], 8, x, y, 3.0)

@@ -195,6 +195,7 @@ async def test_another_thread_or_loop_is_told_what_to_do():
 
 @pytest.mark.once
 def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on():
+    # https://github.com/intel/compute-runtime/pull/954
     script = """
         import warnings
         warnings.simplefilter("ignore", DeprecationWarning)

@@ -132,6 +132,7 @@ async def test_the_cache_spares_the_compiler_and_survives_damage(device, cache, 
 
 @pytest.mark.once
 async def test_processes_race_for_one_cache_entry(cache):
+    # https://github.com/pocl/pocl/issues/1480
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(run_script, [BUILD_AND_RUN] * 8)) == {BUILT_AND_RAN}
     assert len(list(cache.iterdir())) == 1

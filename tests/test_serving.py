@@ -326,6 +326,7 @@ async def test_batches_are_bounded_in_size_and_number_and_overload_is_refused():
 
 
 async def test_cancelled_items_give_back_their_places_and_never_run():
+    # https://github.com/ray-project/ray/pull/21438
     work = Work()
     async with batching(work, max_size=4, max_pending=4, max_in_flight=1) as (batcher, callers):
         await callers.send("running")
