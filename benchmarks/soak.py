@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples" / "search_servi
 
 from device_index import DeviceIndex
 from routes import Limits
-from server import create_server, listen, run
+from server import create_server, listen, quieten_collector, run
 
 LIMITS = Limits(max_batch=8, max_pending=16, timeout=60)
 ROUNDS, QUERIES, DIMS = 40, 64, 64
@@ -70,6 +70,7 @@ def serve(path: Path, listener: socket.socket) -> None:
 
             server = create_server(index, LIMITS)
             server.config.app.get("/sample")(sample)  # type: ignore[union-attr]
+            quieten_collector()
             await server.serve([listener])
 
     run(main())

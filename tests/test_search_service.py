@@ -350,7 +350,7 @@ async def test_turns_stay_short_and_a_flood_of_retries_starves_no_search():
 
 @pytest.mark.once
 @pytest.mark.asyncio
-async def test_unusable_files_are_named(device, tmp_path):
+async def test_unusable_files_and_options_are_named(device, tmp_path):
     holed = DIGITS.copy()
     holed[1500, 3] = np.nan
     for matrix, cause in (
@@ -362,6 +362,8 @@ async def test_unusable_files_are_named(device, tmp_path):
     ):
         with pytest.raises(UnusableEmbeddingsError, match=cause):
             await load(device, tmp_path, matrix)
+    done = run_python(SERVICE, tmp_path / "missing.npy", "--max-wait=-1")
+    assert done.returncode == 2 and "--max-wait must be 0, or positive" in done.stderr
     done = run_python(SERVICE, tmp_path / "missing.npy")
     assert (done.returncode, done.stderr[:18]) == (1, "error: cannot read")
 
@@ -371,7 +373,7 @@ async def test_unusable_files_are_named(device, tmp_path):
 async def test_the_command_listens_on_loopback_and_shuts_down_gracefully(tmp_path):
     np.save(tmp_path / "digits.npy", DIGITS)
     command = [sys.executable, SERVICE, tmp_path / "digits.npy", "--port", "0"]
-    command += ["--timeout", str(UNHURRIED)]
+    command += ["--timeout", str(UNHURRIED), "--max-wait", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         try:

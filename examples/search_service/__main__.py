@@ -42,8 +42,9 @@ def main() -> None:
         parser.add_argument(flag, type=type(default), default=default, help=meaning)
     args = parser.parse_args()
     for name in MEANINGS:
-        if not 0 < getattr(args, name) < math.inf:
-            parser.error(f"--{name.replace('_', '-')} must be positive and finite")
+        value, zero = getattr(args, name), "0, or " * (name == "max_wait")
+        if not (0 < value < math.inf or (zero and value == 0)):
+            parser.error(f"--{name.replace('_', '-')} must be {zero}positive and finite")
     if not 0 <= args.port < 2**16:
         parser.error("--port must be from 0 to 65535")
     try:

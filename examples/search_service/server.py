@@ -46,6 +46,11 @@ async def warm_up(index: Index, limits: Limits) -> None:
     await asyncio.gather(*(index.search(batch) for _ in range(limits.max_in_flight)))
 
 
+def quieten_collector() -> None:
+    gc.freeze()  # A full collection over the imported modules would stall the loop.
+    gc.set_threshold(YOUNG_OBJECTS)
+
+
 async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
     """Until SIGINT or SIGTERM. The requests that have begun by then are answered."""
     await warm_up(index, limits)
@@ -54,8 +59,7 @@ async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
     # uvicorn raises the signal again when it has stopped, and the device is still open then.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    gc.freeze()  # A full collection over the imported modules would stall the loop.
-    gc.set_threshold(YOUNG_OBJECTS)
+    quieten_collector()
     with listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
