@@ -230,18 +230,21 @@ class Command(Job):
     def end_stray(self) -> None:
         """Go on from wherever an interruption left it. Nothing is at work on it any more."""
         scheduler = self.scheduler
+        assert scheduler.engines.lost is not None
+        lost = copy_of(scheduler.engines.lost)
         if self.state == ENDED:
             self.queue.pending.pop(self, None)
             scheduler.pending.pop(self, None)
             self._wake_dependents()
         elif self.state != RUNNING:
             self.state = WAITING
+            if not self.done:  # A second interruption can cut the losing short.
+                self.lose(lost)
             self.advance()
         else:
             if not self.done:
-                assert scheduler.engines.lost is not None
                 # Only its awaiters hear of it, since the interruption has told the rest.
-                self._fail(scheduler.failures.add_withdrawal(copy_of(scheduler.engines.lost)))
+                self._fail(scheduler.failures.add_withdrawal(lost))
                 self._announce()
             self._end()
         if self.done:
