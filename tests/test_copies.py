@@ -183,6 +183,7 @@ async def test_a_mapped_file_is_not_touched_by_the_submission(device, tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.unsanitized
 async def test_a_copy_over_four_gibibytes(device):
     nbytes = (4 << 30) + 4096
     require(device.info.total_memory > 3 * nbytes, "over 12 GiB of memory")

@@ -314,6 +314,7 @@ def test_truncated_spirv_never_reaches_the_runtime(raw):
 
 
 @pytest.mark.once
+@pytest.mark.unsanitized
 def test_handles_after_a_fork_and_device_memory_from_the_host():
     script = """
 import ctypes, os, aioze

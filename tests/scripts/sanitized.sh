@@ -27,7 +27,7 @@ export TBB_ENABLE_SANITIZERS=1 # Else the CPU's runtime loads libraries with RTL
 cd "$out/lib"
 status=0
 setarch -R env PYTHONPATH="$PWD" LD_PRELOAD="$runtime:$($cc -print-file-name=libstdc++.so)" \
-    "$python" -m pytest -q --capture=sys "$@" || status=$?
+    "$python" -m pytest -q --capture=sys -m 'not unsanitized' "$@" || status=$?
 if compgen -G "$out/report.*" >/dev/null; then
     cat "$out"/report.*
     exit 1
