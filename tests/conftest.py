@@ -54,9 +54,13 @@ def driver():
     before = controls.counts()[:3]
     yield controls
     controls.reset()
+
+    def is_released():
+        gc.collect()  # Each time: a thread that is about to end may still hold the garbage.
+        return controls.counts()[:3] <= before
+
     if controls.counts()[:3] != before:
-        gc.collect()
-        wait_until(lambda: controls.counts()[:3] <= before)
+        wait_until(is_released)
     assert controls.take_misuse() == ""
 
 
