@@ -197,6 +197,7 @@ async def test_the_drivers_own_binary_loads_without_signatures(device, kernels):
     bare = device._lifetime.context.modules.native_binary(kernels._loaded.resident.native)
     assert (await kernels.native_binary()).startswith(bare)
     module = await device.load(bare)
+    assert module["add"]._entry.shares_state and module["add"]._entry.prints
     assert await result_of(device, module["add"], np.int32(3)) == 3
     with pytest.raises(TypeError, match="does not tell the type"):
         device.launch(module["add"], 1, None, 3)
@@ -237,6 +238,29 @@ async def test_a_global_outlives_its_module_and_never_reaches_a_pool(device, ker
     await device.drain()
     assert device.stats().bytes_in_use == before.bytes_in_use
     assert device.stats().bytes_cached == before.bytes_cached
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("outside", "inside", "shares_state", "prints"),
+    [
+        ("", "local int n[2]; n[x[1]] = 1; barrier(CLK_LOCAL_MEM_FENCE);", False, False),
+        ("constant int n[2] = {3, 4};", "", False, False),
+        ("", 'int n[3] = {5, 6, 9}; printf("%s", "text");', False, True),
+        ("global int n[2];", "n[x[1]]++;", True, False),
+        ("static global int n[2];", "n[x[1]]++;", True, False),
+        ("", "static global int n[2]; n[x[1]]++;", True, False),
+    ],
+)
+async def test_a_kernel_tells_what_its_launches_share(
+    device, outside, inside, shares_state, prints
+):
+    source = f"{outside} kernel void k(global int *x) {{ {inside} x[0] = n[x[2]]; }}"
+    built, cached = [await device.compile(source) for _ in range(2)]
+    linked = await device.link(await device.compile("kernel void other() {}"), built)
+    saved = await device.load(await linked.native_binary())
+    for kernel in (built["k"], cached["k"], linked["other"], saved["k"]):
+        assert (kernel._entry.shares_state, kernel._entry.prints) == (shares_state, prints)
 
 
 async def test_bad_input_to_variable(device, kernels):

@@ -66,6 +66,20 @@ def test_globals_and_linkage_of_opencl():
     assert (binary.imports, binary.exports) == ({"twice"}, {"row"})
 
 
+@pytest.mark.parametrize(
+    ("declaration", "shares_state"),
+    [
+        (".global .align 1 .b8 $str$1[2] = {65, 0};", False),
+        (".const .align 4 .b8 table[16];", False),
+        (".global .align 4 .u32 _ZZ1kPiE5calls;", True),
+        ("    .global .attribute(.managed) .align 4 .u32 __hidden;", True),
+    ],
+)
+def test_only_writable_globals_are_shared_state(declaration, shares_state):
+    text = f".version 8.0\n{declaration}\n.entry k(.param .u64 .ptr .global .align 4 x) {{}}"
+    assert ptx.read(text.encode()).shares_state == shares_state
+
+
 def test_only_the_variant_reads_an_offset():
     plain = ptx.read(OPENCL).data
     moved = ptx.with_offset(plain)

@@ -21,6 +21,8 @@ class Binary:
     """Its named globals, and whether kernels may write each."""
     stateful: bool = False
     """Whether it may have globals, named or not, which a second build of it would not share."""
+    shares_state: bool = False
+    """Whether its kernels may write a global, named or not, so that launches must take turns."""
     imports: frozenset[str] = frozenset()
     exports: frozenset[str] = frozenset()
     offsets: Literal["always", "on request", "never"] = "always"

@@ -10,7 +10,7 @@ from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
 from .._ze.hardware import Hardware
 from .._ze.modules import Input, NativeModule
-from . import compilers, elf, link_faults, ptx, saved, spirv, toolchain, trial
+from . import cache, compilers, elf, link_faults, ptx, saved, spirv, toolchain, trial
 from .binary import Binary
 from .options import move_macros
 from .program import WIDE, Program, Source, Unit, pack_constants
@@ -149,14 +149,15 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
             raise UnsupportedError(f"the program uses double, and {hardware.name} has no fp64")
         return binary
     if data.startswith(_SOURCE_MARK):
-        return Binary(data, prints=b"printf" in data, stateful=True)
+        prints = b"printf" in data or bool(cache.included_names(data.decode(errors="replace")))
+        return Binary(data, prints=prints, stateful=True, shares_state=True)
     takes_ptx = _PTX_EXTENSION in hardware.extensions
     if takes_ptx and not data.startswith(elf.MAGIC):
         if b".version" not in data or b"\0" in data.rstrip(b"\0"):
             raise BuildError("the binary is neither PTX nor a cubin")
         return ptx.read(data)
     variables = elf.read_variables(data) if data.startswith(elf.MAGIC) else {}
-    binary = Binary(data, prints=True, variables=variables, opaque=True)
+    binary = Binary(data, prints=True, variables=variables, shares_state=True, opaque=True)
     binary.offsets = "never" if takes_ptx else "always"
     return binary
 
@@ -175,6 +176,7 @@ def _merge(binaries: Sequence[Binary]) -> Binary:
         facts.exports |= binary.exports
         facts.prints |= binary.prints
         facts.stateful |= binary.stateful
+        facts.shares_state |= binary.shares_state
         facts.opaque |= binary.opaque
         if facts.offsets != "never":
             facts.offsets = binary.offsets
@@ -220,6 +222,7 @@ def create(
         module = _ask_driver(context, [Input(native, "", {})], False, facts)
     if units[0].data.startswith(_SOURCE_MARK):
         facts.signatures = _signatures_in(module.log)
+        facts.prints |= any("printf" in flag for unit in units for flag in unit.flags)
     wide = wide or all(WIDE in unit.flags for unit in units)
     return module, Program(tuple(units), facts, wide, offsets)
 

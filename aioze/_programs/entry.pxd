@@ -8,4 +8,5 @@ cdef class Entry:
     cdef readonly dict grids
     cdef readonly bytes packed_handle
     cdef readonly object handle, hardware, name, native, required_group, resident
+    cdef readonly bint prints, shares_state
     cdef public bint _warned

@@ -41,6 +41,7 @@ class Entry:
         resident: Resident,
         binder: Binder,
         required_group: tuple[int, int, int] | None,
+        shares_state: bool,
     ) -> None:
         self.name = name
         self.native = native
@@ -50,6 +51,10 @@ class Entry:
         self.hardware = resident.modules.hardware
         self.binder = binder
         self.required_group = required_group or native.required_group
+        self.shares_state = shares_state
+        """Whether its module has a variable that kernels can write, or does not tell."""
+        self.prints = binder._prints
+        """Whether its module may print or fail an assertion, or does not tell."""
         self.grids: dict[object, bytes] = {}
         self._warned = False
 
@@ -89,7 +94,9 @@ class Entry:
 
     def like(self, native: NativeKernel, resident: Resident) -> Entry:
         """The same kernel on another handle."""
-        entry = Entry(self.name, native, resident, self.binder, self.required_group)
+        entry = Entry(
+            self.name, native, resident, self.binder, self.required_group, self.shares_state
+        )
         entry._warned = True  # Every launch is planned on the first entry, which warns.
         return entry
 

@@ -46,7 +46,9 @@ class Kernel:
             tuple(region for key, region in loaded.variables.items() if not facts.variables[key]),
             tuple(region for key, region in loaded.variables.items() if facts.variables[key]),
         )
-        entry = Entry(name, native, loaded.resident, binder, signature.required_group)
+        entry = Entry(
+            name, native, loaded.resident, binder, signature.required_group, facts.shares_state
+        )
         self._name, self._symbol = name, symbol
         self._native, self._required = native, entry.required_group
         self._entry: Entry | None = entry

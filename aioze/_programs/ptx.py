@@ -23,6 +23,12 @@ _ARENA = ".extern .shared .align 128 .b8 aioze_local[];"
 _VARIABLE = re.compile(
     rf"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+{_ATTRIBUTES}([\w$]+)", re.M
 )
+_GLOBAL = re.compile(
+    rf"(?:^|[;{{}}/])[ \t]*+(?:\.(?:visible|weak|common)\s+)?\.global\s+{_ATTRIBUTES}([\w$%]+)",
+    re.M,
+)
+# How the compilers name the literals and tables that they put in global memory.
+_LITERALS = ("$str", "__unnamed_", "__const_$", "__cudart_", "_ZTV")
 _LINKED = re.compile(
     r"^\.(extern|visible|weak)\s+"
     rf"(?:\.func\s*+(?:\([^()]*\))?|\.(?:global|const)\s+{_ATTRIBUTES})\s*+([\w$]+)",
@@ -199,6 +205,7 @@ def read(data: bytes) -> Binary:
         for space, name in _VARIABLE.findall(text)
         if is_users(name) and not (opencl and space == "const")
     }
+    shares_state = any(not name.startswith(_LITERALS) for name in _GLOBAL.findall(text))
     linked = _LINKED.findall(text)
     text = _ENTRY.sub(read_entry, text)
     if opencl:
@@ -210,7 +217,8 @@ def read(data: bytes) -> Binary:
         signatures=signatures,
         prints="vprintf" in text or "__assertfail" in text,
         variables=variables,
-        stateful=bool(variables),
+        stateful=bool(variables) or shares_state,
+        shares_state=shares_state,
         imports=frozenset(name for linkage, name in linked if linkage == "extern"),
         exports=frozenset(name for linkage, name in linked if linkage != "extern"),
         offsets="on request" if opencl else "never",

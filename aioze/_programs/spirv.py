@@ -211,6 +211,7 @@ def read(data: bytes) -> Binary:
             needs_fp64=[_FLOAT64] in module.by_opcode[_CAPABILITY],
             variables={exports[id_]: True for id_ in variables if id_ in exports},
             stateful=bool(variables),
+            shares_state=bool(variables),
             imports=frozenset(imports),
             exports=frozenset(exports.values()),
         )
