@@ -44,9 +44,14 @@ class Raw:
         }[kind]
         return call(self.handle, *arguments, out), ffi.cast("char *", out[0])
 
-    def list(self, ordinal=0, flags=0, priority=0):
+    def list(self, ordinal=0, flags=0, priority=0, index=0):
         desc = structure(
-            "command_queue_desc", ordinal=ordinal, flags=flags, mode=2, priority=priority
+            "command_queue_desc",
+            ordinal=ordinal,
+            index=index,
+            flags=flags,
+            mode=2,
+            priority=priority,
         )
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)

@@ -50,7 +50,8 @@ def test_what_every_device_tells():
         assert info.uuid == str(uuid.UUID(bytes=info._hardware.uuid))
         assert info.driver_version > (1, 0, 0)
         assert "ZE_experimental_global_offset" in info.extensions
-        assert info.compute_units >= info.compute_engines >= 1
+        assert info.compute_units >= 1
+        assert info.compute_engines >= info._hardware.compute_queues >= 1
         assert 0 < info.max_local_memory < info.max_allocation
         assert info.max_argument_bytes >= 1024
         assert all(size >= 1024 for size in info.cache_sizes)
@@ -87,6 +88,7 @@ def test_each_shape_identifies_itself():
     clock = hardware.ticks_per_second, hardware.timestamp_bits, hardware.kernel_timestamp_bits
     assert clock == ((10**9, 64, 64) if SHAPE == "host" else (19_200_000, 36, 32))
     assert hardware.trusts_immediate_lists == (SHAPE != "legacy")
+    assert hardware.compute_queues == (4 if SHAPE in ("host", "tiles") else 1)
 
 
 @pytest.mark.once
@@ -298,8 +300,8 @@ def card():
     """Two tiles of 512 compute units, each with four compute slices."""
     copy = QueueGroup(2, False, True, 3, 1)
     groups = QueueGroup(0, True, True, 4, 16), QueueGroup(1, True, True, 1, 16), copy
-    tile = imagine(groups=groups, compute_units=512, tiles=())._hardware
-    return imagine(groups=groups, compute_units=1024, tiles=(tile, tile))
+    tile = imagine(vendor_id=INTEL, groups=groups, compute_units=512, tiles=())._hardware
+    return imagine(vendor_id=INTEL, groups=groups, compute_units=1024, tiles=(tile, tile))
 
 
 def test_partitioning_by_domain(card):

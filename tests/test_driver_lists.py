@@ -163,3 +163,55 @@ def test_an_engine_prefers_higher_priorities(raw):
     with pytest.raises(aioze.DriverError):
         raw.queue(priority=3)
     assert "no such priority" in raw.driver.take_misuse()
+
+
+def launch(raw, to, kernel, memory, number, signal, groups=1):
+    """Launch a kernel that takes a pointer and a number."""
+    assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
+    assert not raw.ze.zeKernelSetArgumentValue(kernel, 0, 8, ffi.new("void **", memory))
+    assert not raw.ze.zeKernelSetArgumentValue(kernel, 1, ffi.sizeof(number[0:1]), number)
+    append = raw.ze.zeCommandListAppendLaunchKernel
+    assert not append(to, kernel, [[groups, 1, 1]], signal, *NO_WAITS)
+
+
+def zeroed(raw):
+    memory = ffi.cast("int *", raw.memory())
+    memory[0:4] = [0] * 4
+    return memory
+
+
+def test_a_held_launch_holds_only_its_own_compute_queue(raw):
+    kernel, count = raw.kernel("add"), raw.hardware.compute_queues
+    sums, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]
+    with raw.driver.holding("launch"):
+        for index in range(count):
+            amount = ffi.new("int[]", [index + 1])
+            launch(raw, raw.list(index=index), kernel, sums[index], amount, events[index])
+        for index in reversed(range(count)):
+            assert raw.ze.zeEventQueryStatus(events[index]) == NOT_READY
+            raw.driver.release(raw.driver.pending()[index])
+            assert not raw.ze.zeEventHostSynchronize(events[index], FOREVER)
+    assert [memory[0] for memory in sums] == list(range(1, count + 1))
+    with pytest.raises(aioze.DriverError):
+        raw.list(index=count)
+    assert "no such index" in raw.driver.take_misuse()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_short_launch_ends_beside_a_long_one_of_the_same_kernel(raw, groups):
+    kernel, count = raw.kernel("spin"), raw.hardware.compute_queues
+    flags, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]
+    try:
+        for index in range(count - 1):
+            bound = ffi.new("long[]", [1 << 40])
+            launch(raw, raw.list(index=index), kernel, flags[index], bound, events[index])
+            wait_until(lambda started=flags[index]: started[1])
+        last = raw.list(index=count - 1)
+        launch(raw, last, kernel, flags[-1], ffi.new("long[]", [0]), events[-1], groups)
+        wait_until(lambda: not raw.ze.zeEventQueryStatus(events[-1]))
+        assert len(raw.driver.pending()) == count - 1
+    finally:
+        for memory in flags:
+            memory[0] = 1
+        raw.finish()
+    assert [memory[2] for memory in flags] == [1] * (count - 1) + [0]

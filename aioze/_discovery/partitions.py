@@ -7,7 +7,8 @@ from numbers import Integral
 from typing import TypeAlias
 
 from .._errors import UnsupportedError
-from .._ze.hardware import Hardware, QueueGroup
+from .._native._binding import lib
+from .._ze.hardware import NVIDIA, Hardware, QueueGroup
 
 Path: TypeAlias = tuple[int, ...]
 """The way down to a sub-device: an index into `parts` for each level."""
@@ -18,6 +19,8 @@ _DOMAINS = ("numa", "compute_slice", "next_partitionable", *_CACHE_DOMAINS)
 
 def sliced_group(hardware: Hardware) -> QueueGroup | None:
     """The group that has an engine for each of the device's compute slices, if it has any."""
+    if hardware.vendor_id == NVIDIA or hardware.type != lib.ZE_DEVICE_TYPE_GPU:
+        return None  # Their queues share all compute units.
     group = next((group for group in hardware.groups if group.computes and group.engines), None)
     return group if group and group.engines > 1 and not hardware.tiles else None
 

@@ -84,6 +84,11 @@ class Hardware:
     """The driver's own sub-devices."""
 
     @property
+    def compute_queues(self) -> int:
+        """How many lists of the compute group can run kernels side by side, one for each index."""
+        return next((group.engines for group in self.groups if group.computes and group.engines), 0)
+
+    @property
     def relaxes_limits(self) -> bool:
         """Whether one allocation may exceed `max_allocation`."""
         # Before Xe-HPC and API 1.5, Intel's own fill and copy kernels take an allocation's size

@@ -28,6 +28,7 @@ class Route(NamedTuple):
 
     ordinal: int
     engine: int
+    """The queue's index in its group: `first_index`, plus a number below the group's `engines`."""
     priority: Priority = "normal"
     batched: bool = False
     """Through regular lists on a queue, and not through an immediate list."""

@@ -70,19 +70,42 @@ static int set_argument(void *kernel, uint32_t index, const struct argument *arg
                            argument->kind == ARGUMENT_LOCAL ? NULL : value);
 }
 
-static int enqueue_kernel(void *queue, const struct command *command) {
-    ze_kernel_handle_t kernel = command->kernel;
-    LOCKED(&kernel->launching);
-    for (uint32_t i = 0; i < kernel->kernel.argument_count; i++) {
-        int error = set_argument(kernel->opencl, i, &command->arguments[i], command->data);
+static int enqueue_on(void *opencl, void *queue, const struct command *command) {
+    for (uint32_t i = 0; i < command->kernel->kernel.argument_count; i++) {
+        int error = set_argument(opencl, i, &command->arguments[i], command->data);
         if (error) return error;
     }
     /* Level Zero passes no number of dimensions. This is how Intel's driver derives it. */
     uint32_t dimensions = command->size[2] > 1 ? 3 : command->size[1] > 1 ? 2 : 1;
     for (uint32_t i = dimensions; i < 3; i++)
         if (command->offset[i]) dimensions = i + 1; /* or OpenCL would pass over it */
-    return cl.EnqueueNDRangeKernel(queue, kernel->opencl, dimensions, command->offset,
-                                   command->size, command->group, 0, NULL, NULL);
+    return cl.EnqueueNDRangeKernel(queue, opencl, dimensions, command->offset, command->size,
+                                   command->group, 0, NULL, NULL);
+}
+
+/* Returns another OpenCL kernel of the same function, with arguments of its own, or null. */
+static void *twin_of(ze_kernel_handle_t kernel) {
+    const uint32_t function_name = 0x1190; /* CL_KERNEL_FUNCTION_NAME */
+    size_t size = 0;
+    if (cl.GetKernelInfo(kernel->opencl, function_name, 0, NULL, &size)) return NULL;
+    char *name = malloc(size);
+    if (!name) return NULL;
+    int error = cl.GetKernelInfo(kernel->opencl, function_name, size, name, NULL);
+    void *twin = error ? NULL : cl.CreateKernel(module_of(kernel)->program, name, &error);
+    free(name);
+    return twin;
+}
+
+/* A launch of one group runs inside the enqueue, so another engine may hold the kernel for long. */
+static int enqueue_kernel(void *queue, const struct command *command) {
+    ze_kernel_handle_t kernel = command->kernel;
+    void *twin = NULL;
+    if (pthread_mutex_trylock(&kernel->launching) && !(twin = twin_of(kernel)))
+        pthread_mutex_lock(&kernel->launching);
+    int error = enqueue_on(twin ? twin : kernel->opencl, queue, command);
+    if (twin) cl.ReleaseKernel(twin); /* The queue keeps it until the launch has ended. */
+    else pthread_mutex_unlock(&kernel->launching);
+    return error;
 }
 
 /* With one group there is nothing to share, and waking the runtime's threads costs more than a

@@ -9,21 +9,21 @@ bool imitating, lenient;
 /* Intel's packing of a chip's IP version. */
 #define IP(architecture, release, revision) ((architecture) << 22 | (release) << 14 | (revision))
 
-enum { MAX_ROOTS = 2, ENGINES_PER_TILE = 4 };
+enum { MAX_ROOTS = 2 };
 
 /* The vendor id stays zero in all of them: it makes a client choose Intel's GPU compiler. */
 static const struct shape {
     const char *name;
     uint32_t minor, ip_version, devices, tiles;
     bool discrete, concurrent_shared, small_allocations, cooperative;
-    uint32_t main_engines, link_engines;
+    uint32_t compute_engines, main_engines, link_engines;
     size_t copy_pattern;
 } shapes[] = {
-    {"host", 14, 0, 1, 1, false, true, false, true, 1, 2, 16},
-    {"integrated", 6, IP(20, 4, 4), 1, 1, false, false, false, true, 0, 0, 0},
-    {"discrete", 14, IP(20, 1, 0), 1, 1, true, false, false, true, 1, 0, 1},
-    {"tiles", 14, IP(12, 60, 7), MAX_ROOTS, 2, true, true, false, true, 1, 4, 1},
-    {"legacy", 5, IP(12, 10, 0), 1, 1, true, false, true, false, 1, 0, 16},
+    {"host", 14, 0, 1, 1, false, true, false, true, 4, 1, 2, 16},
+    {"integrated", 6, IP(20, 4, 4), 1, 1, false, false, false, true, 1, 0, 0, 0},
+    {"discrete", 14, IP(20, 1, 0), 1, 1, true, false, false, true, 1, 1, 0, 1},
+    {"tiles", 14, IP(12, 60, 7), MAX_ROOTS, 2, true, true, false, true, 4, 1, 4, 1},
+    {"legacy", 5, IP(12, 10, 0), 1, 1, true, false, true, false, 1, 1, 0, 16},
 };
 
 static void read_processor_name(char *name, size_t size) {
@@ -52,7 +52,7 @@ static void add_processor_caches(ze_device_handle_t device) {
 static void describe(ze_device_handle_t device, const struct shape *shape, uint32_t card,
                      uint32_t tiles) {
     uint32_t tile_count = (uint32_t)__builtin_popcount(tiles);
-    uint32_t slices = shape->tiles > 1 ? ENGINES_PER_TILE : 1;
+    uint32_t slices = imitating ? shape->compute_engines : 1;
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     device->memory = memory / shape->tiles * tile_count;
     device->concurrent_shared = shape->concurrent_shared;
@@ -102,8 +102,7 @@ static void describe(ze_device_handle_t device, const struct shape *shape, uint3
         .maxArgumentsSize = 2048,
         .printfBufferSize = 1 << 20,
     };
-    /* As on Intel's driver, a device that spans several tiles has one compute engine. */
-    add_queue_group(device, true, tile_count > 1 ? 1 : slices, SIZE_MAX);
+    add_queue_group(device, true, shape->compute_engines, SIZE_MAX);
     if (shape->cooperative)
         device->groups[0].flags |= ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
     if (shape->main_engines) add_queue_group(device, false, 1, shape->copy_pattern);

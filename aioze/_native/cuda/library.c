@@ -26,6 +26,9 @@ enum {
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
 };
 
+/* Each list is a stream of its own, whatever its index. CUDA feeds a GPU from at most 32 queues. */
+enum { COMPUTE_QUEUES = 32 };
+
 struct cuda cu;
 static struct gpu gpus[MAX_DEVICES];
 
@@ -133,7 +136,7 @@ static ze_result_t describe(ze_device_handle_t device, struct gpu *gpu) {
         .maxArgumentsSize = 4096,
         .printfBufferSize = 1 << 20,
     };
-    add_queue_group(device, true, 1, 16);
+    add_queue_group(device, true, COMPUTE_QUEUES, 16);
     if (attribute(gpu, COOPERATIVE_LAUNCH))
         device->groups[0].flags |= ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
     add_queue_group(device, false, 1, 16);
