@@ -169,3 +169,27 @@ async def test_address(device):
     for closed in x, view:
         with pytest.raises(aioze.ClosedError, match="freed"):
             _ = closed.address
+
+
+@pytest.mark.once
+async def test_a_test_of_a_buffers_value_warns(device):
+    flag = await device.zeros(1, np.int32)
+    with pytest.warns(RuntimeWarning, match="always true.*to_host") as caught:
+        assert flag[0]
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match="never equals a number"):
+        assert flag[0] != 0
+    assert flag == flag != flag[:]
+    assert flag in {flag} and flag not in [None, "flag"]
+
+
+async def test_a_readonly_export_waits_for_writers_only(device):
+    x, held = await device.from_host(np.arange(3), kind="host"), device.event()
+    device.to_host(x, after=[held])
+    assert np.from_dlpack(x.readonly()).tolist() == np.from_dlpack(x, copy=True).tolist()
+    with pytest.raises(BufferError, match="pending"):
+        np.from_dlpack(x)
+    device.fill(x, 1)
+    with pytest.raises(BufferError, match="pending"):
+        np.from_dlpack(x.readonly())
+    held.set()

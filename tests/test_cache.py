@@ -71,7 +71,7 @@ def test_a_limit_of_zero_turns_it_off_and_nonsense_is_refused(folder, monkeypatc
     monkeypatch.setenv("AIOZE_CACHE_LIMIT", "0")
     cache.store(B, b"code")
     assert cache.fetch(A) is None and names(folder) == [A]
-    monkeypatch.setenv("AIOZE_CACHE_LIMIT", "1 GB")
+    monkeypatch.setenv("AIOZE_CACHE_LIMIT", "plenty")
     with pytest.raises(ValueError, match="AIOZE_CACHE_LIMIT is a number of bytes"):
         cache.fetch(A)
 

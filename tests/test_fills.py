@@ -1,7 +1,10 @@
+import datetime
 from fractions import Fraction
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from support import require
 
 pytestmark = pytest.mark.asyncio
 
@@ -80,8 +83,72 @@ async def test_a_value_that_does_not_fit_is_refused(device, dtype, value, error)
         ("i2,i2", 1.5, TypeError, "not a whole number"),
         ("i2,i2", (1, 2.5), TypeError, "not a whole number"),
         ("i2,S2", (1, b"abc"), ValueError, "does not fit"),
+        ("V2", b"abc", ValueError, "does not fit"),
+        ("M8[ns]", np.datetime64("1500-06-01"), OverflowError, "does not fit"),
+        ("M8[ns]", "2500-01-01T00:00:00.000000001", OverflowError, "does not fit"),
+        ("M8[ns]", datetime.date(9000, 1, 1), OverflowError, "does not fit"),
+        ("m8[ns]", np.timedelta64(30_000, "W"), OverflowError, "does not fit"),
+        ("m8[us]", datetime.timedelta.max, OverflowError, "does not fit"),
+        ("i1,M8[ns]", (1, np.datetime64("2500")), OverflowError, "does not fit"),
+        ("i1,i1", np.array((1, 300), "i4,i4")[()], OverflowError, "300"),
+        ([("row", "u1", 2)], (np.array([1, 256]),), OverflowError, "256"),
     ],
 )
 async def test_no_value_is_cut_to_fit(device, dtype, value, error, text):
     with pytest.raises(error, match=text):
         device.fill(await device.empty(1, dtype), value)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("dtype", "value", "stored"),
+    [
+        ("M8[ns]", "2024-05", np.datetime64("2024-05-01")),
+        ("M8[ms]", "1969-12-31T23:59:59.5", np.datetime64(-500, "ms")),
+        ("M8[D]", datetime.datetime(2024, 5, 6), np.datetime64("2024-05-06")),
+        ("m8[s]", datetime.timedelta(minutes=2), np.timedelta64(120, "s")),
+        ("m8[h]", 5, np.timedelta64(5, "h")),
+        ("M8[s]", "NaT", np.datetime64("NaT")),
+        ("m8[s]", None, np.timedelta64("NaT")),
+    ],
+)
+async def test_a_time_is_converted_to_the_buffers_unit(device, dtype, value, stored):
+    x = await device.empty(1, dtype)
+    device.fill(x, value)
+    np.testing.assert_equal((await device.to_host(x))[0], stored.astype(dtype))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("M8[D]", "2024-05-06T12"), ("m8[s]", np.timedelta64(1, "ms")), ("?", 2)]
+)
+async def test_a_value_that_loses_a_part_warns_at_the_call(device, dtype, value):
+    x = await device.empty(1, dtype)
+    with pytest.warns(RuntimeWarning, match="becomes") as caught:
+        device.fill(x, value)
+    assert caught[0].filename == __file__
+    assert (await device.to_host(x))[0] == np.array(value, dtype)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "given", "stored", "refused"),
+    [
+        ("int4", -8, -8, [8, -9, 1.5]),
+        ("uint4", 15, 15, [16, -1]),
+        ("bfloat16", 1.001, 1, [1e39, "1"]),
+        ("float8_e4m3fn", 450, 448, [500, np.inf]),
+        ("float8_e5m2", -np.inf, -np.inf, [1e6]),
+        ("float4_e2m1fn", 6.5, 6, [-8, np.nan, np.inf]),
+    ],
+)
+async def test_the_small_types_of_machine_learning(device, name, given, stored, refused):
+    require(find_spec("ml_dtypes"), "ml_dtypes")
+    import ml_dtypes
+
+    x = await device.empty(3, getattr(ml_dtypes, name))
+    device.fill(x, given)
+    for value in refused:
+        with pytest.raises((OverflowError, TypeError), match=name):
+            device.fill(x, value)
+    assert (await device.to_host(x)).tolist() == [stored] * 3

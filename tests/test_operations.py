@@ -255,3 +255,14 @@ async def test_results_are_right_beside_a_busy_thread(device, kernels):
     finally:
         stop.set()
     await burning
+
+
+@pytest.mark.once
+async def test_taking_an_operation_for_a_future_says_what_to_do(device):
+    event = device.event()
+    with pytest.raises(AttributeError, match=r"create_task\(operation.wait\(\)\)"):
+        await asyncio.wait([event])
+    with pytest.raises(AttributeError, match=r"withdraw\(\)"):
+        event.cancel()
+    event.set()
+    assert not asyncio.isfuture(event)

@@ -32,12 +32,16 @@ def _is_held_by_caller(region: Region, writes: bool) -> bool:
 
 
 def check_settled(scheduler: Scheduler, region: Region, writes: bool) -> None:
-    """Any thread may ask. It only reads the loop's state."""
+    """Raise unless the bytes may be used now. A reader need not wait for other readers.
+
+    Any thread may ask. It only reads the loop's state.
+    """
     if _is_held_by_caller(region, writes):
         return
     assert region.allocation is not None
     try:
-        pending = scheduler.conflicts((), [region.touched_by_host()])
+        touched = [region.touched_by_host()]
+        pending = scheduler.conflicts((), touched) if writes else scheduler.conflicts(touched, ())
         failure = validity.spoiler(region) if region.allocation.damage else None
     except (LookupError, RuntimeError, AttributeError):
         if scheduler.poller.on_loop():

@@ -8,11 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._loop.adapter import Finished
 from .._memory import layout
 from .._memory.buffer import Buffer
+from .._memory.elements import as_element
 from .._memory.layout import Axis, align, boxes, element_parts, in_box_order, runs, split_run
 from .._memory.region import Region
 from .._memory.staging import SMALL
@@ -35,51 +35,6 @@ _FEW_RUNS = 4
 _LONG_RUN = 1 << 20  # Each run this long gets a fill of its own, which reads nothing.
 
 
-def _as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The value as one element. What NumPy would silently cut or wrap is refused."""
-    element = np.zeros((), dtype)
-    if (
-        isinstance(value, np.ndarray | np.generic)
-        and value.dtype.kind in "biufc"
-        and not value.ndim
-    ):
-        value = value if value.dtype == dtype else value.item()
-    if dtype.kind in "biufc" and type(value) not in (int, float):
-        if isinstance(value, list | tuple | range) or getattr(value, "ndim", None):
-            raise ValueError("fill takes one value, not a sequence; memcpy copies many")
-        if not hasattr(value, "__float__") and not isinstance(value, complex):
-            raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
-    elif dtype.kind in "SU":
-        value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
-        if not isinstance(value, str | bytes):
-            raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
-    elif dtype.names is not None:
-        _check_fields(value, dtype)
-    if dtype.kind in "iu" and not isinstance(value, complex) and value % 1 != 0:
-        raise TypeError(f"cannot fill {dtype} with {value}, which is not a whole number")
-    try:
-        with np.errstate(over="raise"):
-            element[()] = value
-    except FloatingPointError:
-        raise OverflowError(f"{value} does not fit {dtype}") from None
-    if dtype.kind in "SU" and isinstance(value, str | bytes):
-        room = dtype.itemsize // (4 if dtype.kind == "U" else 1)
-        if len(value) > room:
-            raise ValueError(f"{value!r} does not fit {dtype}")
-    return element
-
-
-def _check_fields(value: Any, dtype: np.dtype[Any]) -> None:
-    """A tuple has a value for each field, and a number is every field's."""
-    fields = [dtype[name] for name in dtype.names or ()]
-    values = (value,) * len(fields) if isinstance(value, int | float) else value
-    if isinstance(values, tuple) and len(values) == len(fields):
-        for each, field in zip(values, fields, strict=True):
-            is_number = isinstance(each, int | float)
-            if field.base.kind not in "SU" if is_number else not field.shape:
-                _as_element(each, field.base)
-
-
 def _shortest(pattern: bytes) -> bytes:
     if pattern.count(pattern[:1]) == len(pattern):
         return pattern[:1]
@@ -90,7 +45,7 @@ def _shortest(pattern: bytes) -> bytes:
 
 def plan_fill(scheduler: Scheduler, destination: Any, value: Any) -> Command:
     dst, owner = side(scheduler, destination, "destination")
-    element = _as_element(value, dst.dtype)
+    element = as_element(value, dst.dtype)
     parts = element_parts(dst.dtype, dst.dtype, not isinstance(destination, Buffer))
     if not dst.nbytes:
         return Nothing("fill")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
+import ctypes
 import inspect
+from _ctypes import CFuncPtr
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,12 +14,14 @@ import numpy as np
 
 from .._errors import Error, WithdrawnError
 from .._loop.poller import Poller
+from .._loop.workers import Workers
 from .._memory.allocation import HostIndex
+from .._memory.borrowing import Borrow, lend_to_caller
 from .._memory.buffer import Buffer
-from .._memory.host import as_array, region_of
+from .._memory.host import as_bytes, region_of
 from .._memory.region import Region
 from .command import Command
-from .lanes import RUNNING
+from .lanes import RUNNING, WAITING
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 _enclosing: contextvars.ContextVar[tuple[HostTask, ...]] = contextvars.ContextVar(
     "aioze host tasks", default=()
 )
+# These have the buffer protocol, but their own bytes are only an address.
+_HANDLES = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
 
 
 def enclosing_tasks() -> list[HostTask]:
@@ -39,7 +45,7 @@ def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
             value._open_region()
             raise RuntimeError("the buffer belongs to a device of another event loop")
         return value._open_region().touched_by_host(), not value._readonly, None
-    array = as_array(value, "an argument")
+    array = as_bytes(value, "an argument")
     if array.dtype.hasobject:  # A host task may take one; only its addresses matter here.
         layout = array.ctypes.data, array.shape, array.strides, np.dtype(f"V{array.itemsize}")
         return Region(*layout), array.flags.writeable, array
@@ -50,7 +56,7 @@ def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
 def _is_memory(value: Any) -> bool:
     if isinstance(value, Buffer | np.ndarray):
         return True
-    if isinstance(value, bytes | np.generic):  # Nothing can write these.
+    if isinstance(value, (bytes, np.generic, *_HANDLES)):  # No command writes these.
         return False
     try:
         memoryview(value).release()
@@ -72,8 +78,35 @@ async def _call_async(function: Callable[..., Any], args: tuple[Any, ...]) -> An
     return await function(*args)
 
 
+class _Turn:
+    """A call that waits for a thread. Of that thread and the loop, only one can take it."""
+
+    def __init__(self, call: Callable[[], Any], poller: Poller) -> None:
+        self._calls = [call]
+        self._loop = poller.loop
+        self.is_recalled = False
+
+    def run(self) -> Any:
+        try:
+            call = self._calls.pop()
+        except IndexError:
+            return None
+        return None if self._loop.is_closed() else call()
+
+    def recall(self) -> bool:
+        """Keep the call from starting, and return whether it never will."""
+        try:
+            self._calls.pop()
+            self.is_recalled = True
+        except IndexError:
+            pass
+        return self.is_recalled
+
+
 class HostTask(Command):
-    __slots__ = ("_cancel", "_cancelled")
+    """A function that runs in a thread or as a task, once the commands before it have ended."""
+
+    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn")
 
     title = "call"
 
@@ -90,24 +123,53 @@ class HostTask(Command):
                 pinned.append(owner)
                 if region.nbytes:
                     (writes if writable else reads).append(region)
-        keep = function, args, contextvars.copy_context(), pinned
+        borrows: list[Borrow] = []
+        keep = function, args, contextvars.copy_context(), pinned, borrows
         super().__init__(tuple(reads), tuple(writes), None, keep)
         self.overwrites = False
         self._cancel: Callable[[], object] | None = None
-        self._cancelled = False
+        self._cancelled = self._has_borrowed = False
+        self._turn: _Turn | None = None
+
+    @property
+    def threads(self) -> Workers:
+        """Those that run its device's plain functions."""
+        return self.scheduler.task_threads
+
+    def advance(self) -> None:
+        # The first call is the submission. A task that was only planned must borrow nothing.
+        if not self._has_borrowed and not self.done:
+            self._has_borrowed = True
+            _, args, _, _, borrows = self.keep
+            borrows += filter(None, (each._borrow() for each in args if isinstance(each, Buffer)))
+        super().advance()
 
     def begin(self) -> None:
-        function, args, context, _ = self.keep
+        function, args, context, _, borrows = self.keep
         context.run(lambda: _enclosing.set((*enclosing_tasks(), self)))
+        if borrows:
+            context.run(lend_to_caller, borrows)
         self.scheduler.domain.host_tasks += 1
         if is_async(function):
             self._spawn(_call_async(function, args))
-        else:
-            self.scheduler.task_threads.submit(
-                partial(context.run, function, *args), self._returned
-            )
+            return
+        call: Callable[[], Any] = partial(context.run, function, *args)
+        if self.threads.is_full():
+            self._turn = _Turn(call, self.scheduler.poller)
+            call = self._turn.run
+        self.threads.submit(call, self._returned)
+
+    def withdraw(self, reason: str) -> bool:
+        if not self.done and self._turn is not None and self._turn.recall():
+            self.scheduler.domain.host_tasks -= 1
+            self.state = WAITING
+            if self.times is not None:
+                del self.times[1:]
+        return super().withdraw(reason)
 
     def _returned(self, value: Any, error: BaseException | None) -> None:
+        if self._turn is not None and self._turn.is_recalled:
+            return
         # A lambda around a coroutine function looks plain, but its work has yet to happen.
         if inspect.iscoroutine(value):
             self._spawn(value)
@@ -138,8 +200,10 @@ class HostTask(Command):
             super().end_stray()
 
     def cancel(self) -> None:
-        """Cancel a coroutine. A thread cannot be stopped."""
+        """Cancel a coroutine. A thread cannot be stopped, but a function can be kept from one."""
         self._cancelled = True
+        if self._turn is not None:
+            self._turn.recall()
         if self._cancel is not None:
             cancel, self._cancel = self._cancel, None
             cancel()

@@ -10,6 +10,8 @@ from .waiting import Completion, Outcome
 
 T_co = TypeVar("T_co", covariant=True)
 
+_FUTURE_METHODS = "add_done_callback", "remove_done_callback", "cancel", "cancelled"
+
 
 class Operation(Outcome, Generic[T_co]):
     """A submitted command. It finishes whether it is awaited once, many times or never.
@@ -23,8 +25,25 @@ class Operation(Outcome, Generic[T_co]):
 
         def __await__(self) -> Generator[Any, Any, T_co]: ...
 
+    else:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if name in _FUTURE_METHODS:
+                message += (
+                    ": an operation is not a future. Give asyncio.wait a task, "
+                    "asyncio.create_task(operation.wait()), or await aioze.gather(*operations); "
+                    "operation.withdraw() takes back one that has not started"
+                )
+            raise AttributeError(message, name=name, obj=self)
+
     async def wait(self) -> T_co:
-        """The same as awaiting it, as a coroutine for task groups and `create_task`."""
+        """Wait as `await operation` does, as a coroutine for task groups and `create_task`.
+
+        It raises the command's failure, `DependencyError` if the command was skipped, or
+        `WithdrawnError`. On another loop, or inside a host task that the command waits for, it
+        raises `RuntimeError`. Cancelling ends only the wait.
+        """
         return await self
 
     def done(self) -> bool:
@@ -32,26 +51,37 @@ class Operation(Outcome, Generic[T_co]):
         return self._command.done
 
     def result(self) -> T_co:
-        """What awaiting it gives or raises. While it is pending, raise `RuntimeError`."""
+        """Return or raise what awaiting it would. While it is pending, raise `RuntimeError`."""
         if (error := self.exception()) is not None:
             raise error
         value: T_co = self._command.value
         return value
 
     def exception(self) -> BaseException | None:
-        """Its failure, or None. While it is pending, raise `RuntimeError`."""
+        """Return its failure, which then counts as seen, or None.
+
+        While it is pending, raise `RuntimeError`.
+        """
         command = self._command
         if not command.done:
             raise RuntimeError(f"the {command.title} is still pending; await it first")
         return None if command.failure is None else command.failure.see()
 
     def withdraw(self) -> bool:
-        """Take the command back if it has not been started, and return whether it was."""
+        """Take the command back if it has not been started, and return whether it was.
+
+        Awaiting it then raises `WithdrawnError`, and the commands that need its result are
+        skipped. Outside the device's loop, this raises `RuntimeError`.
+        """
         self._command.scheduler.poller.check_loop()
         return self._command.withdraw("")
 
     def profile(self) -> Profile:
-        """When it was submitted, was started and ended. The device needs `profile=True`."""
+        """When it was submitted, was started and ended.
+
+        It raises `RuntimeError` if the device was opened without `profile=True`, or if the command
+        is pending or was never started.
+        """
         command = self._command
         if command.times is None:
             raise RuntimeError("the device was opened without profile=True")
@@ -98,7 +128,8 @@ async def wait_for_ends(commands: list[Command]) -> None:
 async def gather(*operations: Operation[Any]) -> list[Any]:
     """Wait for all the operations, then raise the first failure or return the results in order.
 
-    It works on every loop, and starts no task.
+    It works on every loop, and starts no task. Cancelling ends only the wait. It raises
+    `TypeError` for what is not an operation, and `RuntimeError` for one of another loop.
     """
     for operation in operations:
         if not isinstance(operation, Operation):

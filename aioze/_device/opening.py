@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Generator
 from typing import Any, Literal
 
+from .. import _environment
 from .._commands.settings import Settings, count, error_handler
 from .._discovery.selectors import Selector
 from .._memory.staging import SMALL
@@ -63,12 +63,12 @@ def open_device(
     `AIOZE_SERIAL`. Large host copies pass through `staging_chunks` pinned chunks of
     `staging_chunk` bytes in each direction.
     """
-    kind = os.environ.get("AIOZE_LISTS", "").strip().lower() or "auto" if lists is None else lists
+    kind = _environment.word("AIOZE_LISTS") or "auto" if lists is None else lists
     if kind not in ("auto", "immediate", "regular"):
         name = "AIOZE_LISTS" if lists is None else "lists"
         raise ValueError(f"{name} is 'auto', 'immediate' or 'regular', not {kind!r}")
     if serial is None:
-        serial = os.environ.get("AIOZE_SERIAL", "").strip().lower() not in ("", "0", "false", "no")
+        serial = _environment.switch("AIOZE_SERIAL")
     settings = Settings(
         memory_limit=None if memory_limit is None else count(memory_limit, "memory_limit", 0),
         max_pending=count(max_pending, "max_pending", 1),

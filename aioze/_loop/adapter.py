@@ -55,6 +55,9 @@ class Loop(Protocol):
     ) -> Callable[[], object]:
         """Run the coroutine outside the user's task groups. Return a function that cancels it."""
 
+    def protect(self, kind: type) -> None:
+        """Keep Ctrl-C out of the methods of a class that the bookkeeping calls, if the loop can."""
+
     def is_cancellation(self, error: BaseException) -> bool: ...
 
     def is_ending_task(self, error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """The adapter for asyncio and uvloop."""
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
 from functools import partial
@@ -32,16 +33,20 @@ class AsyncioLoop:
         self._fd = fd
         read = partial(self._resumer.run, readable)
         vars(read)["token"] = Token(self)
-        # Contexts of their own, so that these callbacks keep no task's variables alive.
-        Context().run(self._loop.add_reader, fd, read)
-        self.request_turn = partial(
-            self._loop.call_soon, self._resumer.run, turn, context=Context()
-        )
+        self._read = weakref.ref(read)  # Only the loop may keep the token alive.
+        self._add_reader()
+        self._resumer.on_nesting = self._add_reader
+        self.request_turn = partial(self._resumer.run_soon, turn)
+
+    def _add_reader(self) -> None:
+        # In a context of its own, so that the callback keeps no task's variables alive.
+        if (read := self._read()) is not None:
+            Context().run(self._loop.add_reader, self._fd, read)
 
     def stop(self) -> None:
         if not self._loop.is_closed():
             self._loop.remove_reader(self._fd)
-        self.request_turn = lambda: None
+        self.request_turn = self._resumer.on_nesting = lambda: None
 
     def current_task(self) -> object:
         return asyncio.current_task()
@@ -66,6 +71,9 @@ class AsyncioLoop:
         self._tasks.add(task)
         task.add_done_callback(report, context=Context())
         return task.cancel
+
+    def protect(self, kind: type) -> None:
+        pass  # asyncio.run turns Ctrl-C into a cancellation, and nothing can defer a second one.
 
     def is_cancellation(self, error: BaseException) -> bool:
         return isinstance(error, asyncio.CancelledError)

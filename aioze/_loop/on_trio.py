@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import trio
@@ -11,9 +11,8 @@ from trio import lowlevel
 
 from .adapter import Finished, Loop, Token, Wakeup
 
-_WITH_STATE = tuple(
-    f"aioze._{each}." for each in ("commands", "device", "graphs", "loop", "memory")
-)
+# The private packages that no bookkeeping calls, and whose long calls Ctrl-C should end.
+_INTERRUPTIBLE = ("aioze.__main__", "aioze._bench", "aioze._cli", "aioze._discovery")
 
 
 class _Wakeup:
@@ -45,16 +44,33 @@ def _current() -> object:
         return None
 
 
+def _protect_code(code: CodeType) -> None:
+    """trio marks code objects, so a throwaway function can stand for a closure or a lambda."""
+    cells = tuple(CellType() for _ in code.co_freevars)
+    lowlevel.enable_ki_protection(FunctionType(code, {}, closure=cells))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _protect_code(constant)
+
+
+def _protect(value: object) -> None:
+    """Mark a function, or the methods and properties of a class."""
+    for member in vars(value).values() if isinstance(value, type) else [value]:
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, staticmethod | classmethod):
+            function = function.__func__
+        if isinstance(function, FunctionType):
+            _protect_code(function.__code__)
+
+
 def _defer_ctrl_c() -> None:
     """trio raises `KeyboardInterrupt` at any line of a task, unless a function up the stack is
     marked. Compiled functions have no frames, so each that they might call needs its own mark."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(_WITH_STATE):
-            own = [v for v in vars(module).values() if getattr(v, "__module__", None) == name]
-            members = [v for each in own if isinstance(each, type) for v in vars(each).values()]
-            for each in own + members:
-                if isinstance(each, FunctionType):
-                    lowlevel.enable_ki_protection(each)
+        if name.startswith("aioze._") and not name.startswith(_INTERRUPTIBLE):
+            for value in list(vars(module).values()):
+                if isinstance(value, type | FunctionType) and value.__module__ == name:
+                    _protect(value)
 
 
 class TrioLoop:
@@ -132,6 +148,9 @@ class TrioLoop:
 
         lowlevel.spawn_system_task(run, name="aioze host task", context=context)
         return scope.cancel
+
+    def protect(self, kind: type) -> None:
+        _protect(kind)
 
     def is_cancellation(self, error: BaseException) -> bool:
         if isinstance(error, BaseExceptionGroup):

@@ -5,7 +5,6 @@ Then it hands the list heads to a native thread, which wakes the loop through an
 """
 
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from .._discovery.drivers import FORKED
 from .._native._binding import ffi, lib
 from .._ze.library import Handle
 from .adapter import Loop, Wakeup
+from .running import running_loop
 
 T = TypeVar("T")
 Sleepers: TypeAlias = dict[Wakeup, None]
@@ -265,25 +265,9 @@ _lock = threading.RLock()
 _pollers: dict[object, Poller] = {}
 
 
-def _running_loop() -> Loop:
-    trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
-        from .on_trio import TrioLoop
-
-        return TrioLoop()
-    # Neither library is imported here: whichever runs the loop already is.
-    asyncio = sys.modules.get("asyncio")
-    loop = None if asyncio is None else asyncio._get_running_loop()
-    if loop is None:
-        raise RuntimeError("a device is opened inside a running asyncio or trio event loop")
-    from .on_asyncio import AsyncioLoop
-
-    return AsyncioLoop(loop)
-
-
 def join() -> Poller:
     """The running loop's poller, started if this is its first user."""
-    loop = _running_loop()
+    loop = running_loop()
     with _lock:
         if loop.identity not in _pollers:
             _pollers[loop.identity] = Poller(loop)

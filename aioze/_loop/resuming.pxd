@@ -4,9 +4,13 @@ cdef class Sleep
 
 @cython.final
 cdef class Resumer:
-    cdef object loop, _context, _runnable, _woken
-    cdef bint _running, _scheduled
+    cdef object loop, _runnable, _woken
+    cdef public object on_nesting
+    cdef bint _running, _scheduled, _nests
 
+    @cython.locals(sleep=Sleep)
+    cdef bint _may_nest(self)
+    cpdef run_soon(self, step)
     cdef wake(self, Sleep sleep)
     cdef _schedule(self)
     @cython.locals(sleep=Sleep, waits=bint)

@@ -1,6 +1,9 @@
 """Resumes asyncio's tasks together, at the end of the poller's turn if that woke them.
 
 A `Future` would go through `call_soon`, which costs each task a handle and a turn of the loop.
+
+Under nest_asyncio a task may run the loop again, which could not enter the callback that the task
+is inside. So once that is imported, each task is resumed by a callback of its own.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from asyncio import AbstractEventLoop, CancelledError
 from collections import deque
 from collections.abc import Callable, Sized
 from contextvars import Context
+from sys import modules
 from typing import Any
 
 
@@ -16,24 +20,41 @@ class Resumer:
     def __init__(self, loop: AbstractEventLoop, runnable: Sized) -> None:
         self.loop = loop
         self._runnable = runnable
-        self._context = Context()
         self._woken: deque[Sleep] = deque()
-        self._running = self._scheduled = False
+        self._running = self._scheduled = self._nests = False
+        self.on_nesting: Callable[[], None] = lambda: None
+        """Called once, when the loop turns out to nest, to replace the reader's callback."""
+
+    def _may_nest(self) -> bool:
+        """The patch can come at any time, even from the task that `run` has just resumed."""
+        if not self._nests and ("nest_asyncio" in modules or hasattr(self.loop, "_nest_patched")):
+            self._nests = True
+            self.on_nesting()
+        while self._nests and self._woken:
+            sleep = self._woken.popleft()
+            self.loop.call_soon(sleep.callback, sleep, context=sleep.context)
+        return self._nests
 
     def wakeup(self) -> Sleep:
+        self._may_nest()
         return Sleep(self)
 
     def wake(self, sleep: Sleep) -> None:
         self._woken.append(sleep)
-        self._schedule()
+        if not self._may_nest():
+            self._schedule()
+
+    def run_soon(self, step: Callable[[], None]) -> None:
+        # A fresh context keeps no task's variables alive, and no running callback is inside it.
+        self.loop.call_soon(self.run, step, context=Context())
 
     def _schedule(self) -> None:
         if not (self._running or self._scheduled) and self._woken:
             self._scheduled = True
             try:
-                self.loop.call_soon(self.run, self._unschedule, context=self._context)
+                self.run_soon(self._unschedule)
             except (KeyboardInterrupt, SystemExit):  # Twice does no harm, and never is a hang.
-                self.loop.call_soon(self.run, self._unschedule, context=self._context)
+                self.run_soon(self._unschedule)
                 raise
 
     def _unschedule(self) -> None:
@@ -47,6 +68,8 @@ class Resumer:
             # One task alone gains little here, and would double the wait of the loop's others.
             waits = len(self._woken) == 1 and step != self._unschedule and len(self._runnable) > 0
             for _ in range(0 if waits else len(self._woken)):
+                if self._may_nest():
+                    break
                 sleep = self._woken.popleft()
                 sleep.context.run(sleep.callback, sleep)
         finally:  # A task passes KeyboardInterrupt and SystemExit on to the loop.

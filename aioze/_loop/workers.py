@@ -7,8 +7,8 @@ from exiting while a host task hangs. These are daemons, start on demand, and en
 import _thread
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -64,14 +64,34 @@ class Workers:
         with self._lock:
             if self._unfinished >= self._threads < self._limit:
                 try:
-                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                    self._threads += 1
+                    self._start_thread()
                 except RuntimeError as error:
                     if not self._threads:
                         self._poller.post(partial(finished, None, error))
                         return
             self._unfinished += 1
             self._jobs.put((function, finished))
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._threads += 1
+
+    def is_full(self) -> bool:
+        """Whether a call that is submitted now has to wait for a thread."""
+        return self._unfinished >= self._limit
+
+    @contextmanager
+    def spare_thread(self) -> Iterator[None]:
+        """For a call that waits, perhaps for a queued one: another thread takes its place."""
+        try:
+            with self._lock:
+                self._limit += 1
+                if self._unfinished > self._threads < self._limit:
+                    self._start_thread()
+            yield
+        finally:
+            with self._lock:
+                self._limit -= 1
 
     def _work(self) -> None:
         while True:
@@ -96,6 +116,9 @@ class Workers:
                 self._poller.post(partial(_deliver, outcome))
                 self._unfinished -= 1
                 self._quiet.notify_all()
+                if self._threads > self._limit:  # A spare thread is no longer needed.
+                    self._threads -= 1
+                    return
 
     async def run(
         self, function: Callable[[], T], abandoned: Callable[[T], object] | None = None

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 from .._errors import ClosedError, OutOfMemoryError, UnsupportedError
@@ -16,6 +17,7 @@ from .._loop.workers import Workers, in_background
 from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
+from .borrowing import Borrow
 from .budget import Budget, Reservation
 from .cycles import Cycles
 from .pins import Loans, Pins
@@ -65,6 +67,7 @@ class Allocator:
         self._asking: dict[int, Sleepers] = {}
         self._users: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
         self._further_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._borrows: weakref.WeakSet[Borrow] = weakref.WeakSet()
         self._shown: set[int] = set()
         self.detached = False
 
@@ -131,6 +134,24 @@ class Allocator:
         self._further_leases.add(lease := Lease(claim))
         return lease
 
+    def lend(self, lease: Lease) -> Borrow | None:
+        """A host task's claim on a buffer, unless that is closed."""
+        if (claim := lease.claim) is None or self.detached:
+            return None
+        self._borrows.add(borrow := Borrow(lease, claim, self._borrow_ended))
+        return borrow
+
+    def _borrow_ended(self) -> None:
+        # An array may have kept the memory that allocations were waiting for.
+        if self.budget.sleepers:
+            self.poller.post(self.budget.changed)
+
+    def _returning(self) -> int:
+        """The bytes of freed buffers that operations hold, and that the caller can wait for."""
+        borrowed = {each.allocation for each in self._borrows if each.outlasts_buffer()}
+        held = chain(self._draining, borrowed)
+        return self.budget.draining + sum(each.nbytes for each in borrowed) - self._stuck(held)
+
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
         found = self._device_index.find(address) or self.host_index.find(address)
@@ -153,7 +174,7 @@ class Allocator:
             if shortfall <= 0:
                 return
             # Live buffers are not waited for: two tasks that each hold one would deadlock.
-            if shortfall > budget.draining - self._stuck(self._draining):
+            if shortfall > self._returning():
                 if self._collect_garbage():
                     continue
                 raise OutOfMemoryError(
@@ -185,7 +206,7 @@ class Allocator:
             except OutOfMemoryError as error:
                 self._refresh()
                 self._collect_garbage()
-                if budget.draining > self._stuck(self._draining) and not pool.cached:
+                if self._returning() > 0 and not pool.cached:
                     await self.poller.suspend(budget.sleepers)
                 elif not (cached or pool.cached or budget.draining < draining):
                     error.add_note(f"aioze asked for {size} bytes of {kind} memory")
@@ -328,6 +349,8 @@ class Allocator:
         self.pool.frozen = True
         self.pins.detach()
         self.loans.detach()
+        for borrow in self._borrows:
+            borrow.claim = None
         for further in self._further_leases:
             further.claim = None
         for lease_ref, _ in self._users.values():

@@ -1,15 +1,17 @@
 from __future__ import annotations
 
 import math
+import warnings
 import weakref
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._errors import ClosedError
+from .._errors import ClosedError, outside_aioze
 from .._ze.context import MemoryKind
-from .allocation import Allocation, Claim, Lease
+from .allocation import Allocation, Block, Claim, Lease
+from .borrowing import Borrow, borrowed_claim
 from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
@@ -38,10 +40,17 @@ def array_over(export: Export, region: Region) -> NDArray[Any]:
     return array
 
 
+def _warn_of_values(fact: str, advice: str) -> None:
+    message = f"{fact}, whatever it holds: read its values with device.to_host(buffer); {advice}"
+    warnings.warn(message, RuntimeWarning, stacklevel=outside_aioze())
+
+
 class Buffer(View):
     """An array in device, pinned host or shared memory, or a view of one.
 
-    Its attributes, views, `numpy()`, exports and `free()` work from any thread.
+    Its attributes, views, `numpy()`, exports and `free()` work from any thread. None of them
+    waits, so there is nothing to cancel. Once it is freed or its device is closed, all but `free()`
+    and the attributes that describe it raise `ClosedError`.
     """
 
     __slots__ = ("__weakref__", "_export")
@@ -50,10 +59,12 @@ class Buffer(View):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each dimension."""
         return self._region.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
         return self._region.dtype
 
     @property
@@ -63,15 +74,20 @@ class Buffer(View):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its elements, without the gaps of a strided view."""
         return self._region.nbytes
 
     @property
     def kind(self) -> MemoryKind:
+        """Where it lies: in "device", "host" (pinned) or "shared" memory."""
         return self._allocation.kind
 
     @property
     def address(self) -> int:
-        """The pointer to the first element, as the driver and kernels know it."""
+        """The pointer to the first element, as the driver and kernels know it.
+
+        It raises `ClosedError` once the buffer is freed.
+        """
         return self._open_region().address
 
     def _closed(self) -> ClosedError:
@@ -79,8 +95,17 @@ class Buffer(View):
             return ClosedError("the buffer's device is closed")
         return ClosedError("the buffer was freed")
 
+    def _claim(self) -> Claim | None:
+        """What keeps its memory alive for the caller, who may be a host task that was given it."""
+        return self._lease.claim or borrowed_claim(self._allocation)
+
+    def _borrow(self) -> Borrow | None:
+        """For a host task that is given it. A module's variable goes with its module instead."""
+        allocation, lease = self._allocation, self._lease
+        return allocation.owner.lend(lease) if type(allocation.block) is Block else None
+
     def _open_region(self) -> Region:
-        if self._lease.claim is None or self._allocation.owner.detached:
+        if (self._lease.claim is None and self._claim() is None) or self._allocation.owner.detached:
             raise self._closed()
         return self._region
 
@@ -94,30 +119,44 @@ class Buffer(View):
         return Buffer(self._lease, self._allocation, region, self._readonly, root=False)
 
     def __getitem__(self, index: Index) -> Buffer:
-        """A view, by NumPy's basic indexing. A single element is a view with no dimensions."""
+        """A view, by NumPy's basic indexing. A single element is a view with no dimensions.
+
+        It raises `IndexError` for an index out of bounds, and `TypeError` for an array or a mask.
+        """
         return self._derive(self._open_region().index(index))
 
     def reshape(self, *shape: SupportsIndex | tuple[int, ...] | list[int]) -> Buffer:
-        """A view with another shape. One extent may be -1. It never copies."""
+        """A view with another shape. One extent may be -1. It never copies.
+
+        It raises `ValueError` if the sizes differ, or if a strided view would need a copy.
+        """
         wanted = as_shape(shape[0] if len(shape) == 1 else shape)
         return self._derive(self._open_region().reshape(wanted))
 
     def view(self, dtype: DTypeLike) -> Buffer:
-        """A view of the same bytes as another element type."""
+        """A view of the same bytes as another element type.
+
+        It raises `TypeError` for a type that holds Python objects, and `ValueError` if the item
+        size changes and the last axis is strided or cannot be divided by it.
+        """
         return self._derive(self._open_region().view(plain_dtype(dtype)))
 
     def readonly(self) -> Buffer:
-        """A view that commands count as read, so that they may use it together."""
+        """A view that commands count as read, so that they may use it together.
+
+        A copy or a fill into it raises `ValueError`.
+        """
         return Buffer(self._lease, self._allocation, self._open_region(), True, root=False)
 
     def numpy(self) -> NDArray[Any]:
         """Host or shared memory as an array, with no copy. It does not wait for commands.
 
-        The array keeps the memory alive, even after `free()` or the closing of the device.
+        The array keeps the memory alive, even after `free()` or the closing of the device. It
+        raises `TypeError` for device memory, and `ClosedError` once the buffer is freed.
         """
         if self.kind == "device":
             raise TypeError("the host cannot see device memory; await device.to_host(buffer)")
-        claim, region = self._lease.claim, self._region
+        claim, region = self._claim(), self._region
         if claim is None or self._allocation.owner.detached:
             raise self._closed()
         return array_over(Export(claim, self._readonly), region)
@@ -134,6 +173,7 @@ class Buffer(View):
         """The memory, for another library's `from_dlpack`, which then keeps it alive too.
 
         It raises `BufferError` while commands on the buffer are pending, so no stream has to wait.
+        For a read-only view or a copy, only those that write count.
         """
         from .export import to_capsule
 
@@ -154,7 +194,8 @@ class Buffer(View):
     def free(self) -> None:
         """Close this buffer and its views or, if it is a view, only itself.
 
-        The memory goes back once no operation uses it.
+        The memory goes back once no operation uses it, and a host task that was given the buffer
+        can still use it. So this is always safe. It may be repeated, and raises nothing.
         """
         if self._root:
             self._lease.claim = None
@@ -166,6 +207,18 @@ class Buffer(View):
 
     def __exit__(self, *exception: object) -> None:
         self.free()
+
+    def __bool__(self) -> bool:
+        _warn_of_values("a Buffer is always true", "to test for a buffer, write `is not None`")
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | complex | np.number | np.bool_):
+            _warn_of_values("a Buffer never equals a number", "`==` compares buffers by identity")
+            return False
+        return True if other is self else NotImplemented
+
+    __hash__ = View.__hash__
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         # Without this, NumPy would wrap the buffer in an array of objects.
@@ -197,4 +250,5 @@ def open_buffer_of(allocation: Allocation | None) -> Buffer | None:
     buffer, lease, *layout = allocation.root
     if (lease := lease()) is None or lease.claim is None:
         return None
-    return buffer() or whole_buffer(lease, *layout)
+    whole: Buffer | None = buffer()
+    return whole_buffer(lease, *layout) if whole is None else whole

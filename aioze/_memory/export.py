@@ -32,7 +32,7 @@ def places(allocation: Allocation) -> list[tuple[int, int]]:
 
 
 def _export(buffer: Buffer, writes: bool) -> Export:
-    claim, allocation = buffer._lease.claim, buffer._allocation
+    claim, allocation = buffer._claim(), buffer._allocation
     owner = allocation.owner
     peer, region = owner.peer, buffer._open_region()  # In this order: the loop may be closing it.
     if claim is None:

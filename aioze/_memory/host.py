@@ -30,6 +30,17 @@ def as_array(value: Any, role: str) -> NDArray[Any]:
     return np.asarray(view)
 
 
+def as_bytes(value: Any, role: str) -> NDArray[Any]:
+    """Like `as_array`, where only the addresses matter: NumPy need not know the element type."""
+    try:
+        view = None if isinstance(value, np.ndarray | np.generic) else memoryview(value)
+    except TypeError:
+        view = None
+    if view is None or not view.c_contiguous:
+        return as_array(value, role)
+    return np.frombuffer(view, np.uint8)
+
+
 def is_raw(value: object) -> bool:
     """Whether the value is bytes with no shape or element type of their own."""
     if isinstance(value, memoryview):

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from .. import _environment
 from .._log import logger
 
 _DEFAULT_LIMIT = 256 << 20
@@ -34,17 +35,14 @@ _NAMES_FILES = ("-i", "--include", "--pre-include", "@")
 
 
 def _directory() -> Path:
-    if chosen := os.environ.get("AIOZE_CACHE_DIR"):
-        return Path(chosen).expanduser()
+    if chosen := _environment.path("AIOZE_CACHE_DIR"):
+        return Path(chosen)
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (base if base.is_absolute() else Path.home() / ".cache") / "aioze"
 
 
 def _limit() -> int:
-    text = os.environ.get("AIOZE_CACHE_LIMIT", "").strip()
-    if not re.fullmatch(r"[0-9]*", text):
-        raise ValueError(f"AIOZE_CACHE_LIMIT is a number of bytes, not {text!r}")
-    return int(text or _DEFAULT_LIMIT)
+    return _environment.nbytes("AIOZE_CACHE_LIMIT", _DEFAULT_LIMIT)
 
 
 def included_names(text: str) -> list[str]:

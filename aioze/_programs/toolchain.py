@@ -8,6 +8,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from .. import _environment
 from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
 
@@ -41,7 +42,7 @@ def cpu_runtime() -> str | None:
 
 def chosen_runtime() -> str:
     """The one that the CPU driver loads."""
-    return os.environ.get("AIOZE_OPENCL_RUNTIME") or cpu_runtime() or "libpocl.so.2"
+    return _environment.path("AIOZE_OPENCL_RUNTIME") or cpu_runtime() or "libpocl.so.2"
 
 
 @cache

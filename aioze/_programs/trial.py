@@ -8,13 +8,13 @@ of ours can know all that each release will refuse.
 import hashlib
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Sequence
 
+from .. import _environment
 from .._discovery.drivers import bundled_path
 from .._errors import BuildError
 from .._ze.context import Context
@@ -42,12 +42,8 @@ def vouch(data: bytes) -> None:
 
 def _seconds_for(inputs: Sequence[Input]) -> float:
     """Of CPU time, so that a busy machine refuses nothing."""
-    text = os.environ.get("AIOZE_TRIAL_SECONDS", "").strip()
-    if not text:
-        return 30 + sum(len(each.data) for each in inputs) // 1024
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", text):
-        raise ValueError(f"AIOZE_TRIAL_SECONDS is a number of seconds, not {text!r}")
-    return float(text)
+    default = 30 + sum(len(each.data) for each in inputs) // 1024
+    return _environment.seconds("AIOZE_TRIAL_SECONDS", default)
 
 
 def check(hardware: Hardware, inputs: Sequence[Input], on_opencl: bool) -> None:

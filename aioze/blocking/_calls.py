@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import lru_cache, partial
 from time import monotonic
@@ -16,7 +15,6 @@ from typing import Any, TypeAlias
 
 from .._commands.host_task import enclosing_tasks
 from .._commands.submitter import Discarded
-from .._loop.workers import Workers
 from ._thread import loop_thread, on_loop_thread
 
 Finish: TypeAlias = Callable[[Any], Awaitable[Any]]
@@ -138,18 +136,6 @@ def may_wait() -> bool:
     return not on_loop_thread() and threading.current_thread().name != "aioze-driver"
 
 
-@contextlib.contextmanager
-def _spare_thread(workers: Workers) -> Iterator[None]:
-    """Host tasks that wait must not use up the threads of those that they wait for."""
-    with workers._lock:
-        workers._limit += 1
-    try:
-        yield
-    finally:
-        with workers._lock:
-            workers._limit -= 1
-
-
 def _make(call: Call, report: Callable[[BaseException], None] | None) -> Any:
     try:
         call.start()
@@ -177,7 +163,8 @@ def wait_for(
         )
     if not (tasks := enclosing_tasks()):
         return _make(Call(function, when_done), report)
-    with _spare_thread(tasks[-1].scheduler.task_threads):
+    # Host tasks that wait must not use up the threads of those that they wait for.
+    with tasks[-1].threads.spare_thread():
         return _make(Call(function, when_done), report)
 
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import anyio
 
 from .._loop.adapter import Finished
-from .._loop.poller import Sleepers, _running_loop, wake
+from .._loop.poller import Sleepers, wake
+from .._loop.running import running_loop
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def awaitable(returned: Awaitable[T]) -> Awaitable[T]:
 
 class Tasks:
     def __init__(self, owner: str) -> None:
-        self.loop = _running_loop()
+        self.loop = running_loop()
         self._owner = owner
         self._context = copy_context()
         self._cancels: dict[object, Callable[[], object]] = {}

@@ -1,11 +1,11 @@
 from __future__ import annotations
 
-import os
 import time
 from contextlib import AbstractContextManager, ExitStack
 from numbers import Real
 from typing import NamedTuple, Self
 
+from .. import _environment
 from .._commands.settings import count as checked
 from .._cpu_controls import KINDS, CpuControls
 from .._discovery.drivers import standing_in
@@ -39,7 +39,7 @@ class Driver:
     """
 
     def __init__(self, shape: str | None = None) -> None:
-        chosen = os.environ.get("AIOZE_CPU_SHAPE") or "host" if shape is None else shape
+        chosen = _environment.word("AIOZE_CPU_SHAPE") or "host" if shape is None else shape
         if chosen not in SHAPES:
             name = "AIOZE_CPU_SHAPE" if shape is None else "shape"
             raise ValueError(f"{name} is one of {', '.join(SHAPES)}, not {chosen!r}")

@@ -94,6 +94,7 @@ class Trace:
             if observer in scheduler.observers:
                 raise RuntimeError("this trace is already recording")
         for scheduler, observer in self._observers.items():
+            scheduler.poller.loop.protect(_Observer)
             scheduler.observers.append(observer)
         return self
 

@@ -66,11 +66,21 @@ static const char *load(const char *path) {
     return cl.context ? NULL : "it cannot create a context";
 }
 
+/* A variable without the space around it, and with a leading "~/" as the home folder. */
+static void read_path(const char *name, char *path, size_t room) {
+    const char *text = getenv(name), *home = getenv("HOME");
+    text = text ? text + strspn(text, " \t\r\n") : "";
+    int at_home = home && !strncmp(text, "~/", 2);
+    snprintf(path, room, "%s%s", at_home ? home : "", text + at_home);
+    for (size_t n = strlen(path); n && strchr(" \t\r\n", path[n - 1]); n--) path[n - 1] = 0;
+}
+
 ze_result_t start_opencl(ze_module_build_log_handle_t log) {
     LOCKED(&mutex);
     if (cl.context) return ZE_RESULT_SUCCESS;
-    const char *path = getenv("AIOZE_OPENCL_RUNTIME");
-    if (!path || !*path) path = suggested;
+    char chosen[sizeof suggested];
+    read_path("AIOZE_OPENCL_RUNTIME", chosen, sizeof chosen);
+    const char *path = *chosen ? chosen : suggested;
     const char *reason = load(path);
     if (!reason) return ZE_RESULT_SUCCESS;
     log_add(log, "the OpenCL runtime %s is unusable: %s", path, reason);

@@ -160,18 +160,32 @@ static void add_extensions(void) {
     }
 }
 
+/* Whether a setting is this word, in any case and with any space around it. Unset is empty. */
+static bool says(const char *setting, const char *word) {
+    const char *const space = " \t\r\n";
+    const char *text = setting ? setting + strspn(setting, space) : "";
+    size_t length = strlen(word);
+    return !strncasecmp(text, word, length) && !text[length + strspn(text + length, space)];
+}
+
+static bool is_on(const char *setting) {
+    static const char *const words[] = {"1", "on", "yes", "y", "true", "t", "enable", "enabled"};
+    for (size_t i = 0; i < COUNT(words); i++)
+        if (says(setting, words[i])) return true;
+    return false;
+}
+
 ze_result_t backend_start(void) {
     const char *wanted = getenv("AIOZE_CPU_SHAPE");
-    const struct shape *shape = wanted && *wanted ? NULL : shapes;
+    const struct shape *shape = says(wanted, "") ? shapes : NULL;
     for (size_t i = 0; !shape && i < COUNT(shapes); i++)
-        if (!strcmp(wanted, shapes[i].name)) shape = &shapes[i];
+        if (says(wanted, shapes[i].name)) shape = &shapes[i];
     if (!shape)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
                       "AIOZE_CPU_SHAPE is '%s', not host, integrated, discrete, tiles or legacy",
                       wanted);
     imitating = shape != shapes;
-    const char *leniency = getenv("AIOZE_CPU_LENIENT");
-    lenient = leniency && !strcmp(leniency, "1");
+    lenient = is_on(getenv("AIOZE_CPU_LENIENT"));
     init_condition(&progress);
     the_driver.version = API(shape->minor);
     the_driver.release = 1u << 24 | shape->minor << 16;

@@ -1,0 +1,70 @@
+"""Reads the `AIOZE_*` variables as a person would write them: in any case, with units."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+
+from ._errors import outside_aioze
+
+_OFF = ("0", "off", "no", "n", "false", "f", "none", "disable", "disabled")
+_ON = ("1", "on", "yes", "y", "true", "t", "enable", "enabled")
+_QUANTITY = re.compile(r"((?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:e\+?\d{1,2})?)\s*([a-z]*)")
+_BYTES = {"": 1, "b": 1, "bytes": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
+}
+_SECONDS = {
+    name: seconds
+    for seconds, names in [
+        (0.001, ["ms"]),
+        (1, ["", "s", "sec", "second", "seconds"]),
+        (60, ["m", "min", "minute", "minutes"]),
+        (3600, ["h", "hour", "hours"]),
+    ]
+    for name in names
+}
+
+
+def word(name: str) -> str:
+    """The variable in lower case, without the space around it. It is empty if it is not set."""
+    return os.environ.get(name, "").strip().lower()
+
+
+def path(name: str) -> str:
+    """The variable with a leading `~` expanded, which only a shell would have done."""
+    return os.path.expanduser(os.environ.get(name, "").strip())  # noqa: PTH111 (Path drops "./")
+
+
+def switch(name: str) -> bool:
+    """Whether the variable is on. A word that means neither on nor off warns, and counts as on."""
+    text = word(name)
+    if text and text not in _OFF + _ON:
+        message = f"{name} is 'on' or 'off', not {text!r}; it is taken as 'on'"
+        warnings.warn(message, RuntimeWarning, stacklevel=outside_aioze())
+    return bool(text) and text not in _OFF
+
+
+def _quantity(name: str, units: Mapping[str, float], meaning: str) -> float | None:
+    text = word(name)
+    if not text:
+        return None
+    if text in _OFF:
+        return 0
+    match = _QUANTITY.fullmatch(text)
+    if match is None or match[2] not in units:
+        raise ValueError(f"{name} is {meaning}, not {os.environ[name].strip()!r}")
+    return float(match[1].replace("_", "")) * units[match[2]]
+
+
+def nbytes(name: str, default: int) -> int:
+    """A size. "off" is zero; KB and MB are powers of 1000, and K, KiB, M and MiB of 1024."""
+    size = _quantity(name, _BYTES, "a number of bytes, such as 500000 or 256MiB")
+    return default if size is None else int(size)
+
+
+def seconds(name: str, default: float) -> float:
+    """A time. "off" is zero."""
+    time = _quantity(name, _SECONDS, "a number of seconds, such as 30, 30s or 2min")
+    return default if time is None else min(time, 1e9)

@@ -1,0 +1,142 @@
+"""Converts a value to one element of a dtype. What NumPy would silently cut or wrap is refused."""
+
+import math
+import warnings
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import outside_aioze
+
+_REGISTERED = 2  # `dtype.isbuiltin` of another library's type, such as bfloat16 or int4
+_MOST_DAYS = 10**8  # NumPy reads a timedelta in microseconds, which wrap soon after this.
+
+
+def as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The value as an array with no dimensions. Only a floating-point type rounds silently."""
+    element = np.zeros((), dtype)
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        if value.dtype == dtype:
+            element[()] = value
+            return element
+        if _is_numeric(value.dtype):
+            value = value.item()
+    if _is_numeric(dtype):
+        _store_number(element, value)
+    elif dtype.kind in "mM":
+        if isinstance(value, timedelta) and abs(value.days) > _MOST_DAYS:
+            value = np.timedelta64(value // timedelta(milliseconds=1), "ms")
+        element[()] = value
+        _check_time(element, value)
+    elif dtype.names is not None:
+        _check_fields(value, dtype)
+        _store(element, value)
+    else:
+        _store_text(element, value)
+    return element
+
+
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or (
+        dtype.isbuiltin == _REGISTERED and hasattr(dtype.type, "__float__")
+    )
+
+
+def _store(element: NDArray[Any], value: Any) -> None:
+    try:
+        with np.errstate(over="raise"):
+            element[()] = value
+    except FloatingPointError:
+        raise OverflowError(f"{value} does not fit {element.dtype}") from None
+
+
+def _warn_of_change(value: Any, element: NDArray[Any]) -> None:
+    message = f"{value} becomes {element} as {element.dtype}"
+    warnings.warn(message, RuntimeWarning, stacklevel=outside_aioze())
+
+
+def _store_number(element: NDArray[Any], value: Any) -> None:
+    dtype = element.dtype
+    if type(value) not in (int, float):
+        if isinstance(value, list | tuple | range) or getattr(value, "ndim", None):
+            raise ValueError("fill takes one value, not a sequence; memcpy copies many")
+        if not hasattr(value, "__float__") and not isinstance(value, complex):
+            raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
+    registered = dtype.isbuiltin == _REGISTERED
+    integral = isinstance(element.item(), int) if registered else dtype.kind in "iu"
+    if integral and not isinstance(value, complex) and value % 1 != 0:
+        raise TypeError(f"cannot fill {dtype} with {value}, which is not a whole number")
+    _store(element, value)
+    if registered and not (element.item() == value if integral else _is_rounded(element, value)):
+        raise OverflowError(f"{value} does not fit {dtype}")
+    if dtype.kind == "b" and value not in (0, 1):
+        _warn_of_change(value, element)
+
+
+def _is_rounded(element: NDArray[Any], value: Any) -> bool:
+    """Whether a small floating-point type holds the value, but for rounding.
+
+    Such a type may lack infinity and NaN, and then gives its largest number for what is beyond it.
+    """
+    stored, wanted = complex(element.item()), complex(value)
+    for got, asked in (stored.real, wanted.real), (stored.imag, wanted.imag):
+        if math.isnan(asked) != math.isnan(got) or math.isinf(asked) != math.isinf(got):
+            return False
+    if element.itemsize > 1 or not math.isfinite(stored.real):
+        return True
+    with np.errstate(invalid="ignore"):
+        every = np.arange(256, dtype=np.uint8).view(element.dtype).astype(np.float64)
+    below, largest = np.unique(every[np.isfinite(every)])[-2:]
+    return bool(abs(wanted.real) <= largest + (largest - below) / 2)
+
+
+def _check_time(element: NDArray[Any], value: Any) -> None:
+    """A finer unit has a shorter range, and a coarser one drops a part of the value."""
+    if isinstance(value, int) or np.isnat(element):
+        if isinstance(value, int) or np.isnat(np.array(value, f"{element.dtype.kind}8")):
+            return
+        raise OverflowError(f"{value} does not fit {element.dtype}")
+    # Text and Python's own types may already wrap in the unit that NumPy picks for them.
+    units = [""] if isinstance(value, np.ndarray | np.generic) else ["[s]", ""]
+    for unit in units:
+        given = np.array(value, f"{element.dtype.kind}8{unit}")
+        is_finer = np.can_cast(given.dtype, element.dtype, "safe")
+        if element.astype(given.dtype).astype(np.int64) == given.astype(np.int64):
+            continue
+        if is_finer:
+            raise OverflowError(f"{value} does not fit {element.dtype}")
+        _warn_of_change(value, element)
+        return
+
+
+def _store_text(element: NDArray[Any], value: Any) -> None:
+    dtype = element.dtype
+    if isinstance(value, np.ndarray | np.void) and not value.ndim and value.dtype.names is None:
+        value = value.item()
+    if dtype.kind in "SU" and not isinstance(value, str | bytes):
+        raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
+    _store(element, value)
+    room = dtype.itemsize // (4 if dtype.kind == "U" else 1)
+    if isinstance(value, str | bytes | bytearray) and len(value) > room:
+        raise ValueError(f"{value!r} does not fit {dtype}")
+
+
+def _check_fields(value: Any, dtype: np.dtype[Any]) -> None:
+    """A tuple or a record has a value for each field, and a number is every field's."""
+    fields = [dtype[name] for name in dtype.names or ()]
+    if isinstance(value, np.ndarray | np.void) and not value.ndim and value.dtype.names:
+        value = tuple(value[name] for name in value.dtype.names)
+    values = (value,) * len(fields) if isinstance(value, int | float) else value
+    if not isinstance(values, tuple) or len(values) != len(fields):
+        return
+    for given, field in zip(values, fields, strict=True):
+        if isinstance(given, int | float):
+            if field.base.kind not in "SU":
+                as_element(given, field.base)
+        elif not field.shape:
+            as_element(given, field)
+        elif _is_numeric(field.base) and (many := np.asarray(given)).dtype != field.base:
+            for each in np.unique(many) if _is_numeric(many.dtype) else ():
+                as_element(each, field.base)
