@@ -4,6 +4,7 @@ These call Level Zero directly, and wrongly. A passing suite means little if tho
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from raw import FOREVER, NO_WAITS, NULL, raw_fixture  # noqa: F401
@@ -209,26 +210,42 @@ def test_what_would_block_or_corrupt_on_a_gpu(raw):
     assert ("changed the source" in raw.driver.take_misuse()) == raw.imitating
 
 
+def collide_with_a_wait(raw, wait, event, call, why):
+    """Make the call while another thread is inside `wait`, which ends when the event fires."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(wait_until, lambda: not wait(FOREVER))
+        try:
+            # Either thread may be the second. Once the other one is inside, it stays there.
+            wait_until(lambda: wait(0) == lib.ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)
+            raw.driver.take_misuse()
+            raw.refused(call(), why)
+        finally:
+            assert not raw.ze.zeEventHostSignal(event)
+        waiting.result()
+    raw.finish()
+
+
 def test_two_threads_in_one_list(raw):
     to, event = raw.list(), raw.event()
+    wait = partial(raw.ze.zeCommandListHostSynchronize, to)
     if not raw.hardware.api.has("zeCommandListHostSynchronize"):
-        raw.refused(raw.ze.zeCommandListHostSynchronize(to, 0), "needs API version")
+        raw.refused(wait(0), "needs API version")
         return
     assert not raw.copy(to, raw.memory(), raw.memory(), waits=[event])
-    with ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(
-            wait_until, lambda: not raw.ze.zeCommandListHostSynchronize(to, FOREVER)
-        )
+    collide_with_a_wait(raw, wait, event, lambda: raw.barrier(to), "inside one list")
 
-        def collides():
-            raw.ze.zeCommandListHostSynchronize(to, 0)
-            return "two threads" in raw.driver.take_misuse()
 
-        try:
-            wait_until(collides)
-        finally:
-            raw.ze.zeEventHostSignal(event)
-        waiting.result()
+@pytest.mark.parametrize("call", ["query", "reset", "signal"])
+def test_two_threads_in_one_event(raw, call):
+    event = raw.event()
+    calls = {
+        "query": partial(raw.ze.zeEventQueryStatus, event),
+        "reset": partial(raw.ze.zeEventHostReset, event),
+        "signal": partial(raw.barrier, raw.list(), event),
+    }
+    wait = partial(raw.ze.zeEventHostSynchronize, event)
+    collide_with_a_wait(raw, wait, event, calls[call], "inside one event")
+    assert not calls["query"]()
 
 
 @pytest.mark.once

@@ -182,6 +182,17 @@ void dequeue(struct command *command);
 void discard_if_hung(ze_context_handle_t context, const void *owner);
 void nudge_engines(void);
 
+/* ---- events.c ---- */
+
+ze_result_t enter_event(ze_event_handle_t event, struct handle **entered);
+
+/* Intel's driver changes an event without a lock: in a query, in a reset, and in the append that
+ * signals it. This marks the event, which may be null, as this thread's until the function ends. */
+#define EXCLUSIVE_EVENT_AS(name, event)                                                            \
+    __attribute__((cleanup(leave_handle))) struct handle *name = NULL;                             \
+    TRY(enter_event(event, &name))
+#define EXCLUSIVE_EVENT(event) EXCLUSIVE_EVENT_AS(entered_event, event)
+
 /* ---- commands.c: all of it needs `state` held ---- */
 
 ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t kind,
@@ -209,6 +220,7 @@ static inline void drop_command(struct command **command) {
 /* Opens an append to `list`: declares `command`. */
 #define APPEND(kind, max_uses, signal, wait_count, waits)                                          \
     EXCLUSIVE(list);                                                                               \
+    EXCLUSIVE_EVENT(signal);                                                                       \
     LOCKED(&state);                                                                                \
     COMMAND(command);                                                                              \
     TRY(begin(&command, list, kind, max_uses, signal, wait_count, waits))

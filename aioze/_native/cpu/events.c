@@ -9,6 +9,15 @@
     REQUIRE(!(event)->signaller && !(event)->waiters, HANDLE_OBJECT_IN_USE,                        \
             "a pending command signals the event or waits for it")
 
+ze_result_t enter_event(ze_event_handle_t event, struct handle **entered) {
+    if (!event || lenient) return ZE_RESULT_SUCCESS;
+    HANDLE(event, EVENT);
+    REQUIRE(!atomic_exchange(&event->event.handle.busy, true), HANDLE_OBJECT_IN_USE,
+            "two threads are inside one event: each queries it, resets it or appends its signal");
+    *entered = &event->event.handle;
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *desc,
                           ze_event_handle_t *out) {
     ENTER(pool, POOL);
@@ -49,6 +58,7 @@ static ze_result_t read_status(ze_event_handle_t event) {
 
 ze_result_t zeEventQueryStatus(ze_event_handle_t event) {
     ENTER(event, EVENT);
+    EXCLUSIVE_EVENT(event);
     return read_status(event);
 }
 
@@ -59,6 +69,7 @@ static bool has_ended(void *subject) {
 
 ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
     ENTER(event, EVENT);
+    EXCLUSIVE_EVENT(event);
     HOST_VISIBLE(event);
     LOCKED(&state);
     TRY(wait_until(has_ended, event, context_of(event), timeout));
@@ -67,6 +78,7 @@ ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
 
 ze_result_t zeEventHostReset(ze_event_handle_t event) {
     ENTER(event, EVENT);
+    EXCLUSIVE_EVENT(event);
     HOST_VISIBLE(event);
     LOCKED(&state);
     UNUSED(event);

@@ -87,6 +87,7 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {
     ENTER(list, LIST);
     SINCE(9);
+    EXCLUSIVE_EVENT_AS(entered_signal, signal);
     APPEND(AIOZE_BARRIER, 0, NULL, wait_count, waits);
     IMMEDIATE(list);
     TRY(check_submission(&list->list.place, count, lists, NULL, NULL));

@@ -44,6 +44,7 @@ void stamp_end(ze_event_handle_t event, ze_device_handle_t device) {
 ze_result_t zeEventQueryKernelTimestamp(ze_event_handle_t event,
                                         ze_kernel_timestamp_result_t *out) {
     ENTER(event, EVENT);
+    EXCLUSIVE_EVENT(event);
     POINTER(out);
     REQUIRE(is_timed(&event->event), INVALID_SYNCHRONIZATION_OBJECT,
             "the event's pool keeps no timestamps");
