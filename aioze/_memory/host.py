@@ -1,21 +1,36 @@
 """Host arrays: NumPy's, and anything else with the buffer protocol."""
 
 import mmap
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import outside_aioze
 from .allocation import HostIndex
 from .region import Region, plain_dtype
 
 _RAW = (bytes, bytearray, mmap.mmap)
 
 
+def _without_mask(array: NDArray[Any], role: str) -> NDArray[Any]:
+    masked = sys.modules.get("numpy.ma")  # It is slow to import, and without it nothing has a mask.
+    if masked is None or masked.getmask(array) is masked.nomask:
+        return array
+    warnings.warn(
+        f"{role} has a mask, which a device ignores; pass its .filled(value) or its .data",
+        RuntimeWarning,
+        stacklevel=outside_aioze(),
+    )
+    return np.asarray(array)
+
+
 def as_array(value: Any, role: str) -> NDArray[Any]:
     """A view of the value's memory. While it lives, the value cannot be resized or unmapped."""
     if isinstance(value, np.ndarray):
-        return value
+        return value if type(value) is np.ndarray else _without_mask(value, role)
     if isinstance(value, np.generic):  # Its buffer would lose a date's or a record's type.
         array = np.asarray(value)
         array.flags.writeable = False
@@ -32,8 +47,10 @@ def as_array(value: Any, role: str) -> NDArray[Any]:
 
 def as_bytes(value: Any, role: str) -> NDArray[Any]:
     """Like `as_array`, where only the addresses matter: NumPy need not know the element type."""
+    if isinstance(value, np.ndarray):
+        return value
     try:
-        view = None if isinstance(value, np.ndarray | np.generic) else memoryview(value)
+        view = None if isinstance(value, np.generic) else memoryview(value)
     except TypeError:
         view = None
     if view is None or not view.c_contiguous:

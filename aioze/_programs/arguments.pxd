@@ -13,7 +13,7 @@ cdef class _Check:
     cdef object plain
     cdef tuple dtypes
     cdef size_t alignment
-    cdef bint pointer, reads_only
+    cdef bint pointer, reads_only, compares
 
     @cython.locals(address=size_t)
     cdef bint passes(self, Region region)

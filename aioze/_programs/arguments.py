@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -11,14 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import UnsupportedError, outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import lib
+from .._ze.hardware import Hardware
+from . import layouts
 from .signature import Parameter, integers
 
 _CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _CODES |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
+_COMPLEX = {"f---" * 2: "=2f", "d-------" * 2: "=2d"}
 _NATIVE_KINDS = {"pointer": lib.AIOZE_ARGUMENT_POINTER, "local": lib.AIOZE_ARGUMENT_LOCAL}
 _INDIRECT = {
     "host": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST,
@@ -42,6 +47,15 @@ class Local:
             raise ValueError(f"local memory has a positive size, not {nbytes}")
         if nbytes is not self.nbytes:  # Sums of NumPy's integers would wrap.
             object.__setattr__(self, "nbytes", nbytes)
+
+
+def narrow_limit(hardware: Hardware) -> int | None:
+    """The largest allocation that a kernel of the usual build can address, if there is a limit."""
+    if hardware.max_allocation < hardware.total_memory:
+        return hardware.max_allocation
+    # Intel's cards of 4 GiB or less report no limit, and pinned memory can be larger than they are.
+    small = hardware.max_allocation <= 1 << 32 and hardware.spirv_version >= (1, 0)
+    return 1 << 32 if small else None
 
 
 def _code(parameter: Parameter) -> str:
@@ -79,13 +93,22 @@ def pack_number(parameter: Parameter, value: object, label: str) -> bytes:
     return struct.pack("=" + _code(parameter), _number(parameter, value, label))
 
 
+def _warn(label: str, doubt: str) -> None:
+    warnings.warn(f"{label} may be misread: {doubt}", RuntimeWarning, stacklevel=outside_aioze())
+
+
 def _record(parameter: Parameter, value: Any, label: str) -> bytes:
+    if type(value) is complex and parameter.layout in _COMPLEX:
+        try:
+            return struct.pack(_COMPLEX[parameter.layout], value.real, value.imag)
+        except OverflowError:
+            raise OverflowError(f"{label}: {value} does not fit complex64") from None
     if not isinstance(value, np.generic | np.ndarray) or value.dtype.hasobject:
         raise TypeError(
             f"{label} takes a NumPy value of {parameter.size} bytes, not {type(value).__name__}"
         )
-    # A vector may also come as a record with a field for each component.
-    element = {field[0] for field in (value.dtype.fields or {}).values()} or {value.dtype}
+    # A vector may also come as complex numbers, or as a record with a field for each component.
+    element = layouts.components(value.dtype)
     if not value.dtype.isnative or (parameter.dtypes and not element <= set(parameter.dtypes)):
         wanted = _element_names(parameter) or "native byte order"
         raise TypeError(f"{label} takes {wanted}, not {value.dtype}")
@@ -95,8 +118,22 @@ def _record(parameter: Parameter, value: Any, label: str) -> bytes:
     if len(data) != parameter.size and not is_three_vector:
         unpadded = bool(value.dtype.names) and not value.dtype.isalignedstruct
         advice = "; a dtype made with align=True has the padding of a C struct" * unpadded
+        if parameter.layout and value.dtype.names and not advice:
+            advice = f": {layouts.difference(parameter.layout, value.dtype)}"
         raise ValueError(f"{label} takes {parameter.size} bytes, not {len(data)}{advice}")
+    is_one_record = value.dtype.names and value.dtype.itemsize == len(parameter.layout)
+    if is_one_record and (doubt := layouts.difference(parameter.layout, value.dtype)):
+        _warn(label, doubt)
     return data
+
+
+def _means_the_same(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
+    """Whether it is a complex number or a record that has the bytes of the parameter's vector."""
+    return (
+        (dtype.kind == "c" or bool(dtype.names))
+        and layouts.components(dtype) <= set(parameter.dtypes)
+        and layouts.difference(parameter.layout, dtype) is None
+    )
 
 
 class Bound:
@@ -124,10 +161,13 @@ class _Check:
         self.dtypes = parameter.dtypes
         self.alignment = parameter.alignment
         self.reads_only = parameter.const
+        is_struct = bool(parameter.layout) and not parameter.dtypes
+        self.compares = is_struct or layouts.PADDING in parameter.layout
+        """Whether each buffer's layout must be compared with the type's."""
 
     def passes(self, region: Region) -> bool:
         address = region.address
-        if not region.contiguous or address % self.alignment:
+        if not region.contiguous or address % self.alignment or self.compares:
             return False
         return region.dtype in self.dtypes if self.dtypes else region.dtype.isnative
 
@@ -148,8 +188,8 @@ class Binder:
         """Every launch `reads` and `writes` these, beside its arguments."""
         hardware = allocator.hardware
         self._reads, self._writes = reads, writes
-        self._largest = hardware.max_allocation
-        self._capped = hardware.max_allocation < hardware.total_memory
+        self._largest = narrow_limit(hardware) or 0
+        self._capped = bool(self._largest)
         self._kernel = kernel
         self._parameters = tuple(parameters)
         self._prints = prints
@@ -201,7 +241,7 @@ class Binder:
         region, allocation = buffer._region, buffer._allocation
         foreign = allocation.owner is not self._allocator
         if buffer._lease.claim is None or foreign or not check.passes(region):
-            raise self._unfit_buffer(index, buffer)
+            self._review(index, buffer)
         if not region.nbytes:
             return 0
         if check.reads_only or buffer._readonly:
@@ -227,7 +267,7 @@ class Binder:
             else:
                 bound.writes += (region,)
             bound.migrates |= allocation.migrates
-            bound.wide |= allocation.block.size > self._largest
+            bound.wide |= self._capped and allocation.block.size > self._largest
             flags |= _INDIRECT[allocation.kind]
         return flags
 
@@ -246,23 +286,42 @@ class Binder:
             raise TypeError(
                 f"{self._label(index)} takes aioze.Local(nbytes), not {type(value).__name__}"
             )
+        if parameter.kind == "object":
+            raise UnsupportedError(
+                f"{self._label(index)} is an image, a sampler, a pipe or a queue, and aioze has "
+                "none of those; let the kernel take a pointer to a buffer instead"
+            )
         convert = _number if parameter.kind == "number" else _record
         return convert(parameter, value, self._label(index))
 
-    def _unfit_buffer(self, index: int, buffer: Buffer) -> Exception:
-        label, parameter, region = self._label(index), self._parameters[index], buffer._region
+    def _review(self, index: int, buffer: Buffer) -> None:
+        """Refuse a buffer that the quick check did not pass, warn of it, or let it through."""
+        parameter, region = self._parameters[index], buffer._region
+        dtype = region.dtype
         if buffer._lease.claim is None:
             error = buffer._closed()
-            return type(error)(f"{label}: {error}")
+            raise type(error)(f"{self._label(index)}: {error}")
         if buffer._allocation.owner is not self._allocator:
-            return ValueError(f"{label} is a buffer of another device")
-        if not region.dtype.isnative:
-            return TypeError(f"{label} takes native byte order, not {region.dtype}")
-        if parameter.dtypes and region.dtype not in parameter.dtypes:
-            return TypeError(f"{label} takes {_element_names(parameter)}, not {region.dtype}")
+            raise ValueError(f"{self._label(index)} is a buffer of another device")
+        if not dtype.isnative:
+            raise TypeError(f"{self._label(index)} takes native byte order, not {dtype}")
+        doubt = layouts.doubt(parameter.layout, dtype, region.shape) if parameter.layout else None
+        other = parameter.dtypes and dtype not in parameter.dtypes
+        if other and not _means_the_same(parameter, dtype):
+            mismatch = f"takes {_element_names(parameter)}, not {dtype}"
+            if parameter.strict:
+                advice = f": {doubt}" if doubt and dtype.names else ""
+                raise TypeError(f"{self._label(index)} {mismatch}{advice}")
+            if dtype.itemsize > 1:
+                doubt = doubt or f"it {mismatch}"
         if not region.contiguous:
-            return ValueError(f"{label} must be C-contiguous, and this view is strided")
-        return ValueError(f"{label} must start at a multiple of {parameter.alignment} bytes")
+            raise ValueError(f"{self._label(index)} must be C-contiguous, and this view is strided")
+        if region.address % parameter.alignment:
+            raise ValueError(
+                f"{self._label(index)} must start at a multiple of {parameter.alignment} bytes"
+            )
+        if doubt and region.nbytes:
+            _warn(self._label(index), doubt)
 
     def _check_local(self, args: tuple[Any, ...]) -> None:
         total = 0

@@ -1,6 +1,7 @@
 """From source or binaries to a module of the driver's. All of it blocks."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import TypeAlias
 
 from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
-from .._ze.hardware import Hardware
+from .._ze.hardware import INTEL, Hardware
 from .._ze.modules import Input, NativeModule
-from . import cache, compilers, elf, link_faults, ptx, saved, spirv, toolchain, trial
+from . import cache, compilers, declared, elf, link_faults, ptx, saved, spirv, toolchain, trial
+from .arguments import narrow_limit
 from .binary import Binary
-from .options import move_macros
+from .compilers import Compiler
+from .options import for_back_end, for_front_end, move_macros, with_standard
 from .program import WIDE, Program, Source, Unit, pack_constants
 from .signature import Parameter, Signature, from_declaration
 
@@ -24,8 +27,7 @@ _SOURCE_EXTENSION = "AIOZE_native_opencl_source"
 _SOURCE_MARK = b"// aioze: OpenCL C\n#line 1\n"
 _PTX_EXTENSION = "AIOZE_native_ptx"
 _LARGEST_BINARY = 512 << 20
-# Flags that act when the driver turns SPIR-V into machine code.
-_BACK_END = ("-cl-opt-disable", "-cl-fast-relaxed-math", "-cl-mad-enable", "-cl-denorms-are-zero")
+_OLD_STANDARD = "-cl-std=CL1.2"
 
 
 def from_source(
@@ -37,24 +39,59 @@ def from_source(
     finish = _keep if partial else create
     if language == "cuda":
         options = options + ["--relocatable-device-code=true"] * partial
-        return finish(
-            context, [Unit(compilers.for_cuda(hardware).compile(source, options), (), {})]
-        )
+        nvrtc = compilers.for_cuda(hardware)
+        try:
+            unit = nvrtc.build(source, options)
+        except compilers.MissingCompilerError as error:
+            raise UnsupportedError(f"{error}; {nvrtc.hint}") from None
+        return finish(context, [unit._replace(flags=for_back_end(options))])
     source, options = move_macros(source, options)
-    flags = tuple(each for each in options if each.startswith("-ze-") or each in _BACK_END)
-    options = [each for each in options if not each.startswith("-ze-")] + ["-cl-kernel-arg-info"]
+    flags = for_back_end(with_standard(options))
+    options = [*for_front_end(options), "-cl-kernel-arg-info"]
     sources, reasons = ((source, tuple(options)),), []
     for compiler in compilers.for_opencl(hardware):
         try:
-            if partial and compiler.links_sources:
-                compiler.link(sources, check_only=True)
-                return _keep(context, [Unit(b"", flags, {}, sources)])
-            return finish(context, [Unit(compiler.compile(source, options), flags, {}, sources)])
-        except UnsupportedError as error:
+            unit = _compile(hardware, compiler, sources[0], partial)
+            return finish(context, [unit._replace(flags=flags, sources=sources)])
+        except compilers.MissingCompilerError as error:
             reasons.append(str(error))
+        except UnsupportedError:
+            if _SOURCE_EXTENSION not in hardware.extensions:
+                raise
     if _SOURCE_EXTENSION in hardware.extensions:
         return finish(context, [_for_the_driver_to_compile(sources[0])])
+    reasons.append(compiler.hint if reasons else "no compiler is known for it")
     raise UnsupportedError(f"cannot build OpenCL C for {hardware.name}: {'; '.join(reasons)}")
+
+
+def _compile(hardware: Hardware, compiler: Compiler, source: Source, partial: bool) -> Unit:
+    def attempt(*more: str) -> Unit:
+        text, options = source[0], [*source[1], *more]
+        if partial and compiler.links_sources:
+            return compiler.link([(text, tuple(options))], check_only=True)
+        return compiler.build(text, options)
+
+    try:
+        return attempt()
+    except BuildError as error:
+        if not hardware.has_fp64 and re.search(r"error: .*requires cl_khr_fp64", error.log):
+            raise _lacks_doubles(hardware) from error
+        if with_standard(source[1]) == list(source[1]):
+            raise
+        failure = error
+    try:
+        attempt(_OLD_STANDARD)
+    except BuildError:
+        raise failure from None
+    raise BuildError(
+        "the source does not compile as OpenCL C 2.0, the default, but does as 1.2; "
+        f"pass options=[{_OLD_STANDARD!r}]",
+        failure.log,
+    )
+
+
+def _lacks_doubles(hardware: Hardware) -> UnsupportedError:
+    return UnsupportedError(f"the program uses double, and {hardware.name} has no fp64")
 
 
 def _check_encoding(source: str) -> None:
@@ -112,10 +149,15 @@ def from_binary(
 def from_programs(context: Context, programs: list[Program], options: list[str]) -> Built:
     hardware = context.hardware
     units = _with_flags([unit for program in programs for unit in program.units], options)
-    sources = [source for unit in units for source in unit.sources]
+    more = for_front_end(options)
+    sources = [(text, (*flags, *more)) for unit in units for text, flags in unit.sources]
     compiler = next(compilers.for_opencl(hardware), None)
     if sources and compiler and compiler.links_sources:
-        linked = Unit(compiler.link(sources), (), {}, tuple(sources))
+        flags = tuple(dict.fromkeys(flag for unit in units if unit.sources for flag in unit.flags))
+        try:
+            linked = compiler.link(sources)._replace(flags=flags, sources=tuple(sources))
+        except compilers.MissingCompilerError as error:
+            raise UnsupportedError(f"{error}; {compiler.hint}") from None
         units = [linked, *(unit for unit in units if not unit.sources)]
     try:
         return create(context, units)
@@ -146,7 +188,7 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
         if hardware.spirv_version < (1, 0):
             raise UnsupportedError(f"{hardware.name} takes no SPIR-V; compile() the source instead")
         if binary.needs_fp64 and not hardware.has_fp64:
-            raise UnsupportedError(f"the program uses double, and {hardware.name} has no fp64")
+            raise _lacks_doubles(hardware)
         return binary
     if data.startswith(_SOURCE_MARK):
         prints = b"printf" in data or bool(cache.included_names(data.decode(errors="replace")))
@@ -198,6 +240,8 @@ def create(
     """`native` is what the driver once made of these units."""
     hardware = context.hardware
     binaries = [_read(hardware, unit.data) for unit in units]
+    for unit, binary in zip(units, binaries, strict=True):
+        binary.signatures = declared.apply(binary.signatures, unit.types)
     facts = _merge(binaries)
     loaded_spirv = binaries[0].spirv and native is None and not any(u.sources for u in units)
     if loaded_spirv and not (facts.signatures or facts.exports):
@@ -205,7 +249,7 @@ def create(
     if len({binary.spirv for binary in binaries}) > 1:
         raise UnsupportedError(f"{hardware.name} cannot link SPIR-V with source")
     if facts.stateful and native is None:  # It can have no variants, so it must suit every launch.
-        wide, offsets = hardware.max_allocation < hardware.total_memory, True
+        wide, offsets = narrow_limit(hardware) is not None, True
     offsets = facts.offsets == "always" or (offsets and facts.offsets == "on request")
     extra = [WIDE] * wide + ["-ze-take-global-address"] * bool(facts.variables)
     inputs = [
@@ -216,12 +260,19 @@ def create(
         )
         for unit, binary in zip(units, binaries, strict=True)
     ]
-    if native is None:
-        module = _ask_driver(context, inputs, binaries[0].spirv, facts)
-    else:
-        module = _ask_driver(context, [Input(native, "", {})], False, facts)
+    try:
+        if native is None:
+            module = _ask_driver(context, inputs, binaries[0].spirv, facts)
+        else:
+            module = _ask_driver(context, [Input(native, "", {})], False, facts)
+    except BuildError as error:
+        for unit in units:
+            if unit.log:
+                error.add_note(f"The compiler had warned:\n{unit.log.strip()}")
+        raise
     if units[0].data.startswith(_SOURCE_MARK):
         facts.signatures = _signatures_in(module.log)
+        module.log = re.sub(r"^@argument\t.*\n?", "", module.log, flags=re.M)
         facts.prints |= any("printf" in flag for unit in units for flag in unit.flags)
     wide = wide or all(WIDE in unit.flags for unit in units)
     return module, Program(tuple(units), facts, wide, offsets)
@@ -247,6 +298,10 @@ def _ask_driver(
             raise BuildError(reason, error.log) from None
         raise
     except UnsupportedError as error:
+        if context.hardware.vendor_id == INTEL and is_spirv and not on_opencl:
+            raise UnsupportedError(
+                f"Intel's driver cannot build SPIR-V: {error}; {toolchain.INSTALL_INTEL}"
+            ) from None
         if not on_opencl:
             raise
         raise UnsupportedError(

@@ -53,14 +53,21 @@ def included_names(text: str) -> list[str]:
     return [*_INCLUDE.findall(bare), *filter(None, _INCLUDE.findall(text))]
 
 
-def _included_files(source: str, options: Sequence[str]) -> dict[str, str] | None:
-    """A digest of every file that the source might include; None if that cannot be told."""
+def included_files(source: str, options: Sequence[str]) -> dict[str, str] | None:
+    """The text of every file that the source might include; None if that cannot be told."""
+    try:
+        return _read_included(source, options)
+    except (OSError, ValueError, RuntimeError):  # RuntimeError: a loop of links
+        return None
+
+
+def _read_included(source: str, options: Sequence[str]) -> dict[str, str] | None:
     if any(option.startswith(_NAMES_FILES) for option in options):
         return None
     folders = [Path(), *(Path(each[2:]) for each in options if each.startswith("-I"))]
     if any(re.search(r"""["'\\]""", str(folder)) for folder in folders):
         return None  # No two compilers unquote alike.
-    digests: dict[str, str] = {}
+    texts: dict[str, str] = {}
     unread = [(source, Path())]
     while unread:
         text, beside = unread.pop()
@@ -70,11 +77,11 @@ def _included_files(source: str, options: Sequence[str]) -> dict[str, str] | Non
             for place in (folder / name for folder in (beside, *folders)):
                 # A header that is a link finds its own includes beside the link.
                 path = place.parent.resolve() / place.name
-                if str(path) not in digests and path.is_file():
+                if str(path) not in texts and path.is_file():
                     content = path.read_bytes()
-                    digests[str(path)] = hashlib.sha256(content).hexdigest()
+                    texts[str(path)] = content.decode("latin-1")  # This loses no byte.
                     unread.append((content.decode("utf-8-sig", "replace"), path.parent))
-    return digests
+    return texts
 
 
 def name_of(*facts: object) -> str:
@@ -83,10 +90,7 @@ def name_of(*facts: object) -> str:
 
 def key_for(compiler: str, source: str, options: Sequence[str]) -> str | None:
     """The name of a build's entry, or None if the build must not be cached."""
-    try:
-        included = _included_files(source, options)
-    except (OSError, ValueError, RuntimeError):  # RuntimeError: a loop of links
-        return None
+    included = included_files(source, options)
     return None if included is None else name_of(compiler, source, options, included)
 
 

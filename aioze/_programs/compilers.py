@@ -13,24 +13,51 @@ from pathlib import Path
 from typing import TypeAlias
 
 from .._errors import BuildError, UnsupportedError
-from .._ze.hardware import Hardware
-from . import cache, compile_worker, link_faults, ptx, toolchain, trial
-from .program import Source
+from .._log import logger
+from .._ze.hardware import INTEL, Hardware
+from . import cache, compile_worker, declared, dialects, link_faults, ptx, toolchain, trial
+from .options import with_standard
+from .program import Source, Unit
+from .signature import Declared
 
 Process: TypeAlias = subprocess.CompletedProcess[bytes]
 
-_INTEL = 0x8086
-# Intel's GPU compiler depends on this library, so every installation of the driver has one.
+# The first two bring along the release of opencl-clang that suits the installed driver.
 _OPENCL_CLANG = (
-    "libopencl-clang2.so.16",
-    "libopencl-clang2.so.15",
-    *(f"libopencl-clang.so.{version}" for version in range(21, 10, -1)),
+    "libigdfcl.so.2",
+    "libigdfcl.so.1",
+    *(f"libopencl-clang{name}.so.{version}" for version in range(23, 10, -1) for name in ("2", "")),
 )
+_OCLOC_UNUSABLE = re.compile(
+    r"^(?:Could not determine|Error: Cannot get HW Info|Error! .*\b(?:FCL|IGC)\b"
+    r"|\S+: error while loading shared libraries).*",
+    re.M,
+)
+_NO_WARNING = re.compile(
+    r"^(?:Build succeeded\.|Auto-detected target .*|\d+ warnings? generated\."
+    r"|.*so overriding noinline attribute.*)$\n?",
+    re.M,
+)
+# Without optimization, NVIDIA's compiler neither inlines nor defines a plain `inline` function.
+_ALWAYS_INLINE = "-Dinline=__attribute__((always_inline))__inline__"
 
 
-def _with_standard(options: Sequence[str]) -> list[str]:
-    chosen = any(each.startswith("-cl-std=") for each in options)
-    return [*options] if chosen else [*options, "-cl-std=CL2.0"]
+class MissingCompilerError(UnsupportedError):
+    """A compiler is not installed, or not whole. Another one may do."""
+
+
+def _warnings(process: Process) -> str:
+    return _NO_WARNING.sub("", process.stderr.decode(errors="replace")).strip()
+
+
+def _pack(unit: Unit) -> bytes:
+    return json.dumps([unit.log, dict(unit.types)]).encode() + b"\n" + unit.data
+
+
+def _unpack(entry: bytes) -> Unit:
+    head, _, data = entry.partition(b"\n")
+    log, types = json.loads(head)
+    return Unit(data, (), {}, (), log, {name: Declared(*each) for name, each in types.items()})
 
 
 @dataclass(frozen=True)
@@ -40,63 +67,126 @@ class Compiler:
     target: str
     hint: str
     """What to install if it is missing."""
+    withheld: tuple[str, ...] = ()
+    """Macros that it defines, for what the device lacks."""
+    cuda: tuple[int, int] = (0, 0)
+    """The release that NVIDIA's driver is for."""
+    uuid: str = ""
+    """The GPU that NVIDIA's OpenCL may open. Its output is the same on others like it."""
 
     def compile(self, source: str, options: list[str]) -> bytes:
-        if self.name != "nvrtc":
-            options = _with_standard(options)
-        if self.name == "nvidia-opencl":
-            source = ptx.add_placeholders(source)
+        return self.build(source, options).data
+
+    def build(self, source: str, options: list[str]) -> Unit:
+        source, options = self._prepare(source, options)
         # ocloc is only a front for its library.
-        helper = "libocloc.so" if self.name == "ocloc" else compile_worker.__file__
-        identity = f"{self.name} {self.target} {toolchain.fingerprint((*self.libraries, helper))}"
+        helper = ("libocloc.so",) * (self.name == "ocloc")
+        stamp = toolchain.fingerprint((*self.libraries, *helper, compile_worker.__file__))
+        identity = f"{self.name} {self.target} {self.cuda} {stamp}"
         key = cache.key_for(identity, source, options)
-        if not (key and (binary := cache.fetch(key))):
-            if self.name == "ocloc":
-                binary = self._run_ocloc(source, options)
-            else:
-                binary = self._output_of(self._run_worker(source=source, options=options))
+        if key and (entry := cache.fetch(key)):
+            unit = _unpack(entry)
+        else:
+            process = self._translate(source, options)
+            types = {} if self.name == "nvrtc" else self._ask_types(process, [(source, options)])
+            unit = Unit(process.stdout, (), {}, (), _warnings(process), types)
             # If a header changed during the build, it is unknown which version went in.
             if key and key == cache.key_for(identity, source, options):
-                cache.store(key, binary)
-        trial.vouch(binary)
-        return binary
+                cache.store(key, _pack(unit))
+        trial.vouch(unit.data)
+        return unit
 
     @property
     def links_sources(self) -> bool:
         """Whether it makes whole programs only, so that it must be given all sources together."""
         return self.name == "nvidia-opencl"
 
-    def link(self, sources: Sequence[Source], check_only: bool = False) -> bytes:
-        units = [(ptx.add_placeholders(text), _with_standard(flags)) for text, flags in sources]
-        process = self._run_worker(units=units, check_only=check_only)
+    def link(self, sources: Sequence[Source], check_only: bool = False) -> Unit:
+        parts = [self._prepare(text, flags) for text, flags in sources]
+        process = self._run_worker(units=parts, check_only=check_only)
         if process.returncode == compile_worker.UNLINKED:
             reason = link_faults.explain([text for text, _ in sources], json.loads(process.stdout))
             log = process.stderr.decode(errors="replace")
             raise BuildError(reason or "the source does not link", log)
-        return self._output_of(process)
+        self._check(process)
+        types = {} if check_only else self._ask_types(process, parts)
+        return Unit(process.stdout, (), {}, (), _warnings(process), types)
+
+    def _prepare(self, source: str, options: Sequence[str]) -> tuple[str, list[str]]:
+        if self.name == "nvrtc":
+            return source, [*options]
+        flags = with_standard(options)
+        if self.name == "nvidia-opencl":
+            unoptimized = "-cl-opt-disable" in flags
+            return ptx.add_placeholders(source), [_ALWAYS_INLINE] * unoptimized + flags
+        own = {flag[2:].partition("=")[0] for flag in flags if flag.startswith("-D")}
+        return dialects.hiding(name for name in self.withheld if name not in own) + source, flags
+
+    def _ask_types(self, built: Process, parts: list[tuple[str, list[str]]]) -> dict[str, Declared]:
+        """Nothing if the probes do not compile, as for a struct that is only declared."""
+        if not (wanted := declared.wanted(built.stdout)):
+            return {}
+        probes: list[list[tuple[int, str]]] = [[] for _ in parts]
+        for number, (name, kernels) in enumerate(wanted.items()):
+            homes = {
+                at
+                for at, (text, _) in enumerate(parts)
+                if len(parts) == 1 or any(re.search(rf"\b{each}\s*\(", text) for each in kernels)
+            }
+            if len(homes) == 1:  # Two sources may mean different types by one name.
+                probes[homes.pop()].append((number, name))
+        asking = [
+            (
+                text + declared.probes(names, self.links_sources),
+                [flag for flag in flags if not flag.startswith("-Werror")],
+            )
+            for (text, flags), names in zip(parts, probes, strict=True)
+        ]
+        try:
+            if len(asking) == 1:
+                answer = self._translate(*asking[0])
+            else:
+                answer = self._check(self._run_worker(units=asking, check_only=False))
+        except BuildError as error:
+            logger().info("cannot learn what the types %s are: %s", ", ".join(wanted), error)
+            return {}
+        unions = any(
+            re.search(r"\bunion\b", each)
+            for text, flags in parts
+            for each in (text, *(cache.included_files(text, flags) or {}).values())
+        )
+        return declared.read(answer.stdout, list(wanted), unions)
+
+    def _translate(self, source: str, options: list[str]) -> Process:
+        if self.name == "ocloc":
+            return self._check(self._run_ocloc(source, options))
+        return self._check(self._run_worker(source=source, options=options))
 
     def _run(self, command: list[str], stdin: bytes) -> Process:
         try:
             return subprocess.run(command, input=stdin, capture_output=True)
         except OSError as error:
-            raise UnsupportedError(f"cannot run {self.name} ({error}); {self.hint}") from None
+            raise MissingCompilerError(f"cannot run {self.name} ({error})") from None
 
-    def _output_of(self, process: Process) -> bytes:
+    def _check(self, process: Process) -> Process:
         log = process.stderr.decode(errors="replace")
         if process.returncode == compile_worker.UNAVAILABLE:
-            raise UnsupportedError(f"{self.name} is unusable ({log.strip()}); {self.hint}")
+            raise MissingCompilerError(f"{self.name} is unusable ({log.strip()})")
+        if process.returncode == compile_worker.SHUT_OUT:
+            raise UnsupportedError(log.strip())
         if process.returncode < 0:
             raise BuildError(f"{self.name} was killed by signal {-process.returncode}", log)
         if process.returncode:
             raise BuildError("the source does not compile", log)
-        return process.stdout
+        return process
 
     def _run_worker(self, **job: object) -> Process:
         request = {"compiler": self.name, "libraries": self.libraries, "target": self.target, **job}
+        request |= {"cuda": self.cuda, "uuid": self.uuid, "hint": self.hint}
         command = [sys.executable, "-I", "-S", compile_worker.__file__]
         return self._run(command, json.dumps(request).encode())
 
-    def _run_ocloc(self, source: str, options: list[str]) -> bytes:
+    def _run_ocloc(self, source: str, options: list[str]) -> Process:
         with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
             Path(folder, "source.cl").write_bytes(source.encode())
             command = [self.libraries[0], "compile", "-file", f"{folder}/source.cl"]
@@ -104,36 +194,46 @@ class Compiler:
             command += ["-out_dir", folder]
             command += ["-options", os.fsdecode(compile_worker.command_line(options))]
             process, output = self._run(command, b""), Path(folder, "source.spv")
+            log = process.stdout + process.stderr
             if not process.returncode and output.exists():
-                return output.read_bytes()
-        process.stderr = process.stdout + process.stderr
-        if re.search(rb"^(Could not determine|Error: Cannot get HW Info)", process.stderr, re.M):
-            raise UnsupportedError(f"ocloc does not know this GPU; {self.hint}")
-        if process.returncode >= 0:  # Its statuses are not the worker's.
-            process.returncode = compile_worker.REJECTED
-        return self._output_of(process)
+                return subprocess.CompletedProcess(command, 0, output.read_bytes(), log)
+        if reason := _OCLOC_UNUSABLE.search(log.decode(errors="replace")):
+            raise MissingCompilerError(f"ocloc is unusable ({reason[0].strip()})")
+        # Its statuses are not the worker's.
+        status = process.returncode if process.returncode < 0 else compile_worker.REJECTED
+        return subprocess.CompletedProcess(command, status, b"", log)
 
 
 def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
     """The compilers to try, in order."""
     if "AIOZE_native_ptx" in hardware.extensions:
-        hint = "install the OpenCL part of NVIDIA's driver (libnvidia-opencl.so.1)"
-        yield Compiler("nvidia-opencl", ("libnvidia-opencl.so.1",), str(hardware.device_id), hint)
+        yield Compiler(
+            "nvidia-opencl",
+            ("libnvidia-opencl.so.1",),
+            str(hardware.device_id),
+            toolchain.nvidia_opencl_hint(),
+            uuid=hardware.uuid.hex(),
+        )
     if hardware.spirv_version < (1, 0):
         return
-    hint = "install Intel's ocloc (in intel-ocloc or intel-opencl-icd), or aioze's [cpu] extra"
-    target = "-emit-spirv" + " -Dcl_khr_fp64=1" * hardware.has_fp64
-    if hardware.vendor_id == _INTEL:
+    on_cpu = "AIOZE_native_opencl_source" in hardware.extensions
+    intel_gpu = hardware.vendor_id == INTEL and not on_cpu
+    intel_cpu = on_cpu and "intelocl" in toolchain.chosen_runtime()
+    hint = toolchain.INSTALL_INTEL if intel_gpu else "install aioze's [cpu] extra"
+    if intel_gpu:
         if ocloc := shutil.which("ocloc"):
-            yield Compiler("ocloc", (ocloc,), f"{hardware.device_id:#06x}", hint)
-        yield Compiler("opencl-clang", _OPENCL_CLANG, target, hint)
+            chip = f"{hardware.device_id:#06x}"
+            yield Compiler("ocloc", (ocloc,), chip, hint, dialects.withheld_from_ocloc(hardware))
+        target, withheld = dialects.for_device(hardware, intel_gpu, intel_cpu, portable=False)
+        yield Compiler("opencl-clang", _OPENCL_CLANG, target, hint, withheld)
     if wheel := toolchain.wheel_compiler():
-        # Without this flag, its output uses extensions that only its own runtime knows.
-        yield Compiler("opencl-clang", (wheel,), f"{target} --spirv-ext=-all", hint)
+        target, withheld = dialects.for_device(hardware, intel_gpu, intel_cpu, portable=True)
+        yield Compiler("opencl-clang", (wheel,), target, hint, withheld)
 
 
 def for_cuda(hardware: Hardware) -> Compiler:
     if "AIOZE_native_ptx" not in hardware.extensions:
         raise UnsupportedError(f"CUDA C needs an NVIDIA GPU, which {hardware.name} is not")
-    hint = "install the package nvidia-cuda-nvrtc, or the CUDA toolkit"
-    return Compiler("nvrtc", toolchain.nvrtc_libraries(), str(hardware.device_id), hint)
+    cuda, capability = hardware.driver_version[:2], hardware.device_id
+    hint = toolchain.nvrtc_hint(cuda, capability)
+    return Compiler("nvrtc", toolchain.nvrtc_libraries(), str(capability), hint, cuda=cuda)

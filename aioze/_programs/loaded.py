@@ -20,6 +20,7 @@ from .._memory.allocator import Allocator
 from .._memory.region import Region
 from .._ze.context import Context
 from .._ze.modules import NativeModule
+from .arguments import narrow_limit
 from .entry import Entry, Resident
 from .program import WIDE, Program, pack_constants
 
@@ -95,7 +96,7 @@ class Loaded:
         wide = wide and not program.wide
         if wide and (facts.opaque or facts.stateful):
             raise UnsupportedError(
-                f"a buffer is over the {hardware.max_allocation} bytes that this native binary can "
+                f"a buffer is over the {narrow_limit(hardware)} bytes that this native binary can "
                 f"address; if it was built with {WIDE}, load it with that option"
             )
         if moved and "ZE_experimental_global_offset" not in hardware.extensions:

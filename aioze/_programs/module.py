@@ -141,7 +141,7 @@ def _plain_name(symbol: str) -> str:
 class Module:
     """A built program. Index it by a kernel's name, or iterate over the names."""
 
-    __slots__ = ("__weakref__", "_home", "_kernels", "_loaded", "_program")
+    __slots__ = ("__weakref__", "_home", "_kernels", "_loaded", "_log", "_program")
 
     def __init__(self, native: NativeModule | None, program: Program, home: Home) -> None:
         """Without `native` it is partial, and only good for linking."""
@@ -149,6 +149,8 @@ class Module:
         self._program: Program | None = program
         self._loaded: Loaded | None = None
         self._kernels: dict[str, Kernel] = {}
+        logs = [*(unit.log for unit in program.units), native.log if native else ""]
+        self._log = "\n".join(filter(None, (log.strip() for log in logs)))
         if native is None:
             return
         self._loaded = Loaded(native, program, home)
@@ -176,6 +178,11 @@ class Module:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._kernels)
+
+    @property
+    def log(self) -> str:
+        """The warnings of its build, even if that came from the cache. Empty if there were none."""
+        return self._log
 
     @property
     def variables(self) -> tuple[str, ...]:

@@ -2,7 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+# Flags that act when a driver turns SPIR-V or PTX into machine code.
+_BACK_END = re.compile(
+    r"-ze-.*|-cl-intel-.*|-cl-std=CL\d.*|-cl-(?:opt-disable|mad-enable|no-signed-zeros"
+    r"|denorms-are-zero|finite-math-only|unsafe-math-optimizations|fast-relaxed-math"
+    r"|fp32-correctly-rounded-divide-sqrt|uniform-work-group-size|no-subgroup-ifp)"
+    r"|-cl-nv-(?:maxrregcount|opt-level)=\d+|--?maxrregcount=\d+"
+)
 
 
 def normalize(options: Iterable[str]) -> list[str]:
@@ -42,3 +50,18 @@ def move_macros(source: str, flags: list[str]) -> tuple[str, list[str]]:
         if flag[1] == "D":  # The comment keeps a last backslash from joining the next line.
             lines.append(f"#define {name} {value if equals else 1} /**/\n")
     return f"{''.join(lines)}#line 1\n{source}", [flag for flag in flags if flag not in macros]
+
+
+def with_standard(flags: Sequence[str]) -> list[str]:
+    chosen = any(flag.startswith("-cl-std=") for flag in flags)
+    return [*flags] if chosen else [*flags, "-cl-std=CL2.0"]
+
+
+def for_front_end(flags: Iterable[str]) -> list[str]:
+    """Without those that only a driver or a linker takes."""
+    others = "-ze-", "-create-library", "-enable-link-options"
+    return [flag for flag in flags if not flag.startswith(others)]
+
+
+def for_back_end(flags: Iterable[str]) -> tuple[str, ...]:
+    return tuple(filter(_BACK_END.fullmatch, flags))

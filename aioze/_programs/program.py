@@ -1,14 +1,14 @@
 """What a module is built from, kept so that it can be linked, saved and built again."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
 
 from .._errors import UnsupportedError
 from .._ze.hardware import Hardware
 from .arguments import pack_number
-
-if TYPE_CHECKING:
-    from .binary import Binary
+from .binary import Binary
+from .signature import Declared
 
 WIDE = "-ze-opt-greater-than-4GB-buffer-required"
 
@@ -24,11 +24,15 @@ class Unit(NamedTuple):
     flags: tuple[str, ...]
     constants: Mapping[int, bytes]
     sources: tuple[Source, ...] = ()
+    log: str = ""
+    """The compiler's warnings."""
+    types: Mapping[str, Declared] = MappingProxyType({})
+    """What the typedefs and structs of its kernels' parameters are."""
 
 
 class Program(NamedTuple):
     units: tuple[Unit, ...]
-    facts: "Binary"
+    facts: Binary
     """Those of all the units, without their data."""
     wide: bool = False
     """Whether it was built for buffers over the device's usual limit."""
@@ -37,7 +41,7 @@ class Program(NamedTuple):
 
 
 def pack_constants(
-    facts: "Binary", constants: Mapping[int, object], hardware: Hardware
+    facts: Binary, constants: Mapping[int, object], hardware: Hardware
 ) -> dict[int, bytes]:
     if constants and hardware.spirv_version < (1, 0):
         raise UnsupportedError(

@@ -5,10 +5,12 @@ place local memory. A CUDA launch does none of this, so the text is changed to d
 """
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
 from .._errors import BuildError
+from . import layouts, ptx_printf
 from .binary import Binary
 from .signature import Parameter, Signature, integers, is_users, with_source_type
 
@@ -24,11 +26,18 @@ _VARIABLE = re.compile(
     rf"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+{_ATTRIBUTES}([\w$]+)", re.M
 )
 _GLOBAL = re.compile(
-    rf"(?:^|[;{{}}/])[ \t]*+(?:\.(?:visible|weak|common)\s+)?\.global\s+{_ATTRIBUTES}([\w$%]+)",
+    rf"(?:^|[;{{}}/])[ \t]*+(?:\.(?:visible|weak|common)\s+)?\.global\s+"
+    rf"(?!\.samplerref){_ATTRIBUTES}([\w$%]+)",
     re.M,
 )
 # How the compilers name the literals and tables that they put in global memory.
-_LITERALS = ("$str", "__unnamed_", "__const_$", "__cudart_", "_ZTV")
+_LITERALS = ("$str", "_$_str", "__func__", "__unnamed_", "__const_$", "__cudart_", "_ZTV")
+_ARRAY = re.compile(
+    r"^(?:\.(?:visible|weak)\s+)?\.(?:global|const)\s+\.align\s+(\d{1,4})\s+\.(b8|u64)\s+"
+    r"([\w$]++)\[(\d{1,9})\]\s*=\s*\{([^{};]*+)\}",
+    re.M,
+)
+_METADATA = re.compile(r"\.metadata_section\s*\{(?:[^{}]++|\{[^{}]*+\})*+\}")
 _LINKED = re.compile(
     r"^\.(extern|visible|weak)\s+"
     rf"(?:\.func\s*+(?:\([^()]*\))?|\.(?:global|const)\s+{_ATTRIBUTES})\s*+([\w$]+)",
@@ -47,6 +56,29 @@ _WORK_DIMENSIONS = (
     )
     + "}}"
 )
+
+
+class Array(NamedTuple):
+    """A global array that has initial values."""
+
+    name: str
+    size: int
+    alignment: int
+    data: bytes | None
+    """None if it holds addresses."""
+
+
+def arrays(text: str) -> list[Array]:
+    """Those that are small enough to be a format or a probe."""
+    found = []
+    for alignment, element, name, count, values in _ARRAY.findall(text):
+        size, data = int(count) * (1 if element == "b8" else 8), None
+        if size > layouts.LARGEST or len(values) > 8 * layouts.LARGEST:
+            continue
+        if element == "b8" and re.fullmatch(r"\d{1,3}(?:, ?\d{1,3})*+", values):
+            data = bytes(int(value) & 0xFF for value in values.split(",")).ljust(size, b"\0")
+        found.append(Array(name, size, int(alignment), data))
+    return found
 
 
 def add_placeholders(source: str) -> str:
@@ -79,8 +111,8 @@ def _offset_local(match: re.Match[str]) -> str:
 def _adapt_opencl(text: str) -> str:
     text = re.sub(r"mov\.[bu]32\s+(%\w+),\s*%envreg(\d);", _environment_register, text)
     text = re.sub(r"\.const\b", ".global", text)
-    # CUDA's driver crashes on this declaration unless it is marked as external.
-    text = re.sub(r"^\.func(\s+\([^()]*\)\s*vprintf\b)", r".extern .func\1", text, flags=re.M)
+    if "vprintf" in text and "aioze_printf" not in text:
+        text = ptx_printf.adapt(text, {each.name: each.data for each in arrays(text) if each.data})
     if local := set(re.findall(r"\.ptr\s+\.shared\s+(?:\.align\s+\d+\s+)?([\w$]+)", text)):
         text = re.sub(
             r"ld\.param\.[usb](32|64)\s+(%\w+),\s*\[([\w$]+)\];",
@@ -127,6 +159,8 @@ def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
 
 
 def _parameter(declaration: str, opencl: bool) -> Parameter:
+    if re.search(r"\.(?:tex|surf|sampler)ref\b", declaration):
+        return Parameter("", "object")
     match = re.search(r"\.([usfb])(8|16|32|64|128)\b", declaration)
     if match is None:
         return Parameter("", "unknown")
@@ -177,10 +211,17 @@ def _operands_from(text: str, start: int) -> list[str]:
     return re.findall(r"[\s\[]([\w$]++)(?=[;+\]])", text[start : end.start()])
 
 
-def read(data: bytes) -> Binary:
-    text, _, section = data.rstrip(b"\0").decode(errors="replace").partition(".metadata_section")
-    if section.count("{") != section.count("}"):
+def _split_metadata(text: str) -> tuple[str, str]:
+    """The text without the section that CUDA refuses, and that section. Line tables follow it."""
+    if (start := text.find(".metadata_section")) < 0:
+        return text, ""
+    if (section := _METADATA.match(text, start)) is None:
         raise BuildError("the PTX is cut off")
+    return text[:start] + text[section.end() :], section[0]
+
+
+def read(data: bytes) -> Binary:
+    text, section = _split_metadata(data.rstrip(b"\0").decode(errors="replace"))
     metadata = _read_metadata(section)
     opencl = "texmode_independent" in text
     dynamic = set(_DYNAMIC.findall(text))

@@ -11,12 +11,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .._errors import BuildError
+from . import layouts
 from .program import Program, Unit
+from .signature import Declared
 
 _MARK = b"\0aioze program\0"
 # What follows a cubin in the CUDA bridge's binary. Without `_MARK`, that text may be cut anywhere.
 _BRIDGE_MARK = b"\0aioze PTX\n"
-_VERSION = 1
+_VERSION = 2
+_WITHOUT_TYPES = 1
 
 
 class Saved(NamedTuple):
@@ -34,6 +37,7 @@ def pack(native: bytes, program: Program) -> bytes:
             base64.b64encode(unit.data).decode(),
             unit.flags,
             [[key, value.hex()] for key, value in unit.constants.items()],
+            dict(unit.types),
         ]
         for unit in program.units
     ]
@@ -53,14 +57,29 @@ def unpack(data: bytes) -> Saved | None:
     raise BuildError("the saved binary is cut off or damaged")
 
 
+def _declared(layout: object, alignment: object, element: object) -> Declared:
+    if not (type(layout) is str and type(alignment) is int and type(element) is str):
+        raise TypeError
+    if not layout or alignment < 1 or element not in ("", *layouts.CODES):
+        raise ValueError
+    return Declared(layout, alignment, element)
+
+
 def _parse(native: bytes, text: bytes) -> Saved:
     version, *fields = json.loads(text)
-    if version != _VERSION:
+    if version not in (_VERSION, _WITHOUT_TYPES):
         raise BuildError("the binary was saved by an incompatible version of aioze")
     listed, wide, offsets = fields
+    if version == _WITHOUT_TYPES:
+        listed = [[*unit, {}] for unit in listed]
     units = tuple(
-        Unit(base64.b64decode(code), tuple(flags), {key: bytes.fromhex(x) for key, x in constants})
-        for code, flags, constants in listed
+        Unit(
+            base64.b64decode(code),
+            tuple(flags),
+            {key: bytes.fromhex(x) for key, x in constants},
+            types={name: _declared(*each) for name, each in dict(types).items()},
+        )
+        for code, flags, constants, types in listed
     )
     flags = [flag for unit in units for flag in unit.flags]
     ids = [key for unit in units for key in unit.constants]

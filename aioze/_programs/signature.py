@@ -5,9 +5,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-Kind: TypeAlias = Literal["pointer", "local", "number", "record", "word", "unknown"]
-"""A record is a vector or a struct, passed by value. A word is a pointer or a 64-bit integer."""
+from . import layouts
 
+Kind: TypeAlias = Literal["pointer", "local", "number", "record", "word", "object", "unknown"]
+"""A record is a vector or a struct, passed by value. A word is a pointer or a 64-bit integer. An
+object is an image, a sampler, a pipe or a queue, none of which aioze makes."""
+
+_OBJECTS = re.compile(r"image[123]d\w*_t|sampler_t|queue_t|clk_event_t|reserve_id_t")
 _SCALARS = {
     "char": "i1",
     "uchar": "u1",
@@ -33,6 +37,21 @@ class Parameter(NamedTuple):
     alignment: int = 1
     """What a pointer's address must be a multiple of."""
     const: bool = False
+    layout: str = ""
+    """That of the value, or of what a pointer points at, where it is known. See `layouts`."""
+    used_as: tuple[np.dtype[Any], ...] = ()
+    """The element types that the binary has for a pointer to a typedef or a struct."""
+    strict: bool = True
+    """Whether a buffer of other `dtypes` is refused. Otherwise it gets a warning."""
+
+
+class Declared(NamedTuple):
+    """What a typedef or a struct is."""
+
+    layout: str
+    alignment: int
+    element: str
+    """The layout's code for a scalar, or for the components of a vector. Empty for a struct."""
 
 
 class Signature(NamedTuple):
@@ -48,23 +67,72 @@ def vector_size(dtype: np.dtype[Any], count: int) -> int:
     return dtype.itemsize * (4 if count == 3 else count)
 
 
+def _built_in(type_name: str) -> tuple[np.dtype[Any], int] | None:
+    """The component of a scalar or vector type, and how many it has."""
+    spelled = type_name.replace("unsigned ", "u")
+    spelled = re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", spelled)
+    match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", spelled)
+    if match is None or match[1] not in _SCALARS:
+        return None
+    return np.dtype(_SCALARS[match[1]]), int(match[2] or 1)
+
+
+def is_named_type(type_name: str) -> bool:
+    """Whether it is a typedef, a struct or the like, which only its source explains."""
+    plain = re.fullmatch(r"(?:(?:struct|union|enum) )?\w+", type_name)
+    return bool(plain) and type_name != "void" and _built_in(type_name) is None
+
+
 def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> Parameter:
     """Add what the OpenCL C declaration says, which compilers keep as text beside the code."""
     type_name = type_name.strip()
+    if _OBJECTS.fullmatch(type_name):
+        return Parameter(parameter.name, "object", type_name)
+    if "pipe" in qualifiers.split():
+        return Parameter(parameter.name, "object", f"pipe {type_name}")
     const = parameter.kind == "pointer" and (parameter.const or "const" in qualifiers.split())
     parameter = parameter._replace(type_name=type_name, const=const)
-    spelled = type_name.removesuffix("*").strip().replace("unsigned ", "u")
-    spelled = re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", spelled)
-    match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", spelled)
-    if parameter.kind == "local" or match is None or match[1] not in _SCALARS:
-        return parameter  # A typedef or a struct: the binary's own types are all there is.
-    dtype, count = np.dtype(_SCALARS[match[1]]), int(match[2] or 1)
+    spelled = type_name.removesuffix("*").strip()
+    built_in = _built_in(spelled)
+    if parameter.kind == "pointer" and built_in is None and spelled:
+        alignment = 1 if spelled == "void" else parameter.alignment
+        return parameter._replace(
+            dtypes=(), layout="", used_as=parameter.dtypes, alignment=alignment
+        )
+    if parameter.kind in ("local", "object") or built_in is None:
+        return parameter
+    dtype, count = built_in
     size = vector_size(dtype, count)
+    parameter = parameter._replace(layout=layouts.of_vector(dtype, count))
     if parameter.kind != "pointer":
         kind: Kind = "number" if count == 1 else "record"
         return parameter._replace(kind=kind, dtypes=(dtype,), size=size)
-    dtypes = {"char": (), "uchar": (dtype, np.dtype(bool))}.get(spelled, (dtype,))
+    if spelled == "char":
+        return parameter._replace(dtypes=(), layout="", alignment=1)
+    dtypes = (dtype, np.dtype(bool)) if size == 1 else (dtype,)
     return parameter._replace(dtypes=dtypes, alignment=size)
+
+
+def with_declared_type(parameter: Parameter, declared: Declared | None) -> Parameter:
+    """Add what the compiler told of the parameter's typedef or struct."""
+    if declared is None or parameter.kind not in ("pointer", "record"):
+        return parameter
+    if parameter.kind == "record":
+        fits = len(declared.layout) == parameter.size and not parameter.layout
+        return parameter._replace(layout=declared.layout) if fits else parameter
+    if len(declared.layout) == 1:  # Like `char`, it may stand for any bytes.
+        return parameter._replace(alignment=1)
+    dtypes: tuple[np.dtype[Any], ...] = ()
+    if declared.element not in ("", "b"):
+        dtype = np.dtype(layouts.CODES[declared.element])
+        dtypes = (dtype,) if dtype.kind == "f" else integers(dtype.itemsize)
+    return parameter._replace(
+        dtypes=dtypes,
+        layout=declared.layout,
+        alignment=min(parameter.alignment, declared.alignment),
+        # A kernel that casts its pointer may be meant for the type that it casts to.
+        strict=dtypes == parameter.used_as,
+    )
 
 
 def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> Parameter:

@@ -3,6 +3,7 @@
 Some runtimes crash on a module that is cut short, so nothing reaches a driver unchecked.
 """
 
+import re
 from array import array
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import BuildError
+from . import layouts
 from .binary import Binary
-from .signature import Parameter, Signature, integers, vector_size, with_source_type
+from .signature import Declared, Kind, Parameter, Signature, integers, vector_size, with_source_type
 
 MAGICS = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 
@@ -25,6 +27,7 @@ _SPEC_ID, _PACKED, _PARAMETER_ATTRIBUTE, _NO_WRITE = 1, 10, 38, 6
 _IN_CONSTANT, _IN_WORKGROUP, _IN_FUNCTION = 0, 4, 7
 _LOCAL_SIZE, _FLOAT64, _PRINTF = 17, 10, 184
 _OPENCL_64 = [2, 2]
+_OBJECTS = 25, 26, 27, 34, 35, 36, 37, 38  # images, samplers, events, queues and pipes
 
 
 class _Type(NamedTuple):
@@ -32,6 +35,8 @@ class _Type(NamedTuple):
     alignment: int = 1
     dtypes: tuple[np.dtype[Any], ...] = ()
     scalar: bool = False
+    layout: str = ""
+    """Empty if the type is too large."""
 
 
 def _invalid(reason: str) -> BuildError:
@@ -71,6 +76,7 @@ class _Module:
         self.decorations = {tuple(operands) for operands in self.by_opcode[_DECORATE]}
         self.numbers = {operands[1]: operands[2] for operands in self.by_opcode[_CONSTANT]}
         self.pointers = {id_: (space, target) for id_, space, target in self.by_opcode[_POINTER]}
+        self.objects = {each[0] for opcode in _OBJECTS for each in self.by_opcode[opcode]}
         self.types: defaultdict[int, _Type] = defaultdict(_Type)
         for opcode, (id_, *operands) in self.declarations:
             facts = self._read_type(opcode, id_, operands)
@@ -86,37 +92,53 @@ class _Module:
 
     def _read_type(self, opcode: int, id_: int, operands: list[int]) -> _Type:
         if opcode == _BOOL:
-            return _Type(1, 1, (np.dtype(bool),), scalar=True)
+            return _Type(1, 1, (np.dtype(bool),), True, "b")
         if opcode in (_INT, _FLOAT):
             size = operands[0] // 8
             if size not in ((1, 2, 4, 8) if opcode == _INT else (2, 4, 8)):
                 return _Type()
             dtypes = integers(size) if opcode == _INT else (np.dtype(f"f{size}"),)
-            return _Type(size, size, dtypes, scalar=True)
+            return _Type(size, size, dtypes, True, layouts.of_number(dtypes[0]))
         if opcode == _VECTOR and (element := self.types[operands[0]]).dtypes:
             size = vector_size(element.dtypes[0], operands[1])
-            return _Type(size, size or 1, element.dtypes)
+            layout = layouts.of_vector(element.dtypes[0], operands[1]) if size <= 128 else ""
+            return _Type(size, size or 1, element.dtypes, layout=layout)
         if opcode == _ARRAY:
-            element = self.types[operands[0]]
-            return _Type(element.size * self.numbers.get(operands[1], 0), element.alignment)
+            element, count = self.types[operands[0]], self.numbers.get(operands[1], 0)
+            # Compilers write some padding as an array of bytes.
+            each, size = layouts.ANY if element.size == 1 else element.layout, element.size * count
+            layout = each * count if size <= layouts.LARGEST else ""
+            return _Type(size, element.alignment, layout=layout)
         if opcode == _STRUCT:
-            packed, size, widest = (id_, _PACKED) in self.decorations, 0, 1
-            for member in map(self.types.__getitem__, operands):
-                alignment = 1 if packed else member.alignment
-                size += -size % alignment + member.size
-                widest = max(widest, alignment)
-            return _Type(size + -size % widest, widest)
-        return _Type(8, 8) if opcode == _POINTER else _Type()
+            return self._read_struct(id_, [self.types[member] for member in operands])
+        return _Type(8, 8, layout="q-------") if opcode == _POINTER else _Type()
+
+    def _read_struct(self, id_: int, members: list[_Type]) -> _Type:
+        packed, size, widest, layout = (id_, _PACKED) in self.decorations, 0, 1, ""
+        for member in members:
+            alignment = 1 if packed else member.alignment
+            size += -size % alignment + member.size
+            widest = max(widest, alignment)
+            if size <= layouts.LARGEST:
+                layout = layout.ljust(size - member.size, layouts.PADDING) + member.layout
+        size += -size % widest
+        if size > layouts.LARGEST:
+            return _Type(size, widest)
+        if self.names.get(id_, "").startswith("union."):  # Only its largest member is here.
+            return _Type(size, widest, layout=layouts.ANY * size)
+        return _Type(size, widest, layout=layout.ljust(size, layouts.PADDING))
 
     def value(self, name: str, type_id: int) -> Parameter:
         facts = self.types[type_id]
         if not facts.size:
             return Parameter(name, "unknown")
-        kind = "number" if facts.scalar else "record"
-        return Parameter(name, kind, dtypes=facts.dtypes, size=facts.size)  # type: ignore[arg-type]
+        kind: Kind = "number" if facts.scalar else "record"
+        return Parameter(name, kind, dtypes=facts.dtypes, size=facts.size, layout=facts.layout)
 
     def parameter(self, type_id: int, id_: int) -> Parameter:
         name = self.names.get(id_, "")
+        if type_id in self.objects:
+            return Parameter(name, "object")
         if type_id not in self.pointers:
             return self.value(name, type_id)
         space, target = self.pointers[type_id]
@@ -132,6 +154,7 @@ class _Module:
             dtypes=() if untyped else element.dtypes,
             alignment=element.alignment,
             const=space == _IN_CONSTANT,
+            layout="" if untyped else element.layout,
         )
 
     def signatures(self) -> dict[str, Signature]:
@@ -189,6 +212,20 @@ class _Module:
 
 def _items(note: str | None, count: int) -> list[str] | None:
     return note.split(",") if note is not None and note.count(",") == count else None
+
+
+def held_types(data: bytes, pattern: re.Pattern[str]) -> dict[str, Declared]:
+    """For each function with such a name, the only member of the struct that it takes."""
+    module, found = _Module(array("I", data).tolist()), {}
+    members = {id_: operands for id_, *operands in module.by_opcode[_STRUCT]}
+    for function, name in module.symbols(False).items():
+        if pattern.search(name) and function in module.parameters:
+            passed = module.parameters[function][0][0]
+            holder = module.pointers[passed][1] if passed in module.pointers else passed
+            if holder in members and (facts := module.types[holder]).layout:
+                element = facts.layout[0] if module.types[members[holder][0]].dtypes else ""
+                found[name] = Declared(facts.layout, facts.alignment, element)
+    return found
 
 
 def read(data: bytes) -> Binary:

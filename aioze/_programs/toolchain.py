@@ -1,6 +1,7 @@
 """Finds the compilers and runtimes that are installed."""
 
 import os
+import platform
 import re
 import sys
 from contextlib import suppress
@@ -13,6 +14,42 @@ from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
 
 INSTALL_CPU = "install aioze with its [cpu] extra, or PoCL (for SPIR-V, a build that takes it)"
+INSTALL_INTEL = (
+    "install Intel's GPU compiler with its OpenCL C front end: the packages libigc2 and libigdfcl2 "
+    "of Debian or Ubuntu (libigc1 and libigdfcl1 in older releases), or intel-igc-core-2 and "
+    "intel-igc-opencl-2 from Intel"
+)
+_CONTAINER_FILES = "/.dockerenv", "/run/.containerenv"
+_CONTAINER_VARIABLES = "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES", "APPTAINER_CONTAINER"
+_OLDEST_FOR_CUDA_13 = 75
+
+
+def nvidia_opencl_hint() -> str:
+    """What to do where NVIDIA's OpenCL does not load."""
+    if "microsoft" in platform.release().lower():
+        return (
+            "NVIDIA's driver has no OpenCL under WSL2, so only CUDA C compiles here: "
+            'pass language="cuda", or load PTX or a binary that was saved on another machine'
+        )
+    variables = (name in os.environ for name in _CONTAINER_VARIABLES)
+    if any(variables) or any(Path(path).exists() for path in _CONTAINER_FILES):
+        return (
+            "this container was given NVIDIA's driver without its OpenCL part: install "
+            "libnvidia-opencl.so.1 on the host, and start the container with `compute` in "
+            "NVIDIA_DRIVER_CAPABILITIES"
+        )
+    return (
+        "install the OpenCL part of NVIDIA's driver (libnvidia-opencl.so.1), which is in "
+        "nvidia-opencl-icd on Debian and in libnvidia-compute on Ubuntu"
+    )
+
+
+def nvrtc_hint(cuda: tuple[int, int], capability: int) -> str:
+    """The package that suits a driver for this release of CUDA, and this GPU."""
+    major, minor = cuda
+    if major > 12 and capability < _OLDEST_FOR_CUDA_13:
+        return "run `pip install nvidia-cuda-nvrtc-cu12`"
+    return f"run `pip install 'nvidia-cuda-nvrtc{'-cu12' * (major == 12)}<{major}.{minor + 1}'`"
 
 
 def wheel_file(distribution: str, pattern: str) -> str | None:

@@ -28,8 +28,11 @@ void log_arguments(void *program, const char *name, ze_module_build_log_handle_t
         cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_NAME, sizeof type - 1, type, NULL);
         cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof qualifiers, &qualifiers,
                             NULL);
+        const char *qualifier = qualifiers & CL_KERNEL_ARG_TYPE_PIPE    ? "pipe"
+                                : qualifiers & CL_KERNEL_ARG_TYPE_CONST ? "const"
+                                                                        : "";
         log_add(log, "@argument\t%s\t%s\t%s\t%s\t%s", name, parameter, type,
-                address_space(kernel, i), qualifiers & CL_KERNEL_ARG_TYPE_CONST ? "const" : "");
+                address_space(kernel, i), qualifier);
     }
     cl.ReleaseKernel(kernel);
 }

@@ -69,24 +69,28 @@ static ze_result_t create_from_source(const struct input *input, void **out,
     return ZE_RESULT_SUCCESS;
 }
 
-/* Level Zero's -ze-* flags are hints for Intel's GPU compiler, and OpenCL would refuse them. */
+/* Level Zero's -ze-* flags are hints for Intel's GPU compiler, and OpenCL would refuse them.
+ * SPIR-V needs a standard too: without one, the runtime maps its atomics to those of OpenCL 1.2. */
 static char *opencl_options(const char *flags, bool source) {
     char *options;
-    const char *standard = source && !strstr(flags, "-cl-std=") ? cl.standard : "";
+    const char *standard = strstr(flags, "-cl-std=") ? "" : cl.standard;
     if (asprintf(&options, "%s %s", flags, standard) < 0) return NULL;
+    /* A runtime that does not list 2.0 refuses that option, and takes the SPIR-V all the same. */
+    char *named = source ? NULL : strstr(options, "-cl-std=CL2.0");
+    if (named) memcpy(named, cl.standard, strlen("-cl-std=CL2.0"));
     for (char *at = options; (at = strstr(at, "-ze-")); at++)
         if (at == options || at[-1] == ' ') memset(at, ' ', strcspn(at, " "));
     return options;
 }
 
-/* Logs what the runtime said of one step. */
+/* Logs what the runtime said of one step, unless it only told of its progress. */
 static ze_result_t conclude(void *program, int error, ze_module_build_log_handle_t log) {
     size_t size = 0;
     if (program) cl.GetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
     char *text = calloc(1, size + 1);
     HAVE(text);
     if (size) cl.GetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, size, text, NULL);
-    log_add(log, "%s", text);
+    if (error || strcasestr(text, "warning")) log_add(log, "%s", text);
     free(text);
     if (error) log_add(log, "the OpenCL runtime failed the build with error %d", error);
     return error ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : ZE_RESULT_SUCCESS;

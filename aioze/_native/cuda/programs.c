@@ -10,8 +10,12 @@ static const char OFFSET[] = "aioze_offset", TEXT_MARK[] = "\0aioze PTX\n";
 
 enum {
     JIT_INPUT_PTX = 1,
+    JIT_MAX_REGISTERS = 0,
+    JIT_INFO_LOG = 3,
+    JIT_INFO_LOG_SIZE = 4,
     JIT_ERROR_LOG = 5,
     JIT_ERROR_LOG_SIZE = 6,
+    JIT_OPTIMIZATION_LEVEL = 7,
     FUNCTION_MAX_THREADS = 0,
     FUNCTION_STATIC_SHARED = 1,
     FUNCTION_LOCAL_SIZE = 3,
@@ -55,6 +59,16 @@ static ze_result_t extend_image(ze_module_handle_t module, const void *data, siz
     return ZE_RESULT_SUCCESS;
 }
 
+/* Adds the number after `flag` as the value of an option for the assembler, if the flags have it. */
+static unsigned add_option(const char *flags, const char *flag, int option, int *options,
+                           void **values) {
+    const char *found = strstr(flags, flag);
+    if (!found) return 0;
+    *options = option;
+    *values = (void *)(uintptr_t)strtoul(found + strlen(flag), NULL, 10);
+    return 1;
+}
+
 /* Loading PTX directly compiles it under a lock that every launch and query needs. */
 static ze_result_t link_image(ze_module_handle_t module, const ze_module_desc_t *desc,
                               uint32_t count, void *link) {
@@ -63,8 +77,14 @@ static ze_result_t link_image(ze_module_handle_t module, const ze_module_desc_t 
         char *text = strndup((const char *)input.data, input.size), name[32];
         HAVE(text);
         snprintf(name, sizeof name, "program%u", i);
-        CUresult result =
-            cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, 0, NULL, NULL);
+        int options[2];
+        void *values[2];
+        unsigned given =
+            add_option(input.flags, "-maxrregcount=", JIT_MAX_REGISTERS, options, values);
+        given += add_option(input.flags, "-cl-nv-opt-level=", JIT_OPTIMIZATION_LEVEL,
+                            options + given, values + given);
+        CUresult result = cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, given,
+                                         given ? options : NULL, given ? values : NULL);
         free(text);
         TRY(translate(module->gpu, result, "cuLinkAddData"));
     }
@@ -82,9 +102,9 @@ static ze_result_t link_image(ze_module_handle_t module, const ze_module_desc_t 
 
 static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
                         ze_module_build_log_handle_t log) {
-    char errors[16384] = "";
-    int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE};
-    void *values[] = {errors, (void *)(sizeof errors - 1)}, *link;
+    char errors[16384] = "", notes[4096] = "";
+    int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE, JIT_INFO_LOG, JIT_INFO_LOG_SIZE};
+    void *values[] = {errors, (void *)(sizeof errors - 1), notes, (void *)(sizeof notes - 1)}, *link;
     TRY(CU(module->gpu, LinkCreate, COUNT(options), options, values, &link));
     struct input first = input_of(desc, 0);
     bool compiled = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
@@ -96,6 +116,7 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
         result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->image, 0, NULL, NULL);
     }
     cu.LinkDestroy(link);
+    if (strstr(notes, "warning")) log_add(log, "%s", notes);
     if (!result) return list_kernels(module);
     module->cuda = NULL;
     log_add(log, "%s\n%s", errors, last_description());
