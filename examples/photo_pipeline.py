@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import importlib.metadata
+import io
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -24,6 +26,8 @@ from aioze.tracing import Trace
 Image: TypeAlias = NDArray[Any]
 
 SIGMA, RADIUS = 1.5, 5
+ORIENTATION = 0x0112  # the EXIF tag
+PIL.Image.MAX_IMAGE_PIXELS = None  # Pillow reads only the tags here.
 PIXEL_TYPES = {np.dtype(np.uint8): "uchar", np.dtype(np.uint16): "ushort"}
 SAMPLES = (
     "astronaut.png brick.png camera.png chelsea.png coffee.png coins.png grass.png gravel.png "
@@ -39,19 +43,22 @@ class Filters:
     """The kernels, built for each pixel type."""
 
     def __init__(
-        self, device: aioze.Device, modules: list[aioze.Module], weights: aioze.Buffer
+        self, device: aioze.Device, modules: list[aioze.Module], weights: aioze.Buffer, limit: int
     ) -> None:
         self.device = device
         self.modules = dict(zip(PIXEL_TYPES, modules, strict=True))
         self.weights = weights
+        self.room = min(limit, device.info.total_memory) - weights.nbytes
+        """The most that images can ever get, since the weights stay."""
 
     @classmethod
-    async def build(cls, device: aioze.Device) -> "Filters":
+    async def build(cls, device: aioze.Device, limit: int = sys.maxsize) -> "Filters":
         source = await asyncio.to_thread(Path(__file__).with_name("photo_filters.cl").read_text)
         builds = (device.compile(source, options=[f"-DPIXEL={t}"]) for t in PIXEL_TYPES.values())
         modules = await asyncio.gather(*builds)
         bell = np.exp(-0.5 * (np.arange(-RADIUS, RADIUS + 1) / SIGMA) ** 2)
-        return cls(device, modules, await device.from_host((bell / bell.sum()).astype(np.float32)))
+        weights = await device.from_host((bell / bell.sum()).astype(np.float32))
+        return cls(device, modules, weights, limit)
 
     async def apply(self, image: Image) -> Image:
         device, kernels = self.device, self.modules[image.dtype]
@@ -59,8 +66,11 @@ class Filters:
         channels = image.size // (height * width)
         extent = width, height, channels
         size = round_up(width * channels, 64), round_up(height, 4)
+        needed = image.nbytes + 2 * 4 * image.size
+        if needed > self.room:
+            raise UnusableImageError(f"it needs {needed:,} bytes, and there are {self.room:,}")
         # An image waits here until all three of its buffers fit.
-        async with device.reserve(image.nbytes + 2 * 4 * image.size):
+        async with device.reserve(needed):
             with (
                 await device.empty(image.shape, image.dtype) as pixels,
                 await device.empty(image.shape, np.float32) as half_blurred,
@@ -79,17 +89,36 @@ def round_up(value: int, step: int) -> int:
     return value + -value % step
 
 
+def orientation_of(data: bytes) -> int:
+    """How the camera was held, as EXIF numbers it. 1 is upright."""
+    # OpenCV turns a TIFF itself, and Pillow would decode a whole PNG only to find no tag.
+    if data.startswith((b"II", b"MM")) or (data.startswith(b"\x89PNG") and b"eXIf" not in data):
+        return 1
+    try:
+        with PIL.Image.open(io.BytesIO(data)) as header:
+            orientation = header.getexif().get(ORIENTATION)
+    except (OSError, SyntaxError, ValueError):
+        return 1  # It is a format that only OpenCV reads, or its tags are damaged.
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+
+
+def upright(image: Image, orientation: int) -> Image:
+    if orientation >= 5:
+        image = image.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return np.ascontiguousarray(image[::rows, ::columns])
+
+
 def read_image(path: Path) -> Image:
     data = path.read_bytes()
-    # Only the first mode keeps alpha, and only the second turns a camera's JPEG upright.
-    is_jpeg = data.startswith(b"\xff\xd8")
-    mode = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH if is_jpeg else cv2.IMREAD_UNCHANGED
+    mode = cv2.IMREAD_UNCHANGED  # No other mode keeps alpha, but this one ignores the orientation.
     image: Image | None = cv2.imdecode(np.frombuffer(data, np.uint8), mode) if data else None
     if image is None:
         raise UnusableImageError("it is not an image, or it is damaged")
     if image.dtype not in PIXEL_TYPES:
         raise UnusableImageError(f"its samples are {image.dtype}, not 8- or 16-bit unsigned")
-    return image
+    return upright(image, orientation_of(data))
 
 
 def write_image(path: Path, image: Image) -> None:
@@ -135,7 +164,7 @@ async def run(jobs: list[tuple[Path, Path]], options: argparse.Namespace) -> int
     limit, traced = options.memory_mib << 20, options.trace is not None
     async with aioze.open_device(memory_limit=limit, profile=traced) as device:
         print(f"Device: {device.info.name} ({device.info.id})", flush=True)
-        filters = await Filters.build(device)
+        filters = await Filters.build(device, limit)
         # This run goes first, so it is the one that pays for cold pools and file caches.
         with Trace(device) if traced else contextlib.nullcontext() as trace:
             finished, overlapped = await process(filters, jobs, options.depth, "overlapped")

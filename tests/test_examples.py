@@ -6,7 +6,7 @@ from importlib import metadata
 import cv2
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, features
 from scipy import ndimage
 from support import ROOT, run_python
 
@@ -84,6 +84,37 @@ def test_the_pipeline_on_awkward_files(tmp_path):
         assert_matches_scipy(image, tmp_path / "edges" / f"{name}.png")
     assert_matches_scipy(photo[:7, :3], tmp_path / "edges" / "odd-2.png")
     assert read(tmp_path / "edges" / "phone.png").shape == (451, 300, 3)
+
+
+@pytest.mark.once
+def test_the_pipeline_turns_every_format_upright(tmp_path):
+    photo = Image.open(PHOTOS / "chelsea.png").convert("RGB").crop((100, 80, 148, 112))
+    # For each orientation, how a camera that is held that way stores an upright scene.
+    turns = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_90 TRANSVERSE ROTATE_270"
+    lossless, lossy = ["png", "webp", "tiff"], ["jpg"]
+    if "avif" in features.get_supported_modules() and cv2.haveImageWriter("any.avif"):
+        lossy.append("avif")
+    for orientation, turn in enumerate(turns.split(), 2):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        for suffix in lossless + lossy:
+            path = tmp_path / f"{suffix}{orientation}.{suffix}"
+            quality = {"quality": 100} if suffix in lossy else {"lossless": True}
+            photo.transpose(Image.Transpose[turn]).save(path, exif=exif, **quality)
+    done = run_python(PIPELINE, *tmp_path.iterdir(), "--no-compare", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    expected = reference(np.asarray(photo)[..., ::-1])
+    for output in (tmp_path / "edges").iterdir():
+        tolerance = 0.5 if output.stem[:-1] in lossless else 4
+        assert np.abs(read(output) - expected).mean() <= tolerance, output.name
+
+
+@pytest.mark.once
+def test_the_pipeline_skips_an_image_that_would_fit_only_without_the_weights(tmp_path):
+    cv2.imwrite(tmp_path / "exact.png", np.zeros((512, 2048), np.uint8))
+    done = run_python(PIPELINE, "exact.png", "--memory-mib", 9, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "skipped exact.png: it needs 9,437,184 bytes" in done.stderr
 
 
 @pytest.mark.once

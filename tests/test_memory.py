@@ -1,11 +1,14 @@
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import MIB, Gate, turns, until
+from support import MIB, PATIENCE, Gate, turns, until
 
 import aioze
+from aioze._memory import budget
+from aioze._ze.context import Context
 
 pytestmark = pytest.mark.asyncio
 
@@ -177,3 +180,135 @@ async def test_a_block_is_not_reused_while_the_device_has_it(device, driver):
         assert device.stats().bytes_in_use == 2 * MIB
     await operation
     assert device.stats().bytes_in_use == y.nbytes
+
+
+async def test_child_tasks_take_turns_within_their_parents_reservation(small):
+    order, peak = [], 0
+
+    async def child(number):
+        nonlocal peak
+        async with small.reserve(2 * MIB):
+            order.append(number)
+            with await take(small, 2) as x:
+                peak = max(peak, small.stats().bytes_in_use)
+                await small.fill(x, number)
+
+    async def outsider():
+        await entered.wait()
+        async with small.reserve(4 * MIB):
+            order.append("outsider")
+
+    entered = asyncio.Event()
+    waiting = asyncio.create_task(outsider())
+    async with small.reserve(4 * MIB):
+        entered.set()
+        await turns()
+        await asyncio.wait_for(asyncio.gather(*map(child, range(7))), PATIENCE)
+    await waiting
+    assert (order, peak) == ([*range(7), "outsider"], 4 * MIB)
+
+
+async def test_a_child_may_outlast_or_exceed_its_parents_reservation(small):
+    leave, granted = asyncio.Event(), []
+
+    async def child(mebibytes):
+        async with small.reserve(mebibytes * MIB):
+            granted.append(mebibytes)
+            await leave.wait()
+            await take(small, mebibytes)
+
+    async with small.reserve(3 * MIB):
+        children = [asyncio.create_task(child(mebibytes)) for mebibytes in (4, 3, 2)]
+        await until(lambda: granted)
+        await turns()
+        assert granted == [3]
+    leave.set()
+    await asyncio.wait_for(asyncio.gather(*children), PATIENCE)
+    assert granted == [3, 2, 4]
+    await take(small, 4)
+
+
+@pytest.mark.once
+async def test_a_reservation_warns_once_if_only_a_live_buffer_can_make_room(
+    small, monkeypatch, caplog
+):
+    async def reserve(mebibytes, leave):
+        async with small.reserve(mebibytes * MIB):
+            await leave.wait()
+
+    async def some_checks():
+        for _ in range(3):
+            await asyncio.sleep(2 * budget.STALL_SECONDS)
+
+    monkeypatch.setattr(budget, "STALL_SECONDS", 0.002)
+    x, leave = await take(small, 1), asyncio.Event()
+    tasks = [asyncio.create_task(reserve(mebibytes, leave)) for mebibytes in (1, 4)]
+    await some_checks()
+    assert not caplog.records  # The first one's task may be about to free the buffer.
+    leave.set()
+    await until(lambda: caplog.records)
+    await some_checks()
+    (record,) = caplog.records
+    assert f"reserve({4 * MIB}) is waiting" in record.message
+    assert f"live buffers use {MIB}" in record.message
+    x.free()
+    await asyncio.gather(*tasks)
+
+
+@pytest.mark.once
+async def test_the_cache_follows_a_growing_buffer_and_learns_a_mix_of_sizes(device):
+    for mebibytes in range(1, 33):
+        (await take(device, mebibytes)).free()
+    assert device.stats().bytes_cached <= 3 * 32 * MIB
+    mix = range(20, 30)
+    for _ in range(4):
+        for mebibytes in mix:
+            (await take(device, mebibytes)).free()
+    for mebibytes in mix:
+        cached = device.stats().bytes_cached
+        with await take(device, mebibytes):
+            assert device.stats().bytes_cached == cached - mebibytes * MIB
+    assert cached >= sum(mix) * MIB
+
+
+@pytest.fixture
+def slow_frees(monkeypatch):
+    """The driver's frees, but for those of closing, block until this event is set."""
+    allowed, free = threading.Event(), Context.free
+
+    def wait_and_free(context, address):
+        allowed.wait(PATIENCE)
+        free(context, address)
+
+    monkeypatch.setattr(Context, "free", wait_and_free)
+    return allowed
+
+
+@pytest.mark.once
+async def test_an_allocation_waits_for_a_free_only_if_it_needs_the_room(small, slow_frees):
+    (await take(small, 2)).free()
+    trimming = asyncio.create_task(small.trim())
+    await until(lambda: not small.stats().bytes_cached)
+    with await take(small, 1):
+        assert not trimming.done()
+        large = asyncio.ensure_future(take(small, 3))
+        await small.timestamps()
+        await turns()
+        assert not large.done()
+        slow_frees.set()
+        assert ((await large).nbytes, await trimming) == (3 * MIB, 2 * MIB)
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.parametrize("how", ["trim", "make room"])
+async def test_many_blocks_go_back_in_few_calls_of_the_thread(small, driver, monkeypatch, how):
+    before = driver.counts().allocations
+    for buffer in [await small.empty(4096, np.uint8) for _ in range(1024)]:
+        buffer.free()
+    threads, calls = small._scheduler.allocator.thread, []
+    submit = threads.submit_after_frees
+    monkeypatch.setattr(threads, "submit_after_frees", lambda *a: calls.append(submit(*a)))
+    kept = await (small.trim() if how == "trim" else take(small, 3.5))
+    assert len(calls) <= 3
+    assert driver.counts().allocations == before + isinstance(kept, aioze.Buffer)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 import sys
 from contextlib import AbstractAsyncContextManager
 from types import FrameType
@@ -16,9 +15,10 @@ from .._commands.operation import wait_for_ends
 from .._commands.settings import count
 from .._commands.submitter import Plan
 from .._errors import DriverError, UnsupportedError
+from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, region_of
-from .._memory.region import Region, as_shape, plain_dtype
+from .._memory.region import Region, plain_dtype
 from .._ze.context import ALIGNMENT, MemoryKind
 from .base import DeviceBase
 
@@ -50,22 +50,22 @@ class Allocating(DeviceBase):
         """Allocate a buffer in "device", "host" (pinned) or "shared" memory, with any contents.
 
         Its address is a multiple of 128, and of `alignment`, which is a power of two.
+
+        It waits for freed buffers that operations still hold, but never for live ones: then it
+        raises `OutOfMemoryError`. It raises `UnsupportedError` for a kind or a size that the device
+        does not take, `ClosedError` or `DeviceLostError` for the device, and `TypeError` or
+        `ValueError` for a wrong argument. Cancelling it leaves nothing allocated.
         """
-        scheduler = self._scheduler
-        scheduler.poller.check_loop()
-        if kind not in ("device", "host", "shared"):
-            raise ValueError(f"kind is 'device', 'host' or 'shared', not {kind!r}")
-        element = plain_dtype(dtype)
-        extents = as_shape(as_shape(shape) + element.shape)
-        if min(extents, default=0) < 0:
-            raise ValueError(f"a shape cannot be negative: {extents}")
-        if max(extents, default=0) > sys.maxsize:
-            raise OverflowError(f"the shape {extents} is too large")
-        if not element.itemsize:
-            raise ValueError(f"the dtype {element} has no size")
-        nbytes = math.prod(extents) * element.base.itemsize
-        lease = await scheduler.allocator.allocate(kind, nbytes, _checked_alignment(alignment))
-        return whole_buffer(lease, extents, None, element.base)
+        allocator = self._scheduler.allocator
+        poller = allocator.poller
+        poller.check_loop()
+        extents, element, nbytes = measure(shape, dtype, kind)
+        if alignment is None and not poller.must_yield():
+            buffer = cached_buffer(allocator, extents, element, nbytes, kind)
+            if buffer is not None:
+                return buffer
+        lease = await allocator.allocate(kind, nbytes, _checked_alignment(alignment))
+        return whole_buffer(lease, extents, None, element)
 
     async def zeros(
         self,
@@ -75,7 +75,10 @@ class Allocating(DeviceBase):
         kind: MemoryKind = "device",
         alignment: int | None = None,
     ) -> Buffer:
-        """Allocate a buffer whose bytes are all zero."""
+        """Allocate a buffer whose bytes are all zero.
+
+        It raises what `empty` and `fill` do. Cancelling frees the buffer, once its fill has ended.
+        """
         caller = sys._getframe(1)
         buffer = await self.empty(shape, dtype, kind=kind, alignment=alignment)
         return await self._initialize(buffer, plan_zeros, (buffer,), caller)
@@ -111,6 +114,10 @@ class Allocating(DeviceBase):
 
         Until that is freed, copies to and from the array need no staging. It first waits for the
         commands that are pending on the array. No two pinned arrays can share a page.
+
+        It raises `ValueError` for an array that is read-only or strided or touches a pinned page,
+        `UnsupportedError` if the device lacks pinning, and `DriverError` if the driver refuses.
+        Cancelling leaves the array unpinned.
         """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
@@ -153,6 +160,10 @@ class Allocating(DeviceBase):
 
         The array has `__dlpack__` or `__cuda_array_interface__`. This waits for the work that is
         on the producer's current stream. Its later work is not ordered with commands.
+
+        It raises `TypeError` for an object with neither protocol, `UnsupportedError` for memory
+        that the device cannot reach, `ValueError` for another device's, and `BufferError` for an
+        array that no buffer can stand for. Cancelling lets go of the array.
         """
         from .._memory.offers import take_offer
         from .interop import accept
@@ -163,7 +174,11 @@ class Allocating(DeviceBase):
         return await accept(self._lifetime, offer, sys._getframe(1))
 
     def buffer_at(self, where: Any) -> Buffer | None:
-        """The whole open buffer of this device that holds an address or an array, or else None."""
+        """The whole open buffer of this device that holds an address or an array, or else None.
+
+        It raises `TypeError` for any other argument, and `ClosedError` or `DeviceLostError` for the
+        device.
+        """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
@@ -181,7 +196,9 @@ class Allocating(DeviceBase):
     async def trim(self) -> int:
         """Give the cached blocks back to the driver, and return how many bytes they had.
 
-        When it returns, the driver has also let go of freed pins that no operation holds.
+        When it returns, the driver has also let go of freed pins that no operation holds. It raises
+        `ClosedError` or `DeviceLostError` for the device. Cancelling ends only the wait: the blocks
+        still go back.
         """
         self._scheduler.poller.check_loop()
         return await self._scheduler.allocator.trim()
@@ -189,6 +206,10 @@ class Allocating(DeviceBase):
     def reserve(self, nbytes: int) -> AbstractAsyncContextManager[None]:
         """Wait, first come first served, until that much memory can be promised.
 
-        Allocations inside the `async with` block draw on the promise.
+        Allocations inside the `async with` block draw on the promise. So do reservations inside
+        it, and those of child tasks if they are no larger.
+
+        Entering raises `OutOfMemoryError` for more than the device's limit, and `ClosedError` or
+        `DeviceLostError` for the device. Cancelling the wait gives up its place in the line.
         """
         return self._scheduler.allocator.reserve(count(nbytes, "nbytes", 0))

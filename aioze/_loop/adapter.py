@@ -45,6 +45,9 @@ class Loop(Protocol):
     def request_turn(self) -> None:
         """Call `turn` once, after the tasks that are ready have run."""
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
+        """Return a function that cancels the call."""
+
     def current_task(self) -> object: ...
     def task_name(self) -> str: ...
 

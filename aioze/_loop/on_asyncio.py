@@ -48,6 +48,11 @@ class AsyncioLoop:
             self._loop.remove_reader(self._fd)
         self.request_turn = self._resumer.on_nesting = lambda: None
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
+        if self._loop.is_closed():  # A task that it left behind is being destroyed.
+            return lambda: None
+        return self._loop.call_later(seconds, callback, context=Context()).cancel
+
     def current_task(self) -> object:
         return asyncio.current_task()
 

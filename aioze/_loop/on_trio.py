@@ -123,6 +123,18 @@ class TrioLoop:
         if self._parked is not None:
             self._parked.set_result(None)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await trio.sleep(seconds)
+                if not scope.cancel_called:
+                    callback()
+
+        lowlevel.spawn_system_task(run, name="aioze timer")
+        return scope.cancel
+
     def current_task(self) -> object:
         return lowlevel.current_task()
 

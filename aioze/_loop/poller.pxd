@@ -28,6 +28,6 @@ cdef class Poller:
     cdef fall_asleep(self, dict sleepers)
     cdef get_up(self, dict sleepers, wakeup)
     cdef bint is_crowded(self)
-    cdef bint must_yield(self)
+    cpdef bint must_yield(self)
 
 cpdef wake(dict sleepers)

@@ -9,6 +9,10 @@ cdef class Allocation:
     cdef public bint dropped
     cdef public object reservation, reserved, ledger, damage, pages, root
 
+cdef class Claim:
+    cdef object __weakref__
+    cdef readonly object allocation
+
 @cython.final
 cdef class Lease:
     cdef object __weakref__

@@ -30,15 +30,14 @@ class Block(NamedTuple):
 
 class Allocation:
     def __init__(self, owner: Allocator, block: Block, nbytes: int) -> None:
-        hardware = owner.hardware
         self.owner = owner
         self.block = block
-        self.kind = block.kind
+        self.kind = kind = block.kind
         self.nbytes = nbytes
-        self.migrates = block.kind == "shared" and not hardware.concurrent_shared
+        self.migrates = kind == "shared" and not owner.hardware.concurrent_shared
         """Whether it moves as a whole, inside the call or the page fault that touches it."""
-        self.host_side = block.kind == "host" or (
-            block.kind == "shared" and hardware.concurrent_shared and not hardware.discrete
+        self.host_side = kind == "host" or (
+            kind == "shared" and not self.migrates and not owner.hardware.discrete
         )
         """Whether the host can touch it as cheaply as its own memory."""
         self.holds = 0

@@ -1,6 +1,9 @@
 """Hands out a device's memory, and takes it back once both the user and the device are done."""
 
+from __future__ import annotations
+
 import gc
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,9 +14,9 @@ from typing import Any, cast
 from .._errors import ClosedError, OutOfMemoryError, UnsupportedError
 from .._log import logger
 from .._loop.adapter import Finished
-from .._loop.exiting import delaying_exit, finalizer
+from .._loop.exiting import delaying_exit
 from .._loop.poller import Poller, Sleepers, wake
-from .._loop.workers import Workers, in_background
+from .._loop.workers import in_background
 from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
@@ -22,6 +25,10 @@ from .budget import Budget, Reservation
 from .cycles import Cycles
 from .pins import Loans, Pins
 from .pool import Pool, block_size
+from .threads import MemoryThreads
+
+_SLICE = 64
+_reference = weakref.ref
 
 
 def _refuse() -> None:
@@ -33,6 +40,8 @@ def _log(error: BaseException) -> None:
 
 
 class Allocator:
+    """One device's memory. Only its loop touches it, but for `drop` and `note_export`."""
+
     def __init__(
         self,
         context: Context,
@@ -51,17 +60,23 @@ class Allocator:
         self.host_index = poller.shared(HostIndex)
         self._cycles = poller.shared(Cycles)
         total = self.hardware.total_memory
-        self.budget = Budget(total if limit is None else min(limit, total))
-        self.thread = Workers(poller, "aioze-memory", 1)
+        self.budget = Budget(total if limit is None else min(limit, total), poller, self._returning)
+        self.thread = MemoryThreads(poller)
+        self._max_allocation = min(self.hardware.max_allocation, sys.maxsize)
+        self._on_cpu = self.hardware.type == lib.ZE_DEVICE_TYPE_CPU
         self.pool = Pool(context, self.thread, self.budget.ceiling, self.report)
         self.context = context
         self.pins = Pins(self)
         self.loans = Loans(self)
         self.peer: Any = None
         """For the layer above: the device, as others see it."""
-        self.exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
-        """What another library's stream may use after it has let go. Any thread may add one."""
+        self._exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self._has_exports = False
         self._device_index = AddressIndex()
+        self._unindexed: dict[int, weakref.ref[Allocation]] = {}
+        """Device memory joins the index at the next search, which most programs never make."""
+        self._is_finalizing = sys.is_finalizing  # At exit, the module's names may be gone.
+        self._collection_is_posted = False
         self._check_usable = check_usable
         self._dropped: deque[Allocation] = deque()
         self._asking: dict[int, Sleepers] = {}
@@ -75,11 +90,16 @@ class Allocator:
         self._report(error)
 
     def reserve(self, nbytes: int) -> Reservation:
-        return Reservation(self.budget, self.poller, self._refresh, self._collect_garbage, nbytes)
+        return Reservation(self.budget, self._refresh, self._collect_garbage, nbytes)
 
     def _refresh(self) -> None:
         self._check_usable()
         self.collect()
+
+    def note_export(self, allocation: Allocation) -> None:
+        """Another library's stream may use the memory after letting go. Any thread may say so."""
+        self._has_exports = True
+        self._exported.add(allocation)
 
     def note_spoiled(self, allocation: Allocation) -> None:
         self._suspect_garbage = True
@@ -97,12 +117,28 @@ class Allocator:
             self.collect()
         return suspected
 
+    def take_cached(self, kind: MemoryKind, nbytes: int, alignment: int) -> Lease | None:
+        """Allocate without waiting, if a cached block fits and the budget has room. Else None.
+
+        The caller is on the loop. A closed or lost device raises, as it does in `allocate`.
+        """
+        self._refresh()
+        reservation = self.budget.reservation()
+        if nbytes > self._room(reservation):
+            return None
+        block = self._from_pool(kind, nbytes, alignment)
+        if block is None:
+            return None
+        return self._lease(block, nbytes, reservation, self.budget.charge(nbytes, reservation))
+
     async def allocate(self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT) -> Lease:
         if kind == "shared" and not self.hardware.has_shared:
             raise UnsupportedError(f"{self.hardware.name} has no shared memory")
+        await self.poller.checkpoint()
+        if (lease := self.take_cached(kind, nbytes, alignment)) is not None:
+            return lease
         budget = self.budget
         reservation = budget.reservation()
-        await self.poller.checkpoint()
         await self._wait_for_room(nbytes, reservation)
         reserved = budget.charge(nbytes, reservation)
         try:
@@ -110,16 +146,30 @@ class Allocator:
         except BaseException:
             budget.refund(nbytes, reservation, reserved)
             raise
+        return self._lease(block, nbytes, reservation, reserved)
+
+    def _room(self, reservation: Reservation | None) -> int:
+        return self.budget.free() + (0 if reservation is None else reservation.left)
+
+    def _from_pool(self, kind: MemoryKind, nbytes: int, alignment: int) -> Block | None:
+        block = self.pool.take(kind, self._rounded(nbytes), alignment)
+        return self.pool.take(kind, nbytes, alignment) if block is None else block
+
+    def _lease(
+        self, block: Block, nbytes: int, reservation: Reservation | None, reserved: int
+    ) -> Lease:
+        """Hand out a block that the budget has been charged for."""
         allocation = Allocation(self, block, nbytes)
         allocation.reservation, allocation.reserved = reservation, reserved
         claim = Claim(allocation)
         lease = Lease(claim)
-        if kind == "device" and nbytes:
-            self._device_index.add(allocation)
-        elif nbytes:
-            self.host_index.add(allocation)
         if nbytes:
-            self._users[block.address] = weakref.ref(lease), weakref.ref(claim)
+            address = block.address
+            self._users[address] = _reference(lease), _reference(claim)
+            if allocation.kind == "device":
+                self._unindexed[address] = _reference(allocation)
+            else:
+                self.host_index.add(allocation)
         return lease
 
     def claim_on(self, allocation: Allocation) -> Claim | None:
@@ -154,6 +204,10 @@ class Allocator:
 
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
+        for reference in self._unindexed.values():
+            if (allocation := reference()) is not None:
+                self._device_index.add(allocation)
+        self._unindexed.clear()
         found = self._device_index.find(address) or self.host_index.find(address)
         return found if found is not None and found.owner is self else None
 
@@ -170,7 +224,7 @@ class Allocator:
             )
         while True:
             self._refresh()
-            shortfall = nbytes - budget.free - (reservation.left if reservation else 0)
+            shortfall = nbytes - self._room(reservation)
             if shortfall <= 0:
                 return
             # Live buffers are not waited for: two tasks that each hold one would deadlock.
@@ -185,13 +239,14 @@ class Allocator:
             await self.poller.suspend(budget.sleepers)
 
     def _rounded(self, nbytes: int) -> int:
-        return max(nbytes, min(block_size(nbytes), self.hardware.max_allocation))
+        rounded = block_size(nbytes)
+        return rounded if rounded <= self._max_allocation else max(nbytes, self._max_allocation)
 
     async def _obtain(self, kind: MemoryKind, nbytes: int, alignment: int) -> Block:
         pool, budget = self.pool, self.budget
         rounded = self._rounded(nbytes)
         while True:
-            if block := pool.take(kind, rounded, alignment) or pool.take(kind, nbytes, alignment):
+            if block := self._from_pool(kind, nbytes, alignment):
                 return block
             # Rounding is a convenience, and must not be what passes a limit.
             others = pool.held - pool.cached
@@ -244,7 +299,7 @@ class Allocator:
         return answer
 
     async def on_thread(self, function: Callable[[], None]) -> None:
-        """Run a function behind the allocations and frees that were asked for so far."""
+        """Run a function behind the allocations that were asked for so far."""
         self._refresh()
         await self._ask_driver(partial(self.thread.submit, function))
 
@@ -252,7 +307,9 @@ class Allocator:
         self._refresh()
         cached = self.pool.cached
         self.pool.trim(cached)
-        await self.on_thread(lambda: None)
+        self.pool.forget_history()
+        await self.on_thread(lambda: None)  # A pin that was cancelled is undone on that thread.
+        await self._ask_driver(partial(self.thread.submit_after_frees, lambda: None))
         return cached
 
     def take_scratch(self, nbytes: int, finished: Finished) -> None:
@@ -262,7 +319,7 @@ class Allocator:
         """
         pool, budget, size = self.pool, self.budget, self._rounded(nbytes)
         room = min(budget.ceiling - pool.held + pool.cached, self.hardware.max_allocation)
-        if pool.frozen or budget.line or nbytes > budget.free or size > room:
+        if pool.frozen or budget.has_waiters() or nbytes > budget.free() or size > room:
             self.poller.soon(partial(finished, None, None))
             return
         budget.charge(nbytes, None)
@@ -276,7 +333,7 @@ class Allocator:
             budget.refund(nbytes, None, 0)
             finished(None, None if isinstance(error, OutOfMemoryError) else error)
 
-        if block := pool.take("device", size):
+        if block := pool.take("device", size, ALIGNMENT):
             self.poller.soon(partial(done, block, None))
         else:
             pool.create("device", size, done)
@@ -294,12 +351,15 @@ class Allocator:
         for sleepers in self._asking.values():
             wake(sleepers)
 
-    @finalizer
     def drop(self, allocation: Allocation) -> None:
         """The user has let go. This is a finalizer: any thread, at any moment."""
+        if self._is_finalizing():
+            return
         if not self.detached:
             self._dropped.append(allocation)
-            self.poller.post(self.collect)
+            if not self._collection_is_posted:
+                self._collection_is_posted = True
+                self.poller.post(self._collect_as_posted)
         # Asked again, because `detach` may have run in between.
         if self.detached and allocation.block.address in self._shown and not self.poller.forked:
             self._shown.discard(allocation.block.address)
@@ -311,11 +371,24 @@ class Allocator:
         with delaying_exit():
             self.context.free_kept(address)
 
+    def _collect_as_posted(self) -> None:
+        """In slices, so that dropping many buffers at once does not hold up the loop."""
+        self._collection_is_posted = False
+        self._collect_some(_SLICE)
+        if self._dropped and not self.detached:
+            self._collection_is_posted = True
+            self.poller.soon(self._collect_as_posted)
+
     def collect(self) -> None:
-        while self._dropped and not self.detached:
+        """Take back the allocations that were dropped."""
+        self._collect_some(-1)
+
+    def _collect_some(self, most: int) -> None:
+        while most and self._dropped and not self.detached:
+            most -= 1
             allocation = self._dropped.popleft()
             allocation.dropped = True
-            if allocation in self.exported:
+            if self._has_exports and allocation in self._exported:
                 self.peer.outlast_default_stream(allocation)
             if allocation.pages is None:
                 self.budget.draining += allocation.nbytes
@@ -335,13 +408,17 @@ class Allocator:
         del self._draining[allocation]
         if self.detached:
             return
-        indexed = self._users.pop(block.address, None)
-        if block.kind == "device":
-            self._device_index.removed.append(block.address)
-            if self.hardware.type == lib.ZE_DEVICE_TYPE_CPU:  # No other's is ever revealed.
-                self.host_index.conceal(block.address)
-        elif indexed:
-            self.host_index.removed.append(block.address)
+        address, host_index = block.address, self.host_index
+        if self._users.pop(address, None) is None:
+            pass  # It is empty.
+        elif allocation.kind != "device":
+            host_index.removed.append(address)
+        else:
+            if self._unindexed.pop(address, None) is None:
+                self._device_index.removed.append(address)
+            # Only a CPU's device memory is ever revealed.
+            if self._on_cpu and (host_index.revealed or host_index.starts):
+                host_index.conceal(address)
         self.take_back(allocation)
 
     def detach(self) -> set[int]:

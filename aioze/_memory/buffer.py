@@ -238,7 +238,7 @@ def whole_buffer(lease: Lease, shape: Shape, strides: Shape | None, dtype: np.dt
     assert lease.claim is not None
     allocation = lease.claim.allocation
     region = Region(allocation.block.address, shape, strides, dtype, allocation)
-    buffer = Buffer(lease, allocation, region, readonly=False, root=True)
+    buffer = Buffer(lease, allocation, region, False, True)
     allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, strides, dtype
     return buffer
 

@@ -42,7 +42,7 @@ def _export(buffer: Buffer, writes: bool) -> Export:
     if region.nbytes:
         peer.check_settled(region, writes)
     if gpu_of(owner.hardware) is not None:
-        owner.exported.add(allocation)
+        owner.note_export(allocation)
     elif allocation.kind == "device" and region.nbytes:
         owner.host_index.reveal(allocation)
     return Export(claim, buffer._readonly)

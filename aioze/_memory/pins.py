@@ -41,15 +41,20 @@ class _Imports:
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
+        self._made: weakref.WeakSet[Import] = weakref.WeakSet()
 
     async def make(self, allocation: Allocation) -> None:
         await self._allocator.on_thread(allocation.pages.make)
         allocation.pages.in_service = True
+        self._made.add(allocation.pages)
 
     def _undo(self, allocation: Allocation) -> None:
         if not self._allocator.pool.frozen:
             allocation.pages.unwanted = True
-            self._allocator.thread.submit(allocation.pages.undo, self._undone)
+            # If the wait for `make` was cancelled, the undoing must still come after it.
+            threads, is_made = self._allocator.thread, allocation.pages in self._made
+            submit = threads.submit_after_frees if is_made else threads.submit
+            submit(allocation.pages.undo, self._undone)
 
     def _undone(self, _: object, error: BaseException | None) -> None:
         if error is not None:

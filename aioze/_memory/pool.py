@@ -1,91 +1,175 @@
 """Keeps blocks that buffers gave back, because the driver's allocations and frees are slow."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from .._errors import OutOfMemoryError
 from .._loop.adapter import Finished
-from .._loop.workers import Workers
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import Block
+from .threads import MemoryThreads
 
 _SMALLEST = 512
+_LEAST_CACHE = 16 << 20
+_MOST_EVICTIONS = 256  # blocks that one call picks out, so that it never holds up the loop
 
 
 def block_size(nbytes: int) -> int:
     """Round up to one of 16 sizes in each doubling, so that similar requests share blocks."""
-    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 5, 0))
-    return -(-nbytes // step) * step
+    step = _SMALLEST
+    while nbytes >= 32 * step:
+        step *= 2
+    return (nbytes + step - 1) & -step
+
+
+def _free_all(context: Context, addresses: Iterable[int], emptied: object) -> list[Exception]:
+    """This blocks. `emptied` is a large container, which is better destroyed off the loop."""
+    errors = []
+    for address in addresses:
+        try:
+            context.free(address)
+        except Exception as error:
+            errors.append(error)
+    return errors
 
 
 class Pool:
+    """A device's cached blocks. Only its loop touches it.
+
+    Before it asks the driver for a block, it lets the cache shrink to twice the peak of use. That
+    bound grows by each block that was let go and then wanted again, so a mix of sizes settles.
+    """
+
     def __init__(
         self,
         context: Context,
-        thread: Workers,
+        threads: MemoryThreads,
         ceiling: int,
         report: Callable[[BaseException], None],
     ) -> None:
         self._context = context
-        # A single thread, so a free that was asked for first makes room before the next allocation.
-        self._thread = thread
+        self._threads = threads
         self._ceiling = ceiling
+        self._most_cached = context.hardware.total_memory // 4
         self._report = report
-        self._by_size: dict[tuple[MemoryKind, int], dict[Block, None]] = {}
-        self._by_age: dict[Block, None] = {}
+        self._by_size: dict[tuple[MemoryKind, int], dict[int, Block]] = {}
+        self._by_age: OrderedDict[int, Block] = OrderedDict()
+        self._evicted: dict[tuple[MemoryKind, int], int] = {}
+        """How many blocks of each size were let go as surplus, and have not been missed yet."""
+        self._peak = self._missed = 0
         self.cached = 0
         self.held = 0
         """The bytes of all blocks: in use, cached, or being allocated."""
+        self.freeing = 0
+        """The bytes that are no longer held, but that the driver has yet to get back."""
         self.frozen = False
         """Set once the device is lost or being released: nothing is freed from here any more."""
 
-    def take(self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT) -> Block | None:
-        for block in reversed(self._by_size.get((kind, size), {})):
-            if not block.address % alignment:
-                self._remove(block)
-                return block
-        return None
-
-    def _remove(self, block: Block) -> None:
-        blocks = self._by_size[block.kind, block.size]
-        del blocks[block], self._by_age[block]
+    def take(self, kind: MemoryKind, size: int, alignment: int) -> Block | None:
+        """The cached block of that size which came back last."""
+        blocks = self._by_size.get((kind, size))
         if not blocks:
-            del self._by_size[block.kind, block.size]
-        self.cached -= block.size
+            return None
+        if alignment == ALIGNMENT:
+            address, block = blocks.popitem()
+        else:
+            for address in reversed(blocks):
+                if not address % alignment:
+                    break
+            else:
+                return None
+            block = blocks.pop(address)
+        if not blocks and size != block_size(size):  # The rounded sizes are few, and come again.
+            del self._by_size[kind, size]
+        del self._by_age[address]
+        self.cached -= size
+        return block
 
     def give(self, block: Block) -> None:
-        self._by_size.setdefault((block.kind, block.size), {})[block] = None
-        self._by_age[block] = None
-        self.cached += block.size
-        self.trim(
-            max(self.held - self._ceiling, self.cached - self._context.hardware.total_memory // 4)
-        )
+        kind, size, address = block.kind, block.size, block.address
+        self._peak = max(self._peak, self.held - self.cached)
+        blocks = self._by_size.get((kind, size))
+        if blocks is None:
+            blocks = self._by_size[kind, size] = {}
+        blocks[address] = self._by_age[address] = block
+        self.cached += size
+        if self.held > self._ceiling or self.cached > self._most_cached:
+            self.trim(max(self.held - self._ceiling, self.cached - self._most_cached))
 
     def trim(self, nbytes: int) -> None:
         """Free at least that many cached bytes if there are, oldest first."""
-        while nbytes > 0 and self._by_age and not self.frozen:
-            block = next(iter(self._by_age))
-            self._remove(block)
-            self.held -= block.size
-            nbytes -= block.size
-            self._thread.submit(partial(self._context.free, block.address), self._freed)
+        if nbytes <= 0 or self.frozen:
+            return
+        left = self.cached - nbytes
+        if left > 0:
+            self._evict(nbytes)
+        if self.cached > max(left, 0):  # Handing over all takes the same time for any number.
+            by_age, by_size = self._by_age, self._by_size
+            self._by_age, self._by_size = OrderedDict(), {}
+            self._free(by_age, self.cached, by_size)
 
-    def _freed(self, _: object, error: BaseException | None) -> None:
-        if error is not None:
-            self._report(error)
+    def forget_history(self) -> None:
+        """Let the bound of the cache start afresh."""
+        self._peak = self._missed = 0
+        self._evicted.clear()
+
+    def _evict(self, nbytes: int) -> list[Block]:
+        """Free the oldest blocks until they make up that many bytes, or are too many."""
+        evicted: list[Block] = []
+        total = 0
+        while total < nbytes and self._by_age and len(evicted) < _MOST_EVICTIONS:
+            address, block = self._by_age.popitem(last=False)
+            blocks = self._by_size[block.kind, block.size]
+            del blocks[address]
+            if not blocks:
+                del self._by_size[block.kind, block.size]
+            evicted.append(block)
+            total += block.size
+        if evicted:
+            self._free([each.address for each in evicted], total, None)
+        return evicted
+
+    def _free(self, addresses: Iterable[int], nbytes: int, emptied: object) -> None:
+        self.cached -= nbytes
+        self.held -= nbytes
+        self.freeing += nbytes
+        free = partial(_free_all, self._context, addresses, emptied)
+        self._threads.submit_after_frees(free, partial(self._freed, nbytes))
+
+    def _freed(self, nbytes: int, errors: list[Exception], error: BaseException | None) -> None:
+        self.freeing -= nbytes
+        for each in errors if error is None else [error]:
+            self._report(each)
+
+    def _drop_surplus(self, kind: MemoryKind, size: int) -> None:
+        """No cached block had this size."""
+        wanted = kind, block_size(size)
+        if self._evicted.get(wanted):
+            self._evicted[wanted] -= 1
+            self._missed += size
+        peak = max(self._peak, self.held - self.cached + size)
+        surplus = self.cached - max(2 * peak, _LEAST_CACHE) - self._missed
+        for block in () if self.frozen else self._evict(surplus):
+            key = block.kind, block_size(block.size)
+            self._evicted[key] = self._evicted.get(key, 0) + 1
 
     def create_staging(self, size: int, done: Finished) -> None:
         """Ask the driver for pinned memory that no limit counts, and that lasts until closing."""
         allocate = partial(self._context.allocate, "host", size)
+        was_freeing = self.freeing
 
         def finished(address: int, error: BaseException | None) -> None:
-            if isinstance(error, OutOfMemoryError) and self.cached and not self.frozen:
+            may_fit = self.cached or self.freeing or was_freeing
+            if isinstance(error, OutOfMemoryError) and may_fit and not self.frozen:
                 self.trim(self.cached)
-                self._thread.submit(allocate, done)
+                self._threads.submit_after_frees(allocate, done)
             else:
                 done(address, error)
 
-        self._thread.submit(allocate, finished)
+        self._threads.submit(allocate, finished)
 
     def create(
         self,
@@ -95,12 +179,25 @@ class Pool:
         alignment: int = ALIGNMENT,
     ) -> None:
         """Ask the driver for a block, after making room for it under the ceiling."""
+        self._drop_surplus(kind, size)
         self.trim(self.held + size - self._ceiling)
         self.held += size
+        allocate = partial(self._context.allocate, kind, size, alignment)
+        was_freeing = self.freeing
 
         def finished(address: int, error: BaseException | None) -> None:
             if error is not None:
                 self.held -= size
             done(Block(kind, size, address) if error is None else None, error)
 
-        self._thread.submit(partial(self._context.allocate, kind, size, alignment), finished)
+        def tried(address: int, error: BaseException | None) -> None:
+            may_fit = was_freeing or self.freeing
+            if isinstance(error, OutOfMemoryError) and may_fit and not self.frozen:
+                self._threads.submit_after_frees(allocate, finished)
+            else:
+                finished(address, error)
+
+        if self.freeing and self.held + self.freeing > self._ceiling:
+            self._threads.submit_after_frees(allocate, finished)
+        else:
+            self._threads.submit(allocate, tried)

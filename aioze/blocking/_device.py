@@ -71,6 +71,9 @@ class _Commands(Proxy[C]):
         A plain function runs in a worker thread, and may call the device. A coroutine function runs
         on aioze's own asyncio loop, and may not. Arguments that are buffers or arrays count as read
         and written, or as read if they are read-only.
+
+        It raises what the function does, or `DependencyError` if the call was skipped. Ctrl-C ends
+        only the wait.
         """
         return wait_for(bind(_Async.call, self, function, *args, after=after), reporter(self))
 
@@ -98,6 +101,7 @@ class Queue(_Commands[queue.Queue]):
 
     @property
     def ordered(self) -> bool:
+        """Whether it runs its commands in the order given."""
         return self._inner.ordered
 
 
@@ -175,6 +179,7 @@ class Device(_Commands[device.Device]):
 
     @property
     def info(self) -> DeviceInfo:
+        """What the device is and can do. It can be read after closing too."""
         return self._inner.info
 
     @property
@@ -208,7 +213,10 @@ class Device(_Commands[device.Device]):
     def reserve(self, nbytes: int) -> AbstractContextManager[None]:
         """Wait, first come first served, until that much memory can be promised.
 
-        Allocations inside the `with` block draw on the promise.
+        Allocations inside the `with` block draw on the promise, and so do reservations inside it.
+
+        Entering raises `OutOfMemoryError` for more than the device's limit, and `ClosedError` or
+        `DeviceLostError` for the device. Ctrl-C gives up its place in the line.
         """
         inner: budget.Reservation = on_loop(partial(self._inner.reserve, nbytes))
         return Reservation(inner, self)
@@ -216,7 +224,8 @@ class Device(_Commands[device.Device]):
     def close(self) -> None:
         """Refuse new commands, wait for pending ones, and release everything.
 
-        Under Ctrl-C, it withdraws what has not started and waits at most a second more.
+        Under Ctrl-C, it withdraws what has not started and waits at most a second more. It
+        raises, in an `ExceptionGroup`, the failures that nothing saw.
         """
         handled = sys.exception()  # as in a `finally` block
         self._close(None if isinstance(handled, Exception | GeneratorExit) else handled)

@@ -20,7 +20,10 @@ class Operation(operation.Operation[T_co]):
     __slots__ = ()
 
     def wait(self) -> T_co:  # type: ignore[override]
-        """Block until it is done, and return its result or raise its failure."""
+        """Block until it is done, and return its result or raise its failure.
+
+        Ctrl-C ends only the wait.
+        """
         result: T_co = wait_for(lambda: self)
         return result
 

@@ -15,26 +15,13 @@ class Reservation:
     def __init__(self, inner: budget.Reservation, device: object) -> None:
         self._inner = inner
         self._device = device  # A device that nothing refers to closes itself.
-        self._end = partial(loop_thread().post, inner._end)
-
-    async def _enter(self, caller: threading.Thread) -> None:
-        # A reservation lends only to those of its own task. Here each call is a task, so the
-        # caller's thread takes that part.
-        inner, outer = self._inner, self._inner.budget.reservation()
-        lender = outer if outer is not None and outer._task is caller else None
-        if lender is not None:
-            lender._task = inner._poller.loop.current_task()
-        try:
-            await inner.__aenter__()
-        finally:
-            if lender is not None:
-                lender._task = caller
-        inner._task = caller
+        self._end = partial(loop_thread().post, inner.end)
 
     def __enter__(self) -> None:
-        used = self._inner._used
+        used = self._inner.used
         try:
-            wait_for(partial(self._enter, threading.current_thread()))
+            # Each blocking call is a task of its own, so the caller's thread is the owner.
+            wait_for(partial(self._inner.enter, threading.current_thread()))
             budget._innermost.set(self._inner)  # The loop set it in a copy of this context.
             # An interruption can keep a `with` from calling `__exit__`.
             self._backstop = weakref.finalize(self, self._end)
