@@ -208,6 +208,7 @@ async def test_the_drivers_own_binary_loads_without_signatures(device, kernels):
 async def test_globals_are_buffers_in_the_order_of_launches(device):
     module, out = await with_globals(device), await device.zeros(1, np.float32)
     assert sorted(module.variables) == ["table", "total"]
+    assert module["tally"]._entry.shares_state
     gate = Gate(device, out)
     device.launch(module["tally"], 1, out, 10)
     total, table = module.variable("total", np.int32, ()), module.variable("table", "f4", (2, 2))

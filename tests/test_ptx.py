@@ -108,3 +108,9 @@ def test_globals_and_linkage_of_cuda_c(tmp_path):
     assert (binary.prints, binary.offsets) == (True, "never")
     assert "_Z5twicef" in binary.imports - binary.exports
     assert elf.read_variables((tmp_path / "k.cubin").read_bytes()) == binary.variables
+
+
+def test_only_the_metadata_is_cut():
+    metadata = b'.metadata_section {\n.metadata 0 {\n"name"\n}\n} // end of .metadata_section\n'
+    data = ptx.read(OPENCL + metadata + b'.file 1 "k.cl"\n.section .debug_str {\n.b8 0\n}\n').data
+    assert b'"name"' not in data and data.endswith(b'"k.cl"\n.section .debug_str {\n.b8 0\n}\n')

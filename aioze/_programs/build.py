@@ -11,7 +11,19 @@ from .._errors import BuildError, UnsupportedError
 from .._ze.context import Context
 from .._ze.hardware import INTEL, Hardware
 from .._ze.modules import Input, NativeModule
-from . import cache, compilers, declared, elf, link_faults, ptx, saved, spirv, toolchain, trial
+from . import (
+    cache,
+    compilers,
+    declared,
+    elf,
+    link_faults,
+    ptx,
+    saved,
+    spirv,
+    spirv_printf,
+    toolchain,
+    trial,
+)
 from .arguments import narrow_limit
 from .binary import Binary
 from .compilers import Compiler
@@ -158,7 +170,8 @@ def from_programs(context: Context, programs: list[Program], options: list[str])
             linked = compiler.link(sources)._replace(flags=flags, sources=tuple(sources))
         except compilers.MissingCompilerError as error:
             raise UnsupportedError(f"{error}; {compiler.hint}") from None
-        units = [linked, *(unit for unit in units if not unit.sources)]
+        log = "\n".join(unit.log for unit in units if unit.sources and unit.log)
+        units = [linked._replace(log=log), *(unit for unit in units if not unit.sources)]
     try:
         return create(context, units)
     except UnsupportedError:
@@ -292,6 +305,8 @@ def _ask_driver(
     try:
         if is_spirv:
             trial.check(context.hardware, inputs, on_opencl)
+        if is_spirv and on_opencl and facts.prints:
+            inputs = [each._replace(data=spirv_printf.adapt(each.data)) for each in inputs]
         return context.modules.build(inputs, is_spirv, facts.variables)
     except BuildError as error:
         if reason := link_faults.unresolved(facts.imports - facts.exports):

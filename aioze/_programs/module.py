@@ -34,7 +34,11 @@ class Kernel:
     def __init__(self, name: str, symbol: str, loaded: Loaded) -> None:
         facts, allocator = loaded.program.facts, loaded.home.allocator
         native, signature = loaded.resident.native.kernels[symbol], facts.signatures.get(symbol)
-        if signature is None or len(signature.parameters) != native.argument_count:
+        # Drivers differ in how they count images, but such a kernel is refused in any case.
+        refused = signature and any(each.kind == "object" for each in signature.parameters)
+        if signature is None or (
+            len(signature.parameters) != native.argument_count and not refused
+        ):
             signature = Signature((Parameter("", "unknown"),) * native.argument_count)
         loose = any(each.kind in ("word", "unknown") for each in signature.parameters)
         binder = (LooseBinder if loose else Binder)(

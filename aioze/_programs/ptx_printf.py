@@ -12,11 +12,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from .formats import CONVERSION
+
 _MOST_ARGUMENTS = 32  # CUDA ignores any more in one call.
-_CONVERSION = re.compile(
-    rb"%%|%([-+ #0]*+(?:\*|\d*+)(?:\.(?:\*|\d*+))?)"
-    rb"(?:v(2|3|4|8|16))?(hh|hl|h|ll?)?([aAcdeEfFgGiopsuxX])"
-)
 _BITS = {b"hh": 8, b"h": 16, b"hl": 32, b"l": 64, b"ll": 64, None: 32}
 _DECLARATION = re.compile(r"^(?:\.extern\s+)?\.func\s+\([^()]*\)\s*vprintf\s*\([^()]*\)\s*;", re.M)
 _CALL = re.compile(r"\b(call(?:\.uni)?\s+(?:\([^()]*\)\s*,\s*)?)vprintf\b")
@@ -45,7 +43,7 @@ def _pieces(text: bytes) -> Iterator[_Piece]:
         offset += -offset % size + size
         return offset - size
 
-    for match in _CONVERSION.finditer(text):
+    for match in CONVERSION.finditer(text):
         yield _Piece(text[position : match.start()])
         position = match.end()
         flags, lanes, length, letter = match.groups()
@@ -79,8 +77,8 @@ def _calls(text: bytes) -> list[_Piece]:
         else:
             calls[-1] = _Piece(calls[-1].text + piece.text, calls[-1].values + piece.values)
     foreign = any(
-        match[2] or b"h" in (match[3] or b"") or match[4] == b"F"
-        for match in _CONVERSION.finditer(text)
+        match["lanes"] or b"h" in (match["length"] or b"") or match["letter"] == b"F"
+        for match in CONVERSION.finditer(text)
     )
     return calls if foreign or len(calls) > 1 else []
 

@@ -11,6 +11,8 @@
 static const char SOURCE_MARK[] = "// aioze: OpenCL C\n";
 static const char WIDE_OFFSETS[] = "-ze-opt-greater-than-4GB-buffer-required";
 
+enum { LINK_OPTIONS_SIZE = 128 };
+
 ze_result_t add_part(ze_module_handle_t module, const void *data, size_t size,
                      ze_module_build_log_handle_t log) {
     struct spirv *parts = realloc(module->parts, (module->part_count + 1) * sizeof *parts);
@@ -130,6 +132,19 @@ static ze_result_t compile(void *program, const char *flags, bool source, bool w
     return conclude(program, error, log);
 }
 
+/* A link makes the machine code of all its parts, and sees none of their options. It gets those
+ * that a linker takes and that every input has. */
+static void link_options(const ze_module_desc_t *desc, uint32_t count, char out[LINK_OPTIONS_SIZE]) {
+    static const char *const options[] = {"-cl-denorms-are-zero", "-cl-unsafe-math-optimizations",
+                                          "-cl-finite-math-only", "-cl-fast-relaxed-math"};
+    *out = 0;
+    for (size_t i = 0; i < COUNT(options); i++) {
+        uint32_t having = 0;
+        while (having < count && strstr(input_of(desc, having).flags, options[i])) having++;
+        if (having == count) out = stpcpy(stpcpy(out, options[i]), " ");
+    }
+}
+
 /* `programs` has room for one more than the inputs. The caller releases what is left in it. */
 static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_t *desc,
                                 uint32_t count, void **programs, ze_module_build_log_handle_t log) {
@@ -150,12 +165,15 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
         return ZE_RESULT_SUCCESS;
     }
     int error;
+    char options[LINK_OPTIONS_SIZE];
+    link_options(desc, count, options);
     if (support) {
         HAVE(programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error));
         TRY(compile(programs[count++], "", true, false, log));
     }
-    module->program =
-        cl.LinkProgram(cl.context, 1, &cl.device, NULL, count, programs, NULL, NULL, &error);
+    /* PoCL describes the arguments of source only if its link has no options at all. */
+    module->program = cl.LinkProgram(cl.context, 1, &cl.device, module->part_count ? options : NULL,
+                                     count, programs, NULL, NULL, &error);
     return conclude(module->program, error, log);
 }
 
