@@ -7,43 +7,39 @@ import json
 import sys
 from pathlib import Path
 
-from matplotlib import pyplot, ticker
+from matplotlib import pyplot
 
-PANELS = {
-    "round-trip": ("Await an empty kernel", "µs", 1e6),
-    "numpy-upload-268435456": ("Upload 256 MiB from NumPy", "ms", 1e3),
-    "tasks": ("1,024 tasks: time for each launch", "µs", 1e6),
-}
-COLOURS = {"aioze": "#0b6bcb", "peer": "#777777"}
-REFERENCE = "#cccccc"
+BARS = {"aioze": (-0.2, "#0b6bcb"), "peer": (0.2, "#999999")}
+"""For each figure of a job, the offset and the colour of its bar."""
+
+
+def label(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
 
 
 def main(results: str, output: str) -> None:
     run = json.loads(Path(results).read_text())
+    jobs = [job for job in run.get("jobs", ()) if job["unit"] == "s" and all(map(job.get, BARS))]
+    if not jobs:
+        sys.exit(f"{results} has no whole job with a peer; run aioze bench --peers --json")
+    library = jobs[0]["peer_name"].partition(",")[0]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aioze", "font.size": 9})
-    panels = [[row for row in run["results"] if row["workload"] == key] for key in PANELS]
-    figure, all_axes = pyplot.subplots(
-        len(panels), figsize=(7, 7), height_ratios=list(map(len, panels)), layout="constrained"
-    )
-    for axes, rows, (title, unit, scale) in zip(all_axes, panels, PANELS.values(), strict=True):
-        rows.sort(key=lambda row: -row["median"])
-        values = [row["median"] * scale for row in rows]
-        colours = [COLOURS.get(row["role"], REFERENCE) for row in rows]
-        bars = axes.barh([row["contender"] for row in rows], values, color=colours)
-        axes.bar_label(bars, [f"{value:,.1f} {unit}" for value in values], padding=3)
-        # One very slow bar is cut off rather than allowed to flatten the rest.
-        axes.set_xlim(0, 1.2 * min(values[0], 2 * values[1]))
-        for bar, value in zip(bars, values, strict=True):
-            if value > axes.get_xlim()[1]:
-                middle = bar.get_y() + bar.get_height() / 2
-                text = f"{value:,.0f} {unit} → "
-                axes.text(axes.get_xlim()[1], middle, text, ha="right", va="center", color="white")
-        axes.xaxis.set_major_locator(ticker.NullLocator())
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.set_title(title, loc="left", fontweight="bold")
+    figure, axes = pyplot.subplots(figsize=(9, 1 + 0.4 * len(jobs)), layout="constrained")
+    for (key, (offset, colour)), name in zip(BARS.items(), ["aioze", library], strict=True):
+        # The jobs take from microseconds to a tenth of a second, so each has its own scale.
+        lengths = [job[key] / max(job["aioze"], job["peer"]) for job in jobs]
+        places = [row + offset for row in range(len(jobs))]
+        bars = axes.barh(places, lengths, height=0.38, color=colour, label=name)
+        forms = [job["peer_name"].removeprefix(library) if key == "peer" else "" for job in jobs]
+        texts = [label(job[key]) + form for job, form in zip(jobs, forms, strict=True)]
+        axes.bar_label(bars, texts, padding=3, fontsize=8)
+    axes.set_yticks(range(len(jobs)), [job["title"] for job in jobs])
+    axes.set(xlim=(0, 1.65), ylim=(len(jobs) - 0.5, -0.5), xticks=[])
+    axes.tick_params(left=False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.supxlabel(
-        f"Medians on the {run['device']}; shorter is better.\n"
-        "Pale bars are references that block the loop or burn a core.",
+        f"Medians on the {run['device']}, beside the fastest form of {library}; shorter is better.",
         fontsize=9,
     )
     figure.savefig(output, metadata={"Date": None} if output.endswith(".svg") else None)

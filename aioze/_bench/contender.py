@@ -23,9 +23,20 @@ KERNEL void work(GLOBAL unsigned *x, long rounds) {
     x[0] += 1;
     x[1] = state;
 }
+KERNEL void twice(GLOBAL unsigned *x) { x[INDEX] *= 2; }
 """
-OPENCL = _KERNELS.replace("KERNEL", "kernel").replace("GLOBAL", "global")
-CUDA = _KERNELS.replace("KERNEL", 'extern "C" __global__').replace("GLOBAL", "")
+OPENCL = (
+    _KERNELS.replace("KERNEL", "kernel")
+    .replace("GLOBAL", "global")
+    .replace("INDEX", "get_global_id(0)")
+)
+CUDA = (
+    _KERNELS.replace("KERNEL", 'extern "C" __global__')
+    .replace("GLOBAL", "")
+    .replace("INDEX", "blockIdx.x * blockDim.x + threadIdx.x")
+)
+GROUP = 256
+"""The work-items in a group of `twice`."""
 
 
 class Channel(Protocol):
@@ -43,15 +54,30 @@ class Channel(Protocol):
     def upload(self, buffer: Any, array: Words, pinned: bool) -> Awaitable[object]: ...
     def download(self, array: Words, buffer: Any, pinned: bool) -> Awaitable[object]: ...
 
+    def chain(self, buffer: Any, source: Words, target: Words, rounds: int) -> Awaitable[object]:
+        """Submit an upload, `work` and a download, all before this returns."""
 
-class Contender(Protocol):
+
+class Named(Protocol):
     name: str
     role: Role
+
+
+class Requester(Named, Protocol):
+    def request(self, data: Words) -> Awaitable[Words]:
+        """Allocate, upload, launch `twice`, download to a new array, and free."""
+
+
+class Contender(Named, Protocol):
+    polls: bool
+    """Whether it hears of an end by asking the device from the loop."""
     runs_long: bool
     """Whether its `work` takes any number of rounds."""
     max_pageable: int
 
-    def channel(self) -> Channel: ...
+    def channel(self, apart: bool = False) -> Channel:
+        """With `apart`, it has a queue of its own even where tasks usually share one."""
+
     async def zeros(self, nbytes: int) -> Any: ...
     async def pinned(self, nbytes: int) -> Words: ...
 
@@ -61,14 +87,15 @@ class Aioze:
 
     name = "aioze"
     role: Role = "aioze"
-    runs_long = True
+    polls = runs_long = True
     max_pageable = 1 << 62
 
     def __init__(self, device: Device, module: Module) -> None:
         self.device = device
         self.empty_kernel, self.work_kernel = module["empty"], module["work"]
+        self.module, self._twice = module, module["twice"]
 
-    def channel(self) -> Channel:
+    def channel(self, apart: bool = False) -> Channel:
         return self
 
     async def zeros(self, nbytes: int) -> Buffer:
@@ -100,3 +127,15 @@ class Aioze:
 
     def download(self, array: Words, buffer: Buffer, pinned: bool) -> Awaitable[object]:
         return self.device.memcpy(array, buffer)
+
+    def chain(self, buffer: Buffer, source: Words, target: Words, rounds: int) -> Awaitable[object]:
+        queue = self.device.queue()
+        queue.memcpy(buffer, source)
+        queue.launch(self.work_kernel, 1, buffer, rounds)
+        return queue.memcpy(target, buffer)
+
+    async def request(self, data: Words) -> Words:
+        device = self.device
+        with await device.from_host(data) as x:
+            device.launch(self._twice, x.size, x, group=GROUP)
+            return await device.to_host(x)

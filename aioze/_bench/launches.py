@@ -4,14 +4,15 @@ import gc
 import threading
 import time
 import tracemalloc
+from collections import Counter
 from functools import partial
 from typing import Any
 
 import anyio
 
-from .._commands.operation import gather
+from .. import Buffer, gather
 from .arena import Arena, Entry, check, timed
-from .contender import Channel
+from .contender import Channel, Contender
 from .floor import Step
 
 
@@ -24,9 +25,12 @@ async def _round_trips(arena: Arena, key: str, title: str, count: int, rounds: i
     await arena.measure(key, title, [*entries, arena.on_floor([Step()], count)], rounds)
     # An empty kernel leaves no trace, so one that counts follows it through the same wait.
     for contender, channel in zip(arena.contenders, channels, strict=True):
-        buffer = await contender.zeros(8)
-        await channel.work(buffer, 0)
-        await arena.check_count(contender, buffer, 1)
+        try:
+            buffer = await contender.zeros(8)
+            await channel.work(buffer, 0)
+            await arena.expect_count(contender, buffer, 1)
+        except Exception as error:
+            arena.record_failure(key, title, contender.name, contender.role, error)
 
 
 async def round_trip(arena: Arena) -> None:
@@ -97,17 +101,23 @@ async def ordered(arena: Arena) -> None:
 
 async def graph(arena: Arena) -> None:
     count, samples = 100, arena.pick(50, 2)
-    counters = [(arena.contenders[0], await arena.counter())]
-    one_by_one = partial(arena.ours.work_often, counters[0][1], count)
-    entries = [Entry("aioze, one by one", "aioze", timed(one_by_one, samples))]
-    for contender in arena.contenders:
-        buffer = await contender.zeros(8)
-        if (replay := contender.channel().graph(buffer, count)) is not None:
-            counters.append((contender, buffer))
-            entries.append(Entry(contender.name, contender.role, timed(replay, samples)))
-    batches = await arena.measure("graph", f"replay a graph of {count} small kernels", entries, 6)
-    for contender, buffer in counters:
-        await arena.check_count(contender, buffer, batches * samples * count)
+    title = f"replay a graph of {count} small kernels"
+
+    async def prepare(contender: Contender, recorded: bool = True) -> Entry | None:
+        channel, buffer = contender.channel(), await contender.zeros(8)
+        job = (
+            channel.graph(buffer, count) if recorded else partial(channel.work_often, buffer, count)
+        )
+
+        async def verify(batches: int) -> None:
+            await arena.expect_count(contender, buffer, batches * samples * count)
+
+        name = contender.name + ("" if recorded else ", one by one")
+        return None if job is None else Entry(name, contender.role, timed(job, samples), verify)
+
+    entries = [await prepare(arena.ours, recorded=False)]
+    entries += [await arena.attempt("graph", title, each, prepare) for each in arena.contenders]
+    await arena.measure("graph", title, list(filter(None, entries)), 6)
 
 
 async def long_kernel(arena: Arena) -> None:
@@ -126,40 +136,60 @@ async def long_kernel(arena: Arena) -> None:
         await arena.check_count(contender, buffer, batches)
 
 
-async def backlog(arena: Arena) -> None:
-    """Each launch is on a slice of its own, and all wait behind one host task."""
-    device, kernel = arena.device, arena.ours.work_kernel
-    sizes = arena.pick((1000, 100_000), (100, 1000))
-    buffers = [await device.zeros((size, 2), "u4") for size in sizes]
-    views = [[buffer[i] for i in range(buffer.shape[0])] for buffer in buffers]
-    used = []
+class Backlog:
+    """Launches that are each on a slice of their own, and all wait behind one host task."""
 
-    async def hold(opened: anyio.Event, buffer: object) -> None:
-        await opened.wait()
+    def __init__(self, arena: Arena, buffers: list[Buffer]) -> None:
+        self._device, self._kernel = arena.device, arena.ours.work_kernel
+        self._buffers = {each.shape[0]: each for each in buffers}
+        self._views = {n: [each[i] for i in range(n)] for n, each in self._buffers.items()}
+        self._runs = Counter[int]()
+        self.sizes = list(self._buffers)
+        self.bytes_each = 0.0
+        """The memory of a pending operation in the latest run, if `tracemalloc` was on."""
 
-    async def run_all(which: int, weigh: bool = False) -> list[float]:
-        opened = anyio.Event()
-        start, before = time.perf_counter(), tracemalloc.get_traced_memory()[0]
-        device.call(hold, opened, buffers[which])
-        operations = [device.launch(kernel, 1, view, 0) for view in views[which]]
-        if weigh:
-            check(device.stats().pending > sizes[which], "the backlog was not pending")
-            used.append((tracemalloc.get_traced_memory()[0] - before) / sizes[which])
-        opened.set()
+    @classmethod
+    async def make(cls, arena: Arena) -> "Backlog":
+        sizes = arena.pick((1000, 100_000), (100, 1000))
+        return cls(arena, [await arena.device.zeros((size, 2), "u4") for size in sizes])
+
+    async def sample(self, size: int, count: int = 1) -> list[float]:
+        return [seconds / size for seconds in await timed(partial(self._run, size), count)()]
+
+    async def _run(self, size: int) -> None:
+        async def hold(buffer: object) -> None:
+            await opened.wait()
+
+        device, kernel, opened = self._device, self._kernel, anyio.Event()
+        before = tracemalloc.get_traced_memory()[0]
+        device.call(hold, self._buffers[size])
+        try:
+            operations = [device.launch(kernel, 1, view, 0) for view in self._views[size]]
+            check(device.stats().pending > size, "the backlog was not pending")
+            self.bytes_each = (tracemalloc.get_traced_memory()[0] - before) / size
+        finally:
+            opened.set()
         await gather(*operations)
-        return [(time.perf_counter() - start) / sizes[which]]
+        self._runs[size] += 1
 
+    async def verify(self, batches: int) -> None:
+        for size, buffer in self._buffers.items():
+            counts = (await self._device.to_host(buffer))[:, 0]
+            check((counts == self._runs[size]).all(), "the backlog's counts")
+
+
+async def backlog(arena: Arena) -> None:
+    pending = await Backlog.make(arena)
     entries = [
-        Entry(f"aioze, {size:,} pending", "aioze", partial(run_all, which))
-        for which, size in enumerate(sizes)
+        Entry(f"aioze, {size:,} pending", "aioze", partial(pending.sample, size), pending.verify)
+        for size in pending.sizes
     ]
-    batches = await arena.measure("backlog", "time for each operation of a backlog", entries, 3)
-    for buffer in buffers:
-        check(((await device.to_host(buffer))[:, 0] == batches).all(), "the backlog's counts")
+    await arena.measure("backlog", "time for each operation of a backlog", entries, 3)
     gc.collect()
     tracemalloc.start()
     try:
-        await run_all(1, weigh=True)
+        await pending.sample(pending.sizes[1])
     finally:
         tracemalloc.stop()
+    used = [pending.bytes_each]
     arena.record("backlog-memory", "memory for each of them", "aioze", "aioze", used, "B")

@@ -115,14 +115,18 @@ def _wakeups() -> int:
     return total
 
 
-async def idle(arena: Arena) -> None:
+async def idle_wakeups(arena: Arena) -> int:
     device, data = arena.device, pattern(4 * MIB)
     buffer = await device.from_host(data)
     check(np.array_equal(await device.to_host(buffer), data), "the copy before idling")
     await arena.sleep(0.05)
     before = _wakeups()
     await arena.sleep(arena.pick(1.0, 0.05))
-    count = _wakeups() - before - 1  # This task's own sleep is one.
+    return _wakeups() - before - 1  # This task's own sleep is one.
+
+
+async def idle(arena: Arena) -> None:
+    count = await idle_wakeups(arena)
     arena.record("idle", "wake-ups of an idle device", "aioze", "aioze", [count], "")
 
 

@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from importlib.util import find_spec
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from .._discovery.info import DeviceInfo
 from .contender import Channel, Role, Words
 
 Wait: TypeAlias = Callable[[Any], Awaitable[object]]
@@ -38,6 +36,30 @@ class Library(Protocol):
         """The ways to await a stream, by name. None stands for `to_thread`."""
 
 
+class JobLibrary(Library, Protocol):
+    def own_stream(self) -> Any:
+        """A stream that shares its queue with no other."""
+
+    def chain(self, stream: Any, buffer: Any, source: Words, target: Words, rounds: int) -> None:
+        """Submit an upload, `work` and a download, so that they run with no further call."""
+
+    def request(self, data: Words) -> Words:
+        """A whole request, as the library's users write it. It blocks, on any thread."""
+
+
+class PeerRequester:
+    def __init__(self, library: JobLibrary, threaded: bool) -> None:
+        self.name = f"{library.name}, {'to_thread' if threaded else 'blocking'}"
+        self.role: Role = "peer" if threaded else "blocking"
+        self._request = library.request
+        self._threaded = threaded
+
+    async def request(self, data: Words) -> Words:
+        if self._threaded:
+            return await asyncio.to_thread(self._request, data)
+        return self._request(data)
+
+
 def from_callback(register: Callable[[Callable[..., None]], object]) -> Awaitable[object]:
     loop = asyncio.get_running_loop()
     future = loop.create_future()
@@ -53,14 +75,16 @@ class Peer:
     def __init__(self, library: Library, how: str, role: Role, wait: Wait | None) -> None:
         self.name = f"{library.name}, {how}"
         self.role = role
+        self.polls = "poll" in how
         self.runs_long = library.runs_long
         threaded = wait is None or role == "blocking" or not library.stages_downloads
         self.max_pageable = 1 << 62 if threaded else _STAGED
         self.library = library
         self.wait = wait
 
-    def channel(self) -> Channel:
-        return _Channel(self)
+    def channel(self, apart: bool = False) -> Channel:
+        library = self.library
+        return _Channel(self, cast(JobLibrary, library).own_stream() if apart else library.stream())
 
     async def zeros(self, nbytes: int) -> Any:
         return self.library.zeros(nbytes)
@@ -70,10 +94,10 @@ class Peer:
 
 
 class _Channel:
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, stream: Any) -> None:
         self._peer = peer
         self._library = peer.library
-        self._stream = peer.library.stream()
+        self._stream = stream
         self._wait = peer.wait or self._in_thread
         self._staging: Words = np.empty(0, np.uint32)
 
@@ -106,6 +130,10 @@ class _Channel:
 
         return replay
 
+    def chain(self, buffer: Any, source: Words, target: Words, rounds: int) -> Awaitable[object]:
+        cast(JobLibrary, self._library).chain(self._stream, buffer, source, target, rounds)
+        return self._wait(self._stream)
+
     def _copy(self, copy: Callable[[Any, Any, Any], None], dst: Any, src: Any) -> Awaitable[object]:
         def blocking() -> None:
             copy(self._stream, dst, src)
@@ -129,26 +157,3 @@ class _Channel:
             self._staging = self._library.pinned(array.nbytes)
         await self._copy(self._library.download, self._staging, buffer)
         array[:] = self._staging
-
-
-async def installed(info: DeviceInfo, notes: list[str]) -> list[Peer]:
-    """The peers for a device. Each library that is absent or unusable gets a note."""
-    from . import peers_cuda, peers_opencl
-
-    family = peers_cuda if info.id.startswith("cuda") else peers_opencl
-    working = []
-    for package, start in family.LIBRARIES.items():
-        try:
-            if find_spec(package) is None:
-                raise ModuleNotFoundError(package)
-            library: Library = start(info)
-            ways = [Peer(library, how, *way) for how, way in library.waits().items()]
-            for peer in ways:
-                await peer.channel().empty()
-        except ModuleNotFoundError:
-            notes.append(f"{package} is not installed")
-        except Exception as error:
-            notes.append(f"{package} is unusable: {error!r}")
-        else:
-            working += ways
-    return working

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._discovery.info import DeviceInfo
-from .contender import CUDA, Words
+from .contender import CUDA, GROUP, Words
 from .peers import Waits, from_callback
 
 _ONE = (1,)
@@ -37,10 +37,12 @@ class CuPy(_Base):
 
         self.name = "CuPy"
         self._cupy = cupy
-        cupy.cuda.Device(_ordinal(info)).use()
+        self._ordinal = _ordinal(info)
+        cupy.cuda.Device(self._ordinal).use()
         module = cupy.RawModule(code=CUDA)
         # The bare functions, without the argument handling of a RawKernel.
         self._empty, self._work = (module.get_function(n).kernel for n in ("empty", "work"))
+        self._twice = module.get_function("twice")
         self._copy = cupy.cuda.runtime.memcpyAsync
         self._events: dict[int, Any] = {}
 
@@ -76,6 +78,24 @@ class CuPy(_Base):
 
     def download(self, stream: Any, array: Words, buffer: Any) -> None:
         self._copy(array.ctypes.data, buffer.data.ptr, array.nbytes, 2, stream.ptr)
+
+    def own_stream(self) -> Any:
+        return self.stream()
+
+    def chain(self, stream: Any, buffer: Any, source: Words, target: Words, rounds: int) -> None:
+        self.upload(stream, buffer, source)
+        self.work(stream, buffer, rounds)
+        self.download(stream, target, buffer)
+
+    def request(self, data: Words) -> Words:
+        cupy = self._cupy
+        if self._ordinal:  # A new thread starts on the first GPU.
+            cupy.cuda.Device(self._ordinal).use()
+        with cupy.cuda.Stream.ptds:  # each thread's own stream
+            x = cupy.asarray(data)
+            self._twice((x.size // GROUP,), (GROUP,), (x,))
+            result: Words = x.get()
+        return result
 
     async def _poll(self, pause: float, stream: Any) -> None:
         event = self._events[stream.ptr]

@@ -3,15 +3,18 @@
 import asyncio
 import ctypes
 import os
+import threading
+import warnings
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .. import _environment
 from .._discovery.info import DeviceInfo
 from .._programs import toolchain
-from .contender import OPENCL, Words
+from .contender import GROUP, OPENCL, Words
 from .peers import Waits, from_callback
 
 _ONE = (1,)
@@ -21,11 +24,14 @@ _ONE = (1,)
 class _Stream:
     """Both libraries wait on events, so tasks share one queue and remember their latest event."""
 
+    queue: Any
     event: Any = None
+    upload: Any = None
+    """A chain's first event. Dropping that of a copy would wait for it."""
 
 
 def _share_runtime(info: DeviceInfo) -> None:
-    runtime = os.environ.get("AIOZE_OPENCL_RUNTIME") or toolchain.cpu_runtime()
+    runtime = _environment.path("AIOZE_OPENCL_RUNTIME") or toolchain.cpu_runtime()
     if runtime and info.id.startswith("cpu"):
         os.environ["OCL_ICD_VENDORS"] = os.environ["OCL_ICD_FILENAMES"] = runtime
 
@@ -33,9 +39,10 @@ def _share_runtime(info: DeviceInfo) -> None:
 class _Base:
     runs_long = True
     stages_downloads = False
+    _queue: Any
 
     def stream(self) -> _Stream:
-        return _Stream()
+        return _Stream(self._queue)
 
     def synchronize(self, stream: _Stream) -> None:
         stream.event.wait()
@@ -52,9 +59,11 @@ class PyOpenCL(_Base):
         found = [d for p in cl.get_platforms() for d in p.get_devices() if d.type & kind]
         self._context = cl.Context(found[:1])
         self._queue = cl.CommandQueue(self._context)
-        program = cl.Program(self._context, OPENCL).build()
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            self._program = program = cl.Program(self._context, OPENCL).build()
         self._empty, self._work = cl.Kernel(program, "empty"), cl.Kernel(program, "work")
         self._work.set_scalar_arg_dtypes([None, np.int64])
+        self._of_thread = threading.local()
 
     def zeros(self, nbytes: int) -> Any:
         flags = self._cl.mem_flags.READ_WRITE | self._cl.mem_flags.COPY_HOST_PTR
@@ -68,26 +77,48 @@ class PyOpenCL(_Base):
         return array
 
     def empty(self, stream: _Stream) -> None:
-        stream.event = self._cl.enqueue_nd_range_kernel(self._queue, self._empty, _ONE, _ONE)
+        stream.event = self._cl.enqueue_nd_range_kernel(stream.queue, self._empty, _ONE, _ONE)
 
     def work(self, stream: _Stream, buffer: Any, rounds: int) -> None:
-        stream.event = self._work(self._queue, _ONE, _ONE, buffer, rounds)
+        stream.event = self._work(stream.queue, _ONE, _ONE, buffer, rounds)
 
     def upload(self, stream: _Stream, buffer: Any, array: Words) -> None:
-        stream.event = self._cl.enqueue_copy(self._queue, buffer, array, is_blocking=False)
+        stream.event = self._cl.enqueue_copy(stream.queue, buffer, array, is_blocking=False)
 
     def download(self, stream: _Stream, array: Words, buffer: Any) -> None:
-        stream.event = self._cl.enqueue_copy(self._queue, array, buffer, is_blocking=False)
+        stream.event = self._cl.enqueue_copy(stream.queue, array, buffer, is_blocking=False)
+
+    def own_stream(self) -> _Stream:
+        return _Stream(self._cl.CommandQueue(self._context))
+
+    def chain(
+        self, stream: _Stream, buffer: Any, source: Words, target: Words, rounds: int
+    ) -> None:
+        self.upload(stream, buffer, source)
+        stream.upload = stream.event
+        self.work(stream, buffer, rounds)
+        self.download(stream, target, buffer)
+        stream.queue.flush()
+
+    def request(self, data: Words) -> Words:
+        cl, own = self._cl, self._of_thread
+        if not hasattr(own, "queue"):  # A kernel's arguments are its state, so threads share none.
+            own.queue, own.twice = cl.CommandQueue(self._context), cl.Kernel(self._program, "twice")
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        x, result = cl.Buffer(self._context, flags, hostbuf=data), np.empty_like(data)
+        own.twice(own.queue, data.shape, (GROUP,), x)
+        cl.enqueue_copy(own.queue, result, x)
+        return result
 
     def waits(self) -> Waits:
         complete = self._cl.command_execution_status.COMPLETE
 
         def callback(stream: _Stream) -> Awaitable[object]:
-            self._queue.flush()
+            stream.queue.flush()
             return from_callback(lambda resolve: stream.event.set_callback(complete, resolve))
 
         async def poll(stream: _Stream) -> None:
-            self._queue.flush()
+            stream.queue.flush()
             while stream.event.command_execution_status != complete:
                 await asyncio.sleep(0)
 

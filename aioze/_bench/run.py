@@ -1,18 +1,37 @@
-"""Runs the workloads."""
+"""Runs the workloads. One that fails gets a row that says so, and the run goes on."""
 
 import gc
+import math
 import platform
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
+
+import anyio
 
 from .._cores import usable_cores
 from .._device.opening import open_device
-from . import copies, launches, manners, peers, targets
-from .arena import Arena
+from . import copies, entering, jobs, launches, manners, targets
+from .arena import Arena, describe
 from .contender import OPENCL, Aioze
-from .floor import Floor
+from .entering import MAIN
+from .scores import score_failure
 
-WORKLOADS: dict[str, Callable[[Arena], Awaitable[None]]] = {
+Workload: TypeAlias = Callable[[Arena], Awaitable[None]]
+
+JOBS: dict[str, Workload] = {
+    "gather": jobs.gather,
+    "beside": jobs.beside,
+    "busy-loop": jobs.busy_loop,
+    "busy-caller": jobs.busy_caller,
+    "request": jobs.request,
+    "crowd": jobs.crowd,
+    "copy": jobs.copy,
+    "bulk": jobs.bulk,
+    "pending": jobs.pending,
+    "waiting": jobs.waiting,
+}
+WORKLOADS: dict[str, Workload] = {
+    **JOBS,
     "round-trip": launches.round_trip,
     "tasks": launches.tasks,
     "ordered": launches.ordered,
@@ -29,6 +48,22 @@ WORKLOADS: dict[str, Callable[[Arena], Awaitable[None]]] = {
     "tight-loop": manners.tight_loop,
     "import": manners.importing,
 }
+DEFAULT = [*JOBS, "round-trip", "graph"]
+
+_JOB_SECONDS = 30  # on a discrete GPU, where the longest job takes a third of that
+_CLOSING_SECONDS = 10
+
+
+async def _run_one(arena: Arena, name: str) -> None:
+    info = arena.device.info
+    limited = name in JOBS and info.type == "gpu" and info.discrete
+    try:
+        with anyio.fail_after(_JOB_SECONDS if limited else math.inf):
+            await WORKLOADS[name](arena)
+    except Exception as error:
+        arena.record_failure(name, name, "the workload", "aioze", error)
+        if name in JOBS:
+            score_failure(arena, name, describe(error))
 
 
 async def run(
@@ -42,19 +77,30 @@ async def run(
     """Return the results, ready for JSON."""
     notes: list[str] = []
     progress(0, len(names), "setting up")
-    async with open_device(selector) as device:
-        module = await device.compile(OPENCL)
-        floor = Floor(device, module)
+    device = await open_device(selector)
+    try:
+        arena = Arena(Aioze(device, await device.compile(OPENCL)), loop, quick)
+    except BaseException:
+        await device.aclose()
+        raise
+    try:
+        # The other libraries are slow to start and run no whole job, so they join only a
+        # selection that has a workload for them.
+        wants_all = names != DEFAULT and not JOBS.keys() >= set(names)
+        for package in entering.packages(device.info) if with_peers else ():
+            if wants_all or package in MAIN:
+                await entering.enter(arena, package, notes)
+        for done, name in enumerate(names):
+            progress(done, len(names), name)
+            await _run_one(arena, name)
+            gc.collect()
+    finally:
         try:
-            arena = Arena(Aioze(device, module), floor, loop, quick)
-            if with_peers:
-                arena.contenders += await peers.installed(device.info, notes)
-            for done, name in enumerate(names):
-                progress(done, len(names), name)
-                await WORKLOADS[name](arena)
-                gc.collect()
-        finally:
-            floor.close()
+            arena.close()
+            with anyio.fail_after(_CLOSING_SECONDS):
+                await device.aclose()
+        except Exception as error:
+            arena.record_failure("closing", "closing the device", "aioze", "aioze", error)
     progress(len(names), len(names), "")
     return {
         "device": device.info.name,
@@ -63,6 +109,7 @@ async def run(
         "python": platform.python_version(),
         "loop": loop,
         "notes": notes,
+        "jobs": arena.scores,
         "results": arena.rows,
         "targets": [] if quick else targets.judge(arena.rows, device.info),
     }

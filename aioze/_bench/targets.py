@@ -14,7 +14,8 @@ class _Rows:
     """Asking for what a run did not measure raises `LookupError`."""
 
     def __init__(self, rows: list[dict[str, Any]]) -> None:
-        self._rows = rows
+        spoiled = {row["workload"] for row in rows if "error" in row and row["role"] == "aioze"}
+        self._rows = [row for row in rows if "error" not in row and row["workload"] not in spoiled]
 
     def all(self, key: str, *roles: str, of: str = "median") -> list[float]:
         found = [row[of] for row in self._rows if row["workload"] == key and row["role"] in roles]
@@ -56,7 +57,7 @@ def _on_gpu(r: _Rows) -> Iterator[Goal]:
     yield "three stages, share of the floor", lambda: _share(r, "overlap", "overlap"), least, 0.9
     yield "loop lag, worst p99 in ms", lambda: 1e3 * max(r.all("lag", "aioze", of="p99")), most, 1
     yield "download beside a kernel, x idle", lambda: r.growth("bystander"), most, 2
-    yield "200 ms kernel, % of a core", lambda: 100 * r.ours(_LONG, "cores"), most, 2
+    yield "200 ms kernel, % of a core", lambda: 100 * r.ours(_LONG, "cores"), most, 1
     yield "200 ms kernel, % late", lambda: 100 * (r.ours(_LONG) / r.floor(_LONG) - 1), most, 1
 
 
@@ -67,7 +68,7 @@ def _copies(r: _Rows, way: str) -> Iterator[Goal]:
         f"256 MiB NumPy {way}, share of the pinned floor",
         lambda: _share(r, f"{numpy}{LARGE}", pinned),
         least,
-        0.55,
+        0.7,
     )
     yield (
         f"NumPy {way}, least lead at any size",
@@ -96,7 +97,7 @@ def _on_cpu(r: _Rows) -> Iterator[Goal]:
 def _everywhere(r: _Rows) -> Iterator[Goal]:
     least, most = "at least", "at most"
     yield "idle, wake-ups", lambda: r.ours("idle"), most, 0
-    yield "100,000 pending, x the time of 1,000", lambda: r.growth("backlog"), most, 1.5
+    yield "100,000 pending, x the time of 1,000", lambda: r.growth("backlog"), most, 1.3
     yield "100,000 pending, KiB each", lambda: r.ours("backlog-memory") / KIB, most, 1.5
     yield "beside a busy thread, lead", lambda: r.lead("busy-thread"), least, 1
     yield "lag from a tight loop, lead at p99", lambda: r.lead("tight-loop", of="p99"), least, 1

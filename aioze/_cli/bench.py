@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .._bench import report
-from .._bench.run import WORKLOADS, run
+from .._bench.run import DEFAULT, WORKLOADS, run
 from .._device.opening import open_device
 from .._discovery.visibility import Visibility
 
@@ -19,10 +19,12 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("bench", help=summary, description=summary)
     add = parser.add_argument
     add("--device", help="a selector; default: AIOZE_DEVICE, or the best device")
-    add("--peers", action="store_true", help="also measure the other libraries that are installed")
+    peers = "also measure CuPy or PyOpenCL and, with --only, other libraries that are installed"
+    add("--peers", action="store_true", help=peers)
     add("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
-    names = ", ".join(WORKLOADS)
-    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=f"some of: {names}")
+    further = [name for name in WORKLOADS if name not in DEFAULT]
+    names = f"some of: {', '.join(DEFAULT)}; and of these, which run only if named: "
+    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=names + ", ".join(further))
     add("--quick", action="store_true", help="little work and small sizes; checks no target")
     add("--json", action="store_true", help="print JSON instead of a table")
     parser.set_defaults(run=_bench)
@@ -47,7 +49,7 @@ def _bench(options: argparse.Namespace) -> int:
         open_device()
     except ValueError as error:
         sys.exit(f"aioze: {error}")
-    names = options.only or list(WORKLOADS)
+    names = list(dict.fromkeys(options.only or DEFAULT))
     main = partial(
         run, options.device, names, options.loop, options.peers, options.quick, _show_progress
     )
@@ -62,4 +64,6 @@ def _bench(options: argparse.Namespace) -> int:
     else:
         results = asyncio.run(main())
     print(json.dumps(results, indent=1) if options.json else report.table(results))
-    return 0
+    # A peer's failure is no fault of the device's or of aioze's.
+    failed = [row for row in results["results"] if "error" in row]
+    return int(any(row["role"] == "aioze" or "aioze" in row["contender"] for row in failed))
