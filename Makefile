@@ -34,7 +34,7 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 CHECKS := test-host test-installs test-tsan test-asan test-current-loader test-system-loader \
 	test-uncompiled test-tiles test-legacy lint docs
 
-.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized conda dist
+.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda dist
 $(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
@@ -65,6 +65,12 @@ test-legacy: $(READY)
 
 test-cuda: $(READY)
 	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4
+
+# Debian unstable changes every day, so this is not a part of `make test`.
+INTEL ?= build/intel
+test-intel: $(READY)
+	tests/scripts/fetch_intel.sh $(INTEL)
+	AIOZE_DEVICE=cpu AIOZE_TEST_INTEL=$(abspath $(INTEL)) $(PYTEST) -n $(JOBS) tests/current_intel.py
 
 # Loaders
 

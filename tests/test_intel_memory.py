@@ -20,12 +20,12 @@ SCRIPT = """
                 assert (await a.empty(9, "u1", kind=kind, alignment=1 << 24)).address % 2**24 == 0
             # The driver takes the descriptor for a size that does not need it, too.
             hardware = a._lifetime.context.hardware
-            assert hardware.relaxes_limits == (hardware.version >= (1, 5))
-            hardware.max_allocation, hardware.version = 1 << 20, (1, 5)
+            assert hardware.relaxes_limit_for(5 << 30) == (hardware.version >= (1, 5))
+            hardware.max_allocation = 1 << 20
             for kind in ("device", "host", "shared"):
                 (await a.empty(2 << 20, "u1", kind=kind)).free()
             assert await a.trim() >= 6 << 20
-            print(hardware.relaxes_limits)
+            print(hardware.relaxes_limit_for(2 << 20))
     asyncio.run(main())
 """
 

@@ -46,16 +46,21 @@ SCRIPT = """
     asyncio.run(main())
 """
 
+EXPECTED = [
+    "the program has unresolved names: 'twice'",
+    "('total',) (1,)",
+    "('total',) (1,)",
+    "['k']",
+    "(8, 1, 1) True",
+    "True",
+    "s",
+]
+
+
+def answers(printed):
+    return [line[2:].rstrip(":") for line in printed.splitlines() if line.startswith("= ")]
+
 
 @pytest.mark.parametrize("chip", ["tgllp", "dg1"])
 def test_recording_mode(tmp_path, chip):
-    printed = run_recorded(SCRIPT, tmp_path, chip)
-    assert [line[2:].rstrip(":") for line in printed.splitlines() if line.startswith("= ")] == [
-        "the program has unresolved names: 'twice'",
-        "('total',) (1,)",
-        "('total',) (1,)",
-        "['k']",
-        "(8, 1, 1) True",
-        "True",
-        "s",
-    ]
+    assert answers(run_recorded(SCRIPT, tmp_path, chip)) == EXPECTED

@@ -201,7 +201,7 @@ async def test_buffers_over_the_allocation_limit():
 
 async def test_a_driver_that_cannot_relax_its_limit(device, monkeypatch):
     monkeypatch.setattr(device._lifetime.context.hardware, "max_allocation", MIB)
-    monkeypatch.setattr(type(device.info._hardware), "relaxes_limits", False)
+    monkeypatch.setattr(type(device.info._hardware), "relaxes_limit_for", lambda *args: False)
     await device.empty(MIB, "u1")
     with pytest.raises(aioze.UnsupportedError, match=f"at most {MIB} in one allocation"):
         await device.empty(MIB + 1, "u1")

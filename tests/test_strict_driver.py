@@ -204,6 +204,7 @@ def test_what_would_block_or_corrupt_on_a_gpu(raw):
     assert not raw.copy(to, device, host, signal=event)
     if raw.hardware.discrete and raw.hardware.version >= (1, 7):
         raw.refused(raw.copy(to, host, device), "would block")
+        raw.refused(raw.barrier(to, raw.event(timed=True)), "timed event on an in-order list")
     host[0] = b"!"
     raw.finish()
     assert bool(raw.ze.zeEventQueryStatus(event)) == raw.imitating

@@ -7,7 +7,7 @@ from .partitions import sliced_group
 
 
 def _large_buffers(hardware: Hardware) -> bool:
-    relaxed = hardware.relaxes_limits
+    relaxed = hardware.relaxes_limit_for(hardware.total_memory)
     return (hardware.total_memory if relaxed else hardware.max_allocation) > 4 << 30
 
 

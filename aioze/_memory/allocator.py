@@ -215,7 +215,7 @@ class Allocator:
         budget = self.budget
         if (
             budget.ceiling >= nbytes > self.hardware.max_allocation
-            and not self.context.hardware.relaxes_limits
+            and not self.context.hardware.relaxes_limit_for(nbytes)
         ):
             raise UnsupportedError(
                 f"cannot allocate {nbytes} bytes: {self.hardware.name} takes at most "

@@ -58,7 +58,8 @@ class Context:
         out = ffi.new("void **")
         on_device, on_host = structure("device_mem_alloc_desc"), structure("host_mem_alloc_desc")
         # Intel's driver holds host memory to the limit of its first device, which may be lower.
-        if (kind == "host" or size > self.hardware.max_allocation) and self.hardware.relaxes_limits:
+        beyond = kind == "host" or size > self.hardware.max_allocation
+        if beyond and self.hardware.relaxes_limit_for(size):
             flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
             relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags)
             (on_host if kind == "host" else on_device).pNext = relaxed

@@ -13,6 +13,7 @@ _RELAXED_LIMITS = (
     "ZE_experimental_relaxed_allocation_limits",
     "ZE_extension_relaxed_allocation_limits",
 )
+_LARGEST_UNCUT = (4 << 30) - 8192  # the limit that Intel's driver sets itself on such chips
 
 
 class QueueGroup(NamedTuple):
@@ -89,12 +90,19 @@ class Hardware:
         return next((group.engines for group in self.groups if group.computes and group.engines), 0)
 
     @property
-    def relaxes_limits(self) -> bool:
-        """Whether one allocation may exceed `max_allocation`."""
+    def has_in_order_lists(self) -> bool:
+        """They came with API 1.7. Intel's driver had sound ones while it still reported 1.6."""
+        early = self.vendor_id == INTEL and self.driver_version >= (1, 6, 32149)
+        return early or self.version >= (1, 7)
+
+    def relaxes_limit_for(self, nbytes: int) -> bool:
+        """Whether `max_allocation` can be lifted for an allocation of this size."""
         # Before Xe-HPC and API 1.5, Intel's own fill and copy kernels take an allocation's size
-        # modulo 4 GiB, and skip what lies beyond.
+        # modulo 4 GiB, and skip what lies beyond. Under WSL2 the limit is far below that.
         cuts = self.vendor_id == INTEL and self.version < (1, 5) and self.max_allocation < 1 << 32
-        return not cuts and not self.extensions.isdisjoint(_RELAXED_LIMITS)
+        if cuts and nbytes > _LARGEST_UNCUT:
+            return False
+        return not self.extensions.isdisjoint(_RELAXED_LIMITS)
 
     def local_room(self, static: int) -> int:
         """The bytes for the `local` arguments of a kernel that declares `static` itself."""
@@ -246,7 +254,7 @@ def _read_device(
             for ordinal, group in enumerate(groups)
         ),
         cooperative=any(group.flags & cooperative for group in groups),
-        # Intel's driver reports a maximum of zero, and honours priorities all the same.
+        # Intel's driver reports a maximum of zero, and takes priorities all the same.
         priorities=intel or core.maxCommandQueuePriority > 0,
         trusts_immediate_lists=trusted,
         region_limits=chips.region_limits(chip) if like_intel else None,

@@ -75,7 +75,7 @@ class Lists:
             mode=lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
             priority=PRIORITIES[route.priority],
         )
-        handle = ffi.NULL if route.batched else self._create_immediate(desc)
+        handle = ffi.NULL if route.batched else self._create_immediate(desc, route.timed)
         ring = self.ring(handle, self.create_events(events, route.timed))
         if route.batched:
             device, batches = self._hardware.device, range(lib.AIOZE_BATCHES)
@@ -86,10 +86,12 @@ class Lists:
         self._rings.append(ring)
         return NativeList(handle, ring)
 
-    def _create_immediate(self, desc: Handle) -> Handle:
+    def _create_immediate(self, desc: Handle, timed: bool) -> Handle:
         arguments = "CommandList", "command_list", self._context, self._hardware.device, desc
         # The flag only saves the driver some work: the chain of events keeps the order without it.
-        desc.flags = lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER if self._hardware.version >= (1, 7) else 0
+        # With it, Intel's driver spins in a query of a timed event until the kernel has ended.
+        in_order = self._hardware.has_in_order_lists and not timed
+        desc.flags = lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER if in_order else 0
         try:
             handle = self._make(*arguments, variant="Immediate")
         except DriverError as error:

@@ -24,7 +24,7 @@ run_file() {
     checked "$(basename "$1" .py)" -c '
 import sys, aioze, pytest
 aioze.devices("cuda")
-sys.exit(pytest.main(["-q", sys.argv[1]]))' "$1"
+sys.exit(pytest.main(["-q", "-p", "no:hypothesispytest", sys.argv[1]]))' "$1"
 }
 
 checked overrun -c '

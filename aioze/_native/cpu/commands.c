@@ -1,6 +1,6 @@
 /* A command's way from its append to an engine. What it names is checked at the append. The state
  * of its events is checked when it reaches the engine, which for a recorded one is at execution. */
-#include "cpu.h"
+#include "lenient.h"
 
 enum { CHECKSUM_LIMIT = 16 << 10 };
 
@@ -14,11 +14,20 @@ static ze_result_t check_event(const struct place *place, ze_event_handle_t even
     return ZE_RESULT_SUCCESS;
 }
 
+/* On Intel's discrete cards such an event follows a counter, and a query waits for its times. */
+static bool would_spin_in_query(const struct list *list, ze_event_handle_t signal) {
+    return !lenient && list->in_order && list->state == LIST_IMMEDIATE &&
+           is_timed(&signal->event) &&
+           !(list->place.device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED);
+}
+
 ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t kind,
                   uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
                   ze_event_handle_t *waits) {
     NOT_CLOSED(list);
     if (signal) TRY(check_event(&list->list.place, signal));
+    REQUIRE(!signal || !would_spin_in_query(&list->list, signal), INVALID_SYNCHRONIZATION_OBJECT,
+            "a query of a timed event on an in-order list would block");
     if (wait_count) POINTER(waits);
     struct command *command = *out = calloc(1, sizeof *command);
     HAVE(command);

@@ -1,0 +1,168 @@
+"""aioze on Debian unstable's Intel driver, compiler and loader, in the driver's recording mode.
+
+`make test-intel` fetches the packages and runs this file. Nothing executes in that mode.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import recording
+import test_intel_driver
+import test_intel_memory
+import test_intel_programs
+from support import ROOT
+
+PACKAGES = Path(os.environ["AIOZE_TEST_INTEL"], "packages")
+LIBRARIES = "usr/lib/x86_64-linux-gnu"
+OPTIONAL = "libigc2", "libigdfcl2", "intel-ocloc"
+# For each chip, its family and whether it has memory of its own.
+CHIPS = {
+    "tgllp": ("Xe-LP", False),
+    "mtl": ("Xe-LPG", False),
+    "lnl": ("Xe2", False),
+    "dg2": ("Xe-HPG", True),
+    "bmg": ("Xe2", True),
+    "pvc": ("Xe-HPC", True),
+}
+# On these, an in-order list makes its events follow a counter, which the host cannot signal.
+COUNTING = "bmg", "pvc"
+WITHOUT_THE_EXTRA = """
+from aioze._programs import toolchain
+toolchain.wheel_file = lambda *args: None
+"""
+
+
+class Machine:
+    """One that has the driver, and of the optional packages only those that are given."""
+
+    def __init__(self, folder, chip, installed=OPTIONAL):
+        self.folder, self.chip = folder, chip
+        # The dynamic linker stops at an empty file, so it does not find the system's own release.
+        for pattern in "libigc*", "libigdfcl*", "libopencl-clang*", "libocloc*":
+            for prefix in "/usr/lib", "/usr/local/lib":
+                for library in Path(prefix).glob(f"*/{pattern}"):
+                    (folder / library.name).touch()
+        absent = set(OPTIONAL) - set(installed)
+        present = [each / LIBRARIES for each in PACKAGES.iterdir() if each.name not in absent]
+        self.library_path = ":".join(map(str, [*present, folder]))
+        self.python = self.wrap("python", sys.executable)
+        if "intel-ocloc" in installed:
+            self.wrap("ocloc", next(PACKAGES.glob("intel-ocloc/usr/bin/ocloc*")))
+
+    def wrap(self, name, program):
+        """A command that starts the program on the C library that the packages were built for."""
+        linker = PACKAGES / "libc6" / LIBRARIES / "ld-linux-x86-64.so.2"
+        command = shlex.join(map(str, [linker, "--library-path", self.library_path, program]))
+        (self.folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (self.folder / name).chmod(0o755)
+        return str(self.folder / name)
+
+    def attempt(self, script, **changes):
+        variables = recording.settings(self.chip) | {
+            "ZE_ENABLE_ALT_DRIVERS": f"{PACKAGES}/libze-intel-gpu1/{LIBRARIES}/libze_intel_gpu.so.1",
+            "UseAubStream": "0",
+            "UseExternalAllocatorForSshAndDsh": "0",
+            "HardwareInfoOverride": "1x6x16" if self.chip == "tgllp" else "5x4x8",
+            "NEO_CACHE_PERSISTENT": "0",
+            "AIOZE_CACHE_DIR": str(self.folder / "cache"),
+            "AIOZE_DEVICE": "intel",
+            "PATH": str(self.folder),
+        }
+        if self.chip in COUNTING:
+            variables["EnableImplicitConvertionToCounterBasedEvents"] = "0"
+        variables = {k: v for k, v in (os.environ | variables | changes).items() if v is not None}
+        prelude = f"import asyncio, os, sys, aioze, numpy as np\nsys.executable = {self.python!r}\n"
+        command = [self.python, "-c", prelude + recording.with_prelude(script)]
+        return subprocess.run(
+            command, env=variables, cwd=self.folder, capture_output=True, text=True, timeout=100
+        )
+
+    def run(self, script, **changes):
+        """Return what the script prints. It must succeed."""
+        done = self.attempt(script, **changes)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+
+@pytest.fixture(params=CHIPS)
+def machine(request, tmp_path):
+    return Machine(tmp_path, request.param)
+
+
+def test_the_chip_is_known_and_the_driver_is_the_fetched_one(machine):
+    script = """
+        info = aioze.devices()[0]
+        print(info.family, info.discrete, info.driver_version[2])
+    """
+    family, discrete, build = machine.run(script).split()[-3:]
+    assert (family, discrete == "True") == CHIPS[machine.chip]
+    assert f".{build}." in (PACKAGES / "libze-intel-gpu1/version").read_text()
+
+
+@pytest.mark.parametrize("lists", ["immediate", "regular"])
+def test_commands(machine, lists):
+    printed = machine.run(test_intel_driver.SCRIPT, AIOZE_LISTS=lists)
+    assert printed.splitlines()[-1].startswith(f"intel:0 {CHIPS[machine.chip][1]}")
+
+
+def test_memory(machine):
+    assert machine.run(test_intel_memory.SCRIPT).splitlines()[-1] == "True"
+
+
+def test_programs(machine):
+    printed = machine.run(test_intel_programs.SCRIPT)
+    assert test_intel_programs.answers(printed) == test_intel_programs.EXPECTED
+
+
+@pytest.mark.parametrize("chip", COUNTING)
+def test_timed_events_follow_no_counter(tmp_path, chip):
+    """A query of one that does spins until its kernel has ended. The host cannot signal it."""
+    script = """
+        from aioze._native._binding import ffi
+        from aioze._ze.context import Context
+        from aioze._ze.lists import Route
+
+        context = Context(aioze.devices()[0]._hardware)
+        for timed in False, True:
+            to = context.lists.create(Route(0, 0, timed=timed), 1).handle
+            (event,) = context.lists.create_events(1, timed)
+            memory = ffi.cast("void *", context.allocate("device", 64))
+            fill = to, memory, ffi.new("int *"), 4, 64, event, 0, ffi.NULL
+            context.api.call("zeCommandListAppendMemoryFill", *fill)
+            print("signalled" if context.api.table.zeEventHostSignal(event) == 0 else "refused")
+        sys.stdout.flush()
+        os._exit(0)  # The lists never drain.
+    """
+    printed = Machine(tmp_path, chip).run(script, EnableImplicitConvertionToCounterBasedEvents=None)
+    assert printed.split()[-2:] == ["refused", "signalled"]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("installed", "compiles"),
+    [
+        ("", False),
+        ("intel-ocloc", False),
+        ("[cpu]", False),
+        ("libigc2", False),
+        ("libigc2 intel-ocloc", False),
+        ("libigc2 [cpu]", True),
+        ("libigc2 intel-ocloc [cpu]", True),
+        ("libigc2 libigdfcl2", True),
+        ("libigc2 libigdfcl2 intel-ocloc", True),
+    ],
+)
+def test_the_readme_compiles_or_names_the_packages(tmp_path, chip, installed, compiles):
+    example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1]
+    script = WITHOUT_THE_EXTRA * ("[cpu]" not in installed)
+    script += example.replace("aioze.open_device()", "open_played()")
+    done = Machine(tmp_path, chip, installed.split()).attempt(script)
+    assert (done.returncode == 0) == compiles, done.stdout + done.stderr
+    if not compiles:
+        error = done.stderr.partition("UnsupportedError: ")[2]
+        assert "libigc2" in error and "libigdfcl2" in error, done.stderr
