@@ -81,10 +81,21 @@ class CpuControls:
         """Finish independent commands in a random order with this seed. Zero ends that."""
         self._call("Shuffle", seed)
 
-    def fail(self, call: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:
-        """Make a `ze` function answer `ZE_RESULT_ERROR_<result>`, once `skip` calls have passed."""
+    def fail(
+        self,
+        call: str,
+        result: str = "UNKNOWN",
+        *,
+        skip: int = 0,
+        times: int = 1,
+        replays: bool = False,
+    ) -> None:
+        """Make a `ze` function answer `ZE_RESULT_ERROR_<result>`, once `skip` calls have passed.
+
+        With `replays`, executing a command that the function recorded counts as a call of it.
+        """
         code = getattr(lib, f"ZE_RESULT_ERROR_{result}")
-        if not self._call("Fail", call.encode(), code, skip, times):
+        if not self._call("Fail", call.encode(), code, skip, times, replays):
             raise MemoryError
 
     def planned(self, call: str) -> int:
@@ -113,7 +124,7 @@ class CpuControls:
         self.shuffle(0)
         self.limit_memory(0)
         self.allow_peers(True)
-        self._call("Fail", ffi.NULL, 0, 0, 0)
+        self._call("Fail", ffi.NULL, 0, 0, 0, False)
 
     def pending(self) -> list[Pending]:
         """In the order in which they reached their engines."""

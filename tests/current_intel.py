@@ -19,6 +19,7 @@ from support import ROOT
 
 PACKAGES = Path(os.environ["AIOZE_TEST_INTEL"], "packages")
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
+DRIVER = PACKAGES / "libze-intel-gpu1" / LIBRARIES / "libze_intel_gpu.so.1"
 OPTIONAL = "libigc2", "libigdfcl2", "intel-ocloc"
 # For each chip, its family and whether it has memory of its own.
 CHIPS = {
@@ -64,7 +65,7 @@ class Machine:
 
     def attempt(self, script, **changes):
         variables = recording.settings(self.chip) | {
-            "ZE_ENABLE_ALT_DRIVERS": f"{PACKAGES}/libze-intel-gpu1/{LIBRARIES}/libze_intel_gpu.so.1",
+            "ZE_ENABLE_ALT_DRIVERS": str(DRIVER),
             "UseAubStream": "0",
             "UseExternalAllocatorForSshAndDsh": "0",
             "HardwareInfoOverride": "1x6x16" if self.chip == "tgllp" else "5x4x8",
@@ -166,3 +167,21 @@ def test_the_readme_compiles_or_names_the_packages(tmp_path, chip, installed, co
     if not compiles:
         error = done.stderr.partition("UnsupportedError: ")[2]
         assert "libigc2" in error and "libigdfcl2" in error, done.stderr
+
+
+def test_the_doctor_gives_the_command_for_a_missing_compiler(tmp_path):
+    script = """
+        import platform
+        from aioze._cli import doctor, probes
+        from aioze._cli.child import CallError
+
+        platform.freedesktop_os_release = lambda: {"ID": "debian"}
+        probes.open_device = lambda selector: open_played()
+        try:
+            asyncio.run(probes.work("intel", "opencl"))
+        except aioze.Error as error:
+            failure = CallError("failed", str(error), type(error).__name__)
+            print(doctor._of_failure("intel:0", "kernels", failure).fix)
+    """
+    printed = Machine(tmp_path, "bmg", []).run(script)
+    assert printed.endswith("`sudo apt install libze1 libze-intel-gpu1 intel-opencl-icd`")

@@ -493,3 +493,17 @@ def test_cuda_visible_devices():
     script = "print(*[f'{info.id} {info.uuid}' for info in aioze.devices('cuda')])"
     assert run_script(script, CUDA_VISIBLE_DEVICES=f"GPU-{wanted}") == f"cuda:0 {wanted}"
     assert run_script(script, CUDA_VISIBLE_DEVICES="") == ""
+
+
+@pytest.mark.once
+def test_what_depends_on_the_release_of_intels_driver():
+    def intel(version, build, **facts):
+        return imagine(vendor_id=INTEL, version=version, driver_version=(*version, build), **facts)
+
+    releases = [((1, 5), 40000), ((1, 6), 32148), ((1, 6), 32149), ((1, 7), 0)]
+    ordered = [intel(*each)._hardware.has_in_order_lists for each in releases]
+    assert ordered == [False, False, True, True]
+    relaxing = frozenset({"ZE_experimental_relaxed_allocation_limits"})
+    on_wsl = intel((1, 3), 27642, max_allocation=1 << 30, total_memory=8 << 30, extensions=relaxing)
+    relaxed = [on_wsl._hardware.relaxes_limit_for(gibibytes << 30) for gibibytes in (2, 4, 5)]
+    assert (relaxed, on_wsl.has("large_buffers")) == ([True, False, False], False)

@@ -39,8 +39,9 @@ SCRIPT = """
             s = (await device.compile(SPECIALIZED))["s"]
             print("=", s.required_group, s.sub_group_size in device.info.sub_group_sizes)
             await device.launch(s, 8, x, constants={1: 2}, offset=8, cache="data")
-            print("=", linked["k"].max_cooperative_groups(8, aioze.Local(64)) > 1)
-            await aioze.gather(*[device.launch(s, 16, x, cooperative=i == 1) for i in range(3)])
+            print("=", linked["k"].max_cooperative_groups(8, aioze.Local(64)) >= 1)
+            size = 8 * min(2, s.max_cooperative_groups(8))  # Some chips take only one group.
+            await aioze.gather(*[device.launch(s, size, x, cooperative=i == 1) for i in range(3)])
             wide = build.variant(device._lifetime.context, s._loaded.program, {}, True, False)
             print("=", *wide.kernels)
     asyncio.run(main())

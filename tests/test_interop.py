@@ -487,3 +487,15 @@ async def test_blocking_mode_and_what_is_loaded():
         print(array, kept, {"torch", "cupy"} & set(sys.modules))
     """
     assert run_script(script) == "[0 1 9 9] [0 1 9 9] set()"
+
+
+@once
+@cpu_driver
+async def test_an_old_capsule_is_writable_unless_its_library_is_immutable(device):
+    array = np.zeros(4, np.int32)
+    await device.fill(await device.from_dlpack(Legacy(array)), 1)
+    like_jax = type("ArrayImpl", (Legacy,), {"__module__": "jaxlib._jax"})
+    buffer = await device.from_dlpack(type("Derived", (like_jax,), {})(array))
+    with pytest.raises(ValueError, match="read-only"):
+        device.fill(buffer, 2)
+    assert (await device.to_host(buffer)).tolist() == [1] * 4

@@ -213,3 +213,42 @@ async def test_a_kernel_takes_an_imported_array():
             module = await device.compile("kernel void k(global int *x) { x[1] = 7; }")
             await device.launch(module["k"], 1, await device.from_dlpack(array))
     assert array.tolist() == [0, 7, 0, 0]
+
+
+@pytest.mark.asyncio
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", aioze.testing.SHAPES)
+async def test_an_import_that_only_the_imitation_takes_warns(shape):
+    with Driver(shape):
+        async with aioze.open_device() as device:
+            own = await device.zeros(4, np.int32, kind="host")
+            await device.from_dlpack(own.numpy())
+            if shape == "host":
+                await device.from_dlpack(np.arange(4))
+                return
+            with pytest.warns(RuntimeWarning, match="pageable.*from_host") as caught:
+                buffer = await device.from_dlpack(np.arange(4))
+            assert caught[0].filename == __file__
+            assert (await device.to_host(buffer)).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("shape", ["discrete", "legacy"])
+@pytest.mark.parametrize("kind", ["launch", "fill", "copy"])
+async def test_a_planned_failure_counts_the_commands_of_each_replay(shape, kind):
+    with Driver(shape) as driver:
+        async with aioze.open_device() as device:
+            kernel = (await device.compile("kernel void k(global int *x) { x[0] = 1; }"))["k"]
+            x, graph = await device.empty(4, np.int32), device.graph()
+            graph.fill(x, 0)
+            graph.launch(kernel, 1, x)
+            graph.memcpy(x[2:], x[:2])
+            for _ in range(3):  # By then, the driver executes a list that it has recorded.
+                await graph.replay()
+            driver.fail(kind, skip=2)
+            await graph.replay()
+            await graph.replay()
+            with pytest.raises(aioze.DriverError, match="ERROR_UNKNOWN"):
+                await graph.replay()
+            await graph.replay()
+            assert (await device.to_host(x)).tolist() == [1, 0, 1, 0]

@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import platform
 import re
 import sys
 import textwrap
@@ -12,10 +13,11 @@ import pytest
 from support import run_python
 
 import aioze
-from aioze._cli import causes, machine, main
+from aioze._cli import causes, doctor, machine, main, packages
 from aioze._cli.checks import CHECKS
-from aioze._cli.child import Child
+from aioze._cli.child import CallError, Child
 from aioze._cli.privacy import scrub
+from aioze._programs import toolchain
 
 ON_THE_CPU = "opencl:*"
 
@@ -86,7 +88,8 @@ def test_bench_names_an_invalid_variable(command, variable):
 
 
 @pytest.mark.once
-def test_doctor_on_a_machine_whose_gpu_lacks_its_software(command, tmp_path):
+def test_doctor_on_a_machine_whose_gpu_lacks_its_software(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"ID": "ubuntu"})
     add_card(tmp_path, "0000:03:00.0", 0x8086, "xe")
     for name in ("libze_loader.so.1", "libze_intel_gpu.so.1", "libcuda.so.1"):
         (tmp_path / name).write_text("broken")
@@ -100,6 +103,30 @@ def test_doctor_on_a_machine_whose_gpu_lacks_its_software(command, tmp_path):
     assert "The CPU driver: usable\n" in text
     assert text.endswith("although this machine has a GPU.\n")
     assert status == 1
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("release", "expected"),
+    [
+        ("ID=debian,VERSION_CODENAME=bookworm", "`sudo apt install libze1 intel-opencl-icd`"),
+        ("ID=debian,VERSION_CODENAME=forky", "apt install libze1 libze-intel-gpu1 intel-opencl"),
+        ("ID=debian,VERSION_CODENAME=trixie", "has no driver for Intel's GPUs: install"),
+        ("ID=mint,ID_LIKE=ubuntu debian,VERSION_CODENAME=vera,UBUNTU_CODENAME=jammy", "no driver"),
+        ("ID=fedora", "`sudo dnf install oneapi-level-zero"),
+        ("ID=manjaro,ID_LIKE=arch", "`sudo pacman -S level-zero-loader"),
+        ("ID=rocky,ID_LIKE=rhel centos fedora", "intel-igc-opencl-2"),
+    ],
+)
+def test_doctor_gives_the_command_for_a_missing_compiler(monkeypatch, release, expected):
+    fields = dict(field.split("=") for field in release.split(","))
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: fields)
+    error = CallError("failed", f"no front end; {toolchain.INSTALL_INTEL}", "UnsupportedError")
+    finding = doctor._of_failure("intel:0", "kernels", error)
+    assert finding.text == "intel:0: kernels failed: no front end"
+    assert expected in finding.fix
+    error = CallError("failed", f"no runtime; {toolchain.INSTALL_CPU}", "UnsupportedError")
+    assert doctor._of_failure("cpu:0", "kernels", error).fix.endswith(packages.advice("pocl"))
 
 
 @pytest.mark.once

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._discovery.drivers import LOADER, MASKS
-from . import machine
+from . import machine, packages
 from .child import CallError, Child
 
 _INTEL_DRIVER = "libze_intel_gpu.so.1"
@@ -55,15 +55,13 @@ def _load_failure(child: Child, library: str) -> str | None:
 
 def _of_intel_software(child: Child) -> Iterator[Finding]:
     if reason := _load_failure(child, LOADER):
-        fix = "install the Level Zero loader: libze1 on Debian and Ubuntu"
-        yield Finding(f"no loader: {reason}", fix)
+        yield Finding(f"no loader: {reason}", packages.advice("intel"))
     if chosen := os.environ.get("ZE_ENABLE_ALT_DRIVERS"):
         if "libze_intel_gpu" not in chosen:
             text = f"ZE_ENABLE_ALT_DRIVERS={chosen!r} takes the place of Intel's driver"
             yield Finding(text, "unset it")
     elif reason := _load_failure(child, _INTEL_DRIVER):
-        fix = "install Intel's GPU driver: libze-intel-gpu1, or on Debian 12 intel-opencl-icd"
-        yield Finding(f"no driver behind the loader: {reason}", fix)
+        yield Finding(f"no driver behind the loader: {reason}", packages.advice("intel"))
 
 
 def of_absence(family: str, problems: list[str], child: Child) -> list[Finding]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._discovery.drivers import FAMILIES
 from .._discovery.visibility import VARIABLE, Visibility
-from . import causes, machine
+from . import causes, machine, packages
 from .causes import Finding
 from .child import CallError, Child, add_time_limit
 
@@ -30,18 +30,22 @@ def _show(finding: Finding) -> None:
         print(f"    fix: {finding.fix}")
 
 
-def _of_failure(step: str, error: CallError) -> Finding:
+def _of_failure(id: str, step: str, error: CallError) -> Finding:
     text, fix = str(error), _REPORT
     if error.error_type == "UnsupportedError":  # Its message ends with what to install.
         cause, found, advice = text.rpartition("; install ")
         text, fix = (cause, f"install {advice}") if found else (text, "")
         if os.environ.get("AIOZE_OPENCL_RUNTIME") and "OpenCL runtime" in text:
             fix = "correct or unset AIOZE_OPENCL_RUNTIME"
-        elif text.endswith(": "):
-            text += "no compiler was found"
+        elif fix and id.startswith("intel"):
+            fix = packages.advice("intel")
+        elif "PoCL" in fix:
+            fix = f"install aioze with its [cpu] extra, or {packages.advice('pocl')}"
+    elif "its compute mode" in text:
+        fix = "choose a free GPU with CUDA_VISIBLE_DEVICES, or end the process that has this one"
     elif error.error_type == "ValueError":
         fix = "correct that setting"
-    return Finding(f"{step} {error.outcome}: {text}", fix)
+    return Finding(f"{id}: {step} {error.outcome}: {text}", fix)
 
 
 def _try_device(child: Child, id: str, languages: list[str]) -> tuple[bool, list[Finding]]:
@@ -52,7 +56,7 @@ def _try_device(child: Child, id: str, languages: list[str]) -> tuple[bool, list
             child.call("work", id, language)
             worked.append(language)
         except CallError as error:
-            findings.append(_of_failure(f"{id}: {_STEPS[language]}", error))
+            findings.append(_of_failure(id, _STEPS[language], error))
             if language is None:
                 break
     if worked:

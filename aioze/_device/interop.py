@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from types import FrameType
 
 from .._commands.appends import SmallDownload
@@ -9,12 +10,14 @@ from .._commands.command import Command
 from .._commands.events import Foreign
 from .._commands.operation import Operation, wait_for_ends
 from .._commands.scheduler import Scheduler
+from .._errors import outside_aioze
 from .._memory.allocation import Allocation, Block, Claim, Lease
 from .._memory.buffer import Buffer
 from .._memory.loans import Loan, kind_of
 from .._memory.offers import Offer
 from .._memory.region import Region
-from .._native._binding import ffi
+from .._native._binding import ffi, lib
+from .._ze.hardware import Hardware
 from .lifetime import Lifetime
 
 
@@ -66,10 +69,21 @@ async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
     elif (claim := _own_claim(lifetime, region)) is not None:
         lease = allocator.lease_again(claim)
     else:
+        _warn_if_only_imitated(allocator.hardware)
         await _forget_closed_buffer(scheduler, region)
         lease = await _borrow(scheduler, offer)
     assert lease.claim is not None
     return _view(lease, lease.claim.allocation, offer)
+
+
+def _warn_if_only_imitated(hardware: Hardware) -> None:
+    if "AIOZE_driver_cpu" in hardware.extensions and hardware.type == lib.ZE_DEVICE_TYPE_GPU:
+        warnings.warn(
+            f"this array is in pageable host memory: the {hardware.name} imports it, but the GPU "
+            "that it imitates raises UnsupportedError; use device.from_host() or device.pin()",
+            RuntimeWarning,
+            stacklevel=outside_aioze(),
+        )
 
 
 async def _forget_closed_buffer(scheduler: Scheduler, region: Region) -> None:

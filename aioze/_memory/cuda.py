@@ -23,6 +23,8 @@ DEFAULT_STREAM = 1
 _KINDS: dict[int, MemoryKind] = {0: "device", 1: "host", 2: "shared"}
 _PROTOTYPES = {
     "Ordinal": "int (*)(ze_device_handle_t)",
+    "Enter": "ze_result_t (*)(ze_device_handle_t, uintptr_t *)",
+    "Leave": "ze_result_t (*)(uintptr_t)",
     "Locate": "ze_result_t (*)(ze_device_handle_t, uintptr_t, int *, int *)",
     "OpenStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t *)",
     "QueryStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t)",
@@ -62,6 +64,15 @@ class Gpu:
     def _call(self, name: str, *args: object) -> None:
         if result := self._functions[name](*args):
             raise self._hardware.api.error(f"aiozeCuda{name}", result)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make it this thread's GPU for other libraries, whose current stream depends on that."""
+        self._call("Enter", self._hardware.device, previous := ffi.new("uintptr_t *"))
+        try:
+            yield
+        finally:
+            self._call("Leave", previous[0])
 
     def locate(self, address: int) -> tuple[MemoryKind | None, int]:
         """The kind of memory, if CUDA knows it, and the number of its GPU."""

@@ -31,7 +31,6 @@ _DTYPES = {
     for size in sizes
 }
 _BFLOAT = 4
-_NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 # Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -88,19 +87,15 @@ def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
         raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
     if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
         raise BufferError("DLPack needs strides that are whole elements")
-    if readonly and not (versioned and _NUMPY_HAS_VERSIONS):
+    if readonly and not versioned:
         raise BufferError(
-            "a read-only view needs DLPack 1.0, from the consumer and from NumPy 2.1 or later; "
-            "export the writable buffer"
+            "a read-only view needs DLPack 1.0 from the consumer; export the writable buffer"
         )
 
 
 def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: bool) -> Any:
     """It does not touch the array's memory."""
-    if versioned and _NUMPY_HAS_VERSIONS:
-        capsule = array.__dlpack__(max_version=VERSION)
-    else:
-        capsule = array.__dlpack__()
+    capsule = array.__dlpack__(max_version=VERSION if versioned else None)
     header, tensor = _open(capsule)
     tensor.device_type, tensor.device_id = device
     if device[0] == CUDA and not array.size:

@@ -5,6 +5,7 @@ Take an offer on the user's thread and before any await: a producer orders its c
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from . import dlpack
 from .cuda import DEFAULT_STREAM, Gpu, Mark, gpu_of
 from .host import is_mapped
 from .region import Region, as_shape, plain_dtype
+
+# These libraries' arrays must never change, and a capsule from before DLPack 1.0 cannot say so.
+_IMMUTABLE = "jax.", "jaxlib.", "tensorflow.", "pyarrow.lib.Array"
 
 
 class Offer(NamedTuple):
@@ -55,7 +59,7 @@ def _by_dlpack(hardware: Hardware, array: Any) -> Offer:
     gpu = _gpu(hardware)
     if kind == dlpack.CUDA and number != gpu.ordinal:
         raise ValueError(f"the array is on CUDA device {number}, and this is {gpu.ordinal}")
-    with gpu.idle_stream() as stream:
+    with gpu.current(), gpu.idle_stream() as stream:
         capsule = _capsule(array, stream=stream)
         return Offer(*dlpack.unpack(capsule), False, capsule, gpu.mark(stream))
 
@@ -74,10 +78,20 @@ def _by_interface(hardware: Hardware, array: object, fields: dict[str, Any]) -> 
     return Offer(region, bool(readonly), False, array, None if stream is None else gpu.mark(stream))
 
 
+def _interface(hardware: Hardware, array: object) -> Any:
+    with gpu.current() if (gpu := gpu_of(hardware)) else nullcontext():
+        return getattr(array, "__cuda_array_interface__", None)
+
+
+def _is_immutable(array: object) -> bool:
+    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(array).__mro__)
+    return any(name.startswith(_IMMUTABLE) for name in names)
+
+
 def take_offer(hardware: Hardware, array: object) -> Offer:
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         offer = _by_dlpack(hardware, array)
-    elif (fields := getattr(array, "__cuda_array_interface__", None)) is not None:
+    elif (fields := _interface(hardware, array)) is not None:
         offer = _by_interface(hardware, array, fields)
     else:
         raise TypeError(
@@ -89,4 +103,4 @@ def take_offer(hardware: Hardware, array: object) -> Offer:
         raise BufferError(f"the array claims shape {region.shape} at address {region.address:#x}")
     # The elements of a broadcast array share their bytes, so a write would race with itself.
     broadcast = any(n > 1 and not s for n, s in zip(region.shape, region.steps(), strict=True))
-    return offer._replace(readonly=True) if broadcast else offer
+    return offer._replace(readonly=True) if broadcast or _is_immutable(array) else offer

@@ -67,6 +67,7 @@ class Context:
         if kind == "device":
             call("zeMemAllocDevice", self.handle, on_device, size, alignment, device, out)
         elif kind == "host":
+            self.lists.name_device()
             call("zeMemAllocHost", self.handle, on_host, size, alignment, out)
         else:
             call("zeMemAllocShared", self.handle, on_device, on_host, size, alignment, device, out)

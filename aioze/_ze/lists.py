@@ -108,6 +108,12 @@ class Lists:
         desc = structure("command_list_desc", commandQueueGroupOrdinal=ordinal)
         return self._make("CommandList", "command_list", self._context, self._hardware.device, desc)
 
+    def name_device(self) -> None:
+        """Host memory names no device. The CUDA bridge pins it through the GPU of the context's
+        lists, and without a list would start the first GPU, which may be another job's."""
+        if "AIOZE_driver_cuda" in self._hardware.extensions and not self._made["CommandList"]:
+            self._create_regular(0)
+
     def create_events(self, count: int, timed: bool = False) -> list[Handle]:
         flags = lib.ZE_EVENT_POOL_FLAG_HOST_VISIBLE
         flags |= lib.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP if timed else 0

@@ -140,7 +140,7 @@ class Driver:
         if not hasattr(lib, f"ZE_RESULT_ERROR_{result}"):
             raise ValueError(f"{result!r} is not a Level Zero error, such as 'DEVICE_LOST'")
         skip, times = checked(skip, "skip", 0, 2**32 - 1), checked(times, "times", 1, 2**32 - 1)
-        self._controls.fail(call, result, skip=skip, times=times)
+        self._controls.fail(call, result, skip=skip, times=times, replays=what in _APPENDS)
 
     def hang(self) -> None:
         """Hang every open device, so that it is lost. One that is opened later works."""

@@ -41,6 +41,7 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
     }
     command->list = list;
     command->kind = kind;
+    command->plans_seen = plan_count;
     command->signal = signal;
     command->wait_count = wait_count;
     return ZE_RESULT_SUCCESS;
@@ -133,8 +134,9 @@ static ze_result_t check_survivors(const struct command *command) {
 ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
                             ze_fence_handle_t fence, ze_event_handle_t replay) {
     REQUIRE(!list->pending, HANDLE_OBJECT_IN_USE, "the list is still running");
-    for (const struct command *recorded = list->head; recorded; recorded = recorded->next) {
+    for (struct command *recorded = list->head; recorded; recorded = recorded->next) {
         TRY(check_survivors(recorded));
+        TRY(inject_into_replay(recorded));
         COMMAND(command);
         HAVE(command = malloc(sizeof *command));
         *command = *recorded;

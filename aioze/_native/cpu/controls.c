@@ -4,9 +4,11 @@
 static pthread_mutex_t fault_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct fault {
     struct fault *next;
-    uint32_t result, skip, times;
+    uint64_t serial;
+    uint32_t result, skip, times, replays;
     char function[];
 } *faults; /* oldest first */
+_Atomic uint64_t plan_count;
 
 #define EACH_COMMAND(command)                                                                      \
     for (struct engine *engine = engines; engine; engine = engine->next)                           \
@@ -29,29 +31,49 @@ void aiozeCpuShuffle(uint64_t seed) {
     nudge_engines();
 }
 
+static void hang_contexts(void) {
+    for (ze_context_handle_t context = contexts; context; context = context->next)
+        context->hung = true;
+}
+
 static void forget(struct fault **link) {
     struct fault *fault = *link;
     *link = fault->next;
     free(fault);
 }
 
-static ze_result_t inject(const char *function) {
+/* A replay meets only the plans for replays that are newer than `seen`. Needs `state` held. */
+static ze_result_t strike(const char *function, bool replayed, uint64_t seen) {
     LOCKED(&fault_mutex);
     for (struct fault **link = &faults, *fault; (fault = *link); link = &fault->next) {
         if (strcmp(function, fault->function)) continue;
+        if (replayed && (!fault->replays || fault->serial <= seen)) continue;
         if (fault->skip) {
             fault->skip--;
             continue;
         }
         ze_result_t result = (ze_result_t)fault->result;
         if (!--fault->times) forget(link);
-        if (result == ZE_RESULT_ERROR_DEVICE_LOST) aiozeCpuHang();
+        if (result == ZE_RESULT_ERROR_DEVICE_LOST) hang_contexts();
         return refuse(result, "an injected failure");
     }
     return ZE_RESULT_SUCCESS;
 }
 
-uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times) {
+static ze_result_t inject(const char *function) {
+    LOCKED(&state);
+    return strike(function, false, 0);
+}
+
+ze_result_t inject_into_replay(struct command *recorded) {
+    uint64_t seen = recorded->plans_seen;
+    recorded->plans_seen = 0;
+    /* A command with an event is part of a batch, which runs once, and its append has counted. */
+    return intercept && !recorded->signal ? strike(recorded->call, true, seen) : ZE_RESULT_SUCCESS;
+}
+
+uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times,
+                      uint32_t replays) {
     LOCKED(&fault_mutex);
     intercept = function ? inject : NULL;
     while (!function && faults) forget(&faults);
@@ -59,7 +81,7 @@ uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint
     struct fault **link = &faults;
     while (*link) link = &(*link)->next;
     if (!(*link = malloc(sizeof **link + strlen(function) + 1))) return 0;
-    **link = (struct fault){.result = result, .skip = skip, .times = times};
+    **link = (struct fault){NULL, ++plan_count, result, skip, times, replays};
     strcpy((*link)->function, function);
     return 1;
 }
@@ -74,8 +96,7 @@ uint64_t aiozeCpuPlanned(const char *function) {
 
 void aiozeCpuHang(void) {
     LOCKED(&state);
-    for (ze_context_handle_t context = contexts; context; context = context->next)
-        context->hung = true;
+    hang_contexts();
 }
 
 void aiozeCpuLimitMemory(uint64_t bytes) {

@@ -47,8 +47,10 @@ void aiozeCpuRelease(uint64_t id);
 /* Runs one command at a time, picking among those that may run by this seed. Zero ends that. */
 void aiozeCpuShuffle(uint64_t seed);
 /* Lets `skip` calls of the function pass, then answers `result` to `times` of them. A lost
- * device hangs as well. A null function forgets every plan. Returns zero without memory. */
-uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times);
+ * device hangs as well. A null function forgets every plan. Returns zero without memory.
+ * With `replays`, each execution of a command that such a call recorded counts as the call. */
+uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times,
+                      uint32_t replays);
 /* The calls that the function's plans have yet to let pass or to fail. */
 uint64_t aiozeCpuPlanned(const char *function);
 /* Hangs every context that exists: its commands never end. */

@@ -140,6 +140,8 @@ struct command {
     struct command *next;
     uint64_t id, rank;
     uint32_t kind;
+    const char *call;    /* the function that appended it */
+    uint64_t plans_seen; /* how many planned failures there had been at that call */
     bool held;
     ze_command_list_handle_t list;
     struct lane *lane;
@@ -223,7 +225,15 @@ static inline void drop_command(struct command **command) {
     EXCLUSIVE_EVENT(signal);                                                                       \
     LOCKED(&state);                                                                                \
     COMMAND(command);                                                                              \
-    TRY(begin(&command, list, kind, max_uses, signal, wait_count, waits))
+    TRY(begin(&command, list, kind, max_uses, signal, wait_count, waits));                         \
+    command->call = __func__
+
+/* ---- controls.c ---- */
+
+extern _Atomic uint64_t plan_count;
+
+/* Fails if a test has planned that for this execution of the command. Needs `state` held. */
+ze_result_t inject_into_replay(struct command *recorded);
 
 /* ---- timestamps.c: both need `state` held, and pass over an event that is null or untimed ---- */
 

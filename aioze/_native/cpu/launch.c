@@ -51,6 +51,8 @@ ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t ker
     }
     command->follows_pointers = facts->indirect & ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE;
     command->kernel = kernel;
+    command->call = cooperative ? "zeCommandListAppendLaunchCooperativeKernel"
+                                : "zeCommandListAppendLaunchKernel";
     return end_append(&command);
 }
 

@@ -48,6 +48,9 @@ typedef struct {
     X(CtxEnablePeerAccess, "", (void *, unsigned))                                                 \
     X(CtxGetCurrent, "", (void **))                                                                \
     X(CtxSetCurrent, "", (void *))                                                                 \
+    X(CtxGetLimit, "", (size_t *, int))                                                            \
+    X(CtxSetLimit, "", (int, size_t))                                                              \
+    X(ThreadExchangeStreamCaptureMode, "", (int *))                                                \
     X(CtxGetStreamPriorityRange, "", (int *, int *))                                               \
     X(StreamCreateWithPriority, "", (void **, unsigned, int))                                      \
     X(StreamCreate, "", (void **, unsigned))                                                       \

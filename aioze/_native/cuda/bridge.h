@@ -11,6 +11,8 @@ extern struct cuda cu;
 struct gpu {
     int ordinal;
     void *context, *fill, *copy_region;
+    bool faults_pages; /* so the host may touch managed memory while a kernel runs */
+    bool pins;         /* it reaches registered host memory at the host's address */
     atomic_bool started, lost;
     _Atomic uint64_t peers; /* a bit for each device whose memory it has been given access to */
     void *base; /* an event that has fired, at `base_ticks` on the device's clock */
@@ -18,13 +20,30 @@ struct gpu {
     void *probe, *probe_stream; /* for reading that clock */
 };
 
+/* ---- threads.c ---- */
+
+/* What a call has changed in its thread's CUDA state, which other libraries share. */
+struct visit {
+    void *context;
+    int capture_mode;
+    bool restores_context, restores_mode;
+};
+
+struct visit enter_gpu(const struct gpu *gpu, bool ignores_captures);
+void leave_gpu(const struct visit *visit);
+
+/* Until the end of the block, the GPU's context is current, and no other library's capture of a
+ * graph forbids a call. A capture never forbids submitting work, so that spares itself two calls. */
+#define VISIT(gpu, ignores_captures)                                                               \
+    __attribute__((cleanup(leave_gpu))) struct visit visit_ = enter_gpu(gpu, ignores_captures)
+#define ON(gpu) VISIT(gpu, true)
+
 /* ---- library.c ---- */
 
-/* Makes the GPU's context current, and says which to restore. Another library in this thread may
- * have chosen a different GPU. */
-void *enter_gpu(const struct gpu *gpu);
-void leave_gpu(void **previous);
-#define ON(gpu) __attribute__((cleanup(leave_gpu))) void *previous_ = enter_gpu(gpu)
+struct _ze_context_handle_t {
+    struct handle handle;
+    _Atomic(ze_device_handle_t) device; /* of its latest list; host memory is pinned through it */
+};
 
 ze_result_t translate(struct gpu *gpu, CUresult result, const char *call);
 #define CU(gpu, name, ...) translate(gpu, cu.name(__VA_ARGS__), "cu" #name)
@@ -100,6 +119,8 @@ struct launch {
     void **arguments;
 };
 
+/* Call it with the GPU's context current, when a kernel that needs this much stack is created. */
+void reserve_stack(size_t bytes);
 /* Gives the launch its own copy of the arguments, and takes that back. */
 ze_result_t keep_launch(struct launch *launch);
 void forget_launch(struct launch *launch);

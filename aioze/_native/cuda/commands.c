@@ -101,7 +101,8 @@ ze_result_t append(ze_command_list_handle_t list, const struct command *command)
     NOT_CLOSED(list);
     TRY(check_events(command));
     if (list->list.state == LIST_OPEN) return record(list, *command);
-    ON(list->gpu);
+    bool only_submits = command->kind != ADVISE && command->kind != PREFETCH;
+    VISIT(list->gpu, !only_submits);
     return issue(list->gpu, list->stream, command);
 }
 

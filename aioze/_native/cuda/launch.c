@@ -2,6 +2,21 @@
 #include "bridge.h"
 
 enum { LOCAL_ALIGNMENT = 128 }; /* that of OpenCL's widest vector */
+enum { STACK_SIZE = 0 };
+
+static bool has_stack(size_t bytes) {
+    size_t limit;
+    return cu.CtxGetLimit(&limit, STACK_SIZE) || limit >= bytes;
+}
+
+/* Otherwise the first launch enlarges the stack, and for that waits for all earlier work. If there
+ * is no room, that launch reports it: the module's other kernels may still fit. */
+void reserve_stack(size_t bytes) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    if (has_stack(bytes)) return;
+    LOCKED(&mutex);
+    if (!has_stack(bytes)) cu.CtxSetLimit(STACK_SIZE, bytes);
+}
 
 /* Points `arguments` at the kernel's values, and returns the size of dynamic shared memory. */
 static uint32_t lay_out(const struct kernel *kernel, void **arguments) {

@@ -1,7 +1,4 @@
 /* Loads NVIDIA's driver, describes its devices, and translates its errors. */
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "bridge.h"
 
 enum {
@@ -22,12 +19,14 @@ enum {
     STREAM_PRIORITIES_SUPPORTED = 78,
     HOST_NATIVE_ATOMIC_SUPPORTED = 86,
     CONCURRENT_MANAGED_ACCESS = 89,
+    REGISTERED_AT_HOST_ADDRESS = 91,
     COOPERATIVE_LAUNCH = 95,
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
 };
 
 /* Each list is a stream of its own, whatever its index. CUDA feeds a GPU from at most 32 queues. */
 enum { COMPUTE_QUEUES = 32 };
+enum { DEVICE_UNAVAILABLE = 46 };
 
 struct cuda cu;
 static struct gpu gpus[MAX_DEVICES];
@@ -54,29 +53,6 @@ ze_result_t translate(struct gpu *gpu, CUresult result, const char *call) {
     return refuse(code, "%s: %s (%d)", call, name ? name : "unknown error", result);
 }
 
-static CUresult (*exchange_capture_mode)(int *);
-
-/* While another library captures a graph in CUDA's global mode, a query or an allocation on any
- * thread fails, and spoils the capture. A new thread opts out; the main one is the user's. */
-static void ignore_captures(void) {
-    int relaxed = 2;
-    if (exchange_capture_mode && syscall(SYS_gettid) != current_pid)
-        exchange_capture_mode(&relaxed);
-}
-
-void *enter_gpu(const struct gpu *gpu) {
-    void *current = NULL;
-    cu.CtxGetCurrent(&current);
-    if (current == gpu->context) return NULL;
-    if (!current) ignore_captures();
-    cu.CtxSetCurrent(gpu->context);
-    return current;
-}
-
-void leave_gpu(void **previous) {
-    if (*previous) cu.CtxSetCurrent(*previous);
-}
-
 static uint32_t attribute(const struct gpu *gpu, int which) {
     int value = 0;
     cu.DeviceGetAttribute(&value, which, gpu->ordinal);
@@ -87,7 +63,8 @@ static ze_result_t describe(ze_device_handle_t device, struct gpu *gpu) {
     size_t memory;
     TRY(CU(NULL, DeviceTotalMem, &memory, gpu->ordinal));
     device->memory = memory;
-    device->concurrent_shared = attribute(gpu, CONCURRENT_MANAGED_ACCESS);
+    device->concurrent_shared = gpu->faults_pages = attribute(gpu, CONCURRENT_MANAGED_ACCESS);
+    gpu->pins = attribute(gpu, REGISTERED_AT_HOST_ADDRESS);
     device->host_atomics = attribute(gpu, HOST_NATIVE_ATOMIC_SUPPORTED);
     device->memory_clock = attribute(gpu, MEMORY_CLOCK_RATE) / 1000;
     device->ticks_per_second = SECOND;
@@ -153,7 +130,6 @@ ze_result_t backend_start(void) {
     if (missing)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
                       "NVIDIA's driver lacks %s: release 550 or later is needed", missing);
-    exchange_capture_mode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
     int count, release;
     if (CU(NULL, Init, 0) || CU(NULL, DeviceGetCount, &count)) return ZE_RESULT_ERROR_UNINITIALIZED;
     TRY(CU(NULL, DriverGetVersion, &release)); /* 12040 for CUDA 12.4 */
@@ -165,16 +141,25 @@ ze_result_t backend_start(void) {
     add_extension(IMMEDIATE_APPEND_EXTENSION);
     add_extension(MODULE_PROGRAM_EXTENSION);
     add_extension(PCI_EXTENSION);
-    add_extension(SYSMEM_EXTENSION);
     the_driver.device_count = count < MAX_DEVICES ? (uint32_t)count : MAX_DEVICES;
     for (uint32_t i = 0; i < the_driver.device_count; i++) {
         TRY(CU(NULL, DeviceGet, &gpus[i].ordinal, (int)i));
         TRY(describe(&the_driver.devices[i], &gpus[i]));
+        if (gpus[i].pins && !has_extension(SYSMEM_EXTENSION)) add_extension(SYSMEM_EXTENSION);
     }
     return ZE_RESULT_SUCCESS;
 }
 
 struct gpu *gpu_of(ze_device_handle_t device) { return &gpus[device->index]; }
+
+static ze_result_t retain_context(struct gpu *gpu) {
+    CUresult result = cu.DevicePrimaryCtxRetain(&gpu->context, gpu->ordinal);
+    if (result != DEVICE_UNAVAILABLE) return translate(gpu, result, "cuDevicePrimaryCtxRetain");
+    return refuse(ZE_RESULT_ERROR_NOT_AVAILABLE,
+                  "CUDA device %d is unavailable: its compute mode lets one process use it and "
+                  "another one does, or lets none; see `nvidia-smi --query --display=COMPUTE`",
+                  gpu->ordinal);
+}
 
 ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out) {
     uint32_t index = device ? device->index : 0;
@@ -184,7 +169,7 @@ ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     LOCKED(&mutex);
     if (gpu->started) return ZE_RESULT_SUCCESS;
-    if (!gpu->context) TRY(CU(gpu, DevicePrimaryCtxRetain, &gpu->context, gpu->ordinal));
+    if (!gpu->context) TRY(retain_context(gpu));
     ON(gpu);
     TRY(load_builtins(gpu));
     gpu->started = true;
@@ -196,10 +181,6 @@ ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
     if (!gpus[device->index].lost) return ZE_RESULT_SUCCESS;
     return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "a fault has ended this process's CUDA context");
 }
-
-struct _ze_context_handle_t {
-    struct handle handle;
-};
 
 ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,
                             ze_context_handle_t *out) {

@@ -7,6 +7,7 @@ ze_result_t zeCommandListCreate(ze_context_handle_t context, ze_device_handle_t 
     TRY(regular_list_new(context, device, desc, sizeof **out, out));
     ze_result_t result = start_gpu(device, &(*out)->gpu);
     if (result) handle_delete(*out);
+    else context->device = device;
     return result;
 }
 
@@ -18,6 +19,7 @@ ze_result_t zeCommandListCreateImmediate(ze_context_handle_t context, ze_device_
     ze_result_t result = start_gpu(device, &(*out)->gpu);
     if (!result) result = open_stream((*out)->gpu, desc->priority, &(*out)->stream);
     if (result) handle_delete(*out);
+    else context->device = device;
     return result;
 }
 

@@ -5,7 +5,7 @@
 
 enum { HOST_PORTABLE = 1, HOST_MAPPED = 2, ATTACH_GLOBAL = 1, CUDA_ALIGNMENT = 256 };
 enum { PINNED = 1, ON_DEVICE = 1, ON_NUMA_NODE = 3, READ_WRITE = 3, HOST_NUMA_ID = 134 };
-enum { REGISTERED_AT_HOST_ADDRESS = 91, ALREADY_REGISTERED = 712 };
+enum { ALREADY_REGISTERED = 712 };
 enum { GRANULE = 2 << 20, PIECE = 32 << 20 };
 
 struct allocation {
@@ -127,12 +127,14 @@ static ze_result_t keep(struct allocation allocation) {
 
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
                              enum memory_kind kind, size_t size, size_t alignment, void **out) {
-    (void)context;
     struct gpu *gpu;
-    TRY(start_gpu(device, &gpu));
+    TRY(start_gpu(device ? device : context->device, &gpu));
     ON(gpu);
     size_t padded = size + (alignment > CUDA_ALIGNMENT ? alignment : 0), mapped = 0;
     void *base = NULL;
+    /* Without page faults, as under WSL2, the host crashes if it touches any managed memory while
+     * any kernel runs. Both sides can touch pinned memory at all times. */
+    if (kind == MEMORY_SHARED && !gpu->faults_pages) kind = MEMORY_HOST;
     if (kind == MEMORY_DEVICE) TRY(CU(gpu, MemAlloc, &base, padded));
     if (kind == MEMORY_SHARED) TRY(CU(gpu, MemAllocManaged, &base, padded, ATTACH_GLOBAL));
     if (kind == MEMORY_HOST) {
@@ -145,13 +147,10 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
 }
 
 ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
-    (void)context;
     struct gpu *gpu;
-    TRY(start_gpu(NULL, &gpu));
+    TRY(start_gpu(context->device, &gpu));
     ON(gpu);
-    int same_address;
-    TRY(CU(gpu, DeviceGetAttribute, &same_address, REGISTERED_AT_HOST_ADDRESS, gpu->ordinal));
-    if (!same_address)
+    if (!gpu->pins)
         return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
                       "this GPU cannot reach registered memory at its host address");
     CUresult result = cu.MemHostRegister(address, size, HOST_PORTABLE | HOST_MAPPED);

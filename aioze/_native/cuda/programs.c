@@ -247,6 +247,7 @@ static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module,
     TRY(CU(gpu, FuncGetAttribute, &private, FUNCTION_LOCAL_SIZE, kernel->function));
     TRY(CU(gpu, FuncSetAttribute, kernel->function, FUNCTION_MAX_DYNAMIC_SHARED,
            (int)facts->device->compute.maxSharedLocalMemory - shared));
+    reserve_stack((size_t)private);
     facts->max_group = (uint32_t)threads;
     facts->subgroup = threads % 32 ? 1 : 32;
     facts->static_local = (uint32_t)shared;

@@ -1,0 +1,108 @@
+/* Stands in for libcuda.so.1, with two GPUs whose work ends at once and whose kernels do nothing.
+ * It keeps what CUDA keeps for each thread, and CUDA's rule on calls during a capture.
+ * test_two_gpus.py adds the calls that need no effect here. */
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INVALID_VALUE = 1, UNAVAILABLE = 46, INVALID_CONTEXT = 201, CAPTURE_UNSUPPORTED = 900 };
+enum { RELAXED = 2, KERNEL_STACK = 4096 };
+
+/* The tests set and read these. */
+int taken = -1; /* the GPU that another process has to itself */
+int like_wsl, capturing, spoiled, managed_allocations, resizes_in_launches;
+
+static struct context {
+    int ordinal;
+    size_t stack;
+} contexts[] = {{0, 1024}, {1, 1024}};
+
+static _Thread_local struct context *current;
+static _Thread_local int capture_mode;
+static struct context *last_allocator;
+
+/* What cudaGetDevice would answer. */
+int current_gpu(void) { return current ? current->ordinal : 0; }
+int current_mode(void) { return capture_mode; }
+
+static int unsafe(void) {
+    if (!current) return INVALID_CONTEXT;
+    if (!capturing || capture_mode == RELAXED) return 0;
+    spoiled = 1;
+    return CAPTURE_UNSUPPORTED;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int wanted = *mode;
+    *mode = capture_mode;
+    capture_mode = wanted;
+    return 0;
+}
+
+int cuDriverGetVersion(int *out) { return *out = 12040, 0; }
+int cuDeviceGetCount(int *out) { return *out = 2, 0; }
+int cuDeviceGet(int *out, int ordinal) { return *out = ordinal, 0; }
+int cuDeviceGetName(char *out) { return strcpy(out, "stand-in"), 0; }
+int cuDeviceGetUuid_v2(void *out, int ordinal) { return memset(out, ordinal + 1, 16), 0; }
+int cuDeviceTotalMem_v2(size_t *out) { return *out = 1 << 30, 0; }
+
+int cuDeviceGetAttribute(int *out, int which) {
+    int is_limit = which <= 7 || which == 97, lacking_on_wsl = which == 89 || which == 91;
+    *out = is_limit ? 1024 : lacking_on_wsl ? !like_wsl : which == 75 ? 9 : which == 16;
+    return 0;
+}
+
+int cuDevicePrimaryCtxRetain(struct context **out, int ordinal) {
+    return ordinal == taken ? UNAVAILABLE : (*out = &contexts[ordinal], 0);
+}
+
+int cuCtxGetCurrent(struct context **out) { return *out = current, 0; }
+int cuCtxSetCurrent(struct context *context) { return current = context, 0; }
+int cuCtxGetLimit(size_t *out) { return *out = current->stack, 0; }
+int cuCtxSetLimit(int which, size_t bytes) {
+    return which ? INVALID_VALUE : (current->stack = bytes, unsafe());
+}
+
+/* A stream or an event is the context that it was made in, and works in no other. */
+static int create(struct context **out) { return *out = current, current ? 0 : INVALID_CONTEXT; }
+static int query(struct context *owner) { return owner == current ? unsafe() : INVALID_CONTEXT; }
+int cuStreamCreate(struct context **out) { return create(out); }
+int cuEventCreate(struct context **out) { return create(out); }
+int cuStreamQuery(struct context *stream) { return query(stream); }
+int cuStreamSynchronize(struct context *stream) { return query(stream); }
+int cuEventQuery(struct context *event) { return query(event); }
+int cuEventSynchronize(struct context *event) { return query(event); }
+int cuEventRecord(struct context *event) { return event == current ? 0 : INVALID_CONTEXT; }
+
+static int allocate(void **out, size_t size) {
+    last_allocator = current;
+    return unsafe() ? CAPTURE_UNSUPPORTED : posix_memalign(out, 256, size);
+}
+
+int cuMemAlloc_v2(void **out, size_t size) { return allocate(out, size); }
+int cuMemHostAlloc(void **out, size_t size) { return allocate(out, size); }
+int cuMemAllocManaged(void **out, size_t size) { return managed_allocations++, allocate(out, size); }
+int cuMemFree_v2(void *address) { return free(address), unsafe(); }
+int cuMemFreeHost(void *address) { return free(address), unsafe(); }
+int cuMemAddressReserve(void) { return INVALID_VALUE; }
+int cuMemcpyAsync(void *dst, const void *src, size_t size) { return memcpy(dst, src, size), 0; }
+
+/* Every pointer is device memory of the GPU that allocated last. */
+int cuPointerGetAttributes(unsigned count, int *which, int **out) {
+    for (unsigned i = 0; i < count; i++)
+        *out[i] = which[i] == 2 ? 2 : which[i] == 9 ? last_allocator->ordinal : 0;
+    return 0;
+}
+
+/* Every module has one kernel, `k`, with no parameters and a large stack. */
+int cuLinkComplete(void *link, const char **out, size_t *size) {
+    return (void)link, *out = "\177ELF", *size = 4, 0;
+}
+int cuModuleGetFunctionCount(unsigned *out) { return *out = 1, 0; }
+int cuFuncGetName(const char **out) { return *out = "k", 0; }
+int cuFuncGetParamInfo(void) { return INVALID_VALUE; }
+int cuFuncGetAttribute(int *out, int which) {
+    return *out = which == 0 ? 1024 : which == 3 ? KERNEL_STACK : 0, 0;
+}
+
+int cuLaunchKernel(void) { return resizes_in_launches += current->stack < KERNEL_STACK, 0; }
