@@ -98,6 +98,9 @@ class CpuControls:
         if not self._call("Fail", call.encode(), code, skip, times, replays):
             raise MemoryError
 
+    def forget_failures(self) -> None:
+        self._call("Fail", ffi.NULL, 0, 0, 0, False)
+
     def planned(self, call: str) -> int:
         """The calls of this function that `fail` has yet to let pass or to fail."""
         return int(self._call("Planned", call.encode()))
@@ -124,7 +127,7 @@ class CpuControls:
         self.shuffle(0)
         self.limit_memory(0)
         self.allow_peers(True)
-        self._call("Fail", ffi.NULL, 0, 0, 0, False)
+        self.forget_failures()
 
     def pending(self) -> list[Pending]:
         """In the order in which they reached their engines."""

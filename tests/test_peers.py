@@ -12,7 +12,6 @@ from test_copies import noise, random_view
 
 import aioze
 from aioze._commands.peers import Peer
-from aioze._native._binding import ffi
 
 pytestmark = pytest.mark.asyncio
 
@@ -281,7 +280,7 @@ async def lose_by(driver, operation):
     driver.fail("zeEventQueryStatus", times=1 << 30)
     with pytest.raises(aioze.DeviceLostError):
         await operation
-    driver._call("Fail", ffi.NULL, 0, 0, 0)  # Unlike reset(), this releases no held command.
+    driver.forget_failures()  # Unlike reset(), this releases no held command.
 
 
 @pytest.mark.cpu_driver
