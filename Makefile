@@ -31,8 +31,8 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 	CCACHE_NOHASHDIR=1 CYTHON_CACHE_DIR=$(CURDIR)/build/cython-cache
 
 # The longest come first.
-CHECKS := test-host test-installs test-tsan test-asan test-current-loader test-system-loader \
-	test-uncompiled test-tiles test-legacy lint docs
+CHECKS := test-host test-installs test-tsan test-asan test-lowest test-current-loader \
+	test-system-loader test-uncompiled test-tiles test-legacy lint docs
 
 .PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda dist
 $(CHECKS): export AIOZE_DEVICE := cpu
@@ -121,6 +121,11 @@ dist: $(READY)
 
 test-installs: dist
 	$(BUILD) tests/scripts/installs.sh $(BIN)
+
+# From this folder, the processes that the tests start would import the checkout.
+test-lowest: dist
+	$(BUILD) tests/scripts/lowest.sh $(BIN)
+	cd build/lowest && AIOZE_CPU_SHAPE=host bin/pytest -q -m 'not once' $(CURDIR)/tests
 
 # Environments
 

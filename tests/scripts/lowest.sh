@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# lowest.sh BIN: makes the environment build/lowest, with the lowest version of each dependency that
+# pyproject.toml allows, and builds the sdist in dist/ with those. BIN holds uv and Python.
+set -euo pipefail
+bin=$1 folder=$PWD/build/lowest
+rm -rf "$folder"
+"$bin/uv" venv --quiet --python "$bin/python" "$folder"
+
+# Ray would raise the bounds of others. A tool that no test imports is of no interest here.
+"$bin/python" - >"$folder/wanted.txt" <<'END'
+import tomllib
+
+with open("pyproject.toml", "rb") as file:
+    settings = tomllib.load(file)
+extras = settings["project"]["optional-dependencies"]
+wanted = settings["build-system"]["requires"] + settings["project"]["dependencies"]
+wanted += [each for extra in ("cpu", "examples", "service", "test") for each in extras[extra]]
+unused = "aioze", "auditwheel", "mypy", "patchelf", "ruff", "types-"
+print(*(each for each in wanted if not each.startswith(unused)), sep="\n")
+END
+install=("$bin/uv" pip install --quiet --python "$folder/bin/python")
+"${install[@]}" --resolution lowest-direct --requirements "$folder/wanted.txt"
+
+mkdir "$folder/source"
+tar -xf dist/*.tar.gz -C "$folder/source" --strip-components 1
+"${install[@]}" --no-build-isolation --no-deps "$folder/source"
