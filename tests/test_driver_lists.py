@@ -6,6 +6,7 @@ from support import wait_until
 
 import aioze
 from aioze._native._binding import ffi, lib
+from aioze._ze.lists import Route
 
 pytestmark = pytest.mark.cpu_driver
 
@@ -215,3 +216,18 @@ def test_a_short_launch_ends_beside_a_long_one_of_the_same_kernel(raw, groups):
             memory[0] = 1
         raw.finish()
     assert [memory[2] for memory in flags] == [1] * (count - 1) + [0]
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_list_is_in_order_unless_it_is_timed_or_its_driver_is_old(raw, monkeypatch, timed):
+    api, flags = raw.context.api, []
+
+    def create(name, kind, *args, real=api.create):
+        if name == "zeCommandListCreateImmediate":
+            flags.append(args[-1].flags)
+        return real(name, kind, *args)
+
+    monkeypatch.setattr(api, "create", create)
+    raw.context.lists.create(Route(0, 0, timed=timed), 1)
+    in_order = raw.hardware.version >= (1, 7) and not timed
+    assert flags == [lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER * in_order]

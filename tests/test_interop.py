@@ -486,7 +486,7 @@ async def test_blocking_mode_and_what_is_loaded():
             capsule = device.zeros(4, "i4", kind="host").__dlpack__()
         print(array, kept, {"torch", "cupy"} & set(sys.modules))
     """
-    assert run_script(script) == "[0 1 9 9] [0 1 9 9] set()"
+    assert run_script(script, AIOZE_CPU_SHAPE="host") == "[0 1 9 9] [0 1 9 9] set()"
 
 
 @once

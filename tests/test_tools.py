@@ -127,6 +127,9 @@ def test_doctor_gives_the_command_for_a_missing_compiler(monkeypatch, release, e
     assert expected in finding.fix
     error = CallError("failed", f"no runtime; {toolchain.INSTALL_CPU}", "UnsupportedError")
     assert doctor._of_failure("cpu:0", "kernels", error).fix.endswith(packages.advice("pocl"))
+    hint = toolchain.nvrtc_hint((12, 4), 90)
+    error = CallError("failed", f"no NVRTC; {hint}", "UnsupportedError")
+    assert doctor._of_failure("cuda:0", "kernels", error).fix == hint
 
 
 @pytest.mark.once

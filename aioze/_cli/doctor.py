@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import textwrap
 from typing import Any
 
@@ -33,8 +34,8 @@ def _show(finding: Finding) -> None:
 def _of_failure(id: str, step: str, error: CallError) -> Finding:
     text, fix = str(error), _REPORT
     if error.error_type == "UnsupportedError":  # Its message ends with what to install.
-        cause, found, advice = text.rpartition("; install ")
-        text, fix = (cause, f"install {advice}") if found else (text, "")
+        found = re.fullmatch(r"(.*); ((?:install|run) .*)", text, re.S)
+        text, fix = (found[1], found[2]) if found else (text, "")
         if os.environ.get("AIOZE_OPENCL_RUNTIME") and "OpenCL runtime" in text:
             fix = "correct or unset AIOZE_OPENCL_RUNTIME"
         elif fix and id.startswith("intel"):

@@ -14,8 +14,9 @@ export ZEL_ENABLE_LOADER_LOGGING=1 ZEL_LOADER_LOG_DIR=$out
 status=0
 "$@" -p checkers --capture=sys 2>"$out/stderr" || status=$?
 
-# Of the performance checker's advice, the rest is to let the driver choose a copy's engine.
-if grep -E 'LEAK|^Warning:|Synchronous command queue|Out-of-order' "$out/stderr" "$out"/*.log; then
+# Of the performance checker's advice, the rest is to let the driver choose a copy's engine, and
+# to use in-order lists, which timed ones must not be. test_driver_lists.py checks the others.
+if grep -E 'LEAK|^Warning:|Synchronous command queue' "$out/stderr" "$out"/*.log; then
     status=1
 elif ! grep -q 'zeContextCreate = [1-9]' "$out/stderr"; then
     echo 'the leak checker saw no call'
