@@ -51,7 +51,7 @@ def binding() -> Extension:
     ffi = FFI()
     ffi.cdef(prototype.sub("", level_zero) + "struct aioze_api {" + fields + "...; };")
     ffi.cdef(
-        "".join(map(declarations, ["host/host.h", "host/launch.h", "floor/floor.h"])) + controls
+        "".join(map(declarations, ["host/host.h", "host/dispatcher.h", "floor/floor.h"])) + controls
     )
     ffi.set_source(
         "aioze._native._binding",

@@ -3,7 +3,6 @@
 import typing as _typing
 
 from ._commands.events import Event
-from ._commands.operation import Operation, gather
 from ._commands.queue import Queue
 from ._device.device import Device, Stats
 from ._device.opening import open_device
@@ -24,6 +23,7 @@ from ._errors import (
 )
 from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
+from ._order.operation import Operation, gather
 from ._programs.arguments import Local
 from ._programs.module import Kernel, Module
 

@@ -46,6 +46,18 @@ def switch(name: str) -> bool:
     return bool(text) and text not in _OFF
 
 
+def limit(name: str) -> int | None:
+    """How many at once. "off" is one. "on", "auto" or nothing is None, for no limit."""
+    text = word(name)
+    if text.isdecimal() and len(text) < 10:
+        return max(1, int(text))
+    if text in _OFF:
+        return 1
+    if text and text not in (*_ON, "auto"):
+        raise ValueError(f"{name} is a whole number or 'auto', not {os.environ[name].strip()!r}")
+    return None
+
+
 def _quantity(name: str, units: Mapping[str, float], meaning: str) -> float | None:
     text = word(name)
     if not text:

@@ -16,11 +16,11 @@ if os.environ.get("AIOZE_TEST_UNCOMPILED"):  # A .py file then hides the module 
     sys.path_hooks.insert(0, machinery.FileFinder.path_hook(*loaders))
 
 import aioze
-from aioze._commands import feeder
 from aioze._cpu_controls import CpuControls
+from aioze._engine import dispatcher
 
-if os.environ.get("AIOZE_TEST_FEEDER"):  # It then takes every launch that it can.
-    feeder.RUN = feeder.CORES = 0
+if os.environ.get("AIOZE_TEST_SPARE_CORES"):  # The dispatcher acts as it would on a large machine.
+    dispatcher.usable_cores = lambda: 16
 
 # A shell's background job ignores SIGINT, and so would the processes that the tests interrupt.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

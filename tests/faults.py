@@ -22,9 +22,9 @@ import numpy as np
 from support import PATIENCE, turns, until
 
 import aioze
-from aioze._commands import feeder
 from aioze._cpu_controls import CpuControls
-from aioze._memory.staging import SMALL
+from aioze._engine import dispatcher
+from aioze._engine.resources import SMALL
 from aioze._native._binding import ffi, lib
 
 SOURCE = """
@@ -175,7 +175,7 @@ async def run(parts=PARTS):
     errors, loop = [], asyncio.get_running_loop()
     loop.set_exception_handler(lambda _, context: errors.append(context.get("exception", context)))
     try:
-        with patch.multiple(feeder, CORES=1, RUN=20 if runs in parts else feeder.RUN):
+        with patch.object(dispatcher, "SPARE_CORES", 1 if runs in parts else 4):
             async with asyncio.timeout(PATIENCE):
                 await _work(parts, errors)
     except aioze.Error as error:

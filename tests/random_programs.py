@@ -19,9 +19,9 @@ from sequential import MAYBE, NO, YES, Entry, Memory, Step, View, check, compare
 from support import PATIENCE, BoomError
 
 import aioze
-from aioze._commands import feeder
 from aioze._cpu_controls import CpuControls
-from aioze._memory.staging import SMALL
+from aioze._engine import dispatcher
+from aioze._engine.resources import SMALL
 
 SOURCE = """
 kernel void mix(global uint *y, global const uint *x, uint a) {
@@ -42,6 +42,7 @@ STEPS = _weighted(launch=50, memcpy=40, fill=15, to_host=15, call=8, look=4, boo
 RECORDED = [name for name in STEPS if name != "boom"]
 ACTIONS = _weighted(submit=200, barrier=4, gate=6, hold=2, allocate=2, free=2, withdraw=2)
 ACTIONS += _weighted(record=2, update=1, replay=20, wait=6, cancel=4, pause=6, refuse=1, storm=1)
+ACTIONS += _weighted(stall=2)
 
 
 def _shaped(chance, count):
@@ -216,8 +217,8 @@ class World:
         function(*args)
 
     async def storm(self, chance):
-        """Enough launches in a row for a native thread to append them."""
-        for _ in range(chance.choice((0, 40))):
+        """Enough launches in a row to take several lanes, or for a thread to append them."""
+        for _ in range(chance.choice((0, 40, 40, 200))):
             await self.submit(chance, "launch", self.queues[:1])
 
     async def submit(self, chance, name=None, queues=None):
@@ -355,6 +356,10 @@ class World:
     async def pause(self, chance):
         await asyncio.sleep(0)
 
+    async def stall(self, chance):
+        """The loop is blocked for a moment, and the dispatcher goes on without it."""
+        time.sleep(chance.random() / 1000)
+
     async def act(self, chance, count):
         for _ in range(count):
             await getattr(self, self._choose(chance, ACTIONS))(chance)
@@ -411,10 +416,11 @@ async def open_world(chance, **options):
     before = driver.counts()[:3]
     asyncio.get_running_loop().set_exception_handler(lambda _, context: reports.append(context))
     options = {"profile": chance.random() < 0.2, "staging_chunks": 2, **options}
+    options["concurrent_kernels"] = chance.choice((None, None, 2, 1))
     options |= {"staging_chunk": SMALL, "memory_limit": LIMIT}
     options["on_error"] = lambda error: reports.append(type(error))  # An error holds arrays.
     async with AsyncExitStack() as stack:
-        stack.enter_context(patch.multiple(feeder, CORES=1, RUN=chance.choice((0, 3, feeder.RUN))))
+        stack.enter_context(patch.object(dispatcher, "SPARE_CORES", chance.choice((1, 4, 4))))
         devices = [await stack.enter_async_context(aioze.open_device(**options))]
         if chance.random() < 0.3:
             devices.append(await stack.enter_async_context(aioze.open_device(**options)))

@@ -83,3 +83,9 @@ def run_script(script, cwd=None, **variables):
     done = run_python("-c", prelude + textwrap.dedent(script), cwd=cwd, **variables)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def has_handed_over(device):
+    """Whether the loop has stopped polling, and left pending work to the dispatcher's thread."""
+    poller = device._scheduler.poller
+    return bool(poller.polled.unfinished) and not poller._turn_due

@@ -297,7 +297,7 @@ def test_a_host_task_that_fails_inside_with_does_not_hang(device):
 
 
 def test_waiting_host_tasks_do_not_use_up_the_threads(device):
-    device._inner._scheduler.task_threads._limit = 2
+    device._inner._runtime.task_threads._limit = 2
 
     def descend(depth):
         return depth and 1 + device.call(descend, depth - 1)
@@ -352,7 +352,7 @@ def test_a_reservation_belongs_to_its_thread(pool):
             device.empty(2 * MIB, np.uint8).free()
             device.call(device.empty, 2 * MIB, np.uint8).free()
             waiting = pool.submit(reserve)
-            wait_until(lambda: device._inner._scheduler.allocator.budget.line)
+            wait_until(lambda: device._inner._runtime.allocator.budget.line)
             for _ in range(2):  # An inner one borrows from the outer, ahead of the line.
                 with device.reserve(3 * MIB), device.reserve(2 * MIB):
                     device.empty(2 * MIB, np.uint8).free()

@@ -101,7 +101,7 @@ def test_a_failure_that_arrives_with_the_interruption_is_reported(monkeypatch):
 
 def test_an_interrupted_reservation_leaves_the_line():
     with blocking.open_device(memory_limit=MIB) as device:
-        line = device._inner._scheduler.allocator.budget.line
+        line = device._inner._runtime.allocator.budget.line
         with device.empty(MIB, np.uint8), interrupted(lambda: line), device.reserve(MIB):
             pytest.fail("there is no room")
         with device.reserve(MIB):
@@ -114,7 +114,7 @@ def test_an_interruption_at_any_line_leaks_nothing():
             device.from_host(np.zeros(MIB, np.uint8))
 
     with blocking.open_device(memory_limit=MIB) as device:
-        budget = device._inner._scheduler.allocator.budget
+        budget = device._inner._runtime.allocator.budget
         for step in itertools.count():
             if not interrupt_at(step, work):
                 break

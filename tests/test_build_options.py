@@ -117,3 +117,11 @@ async def test_nvidias_own_options_reach_its_assembler(device):
         module = await device.compile(source, options=options)
         assert await after(device, module) == 5
     assert module["k"].private_memory > (await device.compile(source))["k"].private_memory
+
+
+async def test_flags_in_one_string_are_never_taken_silently_as_one(device):
+    source = "kernel void k() {}"
+    with pytest.raises(TypeError, match=r"such as \['-DA=1', '-DB=two words'\]"):
+        await device.compile(source, options="-DA=1 '-DB=two words'")
+    with pytest.warns(RuntimeWarning, match=r"for several, pass \['-DA=1', '-DB=2'\]"):
+        await device.compile(source, options=["-DA=1 -DB=2"])

@@ -12,8 +12,8 @@ import pytest
 from support import MIB, BoomError, boom, turns, until
 
 import aioze
-from aioze._commands.failures import Failure, FailureLog
-from aioze._commands.scheduler import Scheduler
+from aioze._order.failures import Failure, FailureLog
+from aioze._order.scheduler import Scheduler
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 

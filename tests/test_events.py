@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import MIB, BoomError, Gate, boom, turns, until
+from support import MIB, BoomError, Gate, boom, has_handed_over, turns, until
 
 import aioze
 from aioze._native._binding import ffi, lib
@@ -104,7 +104,7 @@ async def test_watching_an_event_of_other_code(device):
     with foreign_event(device) as (handle, signal):
         watched, given_up = device.watch(handle), device.watch(handle)
         later = device.call(watched.done, after=[watched])
-        await until(lambda: device._scheduler.poller.armed is not None)
+        await until(lambda: has_handed_over(device))
         assert given_up.withdraw()
         assert not watched.done()
         threading.Thread(target=signal).start()

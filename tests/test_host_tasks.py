@@ -9,14 +9,14 @@ import pytest
 from support import MIB, PATIENCE, Gate, turns, until, wait_until
 
 import aioze
-from aioze._commands import scheduler
+from aioze._commands import runtime
 
 pytestmark = pytest.mark.asyncio
 
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    monkeypatch.setattr(scheduler, "_HOST_TASK_THREADS", 2)
+    monkeypatch.setattr(runtime, "_HOST_TASK_THREADS", 2)
 
 
 class Header(ctypes.Structure):

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
 SCRIPT = """
     import contextlib, json
-    from aioze._commands import timing
+    from aioze._engine import timing
     from aioze._discovery import drivers
     from aioze._native._binding import ffi, lib
     from aioze._ze.library import Library, result_name

@@ -311,7 +311,7 @@ async def test_a_cancelled_import_holds_nothing(device):
     download = device.memcpy(array, await device.zeros(8, array.dtype), after=[event])
     importing = asyncio.create_task(device.from_dlpack(array))
     del array
-    await until(lambda: device._scheduler.allocator.host_index.loans)
+    await until(lambda: device._runtime.allocator.host_index.loans)
     importing.cancel()
     with pytest.raises(asyncio.CancelledError):
         await importing

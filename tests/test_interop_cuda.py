@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import MIB, ROOT, Gate, require, run_python, run_script, turns, until
+from support import MIB, ROOT, Gate, has_handed_over, require, run_python, run_script, turns, until
 
 import aioze
 
@@ -110,7 +110,7 @@ def stalled():
 
 
 async def assert_pending(device, what, *operations):
-    await until(lambda: device._scheduler.poller.armed is not None or operations[0].done())
+    await until(lambda: has_handed_over(device) or operations[0].done())
     await turns()
     done = [each.done() for each in operations]
     assert not any(done), f"{what} did not wait for the stalled stream, or blocked: {done}"

@@ -11,10 +11,10 @@ import pytest
 from support import MIB, PATIENCE, require, run_script, until
 
 import aioze
-from aioze._commands import scheduler
 from aioze._device import device as closing
+from aioze._order import scheduler
 
-SCHEDULING = "aioze._commands"
+SCHEDULING = "aioze._commands", "aioze._order", "aioze._engine"
 STEP = 1 if os.environ.get("AIOZE_TEST_FULL") else 3
 
 

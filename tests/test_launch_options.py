@@ -10,6 +10,7 @@ from support import Gate, run_python, run_script, turns, until
 
 import aioze
 from aioze._commands.launch import plan_launch, plan_special_launch
+from aioze._graphs.calls import _is_recordable
 from aioze._programs import build
 
 pytestmark = pytest.mark.asyncio
@@ -279,13 +280,13 @@ async def test_a_discrete_shape_faults_without_reaches_even_after_a_launch_with_
 async def test_which_launches_can_be_recorded(device, kernels):
     def recordable(size=1, offset=None, cooperative=False):
         options = offset, {}, (), cooperative, None
-        return plan_special_launch(scheduler, empty, size, None, (), *options).recordable()
+        return _is_recordable(plan_special_launch(runtime, empty, size, None, (), *options))
 
-    scheduler, empty = device._scheduler, kernels["empty"]
+    runtime, empty = device._runtime, kernels["empty"]
     printing = (await device.compile('kernel void k(int n) { printf("%d", n); }'))["k"]
-    assert plan_launch(scheduler, empty, 1, None, ()).recordable()
-    assert not plan_launch(scheduler, empty, 0, None, ()).recordable()
-    assert not plan_launch(scheduler, printing, 1, None, (1,)).recordable()
+    assert _is_recordable(plan_launch(runtime, empty, 1, None, ()))
+    assert not _is_recordable(plan_launch(runtime, empty, 0, None, ()))
+    assert not _is_recordable(plan_launch(runtime, printing, 1, None, (1,)))
     assert not recordable(offset=(1, 0, 0))
     await device.launch(empty, 1, offset=5)
     assert recordable(offset=(1, 0, 0))

@@ -10,7 +10,7 @@ import anyio
 import numpy as np
 import pytest
 import trio.testing
-from support import KERNELS, MIB, BoomError, run_script, turns, until
+from support import KERNELS, MIB, BoomError, has_handed_over, run_script, turns, until
 
 import aioze
 from aioze._loop import poller
@@ -120,12 +120,11 @@ async def test_a_long_wait_leaves_the_loop_and_an_idle_poller_stops(device, driv
     x, state = await device.empty(MIB, np.uint8), device._scheduler.poller
     with driver.holding():
         operation = device.fill(x, 0)
-        await until(lambda: state.armed is not None)
+        await until(lambda: has_handed_over(device))
         assert not state._turn_due
     await operation
     await until(lambda: not state._turn_due)
-    assert state.armed is None
-    assert not state.busy
+    assert not state.polled.unfinished
 
 
 @everywhere
@@ -134,7 +133,7 @@ async def test_the_devices_of_a_loop_share_one_poller_thread(device):
         count = 0
         for task in Path("/proc/self/task").iterdir():
             with suppress(FileNotFoundError, ProcessLookupError):  # A thread may end at any moment.
-                count += (task / "comm").read_text() == "aioze-waiter\n"
+                count += (task / "comm").read_text() == "aioze-watcher\n"
         return count
 
     async with aioze.open_device():

@@ -306,7 +306,7 @@ async def test_many_blocks_go_back_in_few_calls_of_the_thread(small, driver, mon
     before = driver.counts().allocations
     for buffer in [await small.empty(4096, np.uint8) for _ in range(1024)]:
         buffer.free()
-    threads, calls = small._scheduler.allocator.thread, []
+    threads, calls = small._runtime.allocator.thread, []
     submit = threads.submit_after_frees
     monkeypatch.setattr(threads, "submit_after_frees", lambda *a: calls.append(submit(*a)))
     kept = await (small.trim() if how == "trim" else take(small, 3.5))

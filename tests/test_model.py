@@ -7,6 +7,7 @@ import random
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import random_programs
 from random_programs import ACTIONS, open_world
@@ -14,8 +15,7 @@ from sequential import MismatchError
 from support import require, run_python
 
 import aioze
-from aioze._commands.appends import SmallDownload
-from aioze._commands.command import Command
+from aioze._commands import commands
 from aioze._ze.lists import Lists
 
 
@@ -134,12 +134,15 @@ async def test_an_event_that_is_reused_early_is_caught(monkeypatch, driver):
 @pytest.mark.asyncio
 @pytest.mark.once
 async def test_a_skipped_commit_is_caught(monkeypatch):
-    fired, downloads = SmallDownload.fired, itertools.count(1)
+    plan, downloads = commands.plan_to_host, itertools.count(1)
 
-    def sometimes_skip(self, error):
-        (fired if next(downloads) % 50 else Command.fired)(self, error)
+    def sometimes_skip(runtime, buffer):
+        command = plan(runtime, buffer)
+        if not next(downloads) % 50:
+            command.value = np.full_like(command.value, 7)  # The download goes to another array.
+        return command
 
-    monkeypatch.setattr(SmallDownload, "fired", sometimes_skip)
+    monkeypatch.setattr(commands, "plan_to_host", sometimes_skip)
     with pytest.raises(MismatchError, match="wrong data"):
         await run_until_caught()
 

@@ -237,7 +237,7 @@ async def test_a_host_task_cannot_wait_for_itself(device):
 async def test_results_are_right_beside_a_busy_thread(device, kernels):
     """That is when appends wait for their own commands, to spare a retaking of the GIL."""
     x, out, stop = await device.zeros(4, np.int32), np.zeros(4, np.int32), threading.Event()
-    lanes = device._scheduler.engines.compute, device._scheduler.engines.down
+    dispatcher = device._scheduler.dispatcher
 
     def burn():
         while not stop.is_set():
@@ -246,10 +246,11 @@ async def test_results_are_right_beside_a_busy_thread(device, kernels):
     burning = device.call(burn)
     try:
         for count in range(1, 20):
-            for lane in lanes:  # It is forced here, since the timing that asks for it may not come.
-                lane.linger.patience = 50_000_000 * (count % 2)
+            # It is forced here, since the timing that asks for it may not come.
+            dispatcher.linger = patience = 50_000_000 * (count % 2)
             device.launch(kernels["add"], 4, x, 1)
             await device.launch(kernels["add"], 4, x, 1)
+            dispatcher.linger = patience
             await device.memcpy(out, x)
             assert (out == 2 * count).all()
     finally:

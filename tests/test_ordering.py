@@ -278,7 +278,8 @@ async def test_a_backlog_far_longer_than_a_list(device, kernels):
 @pytest.mark.cpu_driver
 async def test_a_list_takes_a_bounded_number_of_commands(device, kernels, driver):
     with driver.holding():
-        operations = [device.launch(kernels["empty"], 1) for _ in range(1000)]
+        queue = device.queue()
+        operations = [queue.launch(kernels["empty"], 1) for _ in range(1000)]
         await until(lambda: len(driver.pending()) >= 256)  # A thread may append the later ones.
         assert len(driver.pending()) == 256
         assert operations[-1].withdraw()

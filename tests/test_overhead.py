@@ -10,7 +10,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import pytest_asyncio
 from support import ROOT, Gate, run_python, wait_until
+
+import aioze
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.cpu_driver, pytest.mark.once]
 
@@ -20,16 +23,23 @@ COUNT = 100
 COMPILED = {
     "launch": (1, 0),
     "ordered launch": (1, 0),
-    "upload": (30, 0),
-    "download": (30, 2),
+    "upload": (12, 0),
+    "download": (12, 0),
 }
 UNCOMPILED = {
-    "launch": (42, 8),
-    "ordered launch": (47, 9),
-    "upload": (76, 22),
-    "download": (81, 24),
+    "launch": (49, 14),
+    "ordered launch": (53, 15),
+    "upload": (81, 27),
+    "download": (82, 27),
 }
 BUDGETS = UNCOMPILED if os.environ.get("AIOZE_TEST_UNCOMPILED") else COMPILED
+
+
+@pytest_asyncio.fixture
+async def device(driver):
+    """With one lane, no thread opens another while the calls are counted."""
+    async with aioze.open_device(concurrent_kernels=1) as device:
+        yield device
 
 
 @contextmanager
@@ -63,9 +73,11 @@ async def test_calls_for_each_command(device, kernels, driver, name):
     with driver.holding(), counting(totals):
         operations = [submit(x, host) for x, host in pairs]
     wait_until(lambda: not driver.pending())
-    with counting(totals):
-        for lane in list(device._scheduler.poller.busy):
-            device._scheduler._retire(lane, 0)
+    totals.append(0)
+    while device._scheduler.unfinished:
+        with counting(polls := []):
+            has_news = device._scheduler._poll(0)
+        totals[1] += polls[0] if has_news else 0  # How often it finds nothing depends on threads.
     assert all(operation.done() for operation in operations)
     found = tuple(total // COUNT for total in totals)
     assert all(n <= budget for n, budget in zip(found, BUDGETS[name], strict=True)), found

@@ -8,7 +8,7 @@ from support import MIB, require, run_script, until
 from test_copies import noise, random_view
 
 import aioze
-from aioze._commands import transfer
+from aioze._commands.copy.planner import Planner
 from aioze._memory import layout
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.cpu_driver]
@@ -19,8 +19,8 @@ SHAPE = 400, 8, 256
 @pytest.fixture
 def trace(driver, monkeypatch):
     """Runs a command, and gives its number of appends and whether it went through staging."""
-    staged, trips = transfer.staged, []
-    monkeypatch.setattr(transfer, "staged", lambda *a, **k: trips.append(1) or staged(*a, **k))
+    staged, trips = Planner.staged, []
+    monkeypatch.setattr(Planner, "staged", lambda *a, **k: trips.append(1) or staged(*a, **k))
 
     async def run(command, *args):
         trips.clear()
@@ -146,9 +146,9 @@ async def test_no_append_covers_more_than_the_limit(device, monkeypatch, extents
         shape = [n if rng.random() < 0.5 else int(rng.integers(1, n + 1)) for n in extents]
         there, here = (0, *random_view(rng, extents, shape)), (1, *random_view(rng, extents, shape))
         axes = layout.align(x[there]._region, x[here]._region)[2]
-        for box in layout.boxes(axes, 4):
-            for pitch, slice_pitch in (box[5::2], box[6::2]):
-                assert (box.depth - 1) * slice_pitch + (box.height - 1) * pitch + box.width <= 4000
+        box = layout.boxes(axes, 4).box
+        for pitch, slice_pitch in (box[3::2], box[4::2]):
+            assert (box.depth - 1) * slice_pitch + (box.height - 1) * pitch + box.width <= 4000
         device.memcpy(x[there], x[here])
         device.fill(x[here], value)
         model[there], model[here] = model[here].copy(), value

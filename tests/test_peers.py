@@ -11,7 +11,7 @@ from support import MIB, BoomError, Gate, run_script, until
 from test_copies import noise, random_view
 
 import aioze
-from aioze._commands.peers import Peer
+from aioze._commands.copy.peers import Peer
 
 pytestmark = pytest.mark.asyncio
 
@@ -27,11 +27,8 @@ async def other(driver):
 def path(request, monkeypatch):
     """Devices on the same hardware always reach each other, so the other answer is put in."""
 
-    def never(self, other, finished):
-        self.scheduler.poller.soon(lambda: finished(False, None))
-
     if request.param == "staged":
-        monkeypatch.setattr(Peer, "can_read", never)
+        monkeypatch.setattr(Peer, "can_read", lambda self, other: False)
     return request.param
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import KERNELS, MIB, Gate, turns, until, wait_until
 
 import aioze
-from aioze._commands.timing import Clock, Timestamps
+from aioze._engine.timing import Clock, Timestamps
 
 pytestmark = pytest.mark.asyncio
 

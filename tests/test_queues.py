@@ -152,7 +152,7 @@ async def test_a_priority_whose_list_cannot_be_made_is_tried_again(device, kerne
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("lists", ["immediate", "regular"])
-async def test_regular_lists_take_one_batch_for_each_turn(driver, lists):
+async def test_regular_lists_take_the_commands_of_a_turn_in_batches(driver, lists):
     async with aioze.open_device(lists=lists) as device:
         add, x = (await device.compile(KERNELS))["add"], await device.zeros(4, np.int32)
         before = driver.counts().executed
@@ -161,7 +161,10 @@ async def test_regular_lists_take_one_batch_for_each_turn(driver, lists):
                 for _ in range(10):
                     device.launch(add, 4, x, 1)
                 await until(lambda: len(driver.pending()) == 10 * turn)  # noqa: B023
-            assert driver.counts().executed - before == (2 if lists == "regular" else 0)
+            # The dispatcher's thread sends a batch early if the loop is held up in its turn.
+            assert driver.counts().executed - before in (
+                range(2, 10) if lists == "regular" else [0]
+            )
             for _ in range(100):  # more batches than there are lists for
                 device.launch(add, 4, x, 1)
                 await turns(2)

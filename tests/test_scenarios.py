@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, BoomError, boom, require, run_script, turns, until
+from support import MIB, BoomError, boom, has_handed_over, require, run_script, turns, until
 
 import aioze
-from aioze._commands.timing import Clock, Timestamps
-from aioze._native._binding import ffi, lib
+from aioze._engine.timing import Clock, Timestamps
+from aioze._native._binding import ffi
 from aioze._ze.library import Api
 
 FULL = bool(os.environ.get("AIOZE_TEST_FULL"))
@@ -132,7 +132,8 @@ async def test_eight_queues_beside_a_thread_that_allocates_frees_and_collects(de
 @cpu_driver
 async def test_work_ends_while_a_driver_call_keeps_the_gil(device, kernels, driver):
     # https://github.com/IntelPython/dpnp/pull/2850
-    x, lane = await device.empty(1, np.int32, kind="host"), device._scheduler.engines.compute
+    x = await device.empty(1, np.int32, kind="host")
+    events = list(device._runtime.context.lists._made["Event"])  # The compute lane's come first.
     x.numpy()[0] = 0
     keeping = ctypes.PyDLL(device.native_handles.library)
     keeping.zeEventHostSynchronize.argtypes = ctypes.c_void_p, ctypes.c_uint64
@@ -140,7 +141,7 @@ async def test_work_ends_while_a_driver_call_keeps_the_gil(device, kernels, driv
         for _ in range(50):
             device.launch(kernels["add"], 1, x, 1)
         await until(lambda: len(driver.pending()) == 50)
-        last = int(ffi.cast("uintptr_t", lib.aioze_ring_event(lane.ring, 49)))
+        last = int(ffi.cast("uintptr_t", events[49]))
         driver.hold()
         ctypes.PyDLL(driver._library.path).aiozeCpuRelease(ctypes.c_uint64(0))
         assert keeping.zeEventHostSynchronize(last, 2**64 - 1) == 0
@@ -166,7 +167,7 @@ async def test_a_long_wait_has_no_timeout_and_polls_seldom(device, driver):
     x, checks = await device.empty(MIB, np.uint8), scaled(1, 60)
     with driver.holding():
         fill = device.fill(x, 0)
-        await until(lambda: device._scheduler.poller.armed is not None)
+        await until(lambda: has_handed_over(device))
         # The watchdog asks twice a second. Whichever count runs out first ends the wait.
         driver.fail("zeDeviceGetStatus", "DEVICE_LOST", skip=checks - 1, times=1000)
         driver.fail("zeEventQueryStatus", "DEVICE_LOST", skip=5000 + 500 * checks, times=1000)

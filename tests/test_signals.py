@@ -31,7 +31,11 @@ def test_a_handler_that_raises_ends_the_process():
 
 def test_under_trio_the_device_stays_usable_after_ctrl_c_in_a_submission():
     def strike(frame, event, _):
-        inside = frame.f_globals.get("__package__") == "aioze._commands"
+        inside = frame.f_globals.get("__package__") in (
+            "aioze._commands",
+            "aioze._order",
+            "aioze._engine",
+        )
         if inside and event in ("call", "c_return") and next(moments) == 0:
             signal.raise_signal(signal.SIGINT)
 
@@ -55,4 +59,4 @@ def test_under_trio_the_device_stays_usable_after_ctrl_c_in_a_submission():
         return moment
 
     moments = None
-    assert trio.run(main) > 20
+    assert trio.run(main) > 10

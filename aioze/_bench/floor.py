@@ -44,8 +44,11 @@ class Floor:
             self._native = lib.aioze_floor_on_cuda(ordinal, ptx.read(text).data)
         else:
             engines = device._scheduler.engines
-            lanes = engines.compute, engines.up, engines.down
-            lists = [context.lists.create(Route(*lane.engine), 1).handle for lane in lanes]
+            routes = engines.compute, engines.up, engines.down
+            lists = [
+                context.lists.create(Route(each.group.ordinal, each.indices[0]), 1).handle
+                for each in routes
+            ]
             kernels = module["empty"]._handle, module["work"]._handle
             (event,) = context.lists.create_events(1)
             self._native = lib.aioze_floor_on_level_zero(context.api.table, lists, event, *kernels)

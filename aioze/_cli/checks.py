@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .._commands.operation import gather
 from .._device.device import Device
 from .._device.opening import open_device
 from .._discovery.selectors import select
+from .._order.operation import gather
 from .._programs.arguments import Local
 from .._programs.module import Kernel, Module
 from .info import facts_of

@@ -1,1 +1,1 @@
-"""Commands, the order among them, and the engines that run them."""
+"""One file for each kind of command, and the calls that submit them."""

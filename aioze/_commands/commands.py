@@ -7,16 +7,17 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar, ov
 from numpy.typing import NDArray
 
 from .._memory.buffer import Buffer
+from .._order.operation import After, Operation
+from .._order.scheduler import Scheduler
 from .._programs.module import Kernel
-from .command import plan_barrier
-from .copy import plan_memcpy, plan_to_host
+from .barrier import plan_barrier
+from .copy.choose import plan_memcpy, plan_to_host
 from .fill import plan_fill
 from .hints import Advice, plan_advise, plan_prefetch
 from .host_task import plan_call
 from .launch import capture_options, plan_launch, plan_special_launch
-from .operation import After, Operation
-from .recorded import plan_native
-from .scheduler import Scheduler
+from .native import plan_native
+from .runtime import Runtime
 from .submitter import Submitter
 
 _CALLER = int(__file__.endswith(".py"))
@@ -31,10 +32,16 @@ class Commands:
 
     Each checks its arguments, submits the work at once, and returns an `Operation`. `after` names
     operations that must succeed first.
+
+    Each call raises `TypeError` or `ValueError` for a wrong argument, `ClosedError` for a freed
+    buffer or a closed device, `DeviceLostError` for a lost one, and `OverloadedError` past
+    `max_pending`. Any later failure is raised by the await. Cancelling an await ends only that
+    wait; `Operation.withdraw` takes back a command that has not started.
     """
 
-    __slots__ = ("_scheduler", "_target")
+    __slots__ = ("_runtime", "_scheduler", "_target")
 
+    _runtime: Runtime
     _scheduler: Scheduler
     _target: Submitter
 
@@ -42,16 +49,25 @@ class Commands:
         """Do `dst[...] = src`, without broadcasting or casting.
 
         Each side is a `Buffer`, a NumPy array or an object with the buffer protocol. A host array
-        belongs to the operation until that is done.
+        belongs to the operation until that is done. It raises `ValueError` if the shapes differ or
+        `dst` is read-only, and `TypeError` if the dtypes differ in more than byte order.
+
+            await device.memcpy(x[:4], np.arange(4))
         """
         return self._target.submit(plan_memcpy, (dst, src), after, _getframe(_CALLER))
 
     def to_host(self, buffer: Buffer, *, after: After = None) -> Operation[NDArray[Any]]:
-        """Copy a buffer to a new C-ordered array, which is the operation's result."""
+        """Copy a buffer to a new C-ordered array, which is the operation's result.
+
+        Awaiting it raises `DependencyError` if a failed command left the buffer's bytes invalid.
+        """
         return self._target.submit(plan_to_host, (buffer,), after, _getframe(_CALLER))
 
     def fill(self, dst: Any, value: Any, *, after: After = None) -> Operation[None]:
-        """Set every element of a buffer or a host array to the value."""
+        """Set every element of a buffer or a host array to the value.
+
+        It raises `OverflowError` or `ValueError` for a value that does not fit the dtype.
+        """
         return self._target.submit(plan_fill, (dst, value), after, _getframe(_CALLER))
 
     def launch(
@@ -73,6 +89,11 @@ class Commands:
         `offset` is added to the global ids, `cooperative` runs all groups at the same time,
         `constants` specializes the kernel, `reaches` names the buffers that it finds through
         stored pointers, and `cache` says which on-chip memory to favour.
+
+        It raises `TypeError`, `ValueError` or `OverflowError` for an argument or a size that does
+        not fit the kernel, and `UnsupportedError` for an option that the device lacks.
+
+            device.launch(module["add"], x.size, x, 1)
         """
         plain = offset is None and constants is None and reaches is None and cache is None
         if plain and cooperative is False:

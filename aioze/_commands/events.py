@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from .._errors import DeviceLostError, Error, WithdrawnError
+from .._engine.dispatcher import Report
+from .._engine.phases import pack_head
+from .._engine.resources import address_of
+from .._errors import Error, WithdrawnError
 from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 from .._native._binding import lib
+from .._order.command import Command
+from .._order.operation import Operation
 from .._ze.library import Handle
-from .command import Command
-from .lanes import ring_error
-from .operation import Operation
 
 
 class Outside(Command):
@@ -30,7 +32,7 @@ class Outside(Command):
 
     def end(self, error: BaseException | None) -> None:
         if not self.done:
-            self.fired(error)
+            self.finish(error)
 
     def give_up(self, error: Error) -> None:
         """End with an error that only awaiters and dependents hear of: no work was lost."""
@@ -92,35 +94,36 @@ class Event(Operation[None]):
         self._end(exception)
 
 
+def watching(event: Handle) -> bytes:
+    """The program of a step that ends when other code's event has fired."""
+    return pack_head(lib.AIOZE_DO_WATCH, 0, 0, 0, address_of(event), 0, 0, 0)
+
+
 class Foreign(Outside):
-    """The poller watches it as a list with one command."""
+    """It ends with other code's event, which the dispatcher watches."""
 
-    __slots__ = ("_owner", "ring")
+    __slots__ = ("_event",)
 
-    def __init__(self, ring: Handle, owner: object = None) -> None:
-        """`owner` keeps the ring's event from being reused."""
+    def __init__(self, event: Handle, owner: object = None) -> None:
+        """`owner` keeps the event from being reused."""
         super().__init__()
-        self.ring = ring
-        self._owner = owner
+        self._event, self.keep_alive = event, owner
 
     def begin(self) -> None:
-        lib.aioze_ring_expect(self.ring)
-        self.scheduler.poller.watch(self)
+        self.publish(watching(self._event), [])
 
-    def retire(self) -> bool:
-        count = 0 if self.done else lib.aioze_ring_retire(self.ring, 1, 0)
-        if count:
-            engines = self.scheduler.engines
-            error = None if count > 0 else ring_error(engines.context.api, self.ring)
-            self.end(error)
-            if isinstance(error, DeviceLostError):
-                engines.lose(error)
-        return bool(count)
+    def reported(self, report: Report) -> None:
+        if report.state == lib.AIOZE_RETURNED:
+            self.give_up(self.scheduler.loss())
+        else:
+            super().reported(report)
 
-    def end(self, error: BaseException | None) -> None:
-        poller = self.scheduler.poller
-        poller.disarm()
-        poller.busy.pop(self, None)
-        poller.kick()
-        self._owner = None
-        super().end(error)
+    def give_up(self, error: Error) -> None:
+        dispatcher = self.scheduler.dispatcher
+        if self.number < 0 or dispatcher.withdraw([self]):
+            super().give_up(error)
+        else:  # The event has fired, and the news of that is on its way.
+            self.outcomes.append(None)
+
+    def withdraw(self, reason: str) -> bool:
+        return super().withdraw(reason) and not self.outcomes

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from .._engine.dispatcher import Report, Step
 from .._errors import Error
 from .._memory.allocation import Allocation
-from .._memory.cuda import DEFAULT_STREAM, Mark, gpu_of
 from .._memory.region import Region
-from .._native._binding import ffi, lib
-from . import validity
-from .hazards import Ledger
-from .host_task import enclosing_tasks
-
-if TYPE_CHECKING:
-    from .scheduler import Scheduler
+from .._order import validity
+from .._order.deadlocks import enclosing_tasks
+from .._order.hazards import Ledger
+from .._order.scheduler import Scheduler
+from .._ze.library import Handle
+from .events import watching
 
 _PENDING = (
     "commands on the buffer are pending, and an export cannot wait; "
@@ -55,29 +52,28 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool) -> None:
         ) from failure.root
 
 
-class _Hold:
-    """Keeps memory from being reused until a mark has fired. The poller watches it as a list."""
+class _Hold(Step):
+    """Keeps memory from being reused until an event has fired. `owner` keeps that event."""
 
-    def __init__(self, scheduler: Scheduler, allocation: Allocation, mark: Mark) -> None:
-        self.ring = allocation.owner.context.lists.ring(ffi.NULL, [mark.event])
-        self._allocation = allocation
-        self._mark = mark
+    def __init__(
+        self, scheduler: Scheduler, allocation: Allocation, event: Handle, owner: object
+    ) -> None:
+        super().__init__()
+        self._allocation, self._owner = allocation, owner
         if allocation.ledger is None:
             allocation.ledger = Ledger()
         allocation.holds += 1
-        lib.aioze_ring_expect(self.ring)
-        scheduler.poller.watch(self)
+        scheduler.dispatcher.publish(self, scheduler.native, watching(event), [], False)
 
-    def retire(self) -> bool:
-        # An error has ended the CUDA context, with all work in it. The next command reports that.
-        if not lib.aioze_ring_retire(self.ring, 1, 0):
-            return False
+    def succeeded(self) -> None:
         allocation = self._allocation
-        del allocation.owner.poller.busy[self]
         allocation.holds -= 1
         if allocation.dropped and not allocation.holds:
             allocation.owner.release(allocation)
-        return True
+
+    def reported(self, report: Report) -> None:
+        # An error has ended the CUDA context, with all work in it. The next command reports that.
+        self.succeeded()
 
 
 def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None:
@@ -85,10 +81,12 @@ def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None
 
     Only the default one can be waited for: any other may be destroyed by now.
     """
+    from .._memory.cuda import DEFAULT_STREAM, gpu_of  # Few programs need it.
+
     gpu = gpu_of(allocation.owner.hardware)
     assert gpu is not None
     try:
         mark = gpu.mark(DEFAULT_STREAM)
     except Error:
         return  # The context is lost, or the stream cannot be used while another is captured.
-    _Hold(scheduler, allocation, mark)
+    _Hold(scheduler, allocation, mark.event, mark)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
+from .._engine.phases import pack_head
 from .._errors import UnsupportedError
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import lib
-from .._ze.library import Handle
-from .command import Command, Nothing
-from .lanes import Lane
-
-if TYPE_CHECKING:
-    from .scheduler import Scheduler
+from .._order.command import Command
+from .barrier import Nothing
+from .copy.sides import blocking_flag
+from .runtime import Runtime
 
 Advice: TypeAlias = Literal[
     "read_mostly",
@@ -43,44 +42,36 @@ _ADVICE = {
 
 
 class Hint(Command):
-    __slots__ = ("_advice", "title")
+    __slots__ = ("title",)
 
-    def __init__(self, title: str, region: Region, advice: int | None, lane: Lane) -> None:
-        super().__init__((region,), (), lane, None)
-        assert region.allocation is not None
-        self.title = title
-        self.migrates = region.allocation.migrates
-        self.stamped = False
-        self._advice = advice
-
-    def append(self, ring: Handle, staging: int) -> int:
-        low, high = self.reads[0].low, self.reads[0].high
-        if self._advice is None:
-            return lib.aioze_ring_prefetch(ring, low, high - low)
-        return lib.aioze_ring_advise(ring, low, high - low, self._advice)
+    def __init__(self, runtime: Runtime, title: str, region: Region, advice: int | None) -> None:
+        kind = lib.AIOZE_DO_PREFETCH if advice is None else lib.AIOZE_DO_ADVISE
+        words = runtime.engines.up.address, region.low, 0, region.high - region.low, advice or 0
+        super().__init__((region,), (), pack_head(kind, blocking_flag(region), 0, *words), None)
+        self.title, self.is_stamped = title, False
 
 
-def _plan(scheduler: Scheduler, title: str, buffer: Buffer, advice: int | None) -> Command:
+def _plan(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> Command:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"{title} takes a Buffer, not {type(buffer).__name__}")
-    region = buffer._own_region(scheduler.allocator, title)
+    region = buffer._own_region(runtime.allocator, title)
     if buffer.kind != "shared":
         raise ValueError(f"{title} takes shared memory; {buffer.kind} memory never moves")
-    return Hint(title, region, advice, scheduler.engines.up) if region.nbytes else Nothing(title)
+    return Hint(runtime, title, region, advice) if region.nbytes else Nothing(title)
 
 
-def plan_prefetch(scheduler: Scheduler, buffer: Buffer) -> Command:
-    return _plan(scheduler, "prefetch", buffer, None)
+def plan_prefetch(runtime: Runtime, buffer: Buffer) -> Command:
+    return _plan(runtime, "prefetch", buffer, None)
 
 
-def plan_advise(scheduler: Scheduler, buffer: Buffer, advice: Advice) -> Command:
+def plan_advise(runtime: Runtime, buffer: Buffer, advice: Advice) -> Command:
     if advice not in tuple(_ADVICE):
         raise ValueError(f"advice is one of {', '.join(_ADVICE)}; not {advice!r}")
-    hardware = scheduler.allocator.hardware
+    hardware = runtime.allocator.hardware
     if advice.endswith("prefer_host") and hardware.version < (1, 7):
         raise UnsupportedError(f"{advice} needs Level Zero 1.7, which {hardware.name} lacks")
     if advice == "read_mostly" and not hardware.concurrent_shared:
         # Where Intel's driver moves memory itself, this advice does nothing alone. Together with
         # "prefer_device" it stops the moves, and the host and the device see different values.
         advice = "clear_read_mostly"
-    return _plan(scheduler, "advise", buffer, _ADVICE[advice])
+    return _plan(runtime, "advise", buffer, _ADVICE[advice])

@@ -8,34 +8,23 @@ import inspect
 from _ctypes import CFuncPtr
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._errors import Error, WithdrawnError
 from .._loop.poller import Poller
-from .._loop.workers import Workers
 from .._memory.allocation import HostIndex
 from .._memory.borrowing import Borrow, lend_to_caller
 from .._memory.buffer import Buffer
 from .._memory.host import as_bytes, region_of
 from .._memory.region import Region
-from .command import Command
-from .lanes import RUNNING, WAITING
+from .._order.command import RUNNING, WAITING, Command
+from .._order.deadlocks import enter_task
+from .runtime import Runtime
 
-if TYPE_CHECKING:
-    from .scheduler import Scheduler
-
-_enclosing: contextvars.ContextVar[tuple[HostTask, ...]] = contextvars.ContextVar(
-    "aioze host tasks", default=()
-)
 # These have the buffer protocol, but their own bytes are only an address.
 _HANDLES = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
-
-
-def enclosing_tasks() -> list[HostTask]:
-    """The unfinished host tasks that the caller is inside."""
-    return [task for task in _enclosing.get() if not task.done]
 
 
 def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
@@ -106,11 +95,13 @@ class _Turn:
 class HostTask(Command):
     """A function that runs in a thread or as a task, once the commands before it have ended."""
 
-    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn")
+    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "threads")
 
     title = "call"
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], poller: Poller) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], runtime: Runtime
+    ) -> None:
         if not callable(function):
             advice = "; pass the function, not its call" * inspect.iscoroutine(function)
             raise TypeError(f"call takes a function, not {type(function).__name__}{advice}")
@@ -119,7 +110,7 @@ class HostTask(Command):
         pinned = []
         for value in args:
             if _is_memory(value):
-                region, writable, owner = footprint(value, poller)
+                region, writable, owner = footprint(value, runtime.poller)
                 pinned.append(owner)
                 if region.nbytes:
                     (writes if writable else reads).append(region)
@@ -130,23 +121,20 @@ class HostTask(Command):
         self._cancel: Callable[[], object] | None = None
         self._cancelled = self._has_borrowed = False
         self._turn: _Turn | None = None
-
-    @property
-    def threads(self) -> Workers:
+        self.threads = runtime.task_threads
         """Those that run its device's plain functions."""
-        return self.scheduler.task_threads
 
     def advance(self) -> None:
         # The first call is the submission. A task that was only planned must borrow nothing.
         if not self._has_borrowed and not self.done:
             self._has_borrowed = True
-            _, args, _, _, borrows = self.keep
+            _, args, _, _, borrows = self.keep_alive
             borrows += filter(None, (each._borrow() for each in args if isinstance(each, Buffer)))
         super().advance()
 
     def begin(self) -> None:
-        function, args, context, _, borrows = self.keep
-        context.run(lambda: _enclosing.set((*enclosing_tasks(), self)))
+        function, args, context, _, borrows = self.keep_alive
+        context.run(enter_task, self)
         if borrows:
             context.run(lend_to_caller, borrows)
         self.scheduler.domain.host_tasks += 1
@@ -178,10 +166,12 @@ class HostTask(Command):
         else:
             self.scheduler.domain.host_tasks -= 1
             self.value = value
-            self.fired(error)
+            self.finish(error)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._cancel = self.scheduler.poller.loop.spawn(coroutine, self.keep[2], self._awaited)
+        self._cancel = self.scheduler.poller.loop.spawn(
+            coroutine, self.keep_alive[2], self._awaited
+        )
 
     def _awaited(self, value: Any, error: BaseException | None) -> None:
         scheduler = self.scheduler
@@ -193,7 +183,7 @@ class HostTask(Command):
                 withdrawn = WithdrawnError("the host task was cancelled as the device closed")
                 self._fail(scheduler.failures.add_withdrawal(withdrawn))
             error = None if self._cancelled else Error("the host task was cancelled")
-        self.fired(error)
+        self.finish(error)
 
     def end_stray(self) -> None:
         if self.done or self.state != RUNNING:  # Else its function may be at work.
@@ -209,5 +199,5 @@ class HostTask(Command):
             cancel()
 
 
-def plan_call(scheduler: Scheduler, function: Callable[..., Any], args: tuple[Any, ...]) -> Command:
-    return HostTask(function, args, scheduler.poller)
+def plan_call(runtime: Runtime, function: Callable[..., Any], args: tuple[Any, ...]) -> Command:
+    return HostTask(function, args, runtime)

@@ -1,6 +1,6 @@
 """Names for commands, in traces and drawings."""
 
-from .command import Command
+from .._order.command import Command
 from .host_task import HostTask
 from .launch import Launch
 
@@ -12,10 +12,10 @@ def printable(text: object) -> str:
 def label(command: Command) -> str:
     """Of a command that is not done."""
     if isinstance(command, HostTask):
-        function = command.keep[0]
+        function = command.keep_alive[0]
         detail = getattr(function, "__name__", type(function).__name__)
     elif isinstance(command, Launch):
-        detail = getattr(command.keep, "name", "")
+        detail = getattr(command.keep_alive, "name", "")
     else:
         nbytes = sum(region.nbytes for region in command.writes or command.reads)
         detail = f"{nbytes} bytes" if nbytes else ""

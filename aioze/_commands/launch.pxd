@@ -1,28 +1,25 @@
 cimport cython
 
+from .._order.command cimport Command
 from .._programs.arguments cimport Binder, Bound
 from .._programs.entry cimport Entry
-from .command cimport Command
-from .feeder cimport Feeder
-from .lanes cimport Lane
-from .scheduler cimport Scheduler
+from .runtime cimport Runtime
 
-cdef object _append_launch
+cdef object _LAUNCH
+cdef int _FIRST_LANE, _MAY_BLOCK
 
 cdef class Launch(Command):
-    cdef readonly object _layout, _grid, _values
-    cdef readonly bint _prints
+    cdef readonly int flags
+    cdef readonly bint prints
+    cdef readonly object route
 
-    cdef prepare(self, keep, grid, Binder binder, Bound bound, Lane lane)
-    cpdef append(self, ring, staging)
-    @cython.locals(entry=Entry)
-    cpdef bint offer(self, Feeder feeder)
+    cdef prepare(self, keep_alive, Entry entry, Bound bound, route)
 
 @cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch, grids=dict)
-cpdef Launch plan_launch(Scheduler scheduler, kernel, size, group, tuple args)
+cpdef Command plan_launch(Runtime runtime, kernel, size, group, tuple args)
 
-@cython.locals(binder=Binder, bound=Bound, launch=Launch)
-cpdef Launch plan_special_launch(
-    Scheduler scheduler, kernel, size, group, tuple args, offset, constants, tuple reaches,
+@cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch)
+cpdef Command plan_special_launch(
+    Runtime runtime, kernel, size, group, tuple args, offset, constants, tuple reaches,
     cooperative, cache
 )

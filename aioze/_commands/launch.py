@@ -2,73 +2,74 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .._engine.phases import pack_head
+from .._engine.resources import Route
 from .._errors import DeviceLostError, copy_of
 from .._memory.buffer import Buffer
 from .._native._binding import lib
-from .._programs.arguments import Binder, Bound
+from .._order.command import Command
+from .._programs.arguments import Bound
 from .._programs.entry import Entry
 from .._programs.grid import Triple, as_triple
 from .._programs.module import Kernel
 from .._programs.request import Request
-from .._ze.library import Handle
-from .command import Command
-from .feeder import Feeder
-from .lanes import Lane
-from .scheduler import Scheduler
-from .settings import all_of
+from .._settings import all_of
+from .barrier import Nothing
+from .runtime import Runtime
 
-_append_launch = lib.aioze_ring_launch
+_LAUNCH, _FIRST_LANE, _MAY_BLOCK = lib.AIOZE_DO_LAUNCH, lib.AIOZE_FIRST_LANE, lib.AIOZE_MAY_BLOCK
+_ROUTE_FIELD = slice(8, 16)
 
 
 class Launch(Command):
-    """A kernel's arguments are state of its handle, so they are set only at the append."""
+    """Its program holds the kernel's arguments, which the dispatcher sets at the append."""
 
     title = "launch"
 
-    def prepare(self, keep: Any, grid: bytes, binder: Binder, bound: Bound, lane: Lane) -> None:
+    def prepare(self, keep_alive: Any, entry: Entry, bound: Bound, route: Route) -> None:
         """It stands in for `__init__`, whose call would cost more than this does."""
-        if grid:
-            self._set_up(bound.reads, bound.writes, lane, keep)
-        else:
-            self._set_up((), (), None, None)
+        self._set_up(bound.reads, bound.writes, None, keep_alive)
         self.overwrites = False
-        self.migrates = bound.migrates
-        self._prints = binder._prints
-        self._layout, self._grid, self._values = bound.layout, grid, bound.values
+        self.route, self.prints = route, entry.prints
+        # A module's globals are shared unseen, and printed lines should keep their order.
+        self.flags = _FIRST_LANE if entry.shares_state or entry.prints else 0
+        if bound.migrates:
+            self.flags |= _MAY_BLOCK
 
-    def append(self, ring: Handle, staging: int) -> int:
-        return _append_launch(ring, self.keep.handle, self._layout, self._grid, self._values)
-
-    def offer(self, feeder: Feeder) -> bool:
-        if self.migrates or type(self) is not Launch:
-            feeder.end_run()
-            return False
-        entry = self.keep
-        return feeder.take(entry.packed_handle, self._grid, self._layout, self._values)
+    def take_priority(self, route: Route) -> None:
+        if self.route.batches != route.batches:  # It needs the kind of list that it was given.
+            return
+        self.route, self.resources = route, (route,)
+        if self.program is not None:
+            program = bytearray(self.program)
+            program[_ROUTE_FIELD] = route.address.to_bytes(8, sys.byteorder)
+            self.program = bytes(program)
 
     def recordable(self) -> bool:
-        """Whether `append` may put it in a regular list. Ask before it is submitted."""
-        return bool(self._grid) and not self.migrates and not self._prints
+        """Whether its program may go into a regular list. Ask before it is submitted."""
+        return not (self.flags & _MAY_BLOCK or self.prints)
 
 
 class PrintingLaunch(Launch):
-    def fired(self, error: BaseException | None) -> None:
-        if self._prints:
+    def finish(self, error: BaseException | None) -> None:
+        if self.prints:
             lib.aioze_flush_output()
-        super().fired(error)
+        super().finish(error)
 
 
 class SpecialLaunch(PrintingLaunch):
-    """It keeps a `Request`, and holds its place in the order while the variant is made."""
+    """It keeps a `Request`, and holds its place in the order while the kernel's variant is made."""
 
     _asked = False
+    bound: Bound
 
     def advance(self) -> None:
-        request = self.keep
-        if request is None or request.entry is not None:
+        request = self.keep_alive
+        if request is None or self.program is not None or self.scheduler.is_lost:
             super().advance()
         elif not self._asked:
             self._asked = True
@@ -87,23 +88,31 @@ class SpecialLaunch(PrintingLaunch):
             error = copy_of(error)
         else:
             try:
-                self.keep.settle(entry)
+                self.keep_alive.settle(entry)
             except Exception as refusal:
                 error = refusal
         if error is None:
+            self.write_program()
             self.advance()
         else:
             self.abort(scheduler.failures.add(error, self.queue))
 
-    def append(self, ring: Handle, staging: int) -> int:
-        request = self.keep
-        arguments = self._layout, request.grid, self._values, request.offset, request.cooperative
-        return int(lib.aioze_ring_launch_special(ring, request.entry.handle, *arguments))
+    def write_program(self) -> None:
+        request, flags = self.keep_alive, self.flags
+        if request.offset is not None:
+            flags |= lib.AIOZE_OFFSET
+        if request.cooperative:
+            flags |= lib.AIOZE_COOPERATIVE | lib.AIOZE_EXCLUSIVE | _FIRST_LANE
+            # Intel's older drivers refuse it beside other launches. This gets it its own batch.
+            flags |= _MAY_BLOCK if self.route.batches else 0
+        words = self.route.address, request.entry.address, *(request.offset or (0, 0, 0))
+        head = pack_head(_LAUNCH, flags, 0, *words)
+        self.program = b"".join((head, request.grid, self.bound.layout, self.bound.values))
 
     def recordable(self) -> bool:
         # Some of Intel's drivers refuse a list that mixes cooperative launches with others, and a
         # CUDA graph does not keep a cache preference.
-        request = self.keep
+        request = self.keep_alive
         return (
             super().recordable()
             and request.entry is not None
@@ -120,13 +129,13 @@ def _unfit(kernel: object) -> Exception:
 
 
 def plan_launch(
-    scheduler: Scheduler, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
-) -> Launch:
+    runtime: Runtime, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
+) -> Command:
     entry = kernel._entry if type(kernel) is Kernel else None
     if entry is None:
         raise _unfit(kernel)
     binder = entry.binder
-    if binder._allocator is not scheduler.allocator:
+    if binder._allocator is not runtime.allocator:
         raise _unfit(kernel)
     grids = entry.grids
     grid = grids.get(size) if type(size) is int and group is None else None
@@ -134,9 +143,14 @@ def plan_launch(
         grid = entry.grid(size, group)
     bound = binder.bind(args)
     if bound.wide:
-        return plan_special_launch(scheduler, kernel, size, group, args, None, {}, (), False, None)
-    launch = PrintingLaunch.__new__(PrintingLaunch) if binder._prints else Launch.__new__(Launch)
-    launch.prepare(entry, grid, binder, bound, scheduler.engines.compute)
+        return plan_special_launch(runtime, kernel, size, group, args, None, {}, (), False, None)
+    if not grid:
+        return Nothing("launch")
+    route = runtime.engines.compute
+    launch = PrintingLaunch.__new__(PrintingLaunch) if entry.prints else Launch.__new__(Launch)
+    launch.prepare(entry, entry, bound, route)
+    head = pack_head(_LAUNCH, launch.flags, 0, route.address, entry.address, 0, 0, 0)
+    launch.program = b"".join((head, grid, bound.layout, bound.values))
     return launch
 
 
@@ -154,7 +168,7 @@ def capture_options(offset: Any, constants: Any, reaches: Any) -> tuple[Any, ...
 
 
 def plan_special_launch(
-    scheduler: Scheduler,
+    runtime: Runtime,
     kernel: Kernel,
     size: Any,
     group: Any,
@@ -164,23 +178,26 @@ def plan_special_launch(
     reaches: tuple[Any, ...],
     cooperative: bool,
     cache: str | None,
-) -> Launch:
+) -> Command:
     entry = kernel._entry if type(kernel) is Kernel else None
-    if entry is None or entry.binder._allocator is not scheduler.allocator:
+    if entry is None or entry.binder._allocator is not runtime.allocator:
         raise _unfit(kernel)
     binder = entry.binder
     request = Request(kernel, size, group, args, offset, cooperative)
     bound = binder.bind(args)
     indirect = binder.reach(bound, reaches)
     request.choose(constants, bound.wide, indirect, cache)
-    launch = SpecialLaunch.__new__(SpecialLaunch)
-    lane = scheduler.engines.compute
+    if not request.grid:
+        return Nothing("launch")
+    route = runtime.engines.compute
     if indirect & lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED and bound.migrates:
         # Intel's lists keep that flag until they are reset. On an immediate one, every later
-        # append would move all shared memory to the device, on the loop.
-        lane = scheduler.engines.computing("normal", batched=True)
-    launch.prepare(request, request.grid, binder, bound, lane)
-    if cooperative and lane.route.batched:
-        # Intel's older drivers refuse it beside other launches, and this gets it its own batch.
-        launch.migrates = True
-    return launch
+        # append would move all shared memory to the device.
+        route = runtime.engines.computing("normal", batches=True)
+    special = SpecialLaunch.__new__(SpecialLaunch)
+    launch: Launch = special
+    launch.prepare(request, entry, bound, route)
+    special.bound, special.resources = bound, (route,)
+    if request.entry is not None:
+        special.write_program()
+    return special

@@ -6,20 +6,21 @@ import sys
 from typing import Any
 
 from .._errors import Error, OverloadedError, UnsupportedError
+from .._order import failures
+from .._order.command import QueueState
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import After, Operation, wait_for_all
+from .._order.scheduler import Place, Scheduler
+from .._settings import ErrorHandler, all_of, count, error_handler
 from .._ze.lists import PRIORITIES, Priority
-from . import failures
 from .commands import Commands
-from .operation import After, Operation, wait_for_all
-from .order import QueueState
-from .scheduler import Place, Scheduler
-from .settings import ErrorHandler, all_of, count, error_handler
 from .submitter import Discarding, Plan, Submitter
 
 
 async def wait_for_pending(scheduler: Scheduler, queue: QueueState) -> None:
     scheduler.poller.check_loop()
     commands = [command for command in queue.pending if not command.done]
-    scheduler.refuse_deadlock(commands, "drain()")
+    refuse_deadlock(commands, "drain()")
     await scheduler.poller.checkpoint()
     await wait_for_all(commands)
 
@@ -28,14 +29,10 @@ class _Guarded(Submitter):
     """Puts a limit in front of another submitter, and a fallback behind it."""
 
     def __init__(self, first: Submitter, max_pending: int, fallback: Queue | None) -> None:
-        super().__init__(first.scheduler, first.queue)
+        super().__init__(first.runtime, first.queue)
         self._first = first
         self._max_pending = max_pending
         self._fallback = fallback
-
-    def _is_full(self) -> bool:
-        pending, limit = self.queue.pending, self._max_pending  # with withdrawn commands
-        return len(pending) >= limit and sum(not each.done for each in pending) >= limit
 
     def submit(
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
@@ -44,7 +41,7 @@ class _Guarded(Submitter):
             after = all_of(Operation, after, "after takes operations")  # It may be needed twice.
         try:
             self.scheduler.admit()
-            if self._is_full():
+            if self.queue.unfinished >= self._max_pending:
                 raise OverloadedError(
                     f"{self._max_pending} operations are pending, which is the queue's max_pending"
                 )
@@ -71,6 +68,7 @@ class Queue(Commands):
         fallback: Queue | None,
     ) -> None:
         self._device = device  # A device that nothing refers to closes itself.
+        self._runtime = runtime = device._runtime
         self._scheduler = scheduler = device._scheduler
         self._queue = queue = QueueState(ordered)
         queue.on_error = error_handler(on_error)
@@ -78,10 +76,10 @@ class Queue(Commands):
             raise ValueError(f"priority is 'low', 'normal' or 'high', not {priority!r}")
         if priority != "normal":
             scheduler.poller.check_loop()
-            if not scheduler.allocator.hardware.priorities:
-                raise UnsupportedError(f"{scheduler.allocator.hardware.name} has no priority")
-            queue.lane = scheduler.engines.computing(priority)
-        self._target = (Discarding if discard else Submitter)(scheduler, queue)
+            if not runtime.context.hardware.priorities:
+                raise UnsupportedError(f"{runtime.context.hardware.name} has no priority")
+            queue.route = runtime.engines.computing(priority)
+        self._target = (Discarding if discard else Submitter)(runtime, queue)
         if fallback is not None:
             if not isinstance(fallback, Queue):
                 raise TypeError(f"fallback is a Queue, not {type(fallback).__name__}")
@@ -94,7 +92,8 @@ class Queue(Commands):
     @property
     def idle(self) -> bool:
         """Whether all of its operations are done."""
-        return self.last is None
+        self._scheduler.poller.check_loop()
+        return not self._queue.unfinished
 
     @property
     def last(self) -> Operation[Any] | None:
@@ -105,12 +104,14 @@ class Queue(Commands):
 
     @property
     def ordered(self) -> bool:
+        """Whether its commands run in the order given."""
         return self._queue.ordered
 
     async def drain(self) -> None:
         """Wait for the commands that are pending now.
 
         Then raise the queue's unseen failures, if there are any, in an `ExceptionGroup`.
+        Cancelling ends only the wait.
         """
         queue = self._queue
         self._scheduler.poller.check_loop()
@@ -125,6 +126,6 @@ class Queue(Commands):
                 self._scheduler.failures.report_left_by(queue)
 
     def __repr__(self) -> str:
-        lane = self._queue.lane
-        priority = "" if lane is None else f", {lane.route.priority} priority"
+        route = self._queue.route
+        priority = "" if route is None else f", {route.priority} priority"
         return f"<aioze.Queue {'ordered' if self.ordered else 'unordered'}{priority}>"

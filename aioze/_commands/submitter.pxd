@@ -1,7 +1,9 @@
-from .order cimport QueueState
-from .scheduler cimport Scheduler
+from .._order.command cimport QueueState
+from .._order.scheduler cimport Scheduler
+from .runtime cimport Runtime
 
 cdef class Submitter:
+    cdef readonly Runtime runtime
     cdef readonly Scheduler scheduler
     cdef readonly QueueState queue
 

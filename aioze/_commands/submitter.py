@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias, cast
 
-from .command import Command
-from .copy import plan_to_host
-from .operation import After, Operation
-from .order import QueueState
-from .scheduler import Place, Scheduler
+from .._order.command import Command, QueueState
+from .._order.operation import After, Operation
+from .._order.scheduler import Place
+from .copy.choose import plan_to_host
+from .runtime import Runtime
 
 Plan: TypeAlias = Callable[..., Command]
-"""Given a scheduler and a call's arguments, it checks those and makes the command. It changes
+"""Given a runtime and a call's arguments, it checks those and makes the command. It changes
 nothing, so a graph may call it again for each replay, and a fallback queue for another device."""
 
 
 class Submitter:
-    def __init__(self, scheduler: Scheduler, queue: QueueState) -> None:
-        self.scheduler = scheduler
+    def __init__(self, runtime: Runtime, queue: QueueState) -> None:
+        self.runtime = runtime
+        self.scheduler = runtime.scheduler
         self.queue = queue
 
     def submit(
@@ -27,7 +28,7 @@ class Submitter:
         """`frame` is the user's code."""
         scheduler = self.scheduler
         scheduler.admit()
-        return scheduler.submit(plan(scheduler, *arguments), self.queue, after, frame)
+        return scheduler.submit(plan(self.runtime, *arguments), self.queue, after, frame)
 
 
 class Discarded:
@@ -51,7 +52,7 @@ class Discarding(Submitter):
         scheduler.admit()
         if plan is plan_to_host:
             raise TypeError("this queue would discard the array; use memcpy, or another queue")
-        command = plan(scheduler, *arguments)
+        command = plan(self.runtime, *arguments)
         scheduler.enter(command, self.queue, after, frame)
         scheduler.start(command)
         return _DISCARDED

@@ -13,9 +13,10 @@ class DeviceBase(Commands):
 
     def __init__(self, lifetime: Lifetime) -> None:
         self._lifetime = lifetime
-        self._scheduler = lifetime.scheduler
-        self._target = Submitter(lifetime.scheduler, lifetime.scheduler.own_queue)
+        self._runtime, self._scheduler = lifetime.runtime, lifetime.scheduler
+        self._target = Submitter(lifetime.runtime, lifetime.scheduler.own_queue)
 
     @property
     def info(self) -> DeviceInfo:
+        """What the device is and what it can do. Any thread may ask."""
         return self._lifetime.info

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self, SupportsIndex
 
-from .._commands import failures
 from .._commands.events import Event, Foreign, Outside
 from .._commands.host_task import footprint
-from .._commands.operation import Operation, wait_for_ends
 from .._commands.queue import Queue, wait_for_pending
-from .._commands.settings import ErrorHandler, count
-from .._commands.timing import Timestamps, read_clocks
+from .._engine.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
 from .._native._binding import ffi
+from .._order import failures
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import Operation, wait_for_ends
+from .._settings import ErrorHandler, count
 from .._ze.lists import Priority
 from .memory import Allocating
 from .programs import Building
@@ -55,7 +56,7 @@ class Device(Allocating, Building):
     def stats(self) -> Stats:
         """Count pending operations and memory. Any thread may ask."""
         scheduler = self._scheduler
-        allocator = scheduler.allocator
+        allocator = self._runtime.allocator
         if scheduler.poller.on_loop():
             allocator.collect()
         return Stats(
@@ -80,6 +81,8 @@ class Device(Allocating, Building):
         `priority` is that of its kernels. `on_error` replaces the device's. With `discard`, its
         commands return nothing that can be awaited. A submission that it refuses with an
         `aioze.Error`, as it does past `max_pending`, goes to the `fallback` queue.
+
+        It raises `UnsupportedError` for a priority on a device that has none.
         """
         return Queue(self, bool(ordered), priority, on_error, bool(discard), max_pending, fallback)
 
@@ -109,7 +112,7 @@ class Device(Allocating, Building):
             self._scheduler.admit()
             mark = mark_of(context.hardware, event)
             handle = mark.event
-        command = Foreign(context.lists.ring(ffi.NULL, [handle]), mark)
+        command = Foreign(handle, mark)
         self._scheduler.adopt(command, sys._getframe(1))
         return Operation(command)
 
@@ -122,14 +125,22 @@ class Device(Allocating, Building):
         return NativeHandles(context.api.path, *(int(ffi.cast("uintptr_t", h)) for h in handles))
 
     async def timestamps(self) -> Timestamps:
-        """Read the host's clock and the device's at one moment."""
+        """Read the host's clock and the device's at one moment.
+
+        It raises `UnsupportedError` if the device has no timestamps. Cancelling ends only the wait.
+        """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
-        return await scheduler.threads.run(partial(read_clocks, self._lifetime.context.hardware))
+        return await self._runtime.threads.run(
+            partial(read_clocks, self._lifetime.context.hardware)
+        )
 
     async def settled(self, *buffers_or_arrays: Any) -> None:
-        """Wait for every pending command that touches these. It raises none of their failures."""
+        """Wait for every pending command that touches these.
+
+        It raises none of their failures, and cancelling ends only the wait.
+        """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
         for each in buffers_or_arrays:
@@ -141,7 +152,7 @@ class Device(Allocating, Building):
         ]
         touched = [region.touched_by_host() for region in regions if region.nbytes]
         commands = scheduler.conflicts((), touched)
-        scheduler.refuse_deadlock(commands, "settled()")
+        refuse_deadlock(commands, "settled()")
         await scheduler.poller.checkpoint()
         await wait_for_ends(commands)
 
@@ -149,6 +160,7 @@ class Device(Allocating, Building):
         """Wait for the commands that are pending now, on the device and on its queues.
 
         Then raise, in an `ExceptionGroup`, the failures that were logged because nothing saw them.
+        Cancelling ends only the wait.
         """
         await wait_for_pending(self._scheduler, self._scheduler.own_queue)
         self._scheduler.failures.flush()
@@ -161,7 +173,9 @@ class Device(Allocating, Building):
     async def aclose(self) -> None:
         """Refuse new commands, wait for pending ones, and release everything.
 
-        If it is cancelled, it withdraws what has not started and waits at most a second more.
+        Then it raises, in an `ExceptionGroup`, the failures that were logged because nothing saw
+        them. If it is cancelled, it withdraws what has not started and waits at most a second
+        more.
         """
         # In a `finally` block, asyncio's cancellation shows only as the exception being handled.
         handled = sys.exception()
@@ -183,7 +197,7 @@ class Device(Allocating, Building):
                 return  # That closed the device too.
             scheduler.poller.check_loop()
             if leaving is None:
-                scheduler.refuse_deadlock(list(scheduler.pending), "closing the device")
+                refuse_deadlock(list(scheduler.pending), "closing the device")
             lifetime.forgotten = False
             lifetime.begin_closing(abort=leaving is not None)
             try:

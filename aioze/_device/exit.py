@@ -50,8 +50,6 @@ def _leave_drivers() -> None:
     exiting.wait_for_threads(_THREAD_WAIT)
     stop_watching()
     lifetimes = open_lifetimes()
-    for lifetime in lifetimes:
-        lifetime.scheduler.copier.wait()
     stopped = [each for each in lifetimes if each.poller not in _parked]
     for lifetime in stopped:
         lifetime.scheduler.failures.on_error = None  # It is promised the loop.

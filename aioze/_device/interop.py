@@ -5,18 +5,20 @@ from __future__ import annotations
 import warnings
 from types import FrameType
 
-from .._commands.appends import SmallDownload
-from .._commands.command import Command
+from .._commands.copy.choose import SmallDownload
 from .._commands.events import Foreign
-from .._commands.operation import Operation, wait_for_ends
-from .._commands.scheduler import Scheduler
+from .._commands.runtime import Runtime
 from .._errors import outside_aioze
 from .._memory.allocation import Allocation, Block, Claim, Lease
 from .._memory.buffer import Buffer
 from .._memory.loans import Loan, kind_of
 from .._memory.offers import Offer
 from .._memory.region import Region
-from .._native._binding import ffi, lib
+from .._native._binding import lib
+from .._order.command import Command
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import Operation, wait_for_ends
+from .._order.scheduler import Scheduler
 from .._ze.hardware import Hardware
 from .lifetime import Lifetime
 
@@ -30,7 +32,7 @@ def _view(lease: Lease, allocation: Allocation, offer: Offer) -> Buffer:
 def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
     """The claim on a buffer that the memory is a part of, so that both keep one order."""
     for each in lifetime._neighbours():
-        allocator = each.scheduler.allocator
+        allocator = each.runtime.allocator
         allocator.collect()
         allocator.host_index.admit_revealed()
         found = None if allocator.detached else allocator.find(region.low)
@@ -51,8 +53,7 @@ async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameTy
     if offer.mark is None:
         await scheduler.poller.checkpoint()
         return
-    ring = scheduler.allocator.context.lists.ring(ffi.NULL, [offer.mark.event])
-    scheduler.adopt(command := Foreign(ring, offer.mark), caller)
+    scheduler.adopt(command := Foreign(offer.mark.event, offer.mark), caller)
     try:
         await Operation(command)
     finally:
@@ -61,7 +62,7 @@ async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameTy
 
 async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
     scheduler, region = lifetime.scheduler, offer.region
-    allocator = scheduler.allocator
+    allocator = lifetime.runtime.allocator
     await _wait_for_producer(scheduler, offer, caller)
     scheduler.check_usable()
     if not region.nbytes:
@@ -70,8 +71,8 @@ async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
         lease = allocator.lease_again(claim)
     else:
         _warn_if_only_imitated(allocator.hardware)
-        await _forget_closed_buffer(scheduler, region)
-        lease = await _borrow(scheduler, offer)
+        await _forget_closed_buffer(lifetime.runtime, region)
+        lease = await _borrow(lifetime.runtime, offer)
     assert lease.claim is not None
     return _view(lease, lease.claim.allocation, offer)
 
@@ -86,22 +87,22 @@ def _warn_if_only_imitated(hardware: Hardware) -> None:
         )
 
 
-async def _forget_closed_buffer(scheduler: Scheduler, region: Region) -> None:
+async def _forget_closed_buffer(runtime: Runtime, region: Region) -> None:
     """An array from a closed device is ordered by its old buffer's ledger, and a loan by the
     host's. Once the first is empty, the array becomes an ordinary one, and both use the second."""
-    index = scheduler.allocator.host_index
+    index = runtime.allocator.host_index
     while (found := index.find(region.low)) is not None and found.owner.detached:
         pending = [] if found.ledger is None else found.ledger.conflicts(0, 1 << 64, True)
         if commands := [each for each in pending if not each.done]:
-            scheduler.refuse_deadlock(commands, "from_dlpack()")
+            refuse_deadlock(commands, "from_dlpack()")
             await wait_for_ends(commands)
-            scheduler.check_usable()
+            runtime.scheduler.check_usable()
         else:
             index.removed.append(found.block.address)
 
 
-async def _borrow(scheduler: Scheduler, offer: Offer) -> Lease:
-    allocator, region = scheduler.allocator, offer.region
+async def _borrow(runtime: Runtime, offer: Offer) -> Lease:
+    scheduler, allocator, region = runtime.scheduler, runtime.allocator, offer.region
     block = Block(kind_of(allocator.hardware, offer), region.high - region.low, region.low)
     allocation = Allocation(allocator, block, block.size)
     allocation.pages = Loan(allocator.context, offer)
@@ -112,7 +113,7 @@ async def _borrow(scheduler: Scheduler, offer: Offer) -> Lease:
         # Planned before the loan, these have a delayed commit that a kernel could overtake.
         writers = scheduler.conflicts([region], ())
         downloads: list[Command] = [each for each in writers if isinstance(each, SmallDownload)]
-        scheduler.refuse_deadlock(downloads, "from_dlpack()")
+        refuse_deadlock(downloads, "from_dlpack()")
         await wait_for_ends(downloads)
         await allocator.loans.make(allocation)
     except BaseException:

@@ -11,16 +11,17 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Collection
+from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
-from .._commands.command import Command
-from .._commands.peers import Peer, Visit
-from .._commands.scheduler import Scheduler
-from .._commands.settings import Settings
+from .._commands.copy.peers import Peer
+from .._commands.copy.transfer import Transfer
+from .._commands.runtime import Runtime
 from .._cores import usable_cores
 from .._discovery.info import DeviceInfo
 from .._discovery.selectors import Selector, select
+from .._engine.dispatcher import Dispatcher, dispatcher_of
 from .._errors import Error
 from .._log import logger
 from .._loop import poller as pollers
@@ -28,6 +29,8 @@ from .._loop.adapter import Loop
 from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
+from .._order.command import Command
+from .._settings import Settings
 from .._ze.context import Context
 from .._ze.modules import NativeModule
 from .strays import end_strays
@@ -75,29 +78,47 @@ class _Vigil:
         self._poller.soon(self.go_on)
 
 
+class Phase(IntEnum):
+    """OPEN --> DRAINING --> VISITED --> RELEASING --> RELEASED
+
+    A device whose loop has closed goes to RELEASING from any phase before that.
+    """
+
+    OPEN = auto()
+    DRAINING = auto()
+    """It refuses commands, and waits for its own."""
+    VISITED = auto()
+    """Its buffers are closed, and it waits for other devices' commands that involve it."""
+    RELEASING = auto()
+    """A thread waits until the device is still, and destroys its handles."""
+    RELEASED = auto()
+
+
 class Lifetime:
-    def __init__(self, poller: Poller, selector: Selector, settings: Settings) -> None:
+    """Takes one device through its phases."""
+
+    def __init__(self, dispatcher: Dispatcher, selector: Selector, settings: Settings) -> None:
         """This blocks."""
         self.info: DeviceInfo = select(selector)
-        self.poller = poller
+        self.poller = poller = dispatcher.poller
         self.context = Context(self.info._hardware)
         try:
-            self.scheduler = Scheduler(self.context, poller, settings)
+            self.runtime = Runtime(self.context, dispatcher, settings)
         except BaseException:
             self.context.close()
             raise
-        self.scheduler.allocator.peer = Peer(self.scheduler)
-        self.scheduler.task_threads.delays_exit = False  # A host task may never end.
+        self.scheduler = self.runtime.scheduler
+        self.runtime.allocator.peer = Peer(self.runtime)
         self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
+        self.phase = Phase.OPEN
         self.closed = False
+        """Whether its user has been told so, which need not wait for its visitors."""
         self._sleepers: Sleepers = {}
-        self._draining = False
         self._keep: set[int] | None = None
         """What arrays still show, once the buffers are closed."""
-        self._releasing = False
         self._stilling = threading.Lock()
         self._still = False
-        self._finished = False
+        self._cannot_tell: Error | None = None
         self._errors: list[Exception] = []
         self._released = threading.Event()
         self._watched = False
@@ -109,14 +130,15 @@ class Lifetime:
         poller = pollers.join()
         thread = Workers(poller, "aioze-open", 1)
         try:
-            lifetime = await thread.run(partial(cls, poller, selector, settings), cls._discard)
+            opening = partial(cls, dispatcher_of(poller), selector, settings)
+            lifetime = await thread.run(opening, cls._discard)
         except BaseException:
             poller.leave()
             raise
         finally:
             thread.close()
         poller.loop.dropped, poller.loop.interrupted = _loop_has_ended, _loop_was_interrupted
-        poller.listeners.append(lifetime.scheduler.copier.collect)
+        lifetime.runtime.engines.attach()
         _open.add(lifetime)
         logger().debug("opened %s, %s, with %s", lifetime.info.id, lifetime.info.name, settings)
         return lifetime
@@ -128,11 +150,7 @@ class Lifetime:
     def give_up(self) -> None:
         """A list and its commands may be out of step, so no result can be trusted any more."""
         self.scheduler.engines.interrupted = True
-        failures = self.scheduler.failures
-        earlier = set(failures._unreported)
         self.scheduler.engines.lose(Error(_INTERRUPTED))
-        for failure in failures._unreported.keys() - earlier:  # The interruption tells of them.
-            failures.excuse(failure)
 
     def warn_if_open(self, source: object = None) -> None:
         if self.forgotten:
@@ -150,17 +168,17 @@ class Lifetime:
             if error is not None:
                 self.scheduler.failures.report_error(error)
 
-        if not self.scheduler.allocator.pool.frozen:
+        if not self.runtime.allocator.pool.frozen:
             self.builders.submit(partial(self.context.modules.destroy, module), finished)
 
     def begin_closing(self, abort: bool) -> None:
         scheduler = self.scheduler
         if not scheduler.closing:
-            scheduler.refuse_commands()
+            self.runtime.refuse_commands()
         if abort:
             scheduler.withdraw_all()
-        if not self._draining:
-            self._draining = True
+        if self.phase is Phase.OPEN:
+            self.phase = Phase.DRAINING
             # Not until nothing is pending: a withdrawn command stays so while what it was waiting
             # for does, which may be another device's. It touches nothing any more.
             _Vigil(self.poller, lambda: list(scheduler.pending), self._drained).go_on()
@@ -168,24 +186,25 @@ class Lifetime:
     def _neighbours(self) -> list[Lifetime]:
         return [each for each in list(_open) if each.poller is self.poller]
 
-    def _visits(self) -> list[Visit]:
+    def _visits(self) -> list[Transfer]:
         """The unfinished commands that involve this device and another."""
-        scheduler = self.scheduler
         return [
             command
             for each in self._neighbours()
             for command in list(each.scheduler.pending)
-            if isinstance(command, Visit)
+            if isinstance(command, Transfer)
+            and command.hosts
             and not command.done
-            and (each is self or scheduler in command.hosts)
+            and (each is self or self.runtime in command.hosts)
         ]
 
     def _detach(self) -> set[int]:
         if self._keep is None:
-            self._keep = self.scheduler.allocator.detach()
+            self._keep = self.runtime.allocator.detach()
         return self._keep
 
     def _drained(self) -> None:
+        self.phase = Phase.VISITED
         self._detach()
         if self._visits():
             self._tell_closed()
@@ -193,7 +212,7 @@ class Lifetime:
         _Vigil(self.poller, lambda: list(self._visits()), self._release_off_loop).go_on()
 
     def _release_off_loop(self) -> None:
-        self._releasing = True
+        self.phase = Phase.RELEASING
         if not in_background(self._release_and_tell):
             self._release_and_tell()  # That blocks the loop, where closing would otherwise hang.
 
@@ -207,22 +226,24 @@ class Lifetime:
 
     def _release(self, keep: Collection[int] = ()) -> list[Error]:
         self._wait_until_still()
+        if self._cannot_tell is not None:  # The device may be using its memory for all we know.
+            return [self._cannot_tell]
         with delaying_exit():
             return self.context.close(keep)
 
     def _wait_until_still(self) -> None:
         """Block until neither a thread nor the device is using anything. Nothing starts again."""
-        scheduler = self.scheduler
+        runtime = self.runtime
         with self._stilling:
             if self._still:
                 return
-            scheduler.task_threads.close()  # A host task can reach memory only through arrays.
-            for threads in (scheduler.threads, scheduler.allocator.thread, self.builders):
+            runtime.task_threads.close()  # A host task can reach memory only through arrays.
+            for threads in (runtime.threads, runtime.allocator.thread, self.builders):
                 threads.close()
                 threads.wait()
-            scheduler.copier.close()
-            if not scheduler.engines.stopped:
-                self.context.lists.wait()
+            runtime.engines.detach()
+            if not runtime.engines.stopped:
+                self._cannot_tell = self.context.lists.wait()
             self._still = True
 
     def _tell_closed(self) -> None:
@@ -231,13 +252,13 @@ class Lifetime:
         wake(self._sleepers)
 
     def _finish(self) -> None:
-        if self._finished:
+        if self.phase is Phase.RELEASED:
             return
-        self._finished = True
+        self.phase = Phase.RELEASED
         _open.discard(self)
         scheduler = self.scheduler
-        self.poller.listeners.remove(scheduler.copier.collect)
-        scheduler.allocator.disown()
+        self.runtime.engines.forget()
+        self.runtime.allocator.disown()
         for error in self._errors:
             scheduler.failures.report_error(error)
         self._tell_closed()
@@ -249,25 +270,25 @@ class Lifetime:
 
     def outlive_loop(self) -> None:
         """See the closing through even if the loop stops first. Any thread may call this."""
-        if not self._watched and not self._finished:
+        if not self._watched and self.phase is not Phase.RELEASED:
             self._watched = True
             in_background(self._watch_loop)
 
     def _watch_loop(self) -> None:
         while not self.poller.loop.is_closed():
-            if self._finished:
+            if self.phase is Phase.RELEASED:
                 return
             time.sleep(_LOOP_CHECK)
         # The loop will never touch the device again, so its state now belongs to this thread.
         with delaying_exit():
             self.scheduler.failures.on_error = None  # It is promised the loop; the log takes over.
             self.scheduler.failures.report_all()  # Now, because a kernel may never end.
-        if not self._releasing:
-            self.scheduler.closing = True
-            self.poller.abandon()
+        if self.phase < Phase.RELEASING:
+            self.phase, self.scheduler.closing = Phase.RELEASING, True
+            self.poller.polled.stop(True)
             involved = {host for visit in self._visits() for host in visit.hosts}
             for each in self._neighbours():
-                if each.scheduler in involved:
+                if each.runtime in involved:
                     each._wait_until_still()
             self._release_and_tell()
         self._released.wait()
@@ -283,6 +304,7 @@ def open_lifetimes() -> list[Lifetime]:
 def _loop_has_ended(loop: Loop) -> None:
     left = [each for each in open_lifetimes() if each.poller.loop is loop]
     for lifetime in left:
+        lifetime.poller.polled.stop(False)
         lifetime.outlive_loop()
     for lifetime in left:
         lifetime.warn_if_open()
@@ -293,4 +315,4 @@ def _loop_was_interrupted(loop: Loop) -> None:
     if struck := [each for each in here if each.scheduler.pending or each._visits()]:
         for lifetime in struck:
             lifetime.give_up()
-        end_strays([each.scheduler for each in struck])
+        end_strays([each.runtime for each in struck])

@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._commands.commands import Extent
-from .._commands.copy import plan_memcpy
+from .._commands.copy.choose import plan_memcpy
 from .._commands.fill import plan_zeros
-from .._commands.operation import wait_for_ends
-from .._commands.settings import count
 from .._commands.submitter import Plan
 from .._errors import DriverError, UnsupportedError
 from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region, plain_dtype
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import wait_for_ends
+from .._settings import count
 from .._ze.context import ALIGNMENT, MemoryKind
 from .base import DeviceBase
 
@@ -32,6 +33,12 @@ def _checked_alignment(alignment: int | None) -> int:
     if number.bit_count() != 1:
         raise ValueError(f"alignment is a power of two, not {number}")
     return max(number, ALIGNMENT)
+
+
+def _source_of(array: Any) -> Any:
+    if isinstance(array, list | tuple | int | float | complex):
+        return np.asarray(array)
+    return array if isinstance(array, Buffer) else as_array(array, "the array")
 
 
 class Allocating(DeviceBase):
@@ -56,7 +63,7 @@ class Allocating(DeviceBase):
         does not take, `ClosedError` or `DeviceLostError` for the device, and `TypeError` or
         `ValueError` for a wrong argument. Cancelling it leaves nothing allocated.
         """
-        allocator = self._scheduler.allocator
+        allocator = self._runtime.allocator
         poller = allocator.poller
         poller.check_loop()
         extents, element, nbytes = measure(shape, dtype, kind)
@@ -86,13 +93,25 @@ class Allocating(DeviceBase):
     async def from_host(
         self, array: Any, *, kind: MemoryKind = "device", alignment: int | None = None
     ) -> Buffer:
-        """Allocate a buffer with the array's shape, type and values, in native byte order."""
+        """Allocate a buffer with the array's shape, type and values, in native byte order.
+
+        It raises what `empty` and `memcpy` do. Cancelling frees the buffer once its copy has ended,
+        and until then the array must not be changed.
+
+            with await device.from_host(np.arange(4)) as x:
+                assert (await device.to_host(x)).sum() == 6
+        """
         caller = sys._getframe(1)
-        if isinstance(array, list | tuple | int | float | complex):
-            array = np.asarray(array)
-        source = array if isinstance(array, Buffer) else as_array(array, "the array")
-        dtype = plain_dtype(source.dtype).newbyteorder("=")
-        buffer = await self.empty(source.shape, dtype, kind=kind, alignment=alignment)
+        source, buffer = array if type(array) is np.ndarray else _source_of(array), None
+        dtype = source.dtype
+        if dtype.isbuiltin != 1 or dtype.hasobject:
+            dtype = plain_dtype(dtype).newbyteorder("=")
+        elif alignment is None and kind == "device":  # The usual request, with no coroutine to run.
+            allocator = self._runtime.allocator
+            allocator.poller.check_loop()
+            buffer = cached_buffer(allocator, source.shape, dtype, source.nbytes, kind)
+        if buffer is None:
+            buffer = await self.empty(source.shape, dtype, kind=kind, alignment=alignment)
         return await self._initialize(buffer, plan_memcpy, (buffer, source), caller)
 
     async def _initialize(
@@ -137,7 +156,7 @@ class Allocating(DeviceBase):
             )
         if not array.nbytes:
             return await self.empty(array.shape, dtype, kind="host")
-        shape, strides, pins = array.shape, array.strides, scheduler.allocator.pins
+        shape, strides, pins = array.shape, array.strides, self._runtime.allocator.pins
         lease, allocation = pins.announce(array)
         # Arrays that reach into it stay pageable, so its hazards must be kept with theirs.
         allocation.ledger = scheduler.domain.host
@@ -145,7 +164,7 @@ class Allocating(DeviceBase):
             blocks = [each.block for each in (allocation, *pins.in_the_way(allocation))]
             ranges = [Region(each.address, (each.size,), None, np.dtype("u1")) for each in blocks]
             commands = scheduler.conflicts((), ranges)
-            scheduler.refuse_deadlock(commands, "pin()")
+            refuse_deadlock(commands, "pin()")
             await wait_for_ends(commands)
             await pins.make(allocation)
         except BaseException as error:
@@ -182,7 +201,7 @@ class Allocating(DeviceBase):
         scheduler = self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
-        allocator = scheduler.allocator
+        allocator = self._runtime.allocator
         if isinstance(where, int | np.integer):
             return open_buffer_of(allocator.find(count(where, "an address", 0, 2**64 - 1)))
         try:
@@ -201,7 +220,7 @@ class Allocating(DeviceBase):
         still go back.
         """
         self._scheduler.poller.check_loop()
-        return await self._scheduler.allocator.trim()
+        return await self._runtime.allocator.trim()
 
     def reserve(self, nbytes: int) -> AbstractAsyncContextManager[None]:
         """Wait, first come first served, until that much memory can be promised.
@@ -212,4 +231,4 @@ class Allocating(DeviceBase):
         Entering raises `OutOfMemoryError` for more than the device's limit, and `ClosedError` or
         `DeviceLostError` for the device. Cancelling the wait gives up its place in the line.
         """
-        return self._scheduler.allocator.reserve(count(nbytes, "nbytes", 0))
+        return self._runtime.allocator.reserve(count(nbytes, "nbytes", 0))

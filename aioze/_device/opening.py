@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator
 from typing import Any, Literal
 
 from .. import _environment
-from .._commands.settings import Settings, count, error_handler
 from .._discovery.selectors import Selector
-from .._memory.staging import SMALL
+from .._engine.resources import SMALL
+from .._settings import Settings, count, error_handler
 from . import exit  # noqa: F401 (it registers an exit function)
 from .device import Device
 from .lifetime import Lifetime
@@ -39,6 +39,12 @@ class _Opening:
         await self._entered.pop().__aexit__(kind, error, trace)
 
 
+def _kernels_at_once(given: int | None) -> int | None:
+    if given is not None:
+        return count(given, "concurrent_kernels", 1)
+    return _environment.limit("AIOZE_CONCURRENT_KERNELS")
+
+
 def open_device(
     selector: Selector = None,
     *,
@@ -50,6 +56,7 @@ def open_device(
     serial: bool | None = None,
     staging_chunk: int = 2 << 20,
     staging_chunks: int = 16,
+    concurrent_kernels: int | None = None,
 ) -> _Opening:
     """Open a device. Use it with `async with`, or await it and await `device.aclose()` later.
 
@@ -62,6 +69,9 @@ def open_device(
     debugging: each command ends before the next starts. None reads `AIOZE_LISTS` and
     `AIOZE_SERIAL`. Large host copies pass through `staging_chunks` pinned chunks of
     `staging_chunk` bytes in each direction.
+
+    `concurrent_kernels` is how many unrelated kernels may run at once. None reads
+    `AIOZE_CONCURRENT_KERNELS`, or else takes what the device allows.
     """
     kind = _environment.word("AIOZE_LISTS") or "auto" if lists is None else lists
     if kind not in ("auto", "immediate", "regular"):
@@ -76,6 +86,7 @@ def open_device(
         profile=bool(profile),
         lists=kind,
         serial=bool(serial),
+        concurrent_kernels=_kernels_at_once(concurrent_kernels),
         staging_chunk=count(staging_chunk, "staging_chunk", SMALL, 1 << 30),
         staging_chunks=count(staging_chunks, "staging_chunks", 1, 1024),
     )

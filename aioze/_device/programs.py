@@ -66,7 +66,7 @@ class Building(DeviceBase):
         for module in modules:
             if not isinstance(module, Module):
                 raise TypeError(f"link takes modules, not {type(module).__name__}")
-            if module._home.allocator is not self._scheduler.allocator:
+            if module._home.allocator is not self._runtime.allocator:
                 raise ValueError("link was given a module of another device")
             if module._recipe().facts.opaque:
                 raise ValueError("a native binary that aioze did not save cannot be linked")
@@ -83,7 +83,7 @@ class Building(DeviceBase):
         scheduler.check_usable()
         home = Home(
             lifetime.context,
-            scheduler.allocator,
+            self._runtime.allocator,
             lifetime.builders,
             lifetime.unload,
             scheduler.check_usable,

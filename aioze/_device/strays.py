@@ -2,29 +2,28 @@
 
 from functools import partial
 
-from .._commands.scheduler import Scheduler
+from .._commands.runtime import Runtime
 from .._loop.workers import in_background
 
 
-def end_strays(schedulers: list[Scheduler]) -> None:
+def end_strays(runtimes: list[Runtime]) -> None:
     """Once no thread or callback is at work for these devices, which are lost and start nothing."""
-    in_background(partial(_wait, schedulers))
+    in_background(partial(_wait, runtimes))
 
 
-def _wait(schedulers: list[Scheduler]) -> None:
-    for each in schedulers:
+def _wait(runtimes: list[Runtime]) -> None:
+    for each in runtimes:
         each.threads.wait()
         each.allocator.thread.wait()
-        each.copier.wait()
-    schedulers[0].poller.post(partial(_end, schedulers))
+        each.engines.detach()
+    runtimes[0].poller.post(partial(_end, runtimes))
 
 
-def _end(schedulers: list[Scheduler]) -> None:
-    idle = all(each.threads.is_idle() and each.allocator.thread.is_idle() for each in schedulers)
-    if not (idle and schedulers[0].poller.is_idle()):
-        end_strays(schedulers)
+def _end(runtimes: list[Runtime]) -> None:
+    idle = all(each.threads.is_idle() and each.allocator.thread.is_idle() for each in runtimes)
+    if not (idle and runtimes[0].poller.is_idle()):
+        end_strays(runtimes)
         return
-    for each in schedulers:
-        each.copier.forget()
-        for command in list(each.pending):
+    for each in runtimes:
+        for command in list(each.scheduler.pending):
             command.end_stray()

@@ -7,36 +7,37 @@ from copy import copy
 from sys import _getframe
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._commands.command import plan_barrier
+from .._commands.barrier import plan_barrier
 from .._commands.commands import Commands
-from .._commands.operation import After, Operation
-from .._commands.scheduler import Place
 from .._commands.submitter import Plan, Submitter
+from .._order.operation import After, Operation
+from .._order.scheduler import Place
+from .calls import Call, Site, plan_nothing
 from .dot import to_dot
-from .replay import Program
-from .steps import Site, Step, plan_nothing
+from .replay import BLOCK, Block, Program
 
 
 class _Recorder(Submitter):
     """It keeps what it is given, and submits nothing."""
 
     def __init__(self, device: Commands) -> None:
-        super().__init__(device._scheduler, device._scheduler.own_queue)
+        super().__init__(device._runtime, device._scheduler.own_queue)
         self.device = device  # A device that nothing refers to closes itself.
-        self.steps: list[Step] = []
+        self.calls: list[Call] = []
+        self.blocks: list[Block] = []
         self.changed = True
-        self._barrier: Step | None = None
+        self._barrier: Call | None = None
         self._covered = 0
-        """How many steps a barrier has already waited for."""
+        """How many calls a barrier has already waited for."""
 
     def check(self) -> None:
         self.scheduler.poller.check_loop()
         self.scheduler.check_usable()
 
-    def steps_of(self, after: Any) -> list[Step]:
+    def calls_of(self, after: Any) -> list[Call]:
         if isinstance(after, Node):
             raise TypeError("after takes an iterable of nodes: write after=[node]")
-        steps = []
+        calls = []
         for node in () if after is None else after:
             if not isinstance(node, Node):
                 raise TypeError(
@@ -45,27 +46,33 @@ class _Recorder(Submitter):
                 )
             if node._recorder is not self:
                 raise ValueError("after names a node of another graph")
-            steps.append(node._step)
-        return steps
+            calls.append(node._call)
+        return calls
 
     def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
         self.check()
-        needs, site = self.steps_of(after), Site(frame.f_code, frame.f_lasti)
+        needs, site = self.calls_of(after), Site(frame.f_code, frame.f_lasti)
         if plan is not plan_barrier:
-            return self.add(Step(self.scheduler, plan, arguments, site), needs)
+            return self.add(Call(self.runtime, plan, arguments, site), needs)
         # A barrier of the device's own would also wait for work outside the graph.
-        step = Step(self.scheduler, plan_nothing, ("barrier",), site)
+        call = Call(self.runtime, plan_nothing, ("barrier",), site)
         if after is None:
-            step.follows, self._covered = self.steps[self._covered :], len(self.steps)
-        node, self._barrier = self.add(step, needs), step
+            call.follows, self._covered = self.calls[self._covered :], len(self.calls)
+        node, self._barrier = self.add(call, needs), call
         return node
 
-    def add(self, step: Step, needs: list[Step]) -> Node:
-        step.needs += needs
-        step.follows += filter(None, [self._barrier])
-        self.steps.append(step)
-        self.changed = True
-        return Node(self, step)
+    def add(self, call: Call, needs: list[Call]) -> Node:
+        call.needs += needs
+        call.follows += filter(None, [self._barrier])
+        if not len(self.calls) % BLOCK:
+            if self.blocks:  # Grouping a full block now spares the first replay that time.
+                self.blocks[-1].group(self.runtime)
+            self.blocks.append(Block())
+        block = self.blocks[-1]
+        self.calls.append(call)
+        block.calls.append(call)
+        self.changed, block.stretches = True, None
+        return Node(self, call, block)
 
 
 class _Updater(Commands):
@@ -88,35 +95,36 @@ _UPDATER = _Updater()
 class Node:
     """A recorded command. Later ones of its graph may name it in `after`."""
 
-    __slots__ = ("_recorder", "_step")
+    __slots__ = ("_block", "_call", "_recorder")
 
-    def __init__(self, recorder: _Recorder, step: Step) -> None:
+    def __init__(self, recorder: _Recorder, call: Call, block: Block) -> None:
         self._recorder = recorder
-        self._step = step
+        self._block = block
+        self._call = call
 
     def update(self, *args: Any, **options: Any) -> None:
         """Give the command new arguments, written as for the call that recorded it.
 
         Replays that were already submitted keep the old ones.
         """
-        recorder, step = self._recorder, self._step
+        recorder, call = self._recorder, self._call
         recorder.check()
-        if step.plan is plan_nothing:
-            raise TypeError(f"a {step.name} has no arguments to update")
-        step.set(recorder.scheduler, *getattr(_UPDATER, step.name)(*args, **options))
-        recorder.changed = True
+        if call.plan is plan_nothing:
+            raise TypeError(f"a {call.name} has no arguments to update")
+        call.set(recorder.runtime, *getattr(_UPDATER, call.name)(*args, **options))
+        recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
         """What a `to_host` or a `call` gave in the latest replay that succeeded."""
-        if not self._step.results:
+        if not self._call.results:
             raise RuntimeError("no replay of this node has succeeded yet; await graph.replay()")
-        return self._step.results[0]
+        return self._call.results[0]
 
     def __await__(self) -> NoReturn:
         raise TypeError("a recorded command has not run; await graph.replay() instead")
 
     def __repr__(self) -> str:
-        return f"<aioze.Node {self._step.name}>"
+        return f"<aioze.Node {self._call.name}>"
 
 
 class Graph(Commands):
@@ -141,7 +149,7 @@ class Graph(Commands):
         native: Callable[..., Node]  # type: ignore[assignment]
 
     def __init__(self, device: Commands) -> None:
-        self._scheduler = device._scheduler
+        self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
         self._program: Program | None = None
 
@@ -153,15 +161,15 @@ class Graph(Commands):
             raise TypeError(f"subgraph takes a Graph, not {type(graph).__name__}")
         if graph._scheduler is not self._scheduler:
             raise ValueError("the subgraph belongs to another device")
-        needs, site = recorder.steps_of(after), Site(frame.f_code, frame.f_lasti)
-        closer = Step(self._scheduler, plan_nothing, ("subgraph",), site)
-        copies = {step: copy(step) for step in graph._target.steps}
-        for step in copies.values():
-            step.needs = [copies[other] for other in step.needs]
-            step.follows = [copies[other] for other in step.follows]
-            step.within = closer, *(copies[other] for other in step.within)
-            step.results = []
-            recorder.add(step, needs)
+        needs, site = recorder.calls_of(after), Site(frame.f_code, frame.f_lasti)
+        closer = Call(self._runtime, plan_nothing, ("subgraph",), site)
+        copies = {call: copy(call) for call in graph._target.calls}
+        for call in copies.values():
+            call.needs = [copies[other] for other in call.needs]
+            call.follows = [copies[other] for other in call.follows]
+            call.within = closer, *(copies[other] for other in call.within)
+            call.results = []
+            recorder.add(call, needs)
         return recorder.add(closer, [*needs, *copies.values()])
 
     def replay(self, *, after: After = ()) -> Operation[None]:
@@ -169,14 +177,14 @@ class Graph(Commands):
         recorder = self._target
         if recorder.changed or self._program is None:
             recorder.check()
-            self._program, recorder.changed = Program(recorder.steps, self._program), False
-        return self._program.replay(self._scheduler, after, _getframe(1))
+            self._program, recorder.changed = Program(self._runtime, recorder.blocks), False
+        return self._program.replay(after, _getframe(1))
 
     def to_dot(self) -> str:
         """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier."""
         self._target.check()
-        return to_dot(self._scheduler, self._target.steps)
+        return to_dot(self._runtime, self._target.calls)
 
     def __repr__(self) -> str:
-        count = len(self._target.steps)
+        count = len(self._target.calls)
         return f"<aioze.Graph of {count} command{'s' * (count != 1)}>"

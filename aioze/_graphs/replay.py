@@ -1,35 +1,39 @@
-"""Replays a graph's steps. Each becomes a command of the device, so hazards order them as usual."""
+"""Replays a graph's calls. Each becomes a command of the device, so hazards order them as usual."""
 
 from __future__ import annotations
 
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from .._commands.command import Command
-from .._commands.host_task import enclosing_tasks
-from .._commands.lanes import QUEUED
-from .._commands.operation import After, Operation
-from .._commands.scheduler import Place, Scheduler
+from .._commands.runtime import Runtime
 from .._errors import DeviceLostError
+from .._order.command import RUNNING, Command
+from .._order.deadlocks import enclosing_tasks, refuse_deadlock
+from .._order.operation import After, Operation
+from .._order.scheduler import Place
+from .calls import Call, plan_nothing
 from .runs import Execute, Record, Run
-from .steps import Step, plan_nothing
+
+BLOCK = 512
+"""The calls that are grouped at once. A graph with more is recorded before its first replay, since
+submitting them one by one would hold up the loop."""
 
 
 class _Stretch(NamedTuple):
-    steps: list[Step]
+    calls: list[Call]
     run: Run | None
-    needs: tuple[Step, ...]
-    """Those of its steps' that lie outside it; and so for `follows`."""
-    follows: tuple[Step, ...]
+    needs: tuple[Call, ...]
+    """Those of its calls' that lie outside it; and so for `follows`."""
+    follows: tuple[Call, ...]
 
 
 class _Part(NamedTuple):
-    """A command that stands for some steps in one replay."""
+    """A command that stands for some calls in one replay."""
 
     command: Command
-    steps: list[Step]
-    needs: tuple[Step, ...] | list[Step]
-    follows: tuple[Step, ...] | list[Step]
+    calls: list[Call]
+    needs: tuple[Call, ...] | list[Call]
+    follows: tuple[Call, ...] | list[Call]
     place: Place
 
 
@@ -40,8 +44,12 @@ class Replay(Command):
 
     title = "replay"
 
-    def begin(self) -> None:
-        parts: list[_Part] = self.keep[0]
+    def may_be_published(self) -> bool:
+        parts: list[_Part] = self.keep_alive[0]
+        return not (self.scheduler.is_lost or any(part.command.failure for part in parts))
+
+    def finish(self, error: BaseException | None) -> None:
+        parts: list[_Part] = self.keep_alive[0]
         timed = [part.command.times for part in parts if part.command.times is not None]
         if self.times is not None and timed:
             starts = (each[1] for each in timed if len(each) > 2)
@@ -57,88 +65,117 @@ class Replay(Command):
             self._fail(first)
         else:
             for part in parts:
-                for step in part.steps:
-                    step.results[:] = [part.command.value]
-        self.fired(None)
+                for call in part.calls:
+                    call.results[:] = [part.command.value]
+        super().finish(error if self.failure is None else None)
 
-    def lose(self, error: DeviceLostError) -> None:
+    def lose(self) -> bool:
         """Its parts fail, and a host task among them may still be running."""
+        return False
 
     def withdraw(self, reason: str) -> bool:
         if self.done:
             return False
-        parts: list[_Part] = self.keep[0]
-        working = [part.command for part in parts if part.steps[0].plan is not plan_nothing]
-        if any(command.state > QUEUED or command.done for command in working):
+        parts: list[_Part] = self.keep_alive[0]
+        working = [part.command for part in parts if part.calls[0].plan is not plan_nothing]
+        if any(command.state is RUNNING or command.done for command in working):
+            return False
+        published = [command for command in (*working, self) if command.number >= 0]
+        if published and not self.scheduler.dispatcher.withdraw(published):
             return False
         for part in reversed(parts):
             part.command.withdraw(reason)
         return super().withdraw(reason)
 
 
-class Program:
-    """Steps, grouped for replaying."""
+class Block:
+    """Neighbouring calls of a graph, grouped for replaying."""
 
-    def __init__(self, steps: list[Step], previous: Program | None) -> None:
-        self._runs: dict[object, Run] = {}
-        self._stretches: list[_Stretch] = []
-        known = {} if previous is None else previous._runs
-        for _, group in groupby(steps, lambda s: s.template is None and s.plan is not plan_nothing):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.stretches: list[_Stretch] | None = None
+        """None while a change has not been taken in."""
+        self._runs: dict[object, Run] | None = None
+
+    def group(self, runtime: Runtime) -> list[_Stretch]:
+        if self.stretches is not None:
+            return self.stretches
+        # What has been changed once may change before each replay: then recording is waste.
+        known, patience = self._runs or {}, int(self._runs is not None)
+        self.stretches, self._runs = [], {}
+        for _, group in groupby(self.calls, _goes_alone):
             members, run = list(group), None
-            key = tuple((step, step.template) for step in members if step.template is not None)
+            key = tuple((call, call.template) for call in members if call.template is not None)
             if len(key) > 1:
-                # What has been changed once may change before each replay: then recording is waste.
-                run = self._runs[key] = known.get(key) or Run(members, int(previous is not None))
+                run = self._runs[key] = known.get(key) or Run(runtime, members, patience)
             inside = set(members)
-            needs = {other: None for step in members for other in step.needs if other not in inside}
-            follows = {o: None for step in members for o in step.follows if o not in inside}
-            self._stretches.append(_Stretch(members, run, tuple(needs), tuple(follows)))
+            needs = {other: None for call in members for other in call.needs if other not in inside}
+            follows = {o: None for call in members for o in call.follows if o not in inside}
+            self.stretches.append(_Stretch(members, run, tuple(needs), tuple(follows)))
+        return self.stretches
 
-    def _plan(self, scheduler: Scheduler, frame: Place) -> list[_Part]:
-        parts = []
-        for steps, run, needs, follows in self._stretches:
-            whole = run is not None and run.recording is not None and not scheduler.serial
-            if run and whole and (not scheduler.domain.wary or run.is_sound()):
-                parts.append(_Part(Execute(scheduler, run), steps, needs, follows, frame))
-                continue
-            for step in steps:
-                command = step.plan(scheduler, *step.arguments)
-                parts.append(_Part(command, [step], step.needs, step.follows, step.site))
+
+def _goes_alone(call: Call) -> bool:
+    return call.template is None and call.plan is not plan_nothing
+
+
+class Program:
+    """A graph as it was at one moment."""
+
+    def __init__(self, runtime: Runtime, blocks: list[Block]) -> None:
+        self._runtime = runtime
+        self._stretches = [stretch for block in blocks for stretch in block.group(runtime)]
+        self._runs = [each.run for each in self._stretches if each.run is not None]
+        self._records_first = len(blocks) > 1
+
+    def _plan(self, frame: Place) -> list[_Part]:
+        parts, scheduler = [], self._runtime.scheduler
+        for calls, run, needs, follows in self._stretches:
+            if run is not None and not scheduler.one_at_a_time:
+                whole = run.is_ready or (self._records_first and run.patience <= 0)
+                if whole and (not scheduler.domain.checks_first or run.is_sound()):
+                    parts.append(_Part(Execute(run), calls, needs, follows, frame))
+                    continue
+            for call in calls:
+                command = call.plan(self._runtime, *call.arguments)
+                parts.append(_Part(command, [call], call.needs, call.follows, call.site))
         return parts
 
-    def replay(self, scheduler: Scheduler, after: After, frame: Place) -> Operation[Any]:
+    def replay(self, after: After, frame: Place) -> Operation[Any]:
         """All that can refuse it comes first, so that it is submitted whole or not at all."""
+        scheduler = self._runtime.scheduler
         scheduler.admit()
         needs = [] if after is None else scheduler.commands_of(after)
-        parts, queue = self._plan(scheduler, frame), scheduler.own_queue
+        parts, queue = self._plan(frame), scheduler.own_queue
         if len(parts) == 1 and isinstance(only := parts[0].command, Execute):
             scheduler.admit()
-            only.needs, run = needs, only.keep
+            only.needs, run = needs, only.keep_alive
             operation = scheduler.submit(only, queue, None, frame)
             run.latest = only
             return operation
-        due = [run for run in self._runs.values() if run.patience == 0]
+        due = [] if self._records_first else [run for run in self._runs if run.patience == 0]
         scheduler.admit(len(parts) + len(due))
         if enclosing_tasks():
             awaited = [*needs, *filter(None, [queue.last])]
             for command, *_ in parts:
                 awaited += *command.earlier, *scheduler.conflicts(command.reads, command.writes)
-            scheduler.refuse_deadlock(awaited, "replay")
+            refuse_deadlock(awaited, "replay")
         handles: list[Operation[Any]] = []
-        replay = Replay((), (), None, (parts, handles))
+        replay = Replay((), (), b"", (parts, handles))
+        replay.is_instant = True
         replay.needs = None if parts else needs
-        standing_for: dict[Step, Command] = {}
+        standing_for: dict[Call, Command] = {}
         for part in parts:
             command = part.command
-            command.needs = [*(standing_for[step] for step in part.needs), *needs]
-            command.holds_order = any(step.plan is plan_nothing for step in part.steps)
-            command.earlier.extend(standing_for[step] for step in part.follows)
+            command.needs = [*(standing_for[call] for call in part.needs), *needs]
+            command.holds_order = any(call.plan is plan_nothing for call in part.calls)
+            command.earlier.extend(standing_for[call] for call in part.follows)
             if isinstance(command, Execute):
-                command.keep.latest = command
+                command.keep_alive.latest = command
             handles.append(scheduler.submit(command, queue, None, part.place))
-            standing_for.update(dict.fromkeys(part.steps, command))
+            standing_for.update(dict.fromkeys(part.calls, command))
             replay.earlier.append(command)
-        for run in self._runs.values():
+        for run in self._runs:
             run.patience -= 1
         for run in due:
             replay.earlier.append(record := Record(run))

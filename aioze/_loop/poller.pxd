@@ -2,27 +2,31 @@ cimport cython
 
 cdef double _SPIN, _SLICE, _BATCH
 
+cdef class Polled:
+    cdef readonly Py_ssize_t unfinished
+
+    cpdef bint poll(self, patience)
+    cpdef bint hand_over(self)
+
 @cython.final
 cdef class Poller:
     cdef object __weakref__
-    cdef readonly object loop, current, ready, armed, fd
+    cdef readonly object loop, current, ready, fd
     cdef public object identity
-    cdef readonly list listeners
-    cdef readonly dict busy
+    cdef public Polled polled
     cdef readonly Py_ssize_t sleeping
     cdef public Py_ssize_t _users
     cdef readonly bint _turn_due
     cdef bint always_yields
-    cdef object _close, _inbox, _pid, _thread, _waiter, _wakeup
+    cdef object _close, _inbox, _pid, _thread, _wakeup
     cdef dict _shared
     cdef double _resumed_at, _spin_until
 
     cpdef check_loop(self)
     cpdef kick(self)
     cpdef soon(self, callback)
-    cpdef watch(self, work)
-    cpdef disarm(self)
-    @cython.locals(again=bint, whole=bint)
+    cpdef watch(self)
+    @cython.locals(again=bint, polled=Polled, whole=bint)
     cdef _turn(self)
     cpdef run_ready(self)
     cdef fall_asleep(self, dict sleepers)

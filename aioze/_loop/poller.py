@@ -1,7 +1,7 @@
 """The poller: one for each event loop, serving all of that loop's devices.
 
 Just after a submission or a completion it polls from the loop, once in each of the loop's turns.
-Then it hands the list heads to a native thread, which wakes the loop through an eventfd.
+Then it hands over to the dispatcher's own thread, which wakes the loop through an eventfd.
 """
 
 import os
@@ -9,11 +9,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import Protocol, TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 from .._discovery.drivers import FORKED
-from .._native._binding import ffi, lib
-from .._ze.library import Handle
 from .adapter import Loop, Wakeup
 from .running import running_loop
 
@@ -25,13 +23,26 @@ _SLICE = 100e-6  # how long a run of awaits that need not suspend keeps the loop
 _BATCH = 300e-6  # how long one turn works through callbacks
 
 
-class Watched(Protocol):
-    """A command list with work in it."""
+class Polled:
+    """The work that a poller polls. This one has none: the dispatcher takes its place."""
 
-    ring: Handle
+    def __init__(self) -> None:
+        self.unfinished = 0
 
-    def retire(self) -> bool:
-        """Deal with the commands that have ended, and say whether there were any."""
+    def poll(self, patience: int) -> bool:
+        """Deal with what has ended, and say whether anything had."""
+        return False
+
+    def hand_over(self) -> bool:
+        """Go on without the loop, and write to the descriptor when there is news. Return False
+        instead if there is news already."""
+        return True
+
+    def stop(self, waits: bool) -> None:
+        """Start nothing more. If it `waits`, block until no thread is at work. Any thread may."""
+
+    def close(self) -> None:
+        """End the threads."""
 
 
 class Poller:
@@ -47,11 +58,7 @@ class Poller:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self.ready: deque[Callable[[], object]] = deque()
         """Callbacks for the loop. Whoever adds one outside a turn calls `kick`."""
-        self.listeners: list[Callable[[], None]] = []
-        """Called whenever the descriptor was written."""
-        self.busy: dict[Watched, None] = {}
-        self.armed: Handle = None
-        """The rings that the native thread is watching. None of them may be retired from."""
+        self.polled = Polled()
         self.sleeping = 0
         """How many tasks are suspended in aioze."""
         self._inbox: deque[Callable[[], object]] = deque()
@@ -61,9 +68,6 @@ class Poller:
         self._spin_until = 0.0
         self._resumed_at = 0.0
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._waiter = lib.aioze_waiter_new(self.fd)
-        if not self._waiter:
-            raise OSError("cannot start aioze's waiter thread")
         loop.start(self.fd, self._readable, self._requested_turn)
 
     def __del__(self) -> None:
@@ -106,7 +110,8 @@ class Poller:
         """Run the callback on the loop. It takes no lock, so a finalizer may call it."""
         if self._users and self.identity is not _FORKED:
             self._inbox.append(callback)
-            os.eventfd_write(self.fd, 1)
+            if not (self._turn_due and self.on_loop()):  # Or else that turn will find it.
+                os.eventfd_write(self.fd, 1)
 
     def kick(self) -> None:
         if not self._turn_due:
@@ -121,15 +126,10 @@ class Poller:
         self.ready.append(callback)
         self.kick()
 
-    def watch(self, work: Watched) -> None:
-        self.busy[work] = None
+    def watch(self) -> None:
+        """There is new work to poll."""
         self._spin_until = perf_counter() + _SPIN
         self.kick()
-
-    def disarm(self) -> None:
-        """Take the lists back from the native thread."""
-        lib.aioze_waiter_disarm(self._waiter)
-        self.armed = None
 
     def _readable(self) -> None:
         if self.identity is _FORKED:  # Reading would take the wake-up from the parent.
@@ -139,15 +139,6 @@ class Poller:
                 self._spin_until = perf_counter() + window * 1e-9
         except BlockingIOError:
             pass
-        try:
-            for listener in tuple(self.listeners):
-                listener()
-        except BaseException:
-            self.loop.interrupted(self.loop)
-            os.eventfd_write(self.fd, 1)  # What else it announced has yet to be heard.
-            raise
-        while self._inbox:
-            self.ready.append(self._inbox.popleft())
         self._turn()
 
     def _requested_turn(self) -> None:
@@ -159,23 +150,22 @@ class Poller:
         due, self._turn_due = self._turn_due, True  # What happens in here need not ask for a turn.
         again, whole = True, False
         try:
-            if self.armed is not None:
-                self.disarm()
-            for work in tuple(self.busy):
-                if work.retire():
-                    self._spin_until = max(self._spin_until, perf_counter() + _SPIN)
+            while self._inbox:
+                self.ready.append(self._inbox.popleft())
+            polled = self.polled
+            if polled.unfinished and polled.poll(0):
+                self._spin_until = max(self._spin_until, perf_counter() + _SPIN)
             if self.ready:
                 self.run_ready()
-            again = bool(self.ready or (self.busy and perf_counter() < self._spin_until))
-            if self.busy and not again and not due:
-                self.armed = ffi.new("struct aioze_ring *[]", [work.ring for work in self.busy])
-                lib.aioze_waiter_arm(self._waiter, self.armed, len(self.busy))
+            again = bool(self.ready or (polled.unfinished and perf_counter() < self._spin_until))
+            if polled.unfinished and not again and not due:
+                again = not polled.hand_over()
             whole = True
         finally:
             self._turn_due = due
             if not whole:
                 self.loop.interrupted(self.loop)
-            if again:
+            if again or self._inbox:
                 self.kick()
 
     def run_ready(self) -> None:
@@ -228,17 +218,6 @@ class Poller:
             self.sleeping -= 1
             self._resumed_at = perf_counter()
 
-    def abandon(self) -> None:
-        """Stop watching for a loop that has closed. The caller has not yet left."""
-        self.quiet_threads()
-        self.busy.clear()
-
-    def quiet_threads(self) -> None:
-        """Block until no native thread is calling a driver for this loop."""
-        self.disarm()
-        for work in list(self.busy):
-            lib.aioze_feeder_wait(work.ring)
-
     def leave(self) -> None:
         """Undo one `join`. Call it on the loop, or anywhere once the loop is closed."""
         with _lock:
@@ -247,11 +226,9 @@ class Poller:
                 return
             del _pollers[self.loop.identity]
         self.loop.stop()
-        self.busy.clear()
         self.ready.clear()
         self._inbox.clear()
-        lib.aioze_waiter_free(self._waiter)
-        self.armed = None
+        self.polled.close()
 
 
 def wake(sleepers: Sleepers) -> None:
@@ -288,7 +265,7 @@ def stop_watching() -> None:
     """Drivers unload at exit, and a thread that still called them could crash."""
     with _lock:
         for poller in _pollers.values():
-            poller.quiet_threads()
+            poller.polled.stop(True)
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,5 +1,7 @@
 cimport cython
 
+cdef double _LONG_TURN
+
 cdef class Sleep
 
 @cython.final
@@ -7,6 +9,7 @@ cdef class Resumer:
     cdef object loop, _runnable, _woken
     cdef public object on_nesting
     cdef bint _running, _scheduled, _nests
+    cdef double _ran_at
 
     @cython.locals(sleep=Sleep)
     cdef bint _may_nest(self)

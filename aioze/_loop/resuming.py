@@ -13,7 +13,10 @@ from collections import deque
 from collections.abc import Callable, Sized
 from contextvars import Context
 from sys import modules
+from time import perf_counter
 from typing import Any
+
+_LONG_TURN = 500e-6
 
 
 class Resumer:
@@ -22,6 +25,7 @@ class Resumer:
         self._runnable = runnable
         self._woken: deque[Sleep] = deque()
         self._running = self._scheduled = self._nests = False
+        self._ran_at = 0.0
         self.on_nesting: Callable[[], None] = lambda: None
         """Called once, when the loop turns out to nest, to replace the reader's callback."""
 
@@ -66,14 +70,16 @@ class Resumer:
         try:
             step()
             # One task alone gains little here, and would double the wait of the loop's others.
+            # But where turns are long, it would lose a whole one, and cost the others a trifle.
             waits = len(self._woken) == 1 and step != self._unschedule and len(self._runnable) > 0
+            waits = waits and perf_counter() - self._ran_at < _LONG_TURN
             for _ in range(0 if waits else len(self._woken)):
                 if self._may_nest():
                     break
                 sleep = self._woken.popleft()
                 sleep.context.run(sleep.callback, sleep)
         finally:  # A task passes KeyboardInterrupt and SystemExit on to the loop.
-            self._running = False
+            self._running, self._ran_at = False, perf_counter()
             self._schedule()
 
 

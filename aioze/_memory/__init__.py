@@ -1,1 +1,1 @@
-"""Buffers, their pools, host arrays and staging."""
+"""Buffers, their pools, and host arrays."""

@@ -11,13 +11,12 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .._ze.context import MemoryKind
-
-if TYPE_CHECKING:
-    from .allocator import Allocator
-    from .budget import Reservation
+from .._loop.poller import Poller
+from .._ze.context import Context, MemoryKind
+from .._ze.hardware import Hardware
+from .budget import Reservation
 
 
 class Block(NamedTuple):
@@ -28,8 +27,26 @@ class Block(NamedTuple):
     address: int
 
 
+class Owner(Protocol):
+    """What an allocation's users need of the allocator that made it."""
+
+    context: Context
+    hardware: Hardware
+    poller: Poller
+    host_index: HostIndex
+    detached: bool
+    peer: Any
+
+    def drop(self, allocation: Allocation) -> None: ...
+    def release(self, allocation: Allocation) -> None: ...
+    def take_back(self, allocation: Allocation) -> None: ...
+    def note_export(self, allocation: Allocation) -> None: ...
+    def note_spoiled(self, allocation: Allocation) -> None: ...
+    def lend(self, lease: Lease) -> Any: ...
+
+
 class Allocation:
-    def __init__(self, owner: Allocator, block: Block, nbytes: int) -> None:
+    def __init__(self, owner: Owner, block: Block, nbytes: int) -> None:
         self.owner = owner
         self.block = block
         self.kind = kind = block.kind
@@ -105,7 +122,7 @@ class HostIndex(AddressIndex):
 
     def __init__(self) -> None:
         super().__init__()
-        self.pinners: set[Allocator] = set()
+        self.pinners: set[Any] = set()
         """The open devices that have ever pinned an array."""
         self.leaving: set[Allocation] = set()
         """Pins that were freed, and that commands still hold."""

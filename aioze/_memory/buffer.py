@@ -11,33 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from .._errors import ClosedError, outside_aioze
 from .._ze.context import MemoryKind
 from .allocation import Allocation, Block, Claim, Lease
+from .arrays import Export, array_over
 from .borrowing import Borrow, borrowed_claim
 from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
-
-
-class Export:
-    """The base of an array over a buffer's memory. It keeps the memory alive."""
-
-    def __init__(self, claim: Claim, readonly: bool) -> None:
-        self._claim = claim
-        self.__array_interface__: dict[str, Any] = {
-            "version": 3,
-            "data": (claim.allocation.block.address, readonly),
-            "shape": (claim.allocation.nbytes,),
-            "typestr": "|u1",
-        }
-
-
-def array_over(export: Export, region: Region) -> NDArray[Any]:
-    address, readonly = export.__array_interface__["data"]
-    if region.nbytes:
-        memory, offset = np.asarray(export), region.address - address
-        return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
-    array = np.empty(region.shape, region.dtype)
-    array.flags.writeable = not readonly
-    return array
 
 
 def _warn_of_values(fact: str, advice: str) -> None:

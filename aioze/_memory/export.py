@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._native._binding import lib
 from . import dlpack
-from .allocation import Allocation, Block
-from .buffer import Buffer, Export, array_over
+from .allocation import Allocation, Block, Claim
+from .arrays import Export, array_over
 from .cuda import gpu_of
+from .region import Region
 
 _HOST = dlpack.CPU, 0
+
+
+class Exportable(Protocol):
+    """What an export needs of a `Buffer`."""
+
+    _allocation: Allocation
+    _region: Region
+    _readonly: bool
+    _export: Export
+
+    def _claim(self) -> Claim | None: ...
+    def _closed(self) -> Exception: ...
+    def _open_region(self) -> Region: ...
 
 
 def places(allocation: Allocation) -> list[tuple[int, int]]:
@@ -31,7 +45,7 @@ def places(allocation: Allocation) -> list[tuple[int, int]]:
     return [_HOST]
 
 
-def _export(buffer: Buffer, writes: bool) -> Export:
+def _export(buffer: Exportable, writes: bool) -> Export:
     claim, allocation = buffer._claim(), buffer._allocation
     owner = allocation.owner
     peer, region = owner.peer, buffer._open_region()  # In this order: the loop may be closing it.
@@ -49,7 +63,7 @@ def _export(buffer: Buffer, writes: bool) -> Export:
 
 
 def to_capsule(
-    buffer: Buffer,
+    buffer: Exportable,
     max_version: tuple[int, int] | None,
     wanted: tuple[int, int] | None,
     copy: bool | None,
@@ -71,8 +85,8 @@ def to_capsule(
     return dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
 
 
-def cuda_interface(buffer: Buffer) -> dict[str, Any]:
-    if gpu_of(buffer._allocation.owner.hardware) is None or buffer.kind == "host":
+def cuda_interface(buffer: Exportable) -> dict[str, Any]:
+    if gpu_of(buffer._allocation.owner.hardware) is None or buffer._allocation.kind == "host":
         raise AttributeError(
             "only the device and shared memory of an NVIDIA GPU has __cuda_array_interface__"
         )

@@ -25,10 +25,8 @@ _APPEND_COST = 64 << 10  # about as many bytes go to the host and back in the ti
 
 
 class Box(NamedTuple):
-    """One append. The addresses are offsets; with a height of one, the copy is linear."""
+    """The shape of one append. With a height and a depth of one, the copy is linear."""
 
-    dst: int
-    src: int
     width: int
     height: int = 1
     depth: int = 1
@@ -36,6 +34,31 @@ class Box(NamedTuple):
     src_pitch: int = 0
     dst_slice: int = 0
     src_slice: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.width * self.height * self.depth
+
+
+class Tiling(NamedTuple):
+    """Boxes that cover a copy in order. The box repeats until `extent` is covered in the dimension
+    `cut` (0 for its width, 1 for its height, 2 for its depth), and all of that along the axes."""
+
+    box: Box
+    cut: int
+    extent: int
+    axes: list[Axis]
+
+    def box_count(self) -> int:
+        return -(-self.extent // self.box[self.cut]) * math.prod(axis[0] for axis in self.axes)
+
+    def farthest(self) -> tuple[int, int]:
+        """The highest offsets at which a box begins, in the destination and in the source."""
+        box, last = self.box, (self.extent - 1) // self.box[self.cut] * self.box[self.cut]
+        along_cut = ((1, 1), (box.dst_pitch, box.src_pitch), (box.dst_slice, box.src_slice))
+        axes = [*self.axes, (last + 1, *along_cut[self.cut])]
+        dst, src = (sum(max(0, (axis[0] - 1) * axis[side]) for axis in axes) for side in (1, 2))
+        return dst, src
 
 
 def _leaves(dst: np.dtype[Any], src: np.dtype[Any], offset: int) -> Iterator[tuple[int, int, int]]:
@@ -140,13 +163,11 @@ def _steps_over(axis: Axis, dst_span: int, src_span: int) -> bool:
     return dst_span <= axis[1] <= MAX_SPAN and src_span <= axis[2] <= MAX_SPAN
 
 
-def runs(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Box]:
-    """Cover the axes in order with linear boxes of whole elements."""
+def runs(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Tiling:
+    """Cover the axes with linear boxes of whole elements."""
     run, axes = split_run(axes, itemsize)
-    step = min(limit, MAX_SPAN) // itemsize * itemsize
-    for dst, src in _corners(axes):
-        for at in range(0, run, step):
-            yield Box(dst + at, src + at, min(step, run - at))
+    step = max(1, min(limit, MAX_SPAN) // itemsize) * itemsize
+    return Tiling(Box(min(step, run)), 0, run, axes)
 
 
 def tiles(axes: list[Axis], itemsize: int, limit: int) -> Iterator[tuple[int, int, list[Axis]]]:
@@ -163,13 +184,12 @@ def tiles(axes: list[Axis], itemsize: int, limit: int) -> Iterator[tuple[int, in
             yield dst + at * dst_stride, src + at * src_stride, [cut, *inner]
 
 
-def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Box]:
-    """Cover the axes in order with boxes of whole elements, each of at most `limit` bytes."""
+def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Tiling:
+    """Cover the axes with boxes of whole elements, each of at most `limit` bytes."""
     limit = min(limit, MAX_SPAN)
     run, above = split_run(axes, itemsize)
     if not above or 2 * run > limit or not _steps_over(above[-1], run, run):
-        yield from runs(axes, itemsize, limit)
-        return
+        return runs(axes, itemsize, limit)
     height, dst_pitch, src_pitch = above.pop()
     rows = min(limit // run, _MAX_ROWS, (MAX_SPAN - run) // max(dst_pitch, src_pitch) + 1)
     spans = (height - 1) * dst_pitch + run, (height - 1) * src_pitch + run
@@ -178,16 +198,9 @@ def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Iterator[Bo
     if whole_rows and rows >= 2 * height and _steps_over(above[-1], *spans):
         depth, dst_slice, src_slice = above.pop()
         slices = min(rows // height, (MAX_SPAN - max(spans)) // max(dst_slice, src_slice) + 1)
-        for dst, src in _corners(above):
-            for z in range(0, depth, slices):
-                extent = run, height, min(slices, depth - z)
-                pitches = dst_pitch, src_pitch, dst_slice, src_slice
-                yield Box(dst + z * dst_slice, src + z * src_slice, *extent, *pitches)
-        return
-    for dst, src in _corners(above):
-        for y in range(0, height, rows):
-            corner = dst + y * dst_pitch, src + y * src_pitch
-            yield Box(*corner, run, min(rows, height - y), 1, dst_pitch, src_pitch)
+        pitches = dst_pitch, src_pitch, dst_slice, src_slice
+        return Tiling(Box(run, height, min(slices, depth), *pitches), 2, depth, above)
+    return Tiling(Box(run, min(rows, height), 1, dst_pitch, src_pitch), 1, height, above)
 
 
 def beats_host(appends: int, nbytes: int) -> bool:
@@ -209,7 +222,7 @@ def in_box_order(axes: list[Axis], itemsize: int, sides: tuple[int, int] = (1, 2
 
     def box_bytes(order: list[Axis]) -> int:
         seen = [(axis[0], axis[sides[0]], axis[sides[1]]) for axis in order]
-        return math.prod(next(boxes(seen, itemsize))[2:5])
+        return boxes(seen, itemsize).box.nbytes
 
     nbytes, usual = itemsize * math.prod(axis[0] for axis in axes), box_bytes(axes)
     if beats_host(nbytes // usual, nbytes):

@@ -7,16 +7,26 @@ pageable. No limit counts it, because the memory was there before.
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from .._loop.exiting import finalizer
 from .._ze.imports import Import
-from .allocation import Allocation, Block, Claim, Lease
+from .allocation import Allocation, Block, Claim, Lease, Owner
+from .pool import Pool
+from .threads import MemoryThreads
 
-if TYPE_CHECKING:
-    from .allocator import Allocator
+
+class Importer(Owner, Protocol):
+    """What pins and loans need of their allocator."""
+
+    pool: Pool
+    thread: MemoryThreads
+
+    async def on_thread(self, function: Callable[[], None]) -> None: ...
+    def report(self, error: BaseException) -> None: ...
 
 
 class _ArrayClaim(Claim):
@@ -38,7 +48,7 @@ class _ArrayClaim(Claim):
 class _Imports:
     """One device's."""
 
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: Importer) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
         self._made: weakref.WeakSet[Import] = weakref.WeakSet()
@@ -62,7 +72,7 @@ class _Imports:
 
 
 class Pins(_Imports):
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: Importer) -> None:
         super().__init__(allocator)
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
@@ -116,7 +126,7 @@ class Pins(_Imports):
 class Loans(_Imports):
     """They may overlap, so no array is ever taken for a part of one."""
 
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: Importer) -> None:
         super().__init__(allocator)
         self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 

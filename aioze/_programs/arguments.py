@@ -137,7 +137,7 @@ def _means_the_same(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
 
 
 class Bound:
-    """One launch's arguments, as `aioze_ring_launch` takes them, and the memory that they name."""
+    """One launch's arguments, as its program holds them, and the memory that they name."""
 
     def __init__(self) -> None:
         self.layout = self.values = b""

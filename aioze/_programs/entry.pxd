@@ -6,7 +6,6 @@ from .arguments cimport Binder
 cdef class Entry:
     cdef readonly Binder binder
     cdef readonly dict grids
-    cdef readonly bytes packed_handle
-    cdef readonly object handle, hardware, name, native, required_group, resident
+    cdef readonly object address, handle, hardware, name, native, required_group, resident
     cdef readonly bint prints, shares_state
     cdef public bint _warned

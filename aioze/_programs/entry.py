@@ -46,7 +46,7 @@ class Entry:
         self.name = name
         self.native = native
         self.handle = native.handle
-        self.packed_handle = struct.pack("P", int(ffi.cast("uintptr_t", native.handle)))
+        self.address = int(ffi.cast("uintptr_t", native.handle))
         self.resident = resident
         self.hardware = resident.modules.hardware
         self.binder = binder
@@ -59,7 +59,7 @@ class Entry:
         self._warned = False
 
     def grid(self, size: Any, group: Any) -> bytes:
-        """The grid for `aioze_ring_launch`; empty if there are no work-items."""
+        """The grid for a launch's program; empty if there are no work-items."""
         if type(size) is not int or not (group is None or type(group) is int):
             # 8.0 equals 8 as a key, and must be refused all the same.
             size = as_triple(size, "size")

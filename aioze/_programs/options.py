@@ -2,7 +2,11 @@
 
 import os
 import re
+import shlex
+import warnings
 from collections.abc import Iterable, Sequence
+
+from .._errors import outside_aioze
 
 # Flags that act when a driver turns SPIR-V or PTX into machine code.
 _BACK_END = re.compile(
@@ -13,10 +17,19 @@ _BACK_END = re.compile(
 )
 
 
+def _split(text: str) -> list[str]:
+    """As a shell would, or at every space if its quotes do not match."""
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return text.split()
+
+
 def normalize(options: Iterable[str]) -> list[str]:
     """One item for each flag, with the value of a `-D`, `-U` or `-I` attached to it."""
     if isinstance(options, str | bytes):
-        raise TypeError(f"options is a sequence of flags, such as [{options!r}], not one string")
+        advice = f"{_split(os.fsdecode(options))!r}"
+        raise TypeError(f"options is a sequence of flags, such as {advice}, not one string")
     flags: list[str] = []
     for option in options:
         text = os.fspath(option) if isinstance(option, os.PathLike) else option
@@ -27,6 +40,9 @@ def normalize(options: Iterable[str]) -> list[str]:
         if flags and flags[-1] in ("-D", "-U", "-I"):
             flags[-1] += text
         elif text[:2] in ("-D", "-U", "-I"):
+            if re.search(r"\s-(?:[DUI]\s*[A-Za-z_./]|cl-)", text):
+                message = f"the option {text!r} is taken as one flag; for several, pass "
+                warnings.warn(f"{message}{_split(text)!r}", RuntimeWarning, outside_aioze())
             flags.append(text[:2] + text[2:].lstrip())
         else:
             for word in text.split():

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping
 from typing import Any
 
-from .._native._binding import ffi, lib
+from .._native._binding import lib
 from .arguments import Local
 from .entry import Entry
 from .grid import Triple, as_triple
@@ -20,12 +19,12 @@ _CACHES = {
 }
 
 
-def _pack_offset(offset: Triple | None, size: Triple) -> Any:
+def _checked_offset(offset: Triple | None, size: Triple) -> Triple | None:
     if offset is None or not any(offset):
-        return ffi.NULL
+        return None
     if any(start + max(extent, 1) > 1 << 32 for start, extent in zip(offset, size, strict=True)):
         raise OverflowError(f"the offset {offset} takes the ids of the size {size} past 32 bits")
-    return struct.pack("=3I", *offset)
+    return offset
 
 
 class Request:
@@ -50,7 +49,7 @@ class Request:
         self._group = None if group is None else as_triple(group, "group")
         self._local = {at: each.nbytes for at, each in enumerate(args) if isinstance(each, Local)}
         self.grid = self.first.grid(self._size, self._group)
-        self.offset = _pack_offset(offset, self._size)
+        self.offset = _checked_offset(offset, self._size)
 
     def choose(
         self, constants: Mapping[int, object], wide: bool, indirect: int, cache: Any

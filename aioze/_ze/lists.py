@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
-from .._errors import DriverError
+from .._errors import DriverError, Error
 from .._native._binding import ffi, lib
 from .hardware import Hardware
-from .library import Handle, structure
+from .library import Handle, structure, text
 
 Priority: TypeAlias = Literal["low", "normal", "high"]
 
@@ -19,6 +19,7 @@ PRIORITIES = {
     "normal": lib.ZE_COMMAND_QUEUE_PRIORITY_NORMAL,
     "high": lib.ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH,
 }
+_FAILING_QUERIES = 2.0  # seconds
 # What is destroyed at closing, children first.
 _KINDS = ("CommandList", "Fence", "CommandQueue", "Event", "EventPool")
 
@@ -145,11 +146,22 @@ class Lists:
             del self._made["CommandList"][recording.handle]
         self._api.call("zeCommandListDestroy", recording.handle)
 
-    def wait(self) -> None:
-        """Sleep until the lists are empty, or the device is lost."""
+    def wait(self) -> Error | None:
+        """Sleep until the lists are empty, or the device is lost.
+
+        If the driver goes on failing to say either, give up and return an error that says so.
+        """
         for ring in self._rings:
-            while not lib.aioze_ring_drain(ring):  # A loop in C would go on as the driver unloads.
+            deadline = time.monotonic() + _FAILING_QUERIES
+            while result := lib.aioze_ring_drain(ring):  # A loop in C would outlast the driver.
+                if result == lib.ZE_RESULT_NOT_READY:
+                    deadline = time.monotonic() + _FAILING_QUERIES
+                elif time.monotonic() > deadline:
+                    error = self._api.error(text(lib.aioze_ring_failed_call(ring)), result)
+                    error.add_note("The device may still be at work, so its memory was not freed.")
+                    return error
                 time.sleep(0.001)
+        return None
 
     def closing_steps(self) -> list[Callable[[], None]]:
         return [

@@ -11,10 +11,11 @@ from contextvars import copy_context
 from functools import lru_cache, partial
 from time import monotonic
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-from .._commands.host_task import enclosing_tasks
+from .._commands.host_task import HostTask
 from .._commands.submitter import Discarded
+from .._order.deadlocks import enclosing_tasks
 from ._thread import loop_thread, on_loop_thread
 
 Finish: TypeAlias = Callable[[Any], Awaitable[Any]]
@@ -164,7 +165,7 @@ def wait_for(
     if not (tasks := enclosing_tasks()):
         return _make(Call(function, when_done), report)
     # Host tasks that wait must not use up the threads of those that they wait for.
-    with tasks[-1].threads.spare_thread():
+    with cast(HostTask, tasks[-1]).threads.spare_thread():
         return _make(Call(function, when_done), report)
 
 

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, ParamSpec, Self, SupportsIndex, TypeVar, overload
 
 from .._commands import commands, queue
-from .._commands.host_task import enclosing_tasks
-from .._commands.operation import After
-from .._commands.settings import ErrorHandler
 from .._device import device, opening
 from .._discovery.info import DeviceInfo
 from .._graphs import graph as graphs
 from .._memory import budget
 from .._memory.buffer import Buffer
+from .._order.deadlocks import enclosing_tasks
+from .._order.operation import After
+from .._settings import ErrorHandler
 from .._ze.lists import Priority
 from ._calls import Call, may_wait, on_loop, wait_for, when_done
 from ._mirrors import (

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._commands import events, operation
+from .._commands import events
 from .._graphs import graph
+from .._order import operation
 from .._programs import module
 from ._calls import on_loop, wait_for
 from ._mirrors import Wrapper, like, runs

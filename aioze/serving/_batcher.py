@@ -12,11 +12,11 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 import anyio
 
-from .._commands.settings import count
 from .._errors import ClosedError, OverloadedError
 from .._log import logger
 from .._loop.adapter import Wakeup
 from .._loop.poller import Sleepers, wake
+from .._settings import count
 from ._tasks import Tasks, awaitable
 
 Item = TypeVar("Item")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
-from .._commands.settings import all_of
 from .._device.device import Device
 from .._errors import ClosedError, DeviceLostError
+from .._settings import all_of
 from ._tasks import awaitable
 
 Arguments = TypeVarTuple("Arguments")

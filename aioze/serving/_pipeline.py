@@ -15,10 +15,10 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from .._commands.settings import count
 from .._errors import ClosedError
 from .._log import logger
 from .._loop.poller import Sleepers, wake
+from .._settings import count
 from ._tasks import Tasks, awaitable
 
 Item = TypeVar("Item")

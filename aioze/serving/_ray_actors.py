@@ -15,11 +15,11 @@ from typing import Any, Generic, Self, TypeVar
 import ray
 from ray import exceptions
 
-from .._commands.settings import count as checked
 from .._device.device import Device
 from .._errors import ClosedError, DeviceLostError
 from .._log import logger
 from .._loop.poller import Sleepers, wake
+from .._settings import count as checked
 from ._ray_worker import DeviceActor, Lost, check_connected
 from ._tasks import Tasks
 

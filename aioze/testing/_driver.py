@@ -6,11 +6,11 @@ from numbers import Real
 from typing import NamedTuple, Self
 
 from .. import _environment
-from .._commands.settings import count as checked
 from .._cpu_controls import KINDS, CpuControls
 from .._discovery.drivers import standing_in
 from .._errors import DriverError
 from .._native._binding import ffi, lib
+from .._settings import count as checked
 from ._copies import copy_for
 
 SHAPES = ("host", "integrated", "discrete", "tiles", "legacy")
@@ -118,13 +118,17 @@ class Driver:
         if not isinstance(timeout, Real):
             raise TypeError(f"timeout is a number of seconds, not {type(timeout).__name__}")
         count, deadline = checked(count, "count", 1), time.monotonic() + float(timeout)
-        while len(held := [each for each in self.pending() if each.held]) < count:
-            if time.monotonic() >= deadline:
-                raise TimeoutError(
-                    f"{len(held)} commands are held after {timeout} s, not {count}; "
-                    f"the driver has {self.pending()}"
-                )
-            await anyio.sleep(0.001)
+        lib.aioze_fill_lists(1)  # Else aioze may keep kernels back, for an urgent one to pass.
+        try:
+            while len(held := [each for each in self.pending() if each.held]) < count:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(
+                        f"{len(held)} commands are held after {timeout} s, not {count}; "
+                        f"the driver has {self.pending()}"
+                    )
+                await anyio.sleep(0.001)
+        finally:
+            lib.aioze_fill_lists(-1)
         return held
 
     def fail(self, what: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Self
 
-from .._commands.command import Command
 from .._commands.host_task import HostTask
 from .._commands.labels import label, printable
-from .._commands.settings import count
 from .._device.device import Device
+from .._order.command import Command
+from .._settings import count
 from . import _perfetto, _svg
 from ._spans import Span
 
@@ -60,7 +60,7 @@ class _Observer:
         span.started, span.ended = command.times[min(1, len(command.times) - 1)], command.times[-1]
         if (lane := command.lane) is not None:
             kind = "compute" if lane.computes else "copy"
-            span.track = f"{kind} engine {lane.route.ordinal}.{lane.route.engine}"
+            span.track = f"{kind} engine {lane.ordinal}.{lane.queue_index}"
         if command.failure is not None:
             span.error = type(command.failure.error).__name__
         self._trace._spans.append(span)
@@ -78,7 +78,7 @@ class Trace:
         for device in devices:
             if not isinstance(device, Device):
                 raise TypeError(f"a Trace takes open devices, not {type(device).__name__}")
-            if not device._scheduler.settings.profile:
+            if not device._runtime.settings.profile:
                 raise ValueError(f"open {device.info.id} with profile=True to trace it")
         self.dropped = 0
         self._limit = count(limit, "limit", 1)

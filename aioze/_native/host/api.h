@@ -1,5 +1,5 @@
-/* One driver's entry points. The binding fills them in, and leaves null those that it must not
- * call: missing ones, and ones newer than the driver. */
+/* One driver's entry points, and the rings that call them. The binding fills the entry points in,
+ * and leaves null those that it must not call: missing ones, and ones newer than the driver. */
 #pragma once
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -14,15 +14,16 @@ struct aioze_api {
 };
 
 #include "host.h"
-#include "launch.h"
 
+#include "dispatcher.h"
+
+/* Only the thread that owns the ring's lane touches it. */
 struct aioze_ring {
     const struct aioze_api *api;
     ze_device_handle_t device;
     ze_command_list_handle_t list; /* with a queue: the open batch, or null */
-    _Atomic ze_result_t failure;
-    const char *_Atomic call;
-    struct feeder *_Atomic feeder; /* null until it is first needed */
+    ze_result_t failure;
+    const char *call;
 
     ze_command_queue_handle_t queue; /* null unless it batches */
     struct batch {
@@ -32,24 +33,11 @@ struct aioze_ring {
     } batches[AIOZE_BATCHES];
     uint32_t batch, unsent; /* the open or next batch, and the commands in it */
 
-    struct aioze_linger linger;
     uint32_t size;
-    _Atomic uint64_t appended; /* moved by whoever appends: the loop, or one thread in its place */
-    _Atomic uint64_t retired;  /* moved by the loop */
-    uint64_t since;    /* when the command at the head got there */
-    uint64_t checked;  /* when the watchdog last asked about the device */
-    uint64_t busy_at;  /* when the head was last seen running */
-    uint64_t origin;   /* from when the waiter's pauses grow */
-    uint64_t due;      /* from when the head is expected to end; zero if unknown, or past */
-    uint64_t window;   /* how long the loop should poll from then on */
-    struct memory {
-        uint64_t kind, duration;
-    } memories[64]; /* how long commands took when they last ran */
+    uint64_t appended;
     struct slot {
-        uint64_t kind; /* equal for commands that are likely to take equally long */
         ze_event_handle_t event;
-        ze_event_handle_t watched; /* `event`, unless the append failed */
-        bool used, prints;
+        bool used;
     } slots[];
 };
 
@@ -60,21 +48,42 @@ struct events {
     ze_event_handle_t *waits;
 };
 
-ze_result_t begin_append(struct aioze_ring *ring, uint64_t kind, bool prints, struct events *out);
+/* ring.c */
+ze_result_t begin_append(struct aioze_ring *ring, struct events *out);
 void end_append(struct aioze_ring *ring);
-/* A launch without end_append(), whose timing of the head is the loop's business. */
-ze_result_t launch_uncounted(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                             const char *grid, const char *values);
-size_t layout_size(const char *layout);
-size_t values_size(const char *layout);
+/* The event that the latest append signals. */
+ze_event_handle_t last_event(struct aioze_ring *ring);
 /* A barrier that signals the next slot's event once all that is before it has ended. */
 ze_result_t append_barrier(struct aioze_ring *ring);
+/* After a failed append, which may have left part of its work on the list: gives up that slot, and
+ * appends a barrier in the next. */
+ze_result_t fence_off(struct aioze_ring *ring);
+/* Lets the driver release the patterns of the fills that an empty immediate list has run. */
+ze_result_t release_patterns(struct aioze_ring *ring);
+ze_result_t device_status(const struct aioze_api *api, ze_device_handle_t device);
+/* Notes which call failed, and returns its result. */
+ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
+
+/* batches.c */
 /* With a queue, makes sure that a batch is open. */
 void open_batch(struct aioze_ring *ring);
 /* Forgets the open batch, whose commands then never run. */
 void drop_batch(struct aioze_ring *ring);
-/* Notes which call failed, and returns its result. */
-ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
+/* Ask before a batch is opened. It answers NOT_READY while too many batches are running. */
+ze_result_t make_room(struct aioze_ring *ring);
+/* Hands the open batch to the queue. If that fails, its commands no longer count as appended. */
+ze_result_t send_batch(struct aioze_ring *ring);
+/* Runs a recorded list, which is not running now. With a queue, no batch may be open. */
+ze_result_t append_list(struct aioze_ring *ring, ze_command_list_handle_t list);
+
+/* launch.c */
+ze_result_t append_launch(struct aioze_ring *ring, const struct aioze_phase *phase);
+bool launch_prints(const struct aioze_phase *phase);
+/* Equal for launches of one kernel and grid; and for those that also have the same numbers. */
+void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same);
+
+/* copy.c */
+void copy_uncached(char *dst, const char *src, size_t size);
 
 #define TRY(step)                                                                                  \
     do {                                                                                           \
@@ -89,14 +98,10 @@ ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call);
     } while (0)
 
 /* Appends with the next slot's event, behind the previous slot's. */
-#define APPEND(kind, prints, name, ...)                                                            \
+#define APPEND(name, ...)                                                                          \
     do {                                                                                           \
         struct events events_;                                                                     \
-        TRY(begin_append(ring, kind, prints, &events_));                                           \
+        TRY(begin_append(ring, &events_));                                                         \
         CALL(name, ring->list, __VA_ARGS__, events_.signal, events_.count, events_.waits);         \
         end_append(ring);                                                                          \
     } while (0)
-
-/* Asks whether the head command has ended. Every half second of waiting it also asks whether the
- * device is alive, because a hung one leaves its events pending for ever. */
-ze_result_t query_head(struct aioze_ring *ring, uint64_t now);

@@ -9,7 +9,7 @@ void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t que
         ring->batches[i] = (struct batch){lists[i], fences[i], false};
 }
 
-uint32_t aioze_ring_make_room(struct aioze_ring *ring) {
+ze_result_t make_room(struct aioze_ring *ring) {
     for (uint32_t i = 0; i < 2; i++) { /* A recorded list takes the fence of one more. */
         struct batch *batch = &ring->batches[(ring->batch + i) % AIOZE_BATCHES];
         if (!batch->running) continue;
@@ -47,7 +47,7 @@ static ze_result_t close_and_execute(struct aioze_ring *ring) {
     return execute(ring, ring->list);
 }
 
-uint32_t aioze_ring_send(struct aioze_ring *ring) {
+ze_result_t send_batch(struct aioze_ring *ring) {
     if (!ring->queue || !ring->list) return ZE_RESULT_SUCCESS;
     ze_result_t result = close_and_execute(ring);
     if (!result) ring->unsent = 0;
@@ -55,9 +55,9 @@ uint32_t aioze_ring_send(struct aioze_ring *ring) {
     return result;
 }
 
-uint32_t aioze_ring_execute(struct aioze_ring *ring, ze_command_list_handle_t list) {
+ze_result_t append_list(struct aioze_ring *ring, ze_command_list_handle_t list) {
     if (!ring->queue) {
-        APPEND((uintptr_t)list, false, zeCommandListImmediateAppendCommandListsExp, 1, &list);
+        APPEND(zeCommandListImmediateAppendCommandListsExp, 1, &list);
         return ZE_RESULT_SUCCESS;
     }
     /* A queue's lists may overlap. Only the barriers, at both ends, keep this one in its place. */

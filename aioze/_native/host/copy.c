@@ -33,7 +33,7 @@ static void copy_part(char *dst, const char *src, const struct part *part) {
 
 /* An ordinary store first reads its cache line, which doubles the traffic to a destination that is
  * far larger than the cache. memcpy avoids that too, but only for runs longer than a chunk. */
-static void copy_uncached(char *dst, const char *src, size_t size) {
+void copy_uncached(char *dst, const char *src, size_t size) {
     size_t at = 0;
 #ifdef __SSE2__
     if (size >= 4096) {

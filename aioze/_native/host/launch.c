@@ -4,21 +4,41 @@
 
 #include "api.h"
 
+enum { GRID_WORDS = 6 };
+
 static uint32_t word(const char *words, size_t index) {
     uint32_t value;
     memcpy(&value, words + 4 * index, sizeof value);
     return value;
 }
 
-static inline uint64_t kind_of(ze_kernel_handle_t kernel, const char *grid) {
-    uint64_t kind = (uintptr_t)kernel;
-    for (int i = 0; i < 6; i++) kind = kind * 31 + word(grid, i);
-    return kind;
+static const char *grid_of(const struct aioze_phase *phase) { return (const char *)(phase + 1); }
+
+static const char *layout_of(const struct aioze_phase *phase) {
+    return grid_of(phase) + 4 * GRID_WORDS;
 }
 
-static inline ze_result_t set_up(struct aioze_ring *ring, ze_kernel_handle_t kernel,
-                                 const char *layout, const char *grid, const char *values) {
-    CALL(zeKernelSetGroupSize, kernel, word(grid, 0), word(grid, 1), word(grid, 2));
+static const char *values_after(const char *layout) { return layout + 8 + 8 * word(layout, 1); }
+
+bool launch_prints(const struct aioze_phase *phase) { return word(layout_of(phase), 0); }
+
+void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same) {
+    const char *layout = layout_of(phase), *values = values_after(layout);
+    uint64_t hash = phase->dst;
+    for (int i = 0; i < GRID_WORDS; i++) hash = hash * 31 + word(grid_of(phase), i);
+    *alike = hash++;
+    for (uint32_t i = 0; i < word(layout, 1); i++) {
+        uint32_t size = word(layout, 3 + 2 * i);
+        if (word(layout, 2 + 2 * i) != AIOZE_ARGUMENT_POINTER)
+            for (uint32_t at = 0; at < size; at++) hash = hash * 1000003 + (uint8_t)values[at];
+        values += size;
+    }
+    *same = hash;
+}
+
+static ze_result_t set_arguments(struct aioze_ring *ring, ze_kernel_handle_t kernel,
+                                 const char *layout) {
+    const char *values = values_after(layout);
     for (uint32_t i = 0; i < word(layout, 1); i++) {
         uint32_t role = word(layout, 2 + 2 * i), size = word(layout, 3 + 2 * i);
         uint64_t number = 0; /* drivers read a value of up to eight bytes as an aligned one */
@@ -34,42 +54,18 @@ static inline ze_result_t set_up(struct aioze_ring *ring, ze_kernel_handle_t ker
     return ZE_RESULT_SUCCESS;
 }
 
-size_t layout_size(const char *layout) { return 8 + 8 * (size_t)word(layout, 1); }
-
-size_t values_size(const char *layout) {
-    size_t size = 0;
-    for (uint32_t i = 0; i < word(layout, 1); i++) size += word(layout, 3 + 2 * i);
-    return size;
-}
-
-ze_result_t launch_uncounted(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                             const char *grid, const char *values) {
-    TRY(set_up(ring, kernel, layout, grid, values));
+ze_result_t append_launch(struct aioze_ring *ring, const struct aioze_phase *phase) {
+    ze_kernel_handle_t kernel = (ze_kernel_handle_t)(uintptr_t)phase->dst;
+    const char *grid = grid_of(phase);
+    if (phase->flags & AIOZE_OFFSET) /* The offset stays in the kernel's handle. */
+        CALL(zeKernelSetGlobalOffsetExp, kernel, (uint32_t)phase->src, (uint32_t)phase->width,
+             (uint32_t)phase->other);
+    CALL(zeKernelSetGroupSize, kernel, word(grid, 0), word(grid, 1), word(grid, 2));
+    TRY(set_arguments(ring, kernel, layout_of(phase)));
     ze_group_count_t counts = {word(grid, 3), word(grid, 4), word(grid, 5)};
-    struct events events;
-    TRY(begin_append(ring, kind_of(kernel, grid), word(layout, 0), &events));
-    CALL(zeCommandListAppendLaunchKernel, ring->list, kernel, &counts, events.signal, events.count,
-         events.waits);
-    return ZE_RESULT_SUCCESS;
-}
-
-uint32_t aioze_ring_launch(struct aioze_ring *ring, ze_kernel_handle_t kernel, const char *layout,
-                           const char *grid, const char *values) {
-    TRY(launch_uncounted(ring, kernel, layout, grid, values));
-    end_append(ring);
-    return ZE_RESULT_SUCCESS;
-}
-
-uint32_t aioze_ring_launch_special(struct aioze_ring *ring, ze_kernel_handle_t kernel,
-                                   const char *layout, const char *grid, const char *values,
-                                   const char *offset, int cooperative) {
-    if (offset)
-        CALL(zeKernelSetGlobalOffsetExp, kernel, word(offset, 0), word(offset, 1), word(offset, 2));
-    if (!cooperative) return aioze_ring_launch(ring, kernel, layout, grid, values);
-    TRY(set_up(ring, kernel, layout, grid, values));
-    ze_group_count_t counts = {word(grid, 3), word(grid, 4), word(grid, 5)};
-    APPEND(kind_of(kernel, grid), word(layout, 0), zeCommandListAppendLaunchCooperativeKernel,
-           kernel, &counts);
+    if (phase->flags & AIOZE_COOPERATIVE)
+        APPEND(zeCommandListAppendLaunchCooperativeKernel, kernel, &counts);
+    else APPEND(zeCommandListAppendLaunchKernel, kernel, &counts);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -1,0 +1,1 @@
+"""Copies. `choose.py` lists every path that one can take."""

@@ -1,0 +1,254 @@
+"""Checks the two sides of a copy, and chooses its path."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._engine.phases import linear_tiling, pack_head
+from ..._engine.resources import SMALL
+from ..._memory import layout
+from ..._memory.buffer import Buffer
+from ..._memory.host import is_raw
+from ..._memory.layout import Parts, element_parts, host_plan
+from ..._memory.region import Region, packed_strides
+from ..._native._binding import lib
+from ..._order.command import Command
+from ..barrier import Nothing
+from ..runtime import Runtime
+from .peers import copy_between
+from .planner import BUS_PIECE, PAST_THE_CACHE, Planner, chunk_size
+from .sides import FITS_ANY_LANE, SHORT, blocking_flag, is_own, mover, on_host, route_for, side
+from .transfer import Transfer
+from .within import copy_within, suits_engine
+
+_SMALL_STRIDED = 16 << 10
+_COPY, _CROSSES_BUS = lib.AIOZE_DO_COPY, lib.AIOZE_CROSSES_BUS
+_SMALL_UPLOAD, _SMALL_DOWNLOAD = lib.AIOZE_DO_SMALL_UPLOAD, lib.AIOZE_DO_SMALL_DOWNLOAD
+
+
+class Copy(Command):
+    """A copy whose whole program is one phase."""
+
+    title = "memcpy"
+
+
+class EngineCopy(Copy):
+    """A short one between buffers of the device, which a graph may record."""
+
+
+class SmallUpload(Copy):
+    """The host copies the array into the lane's strip as part of the append."""
+
+    def may_follow(self, earlier: Command) -> bool:
+        return not earlier.writes_to(self.reads[0])
+
+
+class SmallDownload(Copy):
+    """The array gets its data from the lane's strip when the event has fired.
+
+    The array is pageable, so nothing on the device can touch it, and commits keep the lane's order.
+    """
+
+
+class SmallHostCopy(Command):
+    """The loop makes it at once if it can, and otherwise one of the dispatcher's workers does."""
+
+    def __init__(
+        self,
+        title: str,
+        reads: tuple[Region, ...],
+        dst: Region,
+        src: int,
+        plan: bytes,
+        keep: object,
+    ) -> None:
+        flags = lib.AIOZE_PLANNED if plan else 0
+        head = pack_head(lib.AIOZE_DO_HOST_COPY, flags, 0, 0, dst.address, src, dst.nbytes, 0)
+        Command.__init__(self, reads, (dst,), head + plan, keep)
+        self._title, self.is_instant, self._plan, self._src = title, True, plan, src
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return self._title
+
+    def begin(self) -> None:
+        dst = self.writes[0]
+        if self._plan:
+            lib.aioze_copy(self._plan, dst.address, self._src, 0, dst.nbytes // dst.dtype.itemsize)
+        else:
+            lib.aioze_memcpy(dst.address, self._src, dst.nbytes)
+        self.finish(None)
+
+
+def _shaped_like(raw: Region, other: Region) -> Region:
+    if raw.nbytes != other.nbytes:
+        raise ValueError(f"cannot copy between {raw.nbytes} raw bytes and {other.nbytes} bytes")
+    return raw.derive(raw.address, other.shape, None, other.dtype)
+
+
+def plan_memcpy(runtime: Runtime, destination: Any, source: Any) -> Command:
+    dst, dst_owner = side(runtime, destination, "destination")
+    src, src_owner = side(runtime, source, "source")
+    raw_dst = dst_owner is not None and dst_owner is not destination and is_raw(destination)
+    if raw_dst:
+        dst = _shaped_like(dst, src)
+    elif src_owner is not None and src_owner is not source and is_raw(source):
+        src = _shaped_like(src, dst)
+    parts: Parts = ()
+    if dst.dtype is not src.dtype or dst.dtype.names is not None:
+        parts = element_parts(
+            dst.dtype, src.dtype, not (raw_dst or isinstance(destination, Buffer))
+        )
+    if dst.shape != src.shape:
+        raise ValueError(
+            f"cannot copy shape {src.shape} to shape {dst.shape}: memcpy does not broadcast"
+        )
+    return choose(runtime, dst, src, parts, (dst_owner, src_owner))
+
+
+def plan_to_host(runtime: Runtime, buffer: Buffer) -> Command:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"to_host takes a Buffer, not {type(buffer).__name__}")
+    src, owner = side(runtime, buffer, "source")
+    array = np.empty(src.shape, src.dtype)
+    dst = Region(array.ctypes.data, src.shape, None, src.dtype)
+    command = choose(runtime, dst, src, (), (array, owner))
+    command.value = array
+    return command
+
+
+def choose(
+    runtime: Runtime, dst: Region, src: Region, parts: Parts, owners: tuple[object, object]
+) -> Command:
+    """Every path of a copy. `owners` keep the two sides alive; a buffer's is None."""
+    if not dst.nbytes:
+        return Nothing("memcpy")
+    if _is_foreign(runtime, dst) or _is_foreign(runtime, src) or dst.overlaps(src):
+        return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+    host_dst, host_src = on_host(runtime, dst), on_host(runtime, src)
+    plain = dst.contiguous and src.contiguous and not parts
+    if host_dst and host_src:
+        return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+    if not parts and is_own(runtime, dst) and is_own(runtime, src):
+        if plain and dst.nbytes <= (BUS_PIECE if host_dst or host_src else layout.MAX_SPAN):
+            return _one_append(runtime, dst, src, owners)
+        if not plain and dst.nbytes <= SHORT and suits_engine(runtime, dst, src):
+            return _short_region(runtime, dst, src, owners)
+    elif host_src and dst.contiguous and _is_small(dst, src, plain):
+        return _small(runtime, SmallUpload, dst, src, parts, owners)
+    elif host_dst and src.contiguous and dst.allocation is None and _is_small(dst, src, plain):
+        return _small(runtime, SmallDownload, dst, src, parts, owners)
+    elif plain and (host_dst or host_src) and dst.dtype.itemsize <= SMALL:
+        return _staged(runtime, dst, src, host_src, owners)
+    return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+
+
+def planned(
+    runtime: Runtime,
+    title: str,
+    reads: tuple[Region, ...],
+    dst: Region,
+    src: Region,
+    parts: Parts,
+    keep: object,
+) -> Command:
+    """The paths for any layout, which a fill takes too: on the host, in one device, or over two."""
+    to, origin = mover(runtime, dst), mover(runtime, src)
+    if to is not None and origin is not None and to is not origin:
+        plan = partial(copy_between, to, origin, dst, src, parts)
+        return Transfer(runtime, title, reads, dst, plan, keep, (to, origin))
+    plain = dst.contiguous and src.contiguous and not parts
+    if to is None and origin is None and _is_small(dst, src, plain) and not dst.overlaps(src):
+        layouts = b"" if plain else _plan(dst, dst.steps(), src.steps(), parts)
+        return SmallHostCopy(title, reads, dst, src.address, layouts, keep)
+    host = to or origin or runtime
+    hosts = () if host is runtime else (host,)
+    plan = partial(copy_within, host, dst, src, parts)
+    return Transfer(runtime, title, reads, dst, plan, keep, hosts)
+
+
+def _is_foreign(runtime: Runtime, region: Region) -> bool:
+    """Whether it is device memory of another device."""
+    allocation = region.allocation
+    if allocation is None or allocation.owner is runtime.allocator:
+        return False
+    return allocation.kind == "device"
+
+
+def _is_small(dst: Region, src: Region, plain: bool) -> bool:
+    """Whether the host's part is short enough for the loop."""
+    return dst.nbytes <= (SMALL if plain else _SMALL_STRIDED) and not (dst.slow or src.slow)
+
+
+def _plan(like: Region, dst: tuple[int, ...], src: tuple[int, ...], parts: Parts) -> bytes:
+    return host_plan(list(zip(like.shape, dst, src, strict=True)), like.dtype.itemsize, parts)
+
+
+def _make(kind: Any, dst: Region, src: Region, program: bytes, owners: object) -> Command:
+    command: Command = kind.__new__(kind)
+    command._set_up((src,), (dst,), program, owners)
+    return command
+
+
+def _kind_for(flags: int, owners: tuple[object, object]) -> type[Copy]:
+    # An array may not stay pinned, so no graph records a copy that names one.
+    is_recordable = flags & FITS_ANY_LANE and not flags & lib.AIOZE_MAY_BLOCK
+    return EngineCopy if is_recordable and owners[0] is None and owners[1] is None else Copy
+
+
+def _one_append(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any, Any]) -> Command:
+    flags = blocking_flag(dst) | blocking_flag(src) | (FITS_ANY_LANE if dst.nbytes <= SHORT else 0)
+    if on_host(runtime, dst) or on_host(runtime, src):
+        flags |= _CROSSES_BUS
+    route = route_for(runtime, dst, src).address
+    program = pack_head(_COPY, flags, 0, route, dst.address, src.address, dst.nbytes, 0)
+    return _make(_kind_for(flags, owners), dst, src, program, owners)
+
+
+def _short_region(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any, Any]) -> Command:
+    planner, route = Planner([]), route_for(runtime, dst, src)
+    planner.engine_copy(runtime, dst, src, route)
+    (phase,) = planner.phases
+    flags = phase.flags
+    if planner.piece_count == 1:
+        flags |= FITS_ANY_LANE if planner.suits_copy_engines else lib.AIOZE_FITS_COMPUTE
+    planner.phases[0] = phase._replace(flags=flags)
+    return _make(_kind_for(flags, owners), dst, src, planner.program(), owners)
+
+
+def _small(
+    runtime: Runtime, kind: Any, dst: Region, src: Region, parts: Parts, owners: object
+) -> Command:
+    up, plan = kind is SmallUpload, b""
+    flags = blocking_flag(dst if up else src)
+    # On Intel's chips a copy on a compute lane is a kernel, which is slow over the bus.
+    if dst.nbytes <= SHORT or not runtime.engines.is_like_intel:
+        flags |= FITS_ANY_LANE
+    if parts or not (dst.contiguous and src.contiguous):
+        packed = packed_strides(dst.shape, dst.dtype.itemsize)
+        strides = (packed, src.steps()) if up else (dst.steps(), packed)
+        plan, flags = _plan(dst, strides[0], strides[1], parts), flags | lib.AIOZE_PLANNED
+    route = (runtime.engines.up if up else runtime.engines.down).address
+    action = _SMALL_UPLOAD if up else _SMALL_DOWNLOAD
+    head = pack_head(action, flags, 0, route, dst.address, src.address, dst.nbytes, 0)
+    return _make(kind, dst, src, head + plan, owners)
+
+
+def _staged(runtime: Runtime, dst: Region, src: Region, up: bool, owners: object) -> Command:
+    """What `Planner.staged` does, for one run of bytes, in a fraction of the time."""
+    engines = runtime.engines
+    staging, route = (runtime.uploads, engines.up) if up else (runtime.downloads, engines.down)
+    flags = lib.AIOZE_TILED | blocking_flag(dst if up else src)
+    if runtime.context.hardware.discrete if up else dst.nbytes >= PAST_THE_CACHE:
+        flags |= lib.AIOZE_UNCACHED
+    if dst.slow or src.slow:
+        flags |= lib.AIOZE_SLOW_MEMORY
+    action, chunk = lib.AIOZE_DO_UPLOAD if up else lib.AIOZE_DO_DOWNLOAD, chunk_size(runtime, dst)
+    addresses = route.address, dst.address, src.address
+    head = pack_head(action, flags, 0, *addresses, chunk, staging.address)
+    command = _make(Copy, dst, src, head + linear_tiling(dst.nbytes), owners)
+    command.resources = (staging,)
+    return command

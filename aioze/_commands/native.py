@@ -1,0 +1,131 @@
+"""Regular lists that are recorded off the loop, and then run as one append."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._engine.phases import pack_head
+from .._engine.resources import Route, address_of
+from .._loop.adapter import Finished
+from .._loop.exiting import finalizer
+from .._memory.buffer import Buffer
+from .._memory.region import Region
+from .._native._binding import lib
+from .._order.command import Command
+from .._ze.lists import NativeList, Priority
+from .copy.sides import blocking_flag
+from .host_task import is_async
+from .runtime import Runtime
+
+
+class Recording:
+    """A regular list. Whatever runs it holds this, and dropping this destroys the list."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._native: NativeList | None = None
+
+    def record(self, write: Callable[[NativeList], object], finished: Finished) -> None:
+        """Call `write` in a thread, close the list, and call `finished` with what it returned."""
+        engines, lists = self._runtime.engines, self._runtime.context.lists
+
+        def fill() -> object:
+            self._native = lists.begin_recording(engines.compute.group.ordinal)
+            with engines.borrowing_kernels():
+                value = write(self._native)
+            lists.end_recording(self._native)  # Closing may be slow, and launches need not wait.
+            return value
+
+        self._runtime.threads.submit(fill, finished)
+
+    def program(self, route: Route, flags: int) -> bytes:
+        """The program that runs the list, once that has been recorded."""
+        assert self._native is not None
+        handle = address_of(self._native.handle)
+        return pack_head(lib.AIOZE_DO_EXECUTE, flags, 0, route.address, handle, 0, 0, 0)
+
+    @finalizer
+    def __del__(self) -> None:
+        if self._native is not None:
+            self._runtime.poller.post(partial(_destroy, self._runtime, self._native))
+
+
+def _destroy(runtime: Runtime, native: NativeList) -> None:
+    def finished(_: object, error: BaseException | None) -> None:
+        if error is not None:
+            runtime.scheduler.failures.report_error(error)
+
+    if not runtime.allocator.pool.frozen:  # Or else closing destroys it.
+        runtime.threads.submit(partial(runtime.context.lists.destroy, native), finished)
+
+
+class NativeCall(Command):
+    """Other code appends to a fresh list, which then runs with no kernel of aioze's beside it."""
+
+    __slots__ = ("_priority", "_runtime")
+
+    title = "native call"
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        function: Callable[[int], object],
+        reads: tuple[Region, ...],
+        writes: tuple[Region, ...],
+    ) -> None:
+        super().__init__(reads, writes, None, function)
+        self.overwrites = self.is_stamped = False
+        self._runtime = runtime
+        self._priority: Priority = "normal"
+
+    def take_priority(self, route: Route) -> None:
+        self._priority = route.priority
+
+    def begin(self) -> None:
+        function, lists = self.keep_alive, self._runtime.context.lists
+
+        def write(native: NativeList) -> object:
+            lists.barrier(native)
+            return function(address_of(native.handle))
+
+        self.keep_alive = Recording(self._runtime)
+        self.keep_alive.record(write, self._recorded)
+
+    def _recorded(self, value: Any, error: BaseException | None) -> None:
+        self.value = value
+        self._run(None, error)
+
+    def _run(self, _: None, error: BaseException | None) -> None:
+        if self.done:  # An interruption has ended it.
+            return
+        if error is not None or self.scheduler.is_lost:
+            self.finish(error or self.loss())
+            return
+        route = self._runtime.engines.computing(self._priority, executes=True)
+        if not route.is_ready:
+            route.request(self._run)
+            return
+        flags = lib.AIOZE_FIRST_LANE | lib.AIOZE_EXCLUSIVE
+        for region in (*self.reads, *self.writes):
+            flags |= blocking_flag(region)
+        self.publish(self.keep_alive.program(route, flags), [])
+
+
+def plan_native(
+    runtime: Runtime, function: Callable[[int], object], buffers: tuple[Buffer, ...]
+) -> Command:
+    if not callable(function):
+        raise TypeError(f"native takes a function, not {type(function).__name__}")
+    if is_async(function):
+        raise TypeError("native takes a plain function, which runs in a thread")
+    reads: list[Region] = []
+    writes: list[Region] = []
+    for buffer in buffers:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(f"native takes buffers after its function, not {type(buffer).__name__}")
+        region = buffer._own_region(runtime.allocator, "native")
+        if region.nbytes:
+            (reads if buffer._readonly else writes).append(region)
+    return NativeCall(runtime, function, tuple(reads), tuple(writes))

@@ -1,0 +1,67 @@
+"""The parts of an open device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._engine.dispatcher import Dispatcher
+from .._engine.engines import Engines
+from .._engine.resources import Staging
+from .._loop.workers import Workers
+from .._memory.allocation import Allocation
+from .._memory.allocator import Allocator
+from .._order.deadlocks import enclosing_tasks, wait_for_caller
+from .._order.scheduler import Scheduler
+from .._settings import Settings
+from .._ze.context import Context
+
+_DRIVER_THREADS = 8
+_HOST_TASK_THREADS = 256
+
+
+def _stuck_bytes(allocations: Iterable[Allocation]) -> int:
+    """Of these, the bytes that commands hold until the caller's host task has ended."""
+    if not enclosing_tasks():
+        return 0
+    return sum(
+        each.nbytes
+        for each in allocations
+        if wait_for_caller(each.ledger.conflicts(0, 1 << 64, True))
+    )
+
+
+class Runtime:
+    """Owns the parts of one open device, and gives each just what it uses.
+
+    Commands are planned against it. Built in a worker thread; after that only its loop uses it.
+    """
+
+    def __init__(self, context: Context, dispatcher: Dispatcher, settings: Settings) -> None:
+        self.context, self.settings = context, settings
+        self.poller = poller = dispatcher.poller
+        self.threads = Workers(poller, "aioze-driver", _DRIVER_THREADS)
+        self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
+        self.task_threads.delays_exit = False  # A host task may never end.
+        self.engines = engines = Engines(context, dispatcher, self.threads, settings)
+        self.scheduler = scheduler = Scheduler(engines, settings)
+        self.allocator = allocator = Allocator(
+            context,
+            poller,
+            settings.memory_limit,
+            scheduler.check_usable,
+            scheduler.failures.report_error,
+            _stuck_bytes,
+        )
+        chunks = allocator.pool.create_staging, settings.staging_chunk, settings.staging_chunks
+        self.uploads = Staging(engines.maker, *chunks)
+        self.downloads = Staging(engines.maker, *chunks)
+        engines.on_lost = self._note_loss
+
+    def _note_loss(self) -> None:
+        self.allocator.pool.frozen = True
+        self.scheduler.note_loss()
+        self.allocator.interrupt()
+
+    def refuse_commands(self) -> None:
+        self.scheduler.refuse_commands()
+        self.allocator.interrupt()

@@ -1,0 +1,99 @@
+"""What a graph keeps of each recorded command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._commands.barrier import Nothing
+from .._commands.copy.choose import EngineCopy, plan_memcpy, plan_to_host
+from .._commands.fill import EngineFill, plan_fill
+from .._commands.hints import plan_advise, plan_prefetch
+from .._commands.host_task import plan_call
+from .._commands.launch import Launch, plan_launch, plan_special_launch
+from .._commands.native import plan_native
+from .._commands.runtime import Runtime
+from .._commands.submitter import Plan
+from .._memory.buffer import Buffer
+from .._order.command import Command
+
+_METHODS: dict[Plan, str] = {
+    plan_memcpy: "memcpy",
+    plan_to_host: "to_host",
+    plan_fill: "fill",
+    plan_launch: "launch",
+    plan_special_launch: "launch",
+    plan_prefetch: "prefetch",
+    plan_advise: "advise",
+    plan_call: "call",
+    plan_native: "native",
+}
+
+
+class Site(NamedTuple):
+    """The place of a frame, without its variables."""
+
+    f_code: CodeType
+    f_lasti: int
+
+
+def plan_nothing(runtime: Runtime, title: str) -> Command:
+    return Nothing(title)
+
+
+def _captured(value: Any) -> Any:
+    """A copy that later changes to the value do not reach."""
+    if isinstance(value, np.ndarray | np.void):
+        return value.copy()
+    if type(value) in (tuple, list):
+        return type(value)(map(_captured, value))
+    return value
+
+
+def buffers_in(value: object) -> Iterator[Buffer]:
+    if isinstance(value, Buffer):
+        yield value
+    elif isinstance(value, tuple):
+        for each in value:
+            yield from buffers_in(each)
+
+
+class Call:
+    """One recorded command: how to plan it again, and what it follows."""
+
+    def __init__(
+        self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...], site: Site
+    ) -> None:
+        self.site = site
+        self.needs: list[Call] = []
+        """What must succeed first."""
+        self.follows: list[Call] = []
+        """What must end first, because of a barrier."""
+        self.within: tuple[Call, ...] = ()
+        """The calls that close the subgraphs which it came from, outermost first."""
+        self.results: list[Any] = []
+        """Its result in the latest replay that succeeded, if there was one."""
+        self.set(runtime, plan, arguments)
+
+    def set(self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...]) -> None:
+        name = arguments[0] if plan is plan_nothing else _METHODS[plan]
+        if name == "launch":
+            arguments = _captured(arguments)
+        elif name == "fill":
+            arguments = arguments[0], _captured(arguments[1])
+        command = plan(runtime, *arguments)
+        self.name: str = name
+        """The method that recorded it."""
+        self.plan, self.arguments = plan, arguments
+        self.template = command if _is_recordable(command) else None
+        """A command that is never submitted, for a call that can go into a regular list."""
+
+
+def _is_recordable(command: Command) -> bool:
+    """A long copy or fill is not: it is better off on its own engine."""
+    if isinstance(command, Launch):
+        return command.recordable()
+    return command.is_recordable if isinstance(command, EngineFill) else type(command) is EngineCopy

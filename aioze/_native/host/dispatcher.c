@@ -1,0 +1,337 @@
+/* What the loop calls, and the watcher, which does the same work while the loop does not. */
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include "state.h"
+
+/* The longest that the loop works here in one call, give or take one piece. */
+#define SLICE (300 * MICROSECOND)
+/* The watcher leaves the work to a loop that has polled this recently. Waking it costs the loop
+ * more than a small command does, so it goes on napping for a while after it was last needed. */
+#define NAP (200 * MICROSECOND)
+#define LINGER (2 * MILLISECOND)
+/* How long after the latest progress the watcher spins, where cores are to spare. */
+#define SPIN (200 * MICROSECOND)
+
+/* A driver takes as long over an append as all of Python does. So once the loop has published this
+ * many steps in quick succession, with work piling up, the watcher makes the appends. */
+enum { LONG_RUN = 128, PILE = 4 };
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+/* The mutex is held for moments only, and sleeping for it would take far longer. */
+void lock(struct aioze_dispatcher *dispatcher) {
+    for (int tries = dispatcher->spare_cores ? 200 : 10; tries--;) {
+        if (!pthread_mutex_trylock(&dispatcher->mutex)) return;
+        for (int i = 0; i < 4; i++) relax();
+    }
+    pthread_mutex_lock(&dispatcher->mutex);
+}
+
+void unlock(struct aioze_dispatcher *dispatcher) {
+    bool watcher = dispatcher->wake_watcher, worker = dispatcher->wake_worker;
+    uint64_t announcement = dispatcher->announcement;
+    dispatcher->wake_watcher = dispatcher->wake_worker = false;
+    dispatcher->announcement = 0;
+    pthread_mutex_unlock(&dispatcher->mutex);
+    if (announcement) eventfd_write(dispatcher->wake_fd, announcement);
+    if (worker) pthread_cond_signal(&dispatcher->for_workers);
+    if (watcher) pthread_cond_signal(&dispatcher->for_watcher);
+}
+
+void spin(struct aioze_dispatcher *dispatcher, _Atomic uint32_t *counter, uint64_t deadline) {
+    uint32_t seen = *counter;
+    unlock(dispatcher);
+    while (*counter == seen && now_ns() < deadline) relax();
+    lock(dispatcher);
+}
+
+static bool has_news(const struct aioze_dispatcher *dispatcher) {
+    return dispatcher->has_device_news || !list_is_empty(&dispatcher->news);
+}
+
+static bool needs_watcher(const struct aioze_dispatcher *dispatcher) {
+    return !dispatcher->stopped &&
+           (dispatcher->needing_watcher || (dispatcher->loop_sleeps && dispatcher->unfinished));
+}
+
+static void wake_loop(struct aioze_dispatcher *dispatcher, uint64_t window) {
+    dispatcher->loop_sleeps = false;
+    dispatcher->announcement = window ? window << 32 : 1;
+}
+
+void pass_on(struct aioze_dispatcher *dispatcher, uint64_t tolerance) {
+    if (dispatcher->loop_sleeps && has_news(dispatcher)) wake_loop(dispatcher, 0);
+    if (!needs_watcher(dispatcher)) return;
+    uint64_t now = now_ns();
+    if (dispatcher->needing_watcher) dispatcher->needed_at = now;
+    if (!dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP && !dispatcher->watcher_appends)
+        tolerance = 2 * NAP;
+    if (!dispatcher->watcher_wakes_at) {
+        dispatcher->changes++;
+    } else if (dispatcher->watcher_wakes_at > now + tolerance) {
+        dispatcher->watcher_wakes_at = 0;
+        dispatcher->wake_watcher = true;
+    }
+}
+
+void leave(struct aioze_dispatcher *dispatcher) {
+    pass_on(dispatcher, NAP / 4);
+    unlock(dispatcher);
+}
+
+/* ---- The watcher ---- */
+
+/* Unlocks. */
+static void sleep_until(struct aioze_dispatcher *dispatcher, uint64_t moment) {
+    if (dispatcher->announcement || dispatcher->wake_worker) {
+        unlock(dispatcher);
+        lock(dispatcher);
+        return;
+    }
+    struct timespec until = as_timespec(moment);
+    dispatcher->watcher_wakes_at = moment;
+    if (moment == UINT64_MAX) pthread_cond_wait(&dispatcher->for_watcher, &dispatcher->mutex);
+    else pthread_cond_timedwait(&dispatcher->for_watcher, &dispatcher->mutex, &until);
+    dispatcher->watcher_wakes_at = 0;
+}
+
+/* Unlocks. One look at the devices, and the wait until the next. */
+static void look(struct aioze_dispatcher *dispatcher) {
+    uint64_t now = now_ns(), window = 0;
+    /* While it has appends to make for a loop that polls, the queries are left to that loop. */
+    bool progress = append_pieces(dispatcher, now + SLICE / 4, true);
+    if (!progress || now > dispatcher->polled_at + NAP) progress |= poll_events(dispatcher);
+    now = now_ns();
+    if (dispatcher->loop_sleeps && has_news(dispatcher)) wake_loop(dispatcher, 0);
+    if (progress) dispatcher->progress_at = now;
+    bool is_free_to_append = !dispatcher->has_appender && !dispatcher->pausing;
+    if (progress || (dispatcher->may_append && is_free_to_append)) return;
+    uint64_t pause = pause_for_lanes(dispatcher, now, &window);
+    if (window && dispatcher->needing_watcher) dispatcher->progress_at = now + window;
+    else if (window && dispatcher->loop_sleeps) wake_loop(dispatcher, window);
+    if (dispatcher->may_append) pause = NAP / 10;
+    bool spins = dispatcher->spare_cores && now < dispatcher->progress_at + SPIN &&
+                 (dispatcher->needing_watcher || dispatcher->watcher_appends);
+    if (spins) spin(dispatcher, &dispatcher->changes, now + 2 * MICROSECOND);
+    else {
+        dispatcher->watcher_appends = false;
+        dispatcher->run = 0;
+        sleep_until(dispatcher, now + pause);
+    }
+}
+
+static void *watch(void *argument) {
+    struct aioze_dispatcher *dispatcher = argument;
+    prctl(PR_SET_TIMERSLACK, 5 * MICROSECOND);
+    lock(dispatcher);
+    while (!dispatcher->ending) {
+        uint64_t now = now_ns();
+        bool loop_looks = !dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP;
+        if (dispatcher->stopped) sleep_until(dispatcher, UINT64_MAX);
+        else if (dispatcher->watcher_appends || (needs_watcher(dispatcher) && !loop_looks))
+            look(dispatcher);
+        else if (needs_watcher(dispatcher) || now < dispatcher->needed_at + LINGER)
+            sleep_until(dispatcher, now + NAP);
+        else sleep_until(dispatcher, UINT64_MAX);
+    }
+    unlock(dispatcher);
+    return NULL;
+}
+
+/* ---- The loop ---- */
+
+/* Moves news out to Python, and unlocks. A step with a report stays until that is taken. */
+static int collect_and_leave(struct aioze_dispatcher *dispatcher) {
+    struct step *unused[AIOZE_NEWS];
+    int count = 0, unused_count = 0;
+    if (dispatcher->has_device_news) dispatcher->news_out[count++] = AIOZE_DEVICE_NEWS;
+    dispatcher->has_device_news = false;
+    for (struct step *step; count < AIOZE_NEWS && (step = list_first(&dispatcher->news));) {
+        if (step == dispatcher->queried) break;
+        bool has_report = step->state != AIOZE_SUCCEEDED || step->started;
+        list_remove(&step->link);
+        dispatcher->news_out[count++] = (int32_t)(2 * step->number + has_report);
+        if (has_report) continue;
+        dispatcher->steps[step->number] = NULL;
+        unused[unused_count++] = step;
+    }
+    leave(dispatcher);
+    while (unused_count) free_step(unused[--unused_count]);
+    return count;
+}
+
+/* Unlocks. */
+static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
+    uint64_t now = now_ns(), deadline = now + SLICE, gives_up_at = now + patience;
+    dispatcher->loop_sleeps = false;
+    dispatcher->polled_at = now;
+    hasten_batches(dispatcher);
+    for (;;) {
+        bool progress = poll_events(dispatcher);
+        if (!dispatcher->watcher_appends) progress |= append_pieces(dispatcher, deadline, true);
+        if (patience && !progress && !has_news(dispatcher)) progress = help_to_copy(dispatcher);
+        dispatcher->polled_at = now = now_ns();
+        if (progress) dispatcher->progress_at = now;
+        if (progress || dispatcher->copying) gives_up_at = now + patience;
+        if (!patience || has_news(dispatcher) || now >= gives_up_at || now >= deadline) return;
+        if (!progress) spin(dispatcher, &dispatcher->jobs_posted, now + MICROSECOND / 4);
+    }
+}
+
+int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience) {
+    lock(dispatcher);
+    advance(dispatcher, patience);
+    return collect_and_leave(dispatcher);
+}
+
+int aioze_publish(struct aioze_device *device, uint32_t number, const char *program, size_t size,
+                  const uint32_t *after, uint32_t count, uint32_t patience, int may_be_recalled) {
+    struct aioze_dispatcher *dispatcher = device->dispatcher;
+    struct step *step = new_step(device, number, program, size, count);
+    if (!step) return -1;
+    step->may_be_recalled = may_be_recalled;
+    uint64_t now = now_ns();
+    lock(dispatcher);
+    if (!enter_step(step, after)) {
+        unlock(dispatcher);
+        free_step(step);
+        return -1;
+    }
+    dispatcher->loop_sleeps = false;
+    if (now > dispatcher->published_at + NAP) dispatcher->run = 0;
+    dispatcher->published_at = dispatcher->progress_at = now;
+    if (dispatcher->unfinished >= PILE) dispatcher->run++;
+    else if (dispatcher->run) dispatcher->run--;
+    dispatcher->watcher_appends = dispatcher->spare_cores && dispatcher->run >= LONG_RUN;
+    if (dispatcher->run > 2 * LONG_RUN) dispatcher->run = 2 * LONG_RUN;
+    if (dispatcher->may_append && !dispatcher->watcher_appends)
+        append_pieces(dispatcher, now + SLICE, false);
+    if (patience) {
+        advance(dispatcher, patience);
+        return collect_and_leave(dispatcher);
+    }
+    pass_on(dispatcher, dispatcher->watcher_appends ? 0 : 2 * NAP);
+    unlock(dispatcher);
+    return 0;
+}
+
+int aioze_hand_over(struct aioze_dispatcher *dispatcher) {
+    lock(dispatcher);
+    bool sleeps = dispatcher->loop_sleeps = !has_news(dispatcher);
+    leave(dispatcher);
+    return sleeps;
+}
+
+int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count) {
+    lock(dispatcher);
+    /* The caller may destroy a watched event as soon as this returns. */
+    while (count == 1 && dispatcher->queried && dispatcher->queried->number == *numbers) {
+        unlock(dispatcher);
+        sched_yield();
+        lock(dispatcher);
+    }
+    bool may = true;
+    for (uint32_t i = 0; i < count; i++) {
+        const struct step *step =
+            numbers[i] < dispatcher->step_room ? dispatcher->steps[numbers[i]] : NULL;
+        may &= step && (step->state <= AIOZE_READY || step->state == AIOZE_RETURNED);
+    }
+    for (uint32_t i = 0; may && i < count; i++)
+        if (dispatcher->steps[numbers[i]]->state <= AIOZE_READY)
+            return_step(dispatcher->steps[numbers[i]]);
+    leave(dispatcher);
+    return may;
+}
+
+void aioze_take_report(struct aioze_dispatcher *dispatcher, uint32_t number,
+                       struct aioze_report *report) {
+    lock(dispatcher);
+    struct step *step = dispatcher->steps[number];
+    dispatcher->steps[number] = NULL;
+    unlock(dispatcher);
+    report->state = step->state;
+    report->lane = step->timing_lane;
+    report->started = step->started;
+    report->ended = step->ended;
+    report->first_tick = step->first_tick;
+    report->last_tick = step->last_tick;
+    if (step->state == AIOZE_FAILED) fill_report(report, &step->failure);
+    free_step(step);
+}
+
+/* ---- Its life ---- */
+
+bool is_quiet(const struct aioze_dispatcher *dispatcher) {
+    return !dispatcher->has_poller && !dispatcher->has_appender &&
+           !(dispatcher->stopped && dispatcher->busy_workers);
+}
+
+void wait_until_quiet(struct aioze_dispatcher *dispatcher) {
+    while (!is_quiet(dispatcher)) pthread_cond_wait(&dispatcher->quiet, &dispatcher->mutex);
+}
+
+void aioze_dispatcher_stop(struct aioze_dispatcher *dispatcher, int waits) {
+    lock(dispatcher);
+    dispatcher->stopped = true;
+    pthread_cond_broadcast(&dispatcher->quiet);
+    if (waits) wait_until_quiet(dispatcher);
+    unlock(dispatcher);
+}
+
+void free_pieces(struct link *line) {
+    for (struct link *at = line->next, *next; at != line; at = next) next = at->next, free(at);
+    list_init(line);
+}
+
+void aioze_dispatcher_end(struct aioze_dispatcher *dispatcher) {
+    lock(dispatcher);
+    dispatcher->stopped = dispatcher->ending = true;
+    unlock(dispatcher);
+    pthread_cond_broadcast(&dispatcher->for_watcher);
+    pthread_cond_broadcast(&dispatcher->for_workers);
+    if (dispatcher->has_watcher) pthread_join(dispatcher->watcher, NULL);
+    for (uint32_t i = 0; i < dispatcher->worker_count; i++)
+        pthread_join(dispatcher->workers[i], NULL);
+}
+
+void aioze_dispatcher_free(struct aioze_dispatcher *dispatcher) {
+    for (uint32_t number = 0; number < dispatcher->step_room; number++)
+        free_step(dispatcher->steps[number]);
+    free(dispatcher->steps);
+    free_pieces(&dispatcher->spare_pieces);
+    free_pieces(&dispatcher->copies);
+    free_pieces(&dispatcher->slow_appends);
+    free(dispatcher);
+}
+
+struct aioze_dispatcher *aioze_dispatcher_new(int wake_fd, int32_t *news, uint32_t copy_threads,
+                                              int spare_cores) {
+    struct aioze_dispatcher *dispatcher = malloc(sizeof *dispatcher);
+    if (!dispatcher) return NULL;
+    *dispatcher = (struct aioze_dispatcher){.wake_fd = wake_fd, .news_out = news,
+                                            .copy_threads = copy_threads, .spare_cores = spare_cores};
+    pthread_mutex_init(&dispatcher->mutex, NULL);
+    init_condition(&dispatcher->for_watcher);
+    init_condition(&dispatcher->for_workers);
+    init_condition(&dispatcher->quiet);
+    struct link *lists[] = {&dispatcher->news,         &dispatcher->watched, &dispatcher->settling,
+                            &dispatcher->spare_pieces, &dispatcher->copies,  &dispatcher->slow_appends};
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) list_init(lists[i]);
+    init_route(&dispatcher->host);
+    /* With one worker from the start, no copy can ever be left without a thread. */
+    lock(dispatcher);
+    dispatcher->has_watcher = !start_thread(&dispatcher->watcher, "aioze-watcher", watch, dispatcher);
+    bool started = dispatcher->has_watcher && start_worker(dispatcher);
+    unlock(dispatcher);
+    if (started) return dispatcher;
+    aioze_dispatcher_end(dispatcher);
+    aioze_dispatcher_free(dispatcher);
+    return NULL;
+}

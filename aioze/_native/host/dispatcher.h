@@ -1,0 +1,180 @@
+/* The dispatcher runs the steps of all of one event loop's devices. Python plans a step and hears
+ * of its end; everything in between happens here. cffi reads this file too.
+ *
+ * A STEP is one command's device work. It names the steps that it follows, and holds a program of
+ * PHASES, which run one after another. A phase is cut into PIECES: one append or one host copy
+ * each. A LANE is one command list, and a ROUTE is the lanes among which a phase may choose.
+ *
+ * The states of a step:
+ *
+ *     publish --> WAITING <--> READY --> STARTED --> SUCCEEDED
+ *                    |           |          |------> FAILED  the driver refused a call
+ *                    v           v          '------> LOST    one of its devices is lost
+ *                    RETURNED  it was withdrawn or recalled, or a predecessor did not succeed
+ *
+ * WAITING: a predecessor is in the way. READY: it is in line for a lane. A step that does not
+ * succeed starts nothing: all that follows it is returned, and Python decides what becomes of it.
+ *
+ * The threads:
+ *
+ *     the loop      publishes, withdraws and collects. While it is here, it polls and appends.
+ *     the watcher   polls and appends whenever there is work and the loop has stopped looking.
+ *     the workers   make the large host copies, and the appends that may block.
+ *
+ * One mutex guards all state, and nobody holds it during a driver call or a copy. Two roles may be
+ * taken by any of those threads, one thread at a time: the POLLER queries events and commits small
+ * downloads, and the APPENDER calls the lists. The loop only tries to take a role, and never waits
+ * for one. A worker that makes an append owns that lane meanwhile. Whoever appends a launch owns
+ * the device's kernel handles. No thread here takes the GIL. */
+#pragma once
+
+struct aioze_dispatcher;
+struct aioze_device;
+struct aioze_route;
+struct aioze_staging;
+
+/* ---- Programs ---- */
+
+enum aioze_kind {
+    AIOZE_DO_LAUNCH,         /* `dst` is the kernel. The tail is the grid, the layout, the values. */
+    AIOZE_DO_EXECUTE,        /* `dst` is a closed regular list that begins and ends with a barrier. */
+    AIOZE_DO_COPY,           /* Both sides are the device's own memory. */
+    AIOZE_DO_PULL,           /* The source is memory of the aioze_device in `other`. */
+    AIOZE_DO_FILL,           /* The tail is the pattern, and `other` is its size. */
+    AIOZE_DO_PREFETCH,
+    AIOZE_DO_ADVISE,         /* `other` is the advice. */
+    AIOZE_DO_SMALL_UPLOAD,   /* These two pass through the lane's strip of pinned memory. */
+    AIOZE_DO_SMALL_DOWNLOAD,
+    AIOZE_DO_UPLOAD,         /* These two pass through chunks of the aioze_staging in `other`. The */
+    AIOZE_DO_DOWNLOAD,       /* tiling's offsets on the host side count bytes of the packed array. */
+    AIOZE_DO_HOST_COPY,      /* It has no route. */
+    AIOZE_DO_WATCH           /* It has no route, and ends when the event in `dst` has fired. */
+};
+
+enum aioze_flag {
+    AIOZE_TILED = 1,          /* An aioze_tiling comes before the tail. */
+    AIOZE_PLANNED = 2,        /* The tail is the plan for the host's side of the copy. */
+    AIOZE_UNCACHED = 4,       /* Without a plan, the host writes past its cache. */
+    AIOZE_SLOW_MEMORY = 8,    /* The host's side may block whoever touches it. */
+    AIOZE_MAY_BLOCK = 16,     /* The append may block, so a worker makes it. */
+    AIOZE_CROSSES_BUS = 32,   /* It takes turns with other transfers, piece by piece. */
+    AIOZE_FITS_COMPUTE = 64,  /* It may follow its predecessor onto another route's compute lane, */
+    AIOZE_FITS_COPY = 128,    /* or onto its copy lane. */
+    AIOZE_FIRST_LANE = 256,   /* It runs on its route's first lane, and so never beside its like. */
+    AIOZE_EXCLUSIVE = 512,    /* No kernel of its priority runs beside it. It needs FIRST_LANE. */
+    AIOZE_COOPERATIVE = 1024,
+    AIOZE_OFFSET = 2048,      /* A launch's global offset is `src`, `width` and `other`. */
+    AIOZE_IN_LIST_ORDER = 4096, /* It may start once the phase before it is on the same list. */
+    AIOZE_DETOUR = 8192       /* It is staged, and has to go by a lane that kernels use. */
+};
+
+struct aioze_phase {
+    uint16_t kind, flags;
+    uint32_t next; /* the bytes from here to the next phase, a multiple of eight; zero in the last */
+    struct aioze_route *route;
+    uint64_t dst, src, width, other;
+};
+
+/* The first piece is a box of `width`, `height` and `depth`. The others repeat it until `extent` is
+ * covered in the dimension `cut` (0, 1 or 2), and all of that repeats along the axes, in C order.
+ * Each axis is three 64-bit words after this struct: its extent and its two strides. */
+struct aioze_tiling {
+    uint64_t height, depth, dst_pitch, src_pitch, dst_slice, src_slice;
+    uint64_t cut, extent, axis_count;
+};
+
+/* Appends a program of one piece to a ring that records. Returns the driver's result. */
+uint32_t aioze_record(struct aioze_ring *ring, const char *program);
+
+/* ---- The dispatcher ---- */
+
+enum { AIOZE_NEWS = 64 };
+/* An item of news is twice a step's number, plus one if the step has a report to take. This other
+ * item says that a device was lost or wants a lane, and comes before the steps that it affects. */
+enum { AIOZE_DEVICE_NEWS = -1 };
+
+/* `news` has room for AIOZE_NEWS items. With `spare_cores`, threads spin for a moment before they
+ * sleep, and the watcher takes over the appends of a long run. Null if no thread can be started. */
+struct aioze_dispatcher *aioze_dispatcher_new(int wake_fd, int32_t *news, uint32_t copy_threads,
+                                              int spare_cores);
+/* Starts nothing from now on. If it `waits`, no thread is in a driver or a copy when it returns. */
+void aioze_dispatcher_stop(struct aioze_dispatcher *dispatcher, int waits);
+/* Stops it, and ends its threads. Calls are harmless after that, until it is freed. */
+void aioze_dispatcher_end(struct aioze_dispatcher *dispatcher);
+void aioze_dispatcher_free(struct aioze_dispatcher *dispatcher);
+
+/* Python chooses the `number`, and may use it again once it has the step's news and report. Each
+ * item of `after` is twice a predecessor's number, plus one if that step must have ended, and not
+ * merely be ahead on the same list. An empty program only waits. With `patience`, this goes on as
+ * aioze_poll() does. Returns the number of items of news, or -1 if memory is short. */
+int aioze_publish(struct aioze_device *device, uint32_t number, const char *program, size_t size,
+                  const uint32_t *after, uint32_t count, uint32_t patience, int may_be_recalled);
+/* Advances the steps until there is news, or nothing has happened for `patience` nanoseconds.
+ * Returns the number of items of news. */
+int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience);
+/* The loop stops polling, and the descriptor is written when there is news. If the news is that a
+ * step is about to end, the value's upper half is how many nanoseconds to poll for. Returns false,
+ * and changes nothing, if there is news already. */
+int aioze_hand_over(struct aioze_dispatcher *dispatcher);
+/* Returns all of these steps, unless one of them has started. Says whether it did. */
+int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count);
+/* While the sum of all changes is above zero, no dispatcher keeps kernels back from a list. */
+void aioze_fill_lists(int change);
+
+enum aioze_state {
+    AIOZE_WAITING,
+    AIOZE_READY,
+    AIOZE_STARTED,
+    AIOZE_SUCCEEDED,
+    AIOZE_FAILED,
+    AIOZE_LOST,
+    AIOZE_RETURNED
+};
+
+/* Why a device counts as lost. */
+enum aioze_loss { AIOZE_NOT_LOST, AIOZE_TOLD, AIOZE_CALL_FAILED, AIOZE_BATCH_REFUSED, AIOZE_DEAF };
+
+struct aioze_report {
+    uint32_t state; /* of a step; for a device, an aioze_loss */
+    uint32_t result;
+    const char *call;
+    char description[512];
+    int32_t lane;            /* the lane whose events timed the step, or -1 */
+    uint64_t started, ended; /* nanoseconds of CLOCK_MONOTONIC; zero if the step never started */
+    uint64_t first_tick, last_tick;
+};
+
+void aioze_take_report(struct aioze_dispatcher *dispatcher, uint32_t number,
+                       struct aioze_report *report);
+
+/* ---- Devices. A device owns its routes, lanes and staging. Null means that memory is short. ---- */
+
+struct aioze_device *aioze_device_new(struct aioze_dispatcher *dispatcher,
+                                      const struct aioze_api *api, ze_driver_handle_t driver,
+                                      ze_device_handle_t handle, ze_context_handle_t context,
+                                      int timed);
+/* It is in use between these two. Detaching gives its steps up, and blocks until no thread is at
+ * work for it. */
+void aioze_device_attach(struct aioze_device *device);
+void aioze_device_detach(struct aioze_device *device);
+void aioze_device_free(struct aioze_device *device);
+/* Returns every step of the device that has not started, and that may be recalled. */
+void aioze_device_recall(struct aioze_device *device);
+void aioze_device_lose(struct aioze_device *device);
+void aioze_device_report(struct aioze_device *device, struct aioze_report *report);
+/* Between these two, the caller owns the device's kernel handles. The first blocks. */
+void aioze_borrow_kernels(struct aioze_device *device);
+void aioze_return_kernels(struct aioze_device *device);
+
+struct aioze_route *aioze_route_new(struct aioze_device *device, int computes,
+                                    ze_command_queue_priority_t priority, uint32_t most_lanes);
+/* The ring has four events more than `depth`. `number` stands for the lane in reports. */
+int aioze_route_add_lane(struct aioze_route *route, struct aioze_ring *ring, uint32_t depth,
+                         uintptr_t strip, uint32_t strip_size, int32_t number);
+/* Whether a step waits for one more lane. Adding one answers that, and so does the next call. */
+int aioze_route_wants_lane(struct aioze_route *route);
+void aioze_route_stop_growing(struct aioze_route *route);
+
+/* No step may use it before it has its memory. */
+struct aioze_staging *aioze_staging_new(struct aioze_device *device, uint32_t chunks);
+void aioze_staging_fill(struct aioze_staging *staging, uintptr_t address, size_t chunk_size);

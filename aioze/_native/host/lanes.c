@@ -1,0 +1,329 @@
+/* The two roles that call the driver: the appender, and the poller. */
+#include <stdlib.h>
+
+#include "state.h"
+
+#define WATCHDOG (500 * MILLISECOND)
+/* How long the loop may go on adding to a batch before another thread sends it. */
+#define BATCH_DELAY (300 * MICROSECOND)
+
+enum { LEAP = 16, MOST_COMMITTED = 1 << 20 };
+
+static bool may_take_role(const struct aioze_dispatcher *dispatcher) {
+    return !dispatcher->stopped && !dispatcher->pausing;
+}
+
+static void tell_those_who_wait(struct aioze_dispatcher *dispatcher) {
+    if (!may_take_role(dispatcher)) pthread_cond_broadcast(&dispatcher->quiet);
+}
+
+/* Adds a piece to the counts of its lane and its device, or with -1 takes it out of them. */
+static void count_piece(const struct piece *piece, int sign) {
+    struct lane *lane = piece->lane;
+    struct aioze_device *device = lane->route->device;
+    lane->queued_time += (uint64_t)sign * piece->expected;
+    if (piece->phase->flags & AIOZE_CROSSES_BUS)
+        lane->bus_bytes += (uint64_t)sign * bytes_of(&piece->box);
+    if (!piece->is_tiny) lane->not_tiny += sign;
+    if (is_kernel(piece->phase)) {
+        lane->kernels += sign;
+        if (lane != lane->route->lanes) device->beside_first[lane->route->priority] += sign;
+    }
+    if (piece->is_parked) {
+        device->parking_lanes -= lane->parked > 0;
+        lane->parked += sign;
+        device->parking_lanes += lane->parked > 0;
+    }
+}
+
+/* ---- The appender ---- */
+
+static struct failure ring_failure(const struct lane *lane) {
+    return describe(lane->route->device, lane->ring->failure, lane->ring->call);
+}
+
+static void mark_sent(struct lane *lane) {
+    bool was_idle = lane->head == lane->sent;
+    lane->sent = lane->tail;
+    if (was_idle && !is_empty(lane)) start_head(lane, now_ns());
+}
+
+static void close_batch(struct lane *lane) {
+    lane->route->device->dispatcher->needing_watcher -= lane->sent != lane->tail;
+    lane->has_batch_room = false;
+    mark_sent(lane);
+}
+
+/* Unlocks. Makes one call about the lane as a whole. If that fails, the device is lost. */
+static ze_result_t call_on(struct lane *lane, ze_result_t (*call)(struct aioze_ring *),
+                           enum aioze_loss loss) {
+    struct aioze_device *device = lane->route->device;
+    lane->is_owned = true;
+    unlock(device->dispatcher);
+    ze_result_t result = call(lane->ring);
+    bool failed = result && (result != ZE_RESULT_NOT_READY || call != make_room);
+    struct failure failure = failed ? ring_failure(lane) : (struct failure){0};
+    lock(device->dispatcher);
+    lane->is_owned = false;
+    if (failed) lose_device(device, loss, failure);
+    return result;
+}
+
+/* Unlocks. Sends a batch that is due, makes room for the next, and releases fill patterns. */
+static void tend(struct lane *lane, uint64_t now) {
+    struct aioze_device *device = lane->route->device;
+    if (lane->is_owned || device->loss) return;
+    if (lane->sent != lane->tail && lane->send_at <= now) {
+        /* Later steps may already count on these pieces, so they cannot fail alone. */
+        if (call_on(lane, send_batch, AIOZE_BATCH_REFUSED)) return;
+        close_batch(lane);
+    }
+    if (lane->batches && !lane->has_batch_room && !device->loss) {
+        lane->has_batch_room = !call_on(lane, make_room, AIOZE_CALL_FAILED);
+        device->dispatcher->awaits_fence |= !lane->has_batch_room;
+        device->dispatcher->may_append |= lane->has_batch_room;
+    }
+    if (lane->patterns && is_empty(lane) &&
+        (device->api->zeCommandListHostSynchronize || lane->patterns >= MOST_PATTERNS)) {
+        lane->patterns = 0;
+        call_on(lane, release_patterns, AIOZE_CALL_FAILED);
+        device->dispatcher->may_append = true;
+    }
+}
+
+void hasten_batches(struct aioze_dispatcher *dispatcher) {
+    EACH_ROUTE(route, dispatcher)
+        EACH_LANE(lane, route) lane->send_at = 0;
+}
+
+static void put_on_lane(struct piece *piece, bool sends) {
+    struct lane *lane = piece->lane;
+    uint64_t now = piece->appended_at = now_ns();
+    piece->strip_head = lane->strip_head;
+    lane->ring_tail = piece->ring_position;
+    lane->patterns += piece->phase->kind == AIOZE_DO_FILL && !lane->batches;
+    if (lane->batches && lane->sent == lane->tail) {
+        lane->route->device->dispatcher->needing_watcher++;
+        lane->send_at = now + BATCH_DELAY;
+    }
+    if (sends) lane->send_at = 0;
+    if (is_empty(lane)) lane->since = lane->busy_at = now;
+    lane->pieces[lane->tail++ % MOST_DEPTH] = piece;
+    if (!lane->batches) mark_sent(lane);
+}
+
+void append_owned(struct piece *piece, bool sends) {
+    struct lane *lane = piece->lane;
+    struct aioze_ring *ring = lane->ring;
+    struct aioze_device *device = lane->route->device;
+    struct failure refusal = {0}, fatal = {0};
+    enum aioze_loss loss = AIOZE_NOT_LOST;
+    bool own_batch = lane->batches && piece->phase->flags & AIOZE_MAY_BLOCK;
+    bool is_wanted = !device->loss;
+    unlock(device->dispatcher);
+    ze_result_t result = is_wanted ? append_piece(ring, piece) : ZE_RESULT_SUCCESS;
+    if (result == ZE_RESULT_ERROR_DEVICE_LOST) {
+        loss = AIOZE_CALL_FAILED;
+    } else if (result) {
+        /* Part of the work may have reached the device, so the piece ends with a barrier. */
+        refusal = ring_failure(lane);
+        if (fence_off(ring)) loss = AIOZE_DEAF;
+    }
+    if (is_wanted && !loss && own_batch && send_batch(ring)) loss = AIOZE_BATCH_REFUSED;
+    if (loss) fatal = ring_failure(lane);
+    piece->event = last_event(ring);
+    piece->ring_position = ring->appended;
+    lock(device->dispatcher);
+    lane->is_owned = false;
+    if (piece->phase->kind == AIOZE_DO_LAUNCH) {
+        device->kernels_are_owned = false;
+        if (device->borrowers) pthread_cond_broadcast(&device->dispatcher->quiet);
+    }
+    device->dispatcher->may_append = true;
+    put_on_lane(piece, sends);
+    if (own_batch) close_batch(lane);
+    if (refusal.result) {
+        piece->failure.result = refusal.result;
+        fail_step(piece->step, refusal);
+    }
+    if (loss) lose_device(device, loss, fatal);
+    piece_is_listed(piece);
+}
+
+static void start_append(struct aioze_dispatcher *dispatcher, struct piece *piece, bool sends) {
+    piece->lane->is_owned = true;
+    if (piece->phase->kind == AIOZE_DO_LAUNCH) piece->lane->route->device->kernels_are_owned = true;
+    predict(piece);
+    count_piece(piece, 1);
+    if (piece->phase->flags & AIOZE_MAY_BLOCK) give_to_workers(&dispatcher->slow_appends, piece);
+    else append_owned(piece, sends);
+}
+
+bool append_pieces(struct aioze_dispatcher *dispatcher, uint64_t deadline, bool sends) {
+    if (dispatcher->has_appender || !may_take_role(dispatcher)) return false;
+    dispatcher->has_appender = true;
+    bool progress = false, is_late = false;
+    do {
+        dispatcher->may_append = dispatcher->awaits_fence = false;
+        for (struct piece *piece;
+             !is_late && may_take_role(dispatcher) && (piece = choose_piece(dispatcher));) {
+            start_append(dispatcher, piece, sends);
+            progress = true;
+            is_late = now_ns() > deadline;
+            dispatcher->may_append = is_late;
+        }
+        uint64_t now = now_ns();
+        EACH_ROUTE(route, dispatcher)
+            EACH_LANE(lane, route)
+                if (!dispatcher->stopped) tend(lane, now);
+    } while (dispatcher->may_append && !is_late && may_take_role(dispatcher));
+    dispatcher->has_appender = false;
+    tell_those_who_wait(dispatcher);
+    return progress;
+}
+
+/* ---- The poller ---- */
+
+/* Unlocked. What is left to do for a piece whose event has fired. Returns the bytes it copied. */
+static uint64_t finish_piece(const struct aioze_device *device, struct piece *piece) {
+    if (piece->failure.result) return 0;
+    /* Only a synchronize prints. The query has already given the event's result. */
+    if (piece->phase->kind == AIOZE_DO_LAUNCH && launch_prints(piece->phase))
+        device->api->zeEventHostSynchronize(piece->event, 0);
+    if (device->timed && !is_staged(piece->phase)) {
+        ze_result_t result = device->api->zeEventQueryKernelTimestamp(piece->event, &piece->ticks);
+        if (result) piece->failure = describe(device, result, "zeEventQueryKernelTimestamp");
+    }
+    if (piece->phase->kind != AIOZE_DO_SMALL_DOWNLOAD || piece->failure.result) return 0;
+    copy_on_host(piece);
+    return piece->box.width;
+}
+
+/* Unlocked. Counts the pieces from `first` on that have ended, up to `count`. */
+static uint64_t query_pieces(const struct lane *lane, uint64_t first, uint64_t count,
+                             struct failure *failure) {
+    const struct aioze_device *device = lane->route->device;
+    uint64_t ended = 0, known = 0, committed = 0;
+    while (ended < count && committed < MOST_COMMITTED) {
+        /* When several have ended, the host is the slower side, and one query may settle many. */
+        if (ended >= 2 && ended >= known && count - ended > LEAP &&
+            !device->api->zeEventQueryStatus(piece_at(lane, first + ended + LEAP - 1)->event))
+            known = ended + LEAP;
+        struct piece *piece = piece_at(lane, first + ended);
+        ze_result_t result =
+            ended < known ? ZE_RESULT_SUCCESS : device->api->zeEventQueryStatus(piece->event);
+        if (result && result != ZE_RESULT_NOT_READY)
+            *failure = describe(device, result, "zeEventQueryStatus");
+        if (result) break;
+        committed += finish_piece(device, piece);
+        ended++;
+    }
+    return ended;
+}
+
+static void retire_head(struct lane *lane) {
+    struct aioze_device *device = lane->route->device;
+    struct piece *piece = piece_at(lane, lane->head++);
+    struct step *step = piece->step;
+    lane->ring_head = piece->ring_position;
+    lane->strip_tail = piece->strip_head;
+    if (is_empty(lane) && !lane->is_owned) lane->strip_head = lane->strip_tail = 0;
+    count_piece(piece, -1);
+    device->dispatcher->may_append = true;
+    if (piece->failure.call) fail_step(step, piece->failure);
+    if (device->timed && device == step->device && !step->program->next &&
+        !is_staged(piece->phase) && !piece->failure.result && !device->loss) {
+        step->timing_lane = lane->number;
+        if (piece->is_first) step->first_tick = piece->ticks.global.kernelStart;
+        step->last_tick = piece->ticks.global.kernelEnd;
+    }
+    if (piece->phase->kind == AIOZE_DO_DOWNLOAD && !step->failure.result && !step->is_lost)
+        give_to_workers(&device->dispatcher->copies, piece);
+    else end_piece(piece);
+}
+
+/* Gives up the pieces of a lost device. Its pool is frozen, so their memory is not used again. */
+static bool abandon(struct lane *lane) {
+    bool any = !is_empty(lane) || !list_is_empty(&lane->packed);
+    if (lane->sent != lane->tail) close_batch(lane);
+    while (!is_empty(lane)) retire_head(lane);
+    for (struct piece *piece; (piece = list_first(&lane->packed));) end_piece(piece);
+    return any;
+}
+
+/* Unlocks. */
+static bool poll_lane(struct lane *lane) {
+    struct aioze_device *device = lane->route->device;
+    uint64_t first = lane->head, count = lane->sent - first;
+    struct failure failure = {0};
+    unlock(device->dispatcher);
+    uint64_t asked_at = now_ns(), ended = query_pieces(lane, first, count, &failure);
+    lock(device->dispatcher);
+    uint64_t now = ended ? now_ns() : 0;
+    if (!ended && asked_at > lane->busy_at) lane->busy_at = asked_at;
+    if (ended) remember(lane, ended, now);
+    for (uint64_t i = 0; i < ended; i++) retire_head(lane);
+    if (ended) lane->since = lane->busy_at = now;
+    if (ended && lane->head != lane->sent) start_head(lane, now);
+    if (failure.result) lose_device(device, AIOZE_CALL_FAILED, failure);
+    return ended;
+}
+
+/* Unlocks. A hung device leaves its events pending for ever, so its status is asked for too. */
+static void check_alive(struct aioze_device *device, uint64_t waiting_since) {
+    uint64_t now = now_ns();
+    if (device->loss || now < waiting_since + WATCHDOG || now < device->checked_at + WATCHDOG)
+        return;
+    device->checked_at = now;
+    unlock(device->dispatcher);
+    ze_result_t result = device_status(device->api, device->handle);
+    struct failure failure = describe(device, result, "zeDeviceGetStatus");
+    lock(device->dispatcher);
+    if (result) lose_device(device, AIOZE_CALL_FAILED, failure);
+}
+
+/* Unlocks. Each watched step moves to the end of the line, since the line may change meanwhile. */
+static bool poll_watched(struct aioze_dispatcher *dispatcher) {
+    uint32_t count = 0;
+    for (struct link *at = dispatcher->watched.next; at != &dispatcher->watched; at = at->next)
+        count++;
+    bool progress = false;
+    for (struct step *step; count-- && (step = list_first(&dispatcher->watched));) {
+        struct aioze_device *device = step->device;
+        ze_event_handle_t event = (ze_event_handle_t)(uintptr_t)step->program->dst;
+        list_move(&dispatcher->watched, &step->link);
+        dispatcher->queried = step;
+        unlock(dispatcher);
+        ze_result_t result = device->api->zeEventQueryStatus(event);
+        bool runs = result == ZE_RESULT_NOT_READY;
+        struct failure failure = describe(device, runs ? 0 : result, "zeEventQueryStatus");
+        lock(dispatcher);
+        dispatcher->queried = NULL;
+        if (step->state != AIOZE_READY) { /* Its device was lost meanwhile. */
+            free(failure.description);
+        } else if (runs) {
+            check_alive(device, dispatcher->watched_since);
+        } else {
+            end_watch(step, failure);
+            progress = true;
+        }
+    }
+    return progress;
+}
+
+bool poll_events(struct aioze_dispatcher *dispatcher) {
+    if (dispatcher->has_poller || !may_take_role(dispatcher)) return false;
+    dispatcher->has_poller = true;
+    bool progress = poll_watched(dispatcher);
+    EACH_ROUTE(route, dispatcher)
+        EACH_LANE(lane, route) {
+            if (!route->device->loss && lane->head != lane->sent) {
+                if (poll_lane(lane)) progress = true;
+                else check_alive(route->device, lane->since);
+            }
+            if (route->device->loss && !lane->is_owned) progress |= abandon(lane);
+        }
+    dispatcher->has_poller = false;
+    tell_those_who_wait(dispatcher);
+    return progress;
+}

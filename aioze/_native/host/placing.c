@@ -1,0 +1,240 @@
+/* Decides which piece goes next, and onto which lane. */
+#include "state.h"
+
+#define KIB UINT64_C(1024)
+#define MIB (1024 * KIB)
+/* A copy over the bus up to this size takes no turns: it goes straight onto the list. */
+#define SMALL_COPY (256 * KIB)
+/* The bytes of larger copies on one list, which is what a small one may have to wait for. */
+#define BUS_WINDOW (32 * MIB)
+/* The work on one list, once the device has a high-priority route that may need to get ahead. */
+#define SHALLOW MILLISECOND
+
+enum {
+    PIECES_IN_FLIGHT = 16, /* of one step that is not staged */
+    CROWD = 4,             /* With this many unfinished steps, tiny kernels share a lane. */
+    PARKING_LANES = 3      /* With copies behind kernels on more, CUDA holds up unrelated copies. */
+};
+
+static _Atomic int filling_lists;
+
+void aioze_fill_lists(int change) { filling_lists += change; }
+
+/* ---- Lines ---- */
+
+static struct link *transfer_line(struct aioze_route *route, const struct step *step) {
+    struct box box = box_of(step->phase, 0);
+    uint32_t class = 0;
+    for (uint64_t size = bytes_of(&box) * step->piece_count; size > 2 * MIB; size /= 8)
+        if (++class == SIZE_CLASSES - 1) break;
+    uint32_t line = class + SIZE_CLASSES * (step->phase->kind == AIOZE_DO_DOWNLOAD);
+    route->used_lines |= 1u << line;
+    return &route->transfers[line];
+}
+
+static bool takes_turns(const struct step *step) {
+    if (!step->is_single) return true;
+    struct box box = box_of(step->phase, 0);
+    return step->phase->flags & AIOZE_CROSSES_BUS && bytes_of(&box) > SMALL_COPY;
+}
+
+static bool may_follow_on(const struct step *step, const struct lane *lane) {
+    const struct aioze_phase *phase = step->phase;
+    if (lane->route == phase->route)
+        return !(phase->flags & AIOZE_EXCLUSIVE) &&
+               (!(phase->flags & AIOZE_FIRST_LANE) || lane == lane->route->lanes);
+    return lane->route->device == phase->route->device &&
+           phase->flags & (lane->route->computes ? AIOZE_FITS_COMPUTE : AIOZE_FITS_COPY);
+}
+
+void line_up(struct step *step, struct lane *behind) {
+    struct aioze_dispatcher *dispatcher = step->device->dispatcher;
+    const struct aioze_phase *phase = step->phase;
+    struct aioze_route *route = phase->route ? phase->route : &dispatcher->host;
+    dispatcher->may_append = true;
+    if (phase->kind == AIOZE_DO_WATCH) {
+        dispatcher->watched_since = now_ns();
+        list_move(&dispatcher->watched, &step->link);
+    } else if (behind && (behind->route != route || route->most_lanes > 1)) {
+        if (may_follow_on(step, behind)) list_move(&behind->followers, &step->link);
+        else wait_for_end(step);
+    } else if (takes_turns(step)) {
+        list_move(transfer_line(route, step), &step->link);
+    } else {
+        bool first_only = phase->flags & AIOZE_FIRST_LANE && route->most_lanes > 1;
+        list_move(first_only ? &route->first_only : &route->ready, &step->link);
+    }
+}
+
+/* ---- Room on a lane ---- */
+
+/* Where the phase's bytes would begin in the strip, counted from the strip's first use. */
+static uint64_t place_in_strip(const struct lane *lane, const struct aioze_phase *phase) {
+    uint64_t rest = lane->strip_size - lane->strip_head % lane->strip_size;
+    return lane->strip_head + (phase->width > rest ? rest : 0);
+}
+
+static bool may_run_kernel(const struct lane *lane, const struct aioze_phase *phase) {
+    const struct aioze_route *route = lane->route;
+    const struct aioze_device *device = route->device;
+    if (phase->kind == AIOZE_DO_LAUNCH && (device->kernels_are_owned || device->borrowers))
+        return false;
+    if (phase->flags & AIOZE_EXCLUSIVE && device->beside_first[route->priority]) return false;
+    if (lane != route->lanes && device->exclusive[route->priority]) return false;
+    return !device->has_urgent_route || lane->queued_time < SHALLOW || filling_lists > 0 ||
+           route->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH;
+}
+
+static bool has_room(struct lane *lane, const struct aioze_phase *phase) {
+    if (lane->is_owned || lane->ring_tail - lane->ring_head >= lane->depth) return false;
+    if (lane->patterns >= MOST_PATTERNS) return false;
+    if (is_kernel(phase) && !may_run_kernel(lane, phase)) return false;
+    if (uses_strip(phase) &&
+        place_in_strip(lane, phase) + phase->width - lane->strip_tail > lane->strip_size)
+        return false;
+    if (!lane->batches) return true;
+    bool needs_own_batch = phase->kind == AIOZE_DO_EXECUTE || phase->flags & AIOZE_MAY_BLOCK;
+    if (needs_own_batch && lane->sent != lane->tail) {
+        lane->send_at = 0;
+        lane->route->device->dispatcher->may_append = true;
+        return false;
+    }
+    return lane->has_batch_room;
+}
+
+static struct piece *begin_on(struct step *step, struct lane *lane) {
+    struct piece *piece = begin_piece(step, lane);
+    if (!piece) return NULL;
+    if (uses_strip(piece->phase)) {
+        uint64_t start = place_in_strip(lane, piece->phase);
+        piece->pinned = lane->strip + start % lane->strip_size;
+        lane->strip_head = start + (piece->phase->width + 127) / 128 * 128;
+    } else if (is_staged(piece->phase)) {
+        struct aioze_staging *staging = staging_of(piece->phase);
+        piece->pinned = staging->free[--staging->free_count];
+    }
+    return piece;
+}
+
+/* ---- Single steps ---- */
+
+/* A lane that is free; else a new one, if that can be had; else the one that ends soonest. */
+static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase *phase) {
+    struct aioze_dispatcher *dispatcher = route->device->dispatcher;
+    if (route->most_lanes == 1) return has_room(route->lanes, phase) ? route->lanes : NULL;
+    if (dispatcher->unfinished >= CROWD)
+        EACH_LANE(lane, route)
+            if (!is_empty(lane) && !lane->not_tiny && lane->busy_at - lane->since < MILLISECOND)
+                return has_room(lane, phase) ? lane : NULL;
+    bool any_free = false;
+    EACH_LANE(lane, route) {
+        if (!is_empty(lane) || lane->is_owned) continue;
+        if (has_room(lane, phase)) return lane;
+        any_free = true;
+    }
+    if (!any_free && route->lane_count < route->most_lanes) {
+        dispatcher->has_device_news |= !route->wants_lane;
+        route->wants_lane = true;
+        return NULL;
+    }
+    struct lane *best = NULL;
+    uint64_t least = UINT64_MAX;
+    EACH_LANE(lane, route) {
+        /* A piece that has run for long is likely to run for as long again. */
+        uint64_t wait = lane->queued_time + (is_empty(lane) ? 0 : lane->busy_at - lane->since);
+        if (wait < least && has_room(lane, phase)) best = lane, least = wait;
+    }
+    return best;
+}
+
+static struct piece *choose_ready(struct aioze_route *route) {
+    struct step *step = list_first(&route->first_only);
+    if (step && has_room(route->lanes, step->phase)) return begin_on(step, route->lanes);
+    if (!(step = list_first(&route->ready))) return NULL;
+    struct lane *lane = lane_for(route, step->phase);
+    return lane ? begin_on(step, lane) : NULL;
+}
+
+/* Anything between a follower and its predecessor would be unrelated work to wait for. */
+static struct piece *choose_follower(struct lane *lane) {
+    const struct aioze_device *device = lane->route->device;
+    for (struct step *step; (step = list_first(&lane->followers));) {
+        bool is_guest = step->phase->route != lane->route;
+        bool parks = is_guest && lane->kernels;
+        bool in_place = follows_last(step, lane) || (!is_guest && !lane->not_tiny);
+        if (!in_place || (parks && !lane->parked && device->parking_lanes >= PARKING_LANES)) {
+            wait_for_end(step);
+            continue;
+        }
+        if (!has_room(lane, step->phase)) return NULL;
+        struct piece *piece = begin_on(step, lane);
+        if (piece) piece->is_parked = parks;
+        return piece;
+    }
+    return NULL;
+}
+
+/* ---- Transfers ---- */
+
+static bool may_take_chunk(const struct aioze_phase *phase, const struct lane *lane) {
+    const struct aioze_staging *staging = staging_of(phase);
+    /* Behind a kernel a chunk may be held for long, so half of them are left for others. */
+    bool may_wait = phase->flags & AIOZE_DETOUR && lane->kernels;
+    return staging->free_count > (may_wait ? (staging->chunks + 1) / 2 : 0);
+}
+
+static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *step,
+                      struct lane *lane) {
+    const struct aioze_phase *phase = step->phase;
+    if (!lane) return dispatcher->host_pieces < 2 * dispatcher->copy_threads;
+    if (is_staged(phase))
+        return may_take_chunk(phase, lane) &&
+               (phase->kind == AIOZE_DO_UPLOAD || has_room(lane, phase));
+    if (phase->flags & AIOZE_CROSSES_BUS && lane->bus_bytes >= BUS_WINDOW) return false;
+    return step->in_flight < PIECES_IN_FLIGHT && has_room(lane, phase);
+}
+
+static struct piece *choose_transfer(struct aioze_dispatcher *dispatcher,
+                                     struct aioze_route *route) {
+    for (uint32_t passed = 0; route->used_lines && passed < TRANSFER_LINES; passed++) {
+        route->turn = (route->turn + 1) % TRANSFER_LINES;
+        struct step *step = list_first(&route->transfers[route->turn]);
+        if (!step) route->used_lines &= ~(1u << route->turn);
+        if (!step || !may_go_on(dispatcher, step, route->lanes)) continue;
+        struct piece *piece = begin_on(step, route->lanes);
+        if (!piece) continue;
+        if (piece->lane && piece->phase->kind != AIOZE_DO_UPLOAD) return piece;
+        dispatcher->host_pieces += !piece->lane;
+        give_to_workers(&dispatcher->copies, piece);
+        passed = UINT32_MAX; /* Every line gets another turn. */
+    }
+    return NULL;
+}
+
+static struct piece *choose_on(struct aioze_dispatcher *dispatcher, struct aioze_route *route) {
+    struct piece *piece = choose_ready(route);
+    if (piece) return piece;
+    piece = list_first(&route->lanes->packed);
+    if (piece && has_room(route->lanes, piece->phase)) {
+        list_remove(&piece->link);
+        return piece;
+    }
+    if ((piece = choose_transfer(dispatcher, route))) return piece;
+    EACH_LANE(lane, route)
+        if ((piece = choose_follower(lane))) return piece;
+    return NULL;
+}
+
+struct piece *choose_piece(struct aioze_dispatcher *dispatcher) {
+    choose_transfer(dispatcher, &dispatcher->host);
+    /* High priority goes first, in case all of a device's lists feed one engine. */
+    for (struct aioze_device *device = dispatcher->devices; device; device = device->next)
+        for (int urgent = device->has_urgent_route; urgent >= 0 && !device->loss; urgent--)
+            for (struct aioze_route *route = device->routes; route; route = route->next) {
+                bool is_urgent = route->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH;
+                if (is_urgent != urgent || !route->lanes) continue;
+                struct piece *piece = choose_on(dispatcher, route);
+                if (piece) return piece;
+            }
+    return NULL;
+}

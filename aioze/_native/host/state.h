@@ -1,0 +1,336 @@
+/* The dispatcher's state, and what its files call in each other. dispatcher.h has the overview.
+ * Every function here is called with the mutex held. Those marked "unlocks" let go of it meanwhile,
+ * and those marked "unlocked" are called without it. */
+#pragma once
+#include <stddef.h>
+
+#include "api.h"
+
+/* ---- Circular lists, whose items begin with their link ---- */
+
+struct link {
+    struct link *next, *previous;
+};
+
+static inline void list_init(struct link *list) { list->next = list->previous = list; }
+static inline bool list_is_empty(const struct link *list) { return list->next == list; }
+static inline void *list_first(const struct link *list) {
+    return list_is_empty(list) ? NULL : list->next;
+}
+
+static inline void list_remove(struct link *item) {
+    item->previous->next = item->next;
+    item->next->previous = item->previous;
+    list_init(item);
+}
+
+/* Takes the item out of whatever list it is in, and puts it at the end of this one. */
+static inline void list_move(struct link *list, struct link *item) {
+    list_remove(item);
+    *item = (struct link){list, list->previous};
+    list->previous = list->previous->next = item;
+}
+
+/* ---- Steps and their pieces ---- */
+
+struct failure {
+    ze_result_t result;
+    const char *call;
+    char *description; /* the driver's message, or null */
+};
+
+/* It lies inside the later step, and is linked into the successors of the earlier one. */
+struct edge {
+    struct link link;
+    struct step *earlier, *later; /* `earlier` is null once that has ended */
+    bool needs_end;
+};
+
+struct step {
+    struct link link; /* in a line for a lane, among the watched, or in the news */
+    struct link successors;
+    struct aioze_device *device;
+    const struct aioze_phase *program, *phase; /* null if there is none, or none left */
+    uint64_t next_piece, piece_count;          /* of `phase` */
+    uint32_t number, in_flight;                /* pieces that have begun and not ended */
+    uint32_t unended;                          /* predecessors */
+    uint32_t in_the_way; /* those of them that it cannot get behind on a list */
+    enum aioze_state state;
+    bool is_single;       /* It is one append, so it can follow and be followed on a list. */
+    bool needs_watcher;   /* The host has something left to do for it, other than to see it end. */
+    bool is_lost, may_be_recalled;
+    struct lane *lane;    /* where a single step is, or where it is in line to follow */
+    uint64_t position;    /* the lane's `tail` just after the driver took it; else zero */
+    struct failure failure;
+    int32_t timing_lane;
+    uint64_t started, ended, first_tick, last_tick;
+    uint32_t edge_count;
+    struct edge edges[]; /* and then the program */
+};
+
+/* The offsets count from the phase's two addresses. */
+struct box {
+    uint64_t dst, src, width, height, depth;
+};
+
+struct piece {
+    struct link link; /* in a line of the workers or of a lane, or among the spare pieces */
+    struct step *step;
+    const struct aioze_phase *phase;
+    struct lane *lane;
+    struct box box;
+    uintptr_t pinned; /* its chunk of staging, or its part of the lane's strip */
+    uint64_t strip_head, ring_position, appended_at;
+    ze_event_handle_t event;
+    uint64_t alike, same; /* keys to the durations of earlier pieces */
+    uint64_t expected;    /* how long it is likely to take */
+    bool is_tiny, is_parked, is_first;
+    struct failure failure;
+    ze_kernel_timestamp_result_t ticks;
+};
+
+/* ---- Devices ---- */
+
+enum { MOST_DEPTH = 256, SIZE_CLASSES = 5, TRANSFER_LINES = 2 * SIZE_CLASSES, PRIORITIES = 3 };
+/* Each fill leaves a pattern behind in Intel's driver, until its list is synchronized. */
+enum { MOST_PATTERNS = 128 };
+
+struct lane {
+    struct lane *next; /* of its route */
+    struct aioze_route *route;
+    struct aioze_ring *ring;
+    int32_t number;
+    uint32_t depth;
+    bool batches, is_owned, has_batch_room;
+    struct link followers; /* steps that may go behind its last piece */
+    struct link packed;    /* pieces of uploads whose chunks are filled */
+
+    /* Pieces before `head` have ended, those before `sent` have reached the device, and those
+     * before `tail` are appended. The poller reads those from `head` to `sent` unlocked. */
+    struct piece *pieces[MOST_DEPTH];
+    uint64_t head, sent, tail;
+    uint64_t ring_head, ring_tail; /* the same in slots, of which a refused append takes two */
+    uint64_t send_at;              /* when the open batch is due */
+    uint64_t queued_time, bus_bytes;
+    uint32_t not_tiny, kernels, parked, patterns;
+
+    uintptr_t strip;
+    uint64_t strip_size, strip_head, strip_tail;
+
+    uint64_t since;   /* when the piece at the head got there */
+    uint64_t busy_at; /* when it was last seen running */
+    uint64_t origin;  /* from when the watcher's pauses grow */
+    uint64_t due;     /* from when the head is expected to end; zero if unknown, or past */
+    uint64_t steady;  /* its duration, if that has been the same twice */
+};
+
+struct aioze_route {
+    struct aioze_route *next; /* of its device */
+    struct aioze_device *device;
+    bool computes, wants_lane;
+    ze_command_queue_priority_t priority;
+    uint32_t lane_count, most_lanes;
+    struct lane *lanes;
+    struct link ready;      /* single steps that may take any lane */
+    struct link first_only; /* single steps that must take the first */
+    /* Steps that go piece by piece. The lines take turns, so a small one passes a large one. */
+    struct link transfers[TRANSFER_LINES];
+    uint32_t turn, used_lines; /* a bit for each line that may have a step */
+};
+
+struct aioze_staging {
+    struct aioze_staging *next; /* of its device */
+    uint32_t chunks, free_count;
+    uintptr_t free[];
+};
+
+struct duration {
+    uint64_t key, at_least;
+    bool is_tiny, is_steady;
+};
+
+struct aioze_device {
+    struct aioze_device *next;
+    struct aioze_dispatcher *dispatcher;
+    const struct aioze_api *api;
+    ze_driver_handle_t driver;
+    ze_device_handle_t handle;
+    ze_context_handle_t context;
+    struct aioze_route *routes;
+    struct aioze_staging *stagings;
+    bool timed, is_attached, has_urgent_route;
+    bool kernels_are_owned;            /* by whoever appends a launch */
+    bool kernels_are_borrowed;         /* by a thread of Python's */
+    uint32_t borrowers;                /* such threads, with those that wait for their turn */
+    uint32_t exclusive[PRIORITIES];    /* such steps that are ready or running */
+    uint32_t beside_first[PRIORITIES]; /* kernels on lanes other than a route's first */
+    uint32_t parking_lanes;            /* lanes with a copy behind a kernel */
+    uint64_t checked_at;               /* when the driver was last asked whether it is alive */
+    enum aioze_loss loss;
+    struct failure failure;
+    struct duration durations[256];
+};
+
+enum { MOST_WORKERS = 32 };
+
+struct aioze_dispatcher {
+    pthread_mutex_t mutex;
+    pthread_cond_t for_watcher, for_workers, quiet;
+    int wake_fd;
+    int32_t *news_out;
+    bool spare_cores, stopped, ending;
+
+    struct step **steps; /* by number */
+    uint32_t step_room, unfinished;
+    uint32_t needing_watcher; /* such steps, and open batches */
+    struct link news, watched, settling, spare_pieces;
+    bool has_device_news;
+    struct aioze_device *devices;
+    struct aioze_route host; /* for host copies */
+    uint32_t host_pieces;
+
+    bool has_poller, has_appender;
+    bool may_append;      /* Something has changed since the appender last looked. */
+    bool awaits_fence;    /* A lane has no room for a batch, and no event will tell when it has. */
+    uint32_t pausing;     /* Threads that keep both roles free, to take a device away. */
+    struct step *queried; /* the watched step whose event the poller is asking about */
+    uint64_t watched_since;
+
+    bool loop_sleeps;
+    uint64_t polled_at, published_at; /* by the loop */
+    uint32_t run;                     /* steps published in quick succession */
+    uint64_t progress_at, needed_at;
+
+    pthread_t watcher;
+    uint64_t watcher_wakes_at; /* zero while it is awake */
+    bool has_watcher, watcher_appends;
+    bool wake_watcher, wake_worker;
+    uint64_t announcement; /* what to write to the descriptor */
+    _Atomic uint32_t changes, jobs_posted; /* what spinning threads look at */
+
+    struct link copies, slow_appends; /* pieces for the workers */
+    uint32_t copies_waiting, copying, copy_threads, busy_workers, spinning_workers, worker_count;
+    pthread_t workers[MOST_WORKERS];
+};
+
+#define EACH_ROUTE(route, dispatcher)                                                              \
+    for (struct aioze_device *device_ = (dispatcher)->devices; device_; device_ = device_->next)   \
+        for (struct aioze_route *route = device_->routes; route; route = route->next)
+#define EACH_LANE(lane, route) for (struct lane *lane = (route)->lanes; lane; lane = lane->next)
+
+static inline bool is_empty(const struct lane *lane) { return lane->head == lane->tail; }
+static inline struct piece *piece_at(const struct lane *lane, uint64_t position) {
+    return lane->pieces[position % MOST_DEPTH];
+}
+
+static inline bool is_kernel(const struct aioze_phase *phase) {
+    return phase->kind == AIOZE_DO_LAUNCH || phase->kind == AIOZE_DO_EXECUTE;
+}
+
+static inline bool is_staged(const struct aioze_phase *phase) {
+    return phase->kind == AIOZE_DO_UPLOAD || phase->kind == AIOZE_DO_DOWNLOAD;
+}
+
+static inline bool uses_strip(const struct aioze_phase *phase) {
+    return phase->kind == AIOZE_DO_SMALL_UPLOAD || phase->kind == AIOZE_DO_SMALL_DOWNLOAD;
+}
+
+static inline struct aioze_staging *staging_of(const struct aioze_phase *phase) {
+    return (struct aioze_staging *)(uintptr_t)phase->other;
+}
+
+static inline uint64_t bytes_of(const struct box *box) {
+    return box->width * box->height * box->depth;
+}
+
+/* ---- phases.c: what a program says. None of it needs the mutex. ---- */
+
+const struct aioze_phase *next_phase(const struct aioze_phase *phase);
+uint64_t count_pieces(const struct aioze_phase *phase);
+struct box box_of(const struct aioze_phase *phase, uint64_t index);
+/* Unlocked. */
+ze_result_t append_piece(struct aioze_ring *ring, const struct piece *piece);
+/* Unlocked. The host's part of a piece: packing, unpacking, or all of a host copy. */
+void copy_on_host(const struct piece *piece);
+
+/* ---- steps.c: who waits for whom ---- */
+
+/* Unlocked. Null if memory is short. */
+struct step *new_step(struct aioze_device *device, uint32_t number, const char *program,
+                      size_t size, uint32_t edge_count);
+bool enter_step(struct step *step, const uint32_t *after);
+/* Unlocked. */
+void free_step(struct step *step);
+/* A follower that has lost its place on a lane waits for its predecessors to end. */
+void wait_for_end(struct step *step);
+/* Whether the lane's last piece is that of one of the step's predecessors. */
+bool follows_last(const struct step *step, const struct lane *lane);
+/* The step's next piece. Null if memory is short, and then the step has failed. */
+struct piece *begin_piece(struct step *step, struct lane *lane);
+void piece_is_listed(struct piece *piece);
+void end_piece(struct piece *piece);
+void end_watch(struct step *step, struct failure failure);
+/* The step begins no more pieces. It keeps the first failure, and frees a later one. */
+void fail_step(struct step *step, struct failure failure);
+void return_step(struct step *step);
+void lose_step(struct step *step);
+bool involves(const struct step *step, const struct aioze_device *device);
+
+/* ---- placing.c: which piece goes next, and onto which lane ---- */
+
+void line_up(struct step *step, struct lane *behind);
+/* Begins a piece that its lane has room for. Pieces that start on the host go to the workers. */
+struct piece *choose_piece(struct aioze_dispatcher *dispatcher);
+
+/* ---- lanes.c: appending and polling ---- */
+
+/* Unlocks. Takes the appender's role if it is free, until nothing is left or the deadline has
+ * passed. With `sends`, the batches that it adds to go to the device at once. */
+bool append_pieces(struct aioze_dispatcher *dispatcher, uint64_t deadline, bool sends);
+/* Makes every open batch due. */
+void hasten_batches(struct aioze_dispatcher *dispatcher);
+/* Unlocks. The caller owns the piece's lane, and gives it up here. */
+void append_owned(struct piece *piece, bool sends);
+/* Unlocks. Takes the poller's role if it is free, and looks once at everything that runs. */
+bool poll_events(struct aioze_dispatcher *dispatcher);
+
+/* ---- durations.c: how long pieces take, and when to look at them ---- */
+
+void predict(struct piece *piece);
+void start_head(struct lane *lane, uint64_t now);
+/* Notes how long the first `count` pieces of the lane took, which have just been seen to end. */
+void remember(const struct lane *lane, uint64_t count, uint64_t now);
+/* How long the watcher may sleep. If a step is about to end, `window` is how long to poll for. */
+uint64_t pause_for_lanes(struct aioze_dispatcher *dispatcher, uint64_t now, uint64_t *window);
+
+/* ---- devices.c ---- */
+
+/* Unlocked, on the thread that made the call: a driver keeps its message for each thread. */
+struct failure describe(const struct aioze_device *device, ze_result_t result, const char *call);
+void fill_report(struct aioze_report *report, const struct failure *failure);
+void lose_device(struct aioze_device *device, enum aioze_loss loss, struct failure failure);
+void init_route(struct aioze_route *route);
+
+/* ---- workers.c ---- */
+
+bool start_worker(struct aioze_dispatcher *dispatcher);
+void give_to_workers(struct link *line, struct piece *piece);
+/* Unlocks. Makes one waiting copy that is short enough for the loop, if there is one. */
+bool help_to_copy(struct aioze_dispatcher *dispatcher);
+
+/* ---- dispatcher.c ---- */
+
+void lock(struct aioze_dispatcher *dispatcher);
+/* Also wakes the threads that have been asked for. */
+void unlock(struct aioze_dispatcher *dispatcher);
+/* For a thread that is done here: makes sure that the loop or the watcher goes on, and unlocks. */
+void leave(struct aioze_dispatcher *dispatcher);
+/* The same without unlocking, for a thread that stays. */
+void pass_on(struct aioze_dispatcher *dispatcher, uint64_t tolerance);
+/* Whether both roles are free and, in a stopped dispatcher, no worker is at work. */
+bool is_quiet(const struct aioze_dispatcher *dispatcher);
+/* Unlocks. The dispatcher is stopped or pausing. */
+void wait_until_quiet(struct aioze_dispatcher *dispatcher);
+void free_pieces(struct link *line);
+/* Unlocks. Spins until the counter changes or the deadline passes. */
+void spin(struct aioze_dispatcher *dispatcher, _Atomic uint32_t *counter, uint64_t deadline);

@@ -1,0 +1,1 @@
+"""Who waits for whom: commands, hazards, queues and failures. It knows no kind of command."""

@@ -1,0 +1,244 @@
+"""Makes sure that every failure reaches the user: by an await, by a drain, or by a report."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._log import logger
+from .._loop.exiting import finalizer
+from .._loop.poller import Poller
+from .._settings import ErrorHandler
+from .hazards import Domain
+
+_KEPT = 100
+_ABSENT = object()
+
+
+class QueueFailures:
+    """What a queue's failures do: a drain raises them, and one halts an ordered queue."""
+
+    def __init__(self, drains_failures: bool) -> None:
+        self.drains_failures = drains_failures
+        self.on_error: ErrorHandler = None
+        self.pending: dict[Any, None] = {}
+        """Its commands that have not ended, in the order of submission."""
+        self.unseen: dict[Failure, None] = {}
+        self.draining = 0
+        self.halt: Failure | None = None
+        """The failure that makes an ordered queue skip its commands."""
+        self.latest_skip: Failure | None = None
+
+    def halted_for(self, serial: int) -> tuple[Failure, ...]:
+        """The failures that skip the command with this serial number."""
+        halt, latest = self.halt, self.latest_skip
+        if halt is None or halt.seen_at < serial:
+            self.halt = self.latest_skip = None
+            return ()
+        return (halt,) if latest is None else (halt, latest)
+
+    def forget_seen_halt(self) -> None:
+        """A seen failure's traceback holds the user's frames, and with them their buffers."""
+        if self.halt is not None and self.halt.seen_at != math.inf and not self.pending:
+            self.halt = self.latest_skip = None
+
+    def note_failure(self, failure: Failure, serial: int) -> None:
+        if self.halted_for(serial):
+            self.latest_skip = failure
+        else:
+            self.halt = failure
+
+
+class Failure:
+    """It lives apart from its operation, so that the operation can be dropped."""
+
+    __slots__ = (
+        "error",
+        "holders",
+        "log",
+        "orphaned",
+        "parents",
+        "queue",
+        "reported",
+        "root",
+        "seen_at",
+        "traceback",
+    )
+
+    def __init__(
+        self,
+        error: BaseException,
+        log: FailureLog,
+        queue: QueueFailures | None,
+        parents: tuple[Failure, ...] = (),
+    ) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.log = log
+        self.queue = queue
+        self.parents: tuple[Failure, ...] = _remembered(parents)
+        """The failures that this one was skipped for. Seeing it counts as seeing them."""
+        self.root: BaseException = parents[0].root if parents else error
+        self.seen_at = math.inf
+        """The serial number of the last command that was submitted before it was seen."""
+        self.holders = 1
+        """The ways in which it can still be seen: its operation, and each child's."""
+        self.orphaned = False
+        self.reported = False
+        for parent in self.parents:
+            parent.holders += 1
+
+    def is_forgotten(self) -> bool:
+        """Whether seeing it would change nothing: no report, drain or halted queue awaits that."""
+        queue = self.queue
+        if self in self.log.kept or self.is_untold():
+            return False
+        return queue is None or not (self in queue.unseen or self is queue.halt)
+
+    def is_untold(self) -> bool:
+        """Whether the user is yet to be given it, by an await or a report."""
+        return self in self.log._unreported
+
+    def drop_tracebacks(self) -> bool:
+        """Return whether it had any."""
+        had = bool(self.traceback or self.error.__traceback__ or self.root.__traceback__)
+        self.traceback = self.error.__traceback__ = self.root.__traceback__ = None
+        return had
+
+    def see(self) -> BaseException:
+        """Note that the user is being given the error, and return it."""
+        chain = [self]
+        while chain:
+            failure = chain.pop()
+            if failure.seen_at == math.inf:
+                failure.log.forget(failure)
+                chain += failure.parents
+                failure.parents = ()
+        return self.error.with_traceback(self.traceback)
+
+
+def _remembered(failures: tuple[Failure, ...]) -> tuple[Failure, ...]:
+    """Each forgotten one gives way to its parents. Or a halted queue, or bytes that stay invalid,
+    would keep a chain of all that was ever skipped for them."""
+    groups = (each.parents if each.is_forgotten() else (each,) for each in failures)
+    return tuple({each: None for group in groups for each in group})
+
+
+def group(message: str, failures: Iterable[Failure]) -> BaseExceptionGroup[BaseException]:
+    return BaseExceptionGroup(message, [failure.see() for failure in list(failures)])
+
+
+class FailureLog:
+    """One device's failures that have not been seen."""
+
+    def __init__(
+        self, poller: Poller, domain: Domain, on_error: Callable[[BaseException], object] | None
+    ) -> None:
+        self._poller = poller
+        self._domain = domain
+        self.on_error = on_error
+        self._unreported: dict[Failure, None] = {}
+        self._dropped: deque[Failure] = deque()
+        self._flush_due = False
+        self.kept: dict[Failure, None] = {}
+
+    def add(
+        self, error: BaseException, queue: QueueFailures | None, parents: tuple[Failure, ...] = ()
+    ) -> Failure:
+        failure = Failure(error, self, queue, parents)
+        self._unreported[failure] = None
+        if queue is not None and queue.drains_failures:
+            queue.unseen[failure] = None
+        return failure
+
+    def add_withdrawal(self, error: BaseException) -> Failure:
+        """One that is never reported."""
+        return Failure(error, self, None)
+
+    def excuse(self, failure: Failure) -> None:
+        """Never report it, because another failure tells the same."""
+        self._unreported.pop(failure, None)
+
+    def forget(self, failure: Failure) -> None:
+        """Any thread may see a failure. So each change here is atomic, and the loop copies these
+        dicts before it walks them."""
+        failure.seen_at = self._domain.serial
+        self._unreported.pop(failure, None)
+        self.kept.pop(failure, None)
+        if failure.queue is not None:
+            failure.queue.unseen.pop(failure, None)
+            if self._poller.on_loop():
+                failure.queue.forget_seen_halt()
+            elif failure.queue.halt is not None:
+                self._poller.post(failure.queue.forget_seen_halt)
+
+    @finalizer
+    def drop(self, failure: Failure) -> None:
+        """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
+        if failure.seen_at == math.inf:
+            self._dropped.append(failure)
+            if not self._flush_due:
+                self._flush_due = True
+                self._poller.post(self._flush_when_quiet)
+
+    def _flush_when_quiet(self) -> None:
+        # A command that is about to be skipped for the failure is one more way to see it.
+        if self._poller.ready:
+            self._poller.post(self._flush_when_quiet)
+        else:
+            self._flush_due = False
+            self.flush()
+
+    def flush(self) -> None:
+        """Report the failures that can no longer be seen, causes first."""
+        while self._dropped:
+            failure = self._dropped.popleft()
+            if failure.orphaned:
+                continue
+            failure.orphaned = True
+            chain, lost = [failure], []
+            while chain:
+                failure = chain.pop()
+                failure.holders -= 1
+                if not failure.holders and not failure.reported:
+                    lost.append(failure)
+                    chain += failure.parents
+            for failure in reversed(lost):
+                if failure.queue is None or not failure.queue.draining:
+                    failure.log.report(failure)
+                failure.parents = _remembered(failure.parents)
+
+    def report_left_by(self, queue: QueueFailures) -> None:
+        """Report what was held back for a drain that did not finish."""
+        for failure in [each for each in queue.unseen.copy() if not each.holders]:
+            self.report(failure)
+
+    def report_all(self) -> None:
+        for failure in list(self._unreported):
+            self.report(failure)
+
+    def report_error(self, error: BaseException) -> None:
+        """Report something that went wrong outside any operation."""
+        self.report(self.add(error, None))
+
+    def report(self, failure: Failure) -> None:
+        if self._unreported.pop(failure, _ABSENT) is _ABSENT:
+            return
+        failure.reported = True
+        queue = failure.queue
+        if queue is not None and len(queue.unseen) > _KEPT and failure is not queue.halt:
+            queue.unseen.pop(failure, None)
+        on_error = self.on_error
+        if queue is not None and queue.on_error is not None and self._poller.on_loop():
+            on_error = queue.on_error
+        if on_error is None:
+            logger().error("an operation failed, and nothing awaited it", exc_info=failure.error)
+            if len(self.kept) < _KEPT:
+                self.kept[failure] = None
+            return
+        try:
+            on_error(failure.error)
+        except Exception:
+            logger().exception("on_error raised an exception while it was given %r", failure.error)

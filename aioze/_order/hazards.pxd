@@ -1,0 +1,43 @@
+cimport cython
+
+@cython.final
+cdef class _Segment:
+    cdef readonly object low, high
+    cdef object writer
+    cdef dict readers
+    cdef Py_ssize_t wide_reads_seen
+
+    cpdef bint is_empty(self)
+    cdef enter(self, command, bint writes, list earlier)
+    cdef leave(self, command)
+
+@cython.final
+cdef class Ledger:
+    cdef Py_ssize_t _emptied
+    cdef list _lows, _segments
+    cdef object _wide
+
+    @cython.locals(segment=_Segment, first=Py_ssize_t)
+    cdef (Py_ssize_t, Py_ssize_t) _around(self, low, high)
+    cdef list _overlapping(self, low, high)
+    @cython.locals(segment=_Segment)
+    cpdef list conflicts(self, low, high, bint writes)
+    @cython.locals(segment=_Segment)
+    cpdef add(self, command, low, high, bint writes, list earlier)
+    @cython.locals(segment=_Segment)
+    cdef bint _is_crowded(self, low, high)
+    @cython.locals(segment=_Segment)
+    cdef _add_wide_read(self, command, low, high, list earlier)
+    cdef _follow_wide_reads(self, command, _Segment segment, list earlier)
+    cdef _replace(self, Py_ssize_t first, Py_ssize_t last, list segments)
+    @cython.locals(segment=_Segment)
+    cdef list _tile(self, low, high)
+    @cython.locals(segment=_Segment)
+    cpdef remove(self, command, low, high)
+
+@cython.final
+cdef class Domain:
+    cdef readonly Ledger host
+    cdef readonly long long serial
+    cdef public Py_ssize_t host_tasks
+    cdef public bint checks_first

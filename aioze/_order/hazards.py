@@ -1,0 +1,235 @@
+"""Which pending commands touch which bytes. Each allocation has a ledger; host arrays share one."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+Command: TypeAlias = Any
+"""A ledger only tells commands apart, and never looks into one."""
+
+_MOST_SEGMENTS = 8
+"""A read that covers more segments than this is kept whole, and is not entered in each."""
+
+
+class _Segment:
+    """A range, its latest writer, and the readers since then."""
+
+    def __init__(
+        self, low: int, high: int, writer: Command | None, readers: dict[Command, None]
+    ) -> None:
+        self.low = low
+        self.high = high
+        self.writer = writer
+        self.readers = readers
+        self.wide_reads_seen = -1
+        """How many wide reads there had been when its writer looked for those in its way."""
+
+    def is_empty(self) -> bool:
+        return self.writer is None and not self.readers
+
+    def enter(self, command: Command, writes: bool, earlier: list[Command]) -> None:
+        if self.writer is not None and self.writer is not command:
+            earlier.append(self.writer)
+        if not writes:
+            self.readers[command] = None
+            return
+        self.writer = command
+        if self.readers:
+            self.readers.pop(command, None)
+            earlier.extend(self.readers)
+            self.readers = {}
+
+    def leave(self, command: Command) -> None:
+        if self.writer is command:
+            self.writer = None
+        if self.readers:
+            self.readers.pop(command, None)
+
+
+class _WideReads:
+    """Reads by their length's power of two, and by the stretch of that length where they begin."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        """Of all that were ever added."""
+        self.by_scale: dict[int, dict[int, dict[tuple[Command, int, int], None]]] = {}
+
+    def add(self, command: Command, low: int, high: int) -> None:
+        scale = (high - low).bit_length()
+        self.by_scale.setdefault(scale, {}).setdefault(low >> scale, {})[command, low, high] = None
+        self.count += 1
+
+    def discard(self, command: Command, low: int, high: int) -> None:
+        scale = (high - low).bit_length()
+        stretches = self.by_scale.get(scale, {})
+        if reads := stretches.get(low >> scale):
+            reads.pop((command, low, high), None)
+            if not reads:
+                del stretches[low >> scale]
+            if not stretches:
+                del self.by_scale[scale]
+
+    def overlapping(self, low: int, high: int) -> Iterator[tuple[Command, int, int]]:
+        for scale, stretches in self.by_scale.items():
+            near = range((low >> scale) - 1, (high >> scale) + 1)
+            for stretch in near if near.stop - near.start < len(stretches) else stretches:
+                for read in stretches.get(stretch, ()):
+                    if read[1] < high and low < read[2]:
+                        yield read
+
+
+class Ledger:
+    """Disjoint segments in address order.
+
+    A segment that nothing touches any more stays until most are like it. Deleting each from a long
+    list would cost more the longer the backlog, and the next access often fits one exactly.
+    """
+
+    def __init__(self) -> None:
+        self._emptied = 0
+        self._lows: list[int] = []
+        self._segments: list[_Segment] = []
+        self._wide: _WideReads | None = None
+
+    def _around(self, low: int, high: int) -> tuple[int, int]:
+        """The slice of the segments that overlap the range."""
+        first = bisect_right(self._lows, low)
+        if first:
+            segment = self._segments[first - 1]
+            first -= segment.high > low
+        return first, bisect_left(self._lows, high, first)
+
+    def _overlapping(self, low: int, high: int) -> list[_Segment]:
+        first, last = self._around(low, high)
+        return self._segments[first:last]
+
+    def conflicts(self, low: int, high: int, writes: bool) -> list[Command]:
+        """What an access would wait for. Every other conflicting command ends before these."""
+        found = []
+        for segment in self._overlapping(low, high):
+            if segment.writer is not None:
+                found.append(segment.writer)
+            if writes:
+                found.extend(segment.readers)
+        if writes and self._wide is not None:
+            found.extend([read[0] for read in self._wide.overlapping(low, high)])
+        return found
+
+    def add(
+        self, command: Command, low: int, high: int, writes: bool, earlier: list[Command]
+    ) -> None:
+        """Record an access, and append to `earlier` what it must wait for."""
+        segments = self._segments
+        if not segments:
+            self._replace(0, 0, [_Segment(low, high, None, {})])
+        segment = segments[bisect_right(self._lows, low) - 1 if len(segments) > 1 else 0]
+        if len(segments) == 1 and segment.is_empty():
+            self._lows[0] = segment.low = low
+            segment.high = high
+        if segment.low == low and segment.high == high:
+            if writes and self._wide is not None:
+                self._follow_wide_reads(command, segment, earlier)
+            segment.enter(command, writes, earlier)
+            return
+        if not writes and self._is_crowded(low, high):
+            self._add_wide_read(command, low, high, earlier)
+            return
+        for segment in self._tile(low, high):
+            segment.enter(command, writes, earlier)
+        if writes:
+            first, last = self._around(low, high)
+            segment = _Segment(low, high, command, {})
+            self._replace(first, last, [segment])
+            if self._wide is not None:
+                self._follow_wide_reads(command, segment, earlier)
+
+    def _is_crowded(self, low: int, high: int) -> bool:
+        """Whether entering a read would visit many segments, or copy many readers to cut one."""
+        first, last = self._around(low, high)
+        if last - first > _MOST_SEGMENTS:
+            return True
+        for segment in self._segments[first:last]:
+            if len(segment.readers) > _MOST_SEGMENTS and (segment.low < low or segment.high > high):
+                return True
+        return False
+
+    def _add_wide_read(self, command: Command, low: int, high: int, earlier: list[Command]) -> None:
+        for segment in self._overlapping(low, high):
+            if segment.writer is not None and segment.writer is not command:
+                earlier.append(segment.writer)
+        if self._wide is None:
+            self._wide = _WideReads()
+        self._wide.add(command, low, high)
+
+    def _follow_wide_reads(
+        self, command: Command, segment: _Segment, earlier: list[Command]
+    ) -> None:
+        wide = self._wide
+        assert wide is not None
+        if segment.writer is not None and segment.wide_reads_seen == wide.count:
+            return  # The segment's writer waits for them all.
+        segment.wide_reads_seen = wide.count
+        for reader, low, high in list(wide.overlapping(segment.low, segment.high)):
+            if reader is not command:
+                earlier.append(reader)
+            if segment.low <= low and high <= segment.high:
+                wide.discard(reader, low, high)
+
+    def _replace(self, first: int, last: int, segments: list[_Segment]) -> None:
+        self._segments[first:last] = segments
+        self._lows[first:last] = [segment.low for segment in segments]
+
+    def _tile(self, low: int, high: int) -> list[_Segment]:
+        """Cut and add segments until some cover exactly the range, and return those."""
+        first, last = self._around(low, high)
+        before: list[_Segment] = []
+        inside: list[_Segment] = []
+        after: list[_Segment] = []
+        at = low
+        for segment in self._segments[first:last]:
+            if segment.low < low:
+                before.append(_Segment(segment.low, low, segment.writer, segment.readers.copy()))
+                segment.low = low
+            if segment.high > high:
+                after.append(_Segment(high, segment.high, segment.writer, segment.readers.copy()))
+                segment.high = high
+            if at < segment.low:
+                inside.append(_Segment(at, segment.low, None, {}))
+            inside.append(segment)
+            at = segment.high
+        if at < high:
+            inside.append(_Segment(at, high, None, {}))
+        self._replace(first, last, before + inside + after)
+        return inside
+
+    def remove(self, command: Command, low: int, high: int) -> None:
+        """Forget an access of a command that has ended."""
+        if self._wide is not None and self._wide.by_scale:
+            self._wide.discard(command, low, high)
+        segments = self._segments
+        if len(segments) == 1:
+            segment = segments[0]
+            segment.leave(command)
+            return
+        for segment in self._overlapping(low, high):
+            segment.leave(command)
+            self._emptied += segment.is_empty()
+        if 2 * self._emptied > len(segments):
+            self._emptied = 0
+            self._replace(0, len(segments), [each for each in segments if not each.is_empty()])
+
+
+class Domain:
+    """What the devices of one loop share."""
+
+    def __init__(self) -> None:
+        self.host = Ledger()
+        self.serial = 0
+        """The number of the latest command."""
+        self.host_tasks = 0
+        """How many host tasks are running."""
+        self.checks_first = False
+        """Whether a command must check that it may run. None has to until a buffer was spoiled or
+        a closing cut short."""

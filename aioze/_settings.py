@@ -1,0 +1,50 @@
+"""What a device was opened with, and the checks of such arguments."""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, SupportsIndex, TypeAlias, TypeVar
+
+T = TypeVar("T")
+ErrorHandler: TypeAlias = Callable[[BaseException], object] | None
+
+
+class Settings(NamedTuple):
+    memory_limit: int | None
+    max_pending: int
+    on_error: ErrorHandler
+    profile: bool
+    lists: str
+    serial: bool
+    concurrent_kernels: int | None
+    staging_chunk: int
+    staging_chunks: int
+
+
+def count(value: SupportsIndex, name: str, least: int, most: float = math.inf) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is an int, not {type(value).__name__}") from None
+    if number < least:
+        raise ValueError(f"{name} is at least {least}, not {number}")
+    if number > most:
+        raise ValueError(f"{name} is at most {most}, not {number}")
+    return number
+
+
+def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
+    """Each is checked as it is read, since a wrong iterable may be too long to hold."""
+    checked = []
+    for value in values:
+        if not isinstance(value, kind):
+            raise TypeError(f"{rule}, not {type(value).__name__}")
+        checked.append(value)
+    return tuple(checked)
+
+
+def error_handler(on_error: ErrorHandler) -> ErrorHandler:
+    if on_error is not None and (not callable(on_error) or inspect.iscoroutinefunction(on_error)):
+        raise TypeError("on_error is a plain function that takes an exception")
+    return on_error
