@@ -424,6 +424,7 @@ async def open_world(chance, **options):
         devices = [await stack.enter_async_context(aioze.open_device(**options))]
         if chance.random() < 0.3:
             devices.append(await stack.enter_async_context(aioze.open_device(**options)))
+        devices[0]._runtime.engines.runs_ahead |= not options["profile"] and chance.random() < 0.3
         on_cpu = driver.counts().handles > before[0]
         module = await devices[0].compile(SOURCE)
         world = World(devices, module["mix"], driver if on_cpu else None)

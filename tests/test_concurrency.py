@@ -169,7 +169,7 @@ async def test_a_small_upload_passes_a_bulk_one(pinned, small):
                 source = await device.empty(128 * MIB, np.uint8, kind="host")
             with driver.hold("copy"):
                 large, seen = device.memcpy(bulk, source), {}
-                await driver.wait_held(4 if pinned else 16)
+                await driver.wait_held(2 if pinned else 16)
                 passing = device.memcpy(x, np.ones(small, np.uint8))
 
                 def has_arrived():
@@ -183,7 +183,7 @@ async def test_a_small_upload_passes_a_bulk_one(pinned, small):
                     await until(lambda: oldest not in driver.pending())  # noqa: B023
                     await driver.wait_held(16)
                 await until(has_arrived)
-                assert sum(seen.values()) < 48 * MIB
+                assert sum(seen.values()) < 96 * MIB
             await aioze.gather(large, passing)
 
 

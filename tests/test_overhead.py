@@ -76,7 +76,7 @@ async def test_calls_for_each_command(device, kernels, driver, name):
     totals.append(0)
     while device._scheduler.unfinished:
         with counting(polls := []):
-            has_news = device._scheduler._poll(0)
+            has_news = device._scheduler.take_news(0)
         totals[1] += polls[0] if has_news else 0  # How often it finds nothing depends on threads.
     assert all(operation.done() for operation in operations)
     found = tuple(total // COUNT for total in totals)

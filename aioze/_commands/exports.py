@@ -28,9 +28,10 @@ def _is_held_by_caller(region: Region, writes: bool) -> bool:
     )
 
 
-def check_settled(scheduler: Scheduler, region: Region, writes: bool) -> None:
+def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: object) -> None:
     """Raise unless the bytes may be used now. A reader need not wait for other readers.
 
+    `arrived` is a command that has ended on the device, although the loop may not have heard.
     Any thread may ask. It only reads the loop's state.
     """
     if _is_held_by_caller(region, writes):
@@ -44,7 +45,7 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool) -> None:
         if scheduler.poller.on_loop():
             raise
         raise BufferError(_PENDING) from None  # The loop was changing that very record.
-    if pending:
+    if any(command is not arrived for command in pending):
         raise BufferError(_PENDING)
     if failure is not None:
         raise BufferError(

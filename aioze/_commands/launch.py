@@ -138,7 +138,9 @@ def plan_launch(
     if binder._allocator is not runtime.allocator:
         raise _unfit(kernel)
     grids = entry.grids
-    grid = grids.get(size) if type(size) is int and group is None else None
+    grid = None
+    if type(size) is int and (group is None or type(group) is int):
+        grid = grids.get(size if group is None else (size, group))
     if grid is None:
         grid = entry.grid(size, group)
     bound = binder.bind(args)
@@ -149,7 +151,7 @@ def plan_launch(
     route = runtime.engines.compute
     launch = PrintingLaunch.__new__(PrintingLaunch) if entry.prints else Launch.__new__(Launch)
     launch.prepare(entry, entry, bound, route)
-    head = pack_head(_LAUNCH, launch.flags, 0, route.address, entry.address, 0, 0, 0)
+    head = pack_head(_LAUNCH, launch.flags, 0, runtime.compute_address, entry.address, 0, 0, 0)
     launch.program = b"".join((head, grid, bound.layout, bound.values))
     return launch
 

@@ -10,6 +10,8 @@ from .._engine.resources import Staging
 from .._loop.workers import Workers
 from .._memory.allocation import Allocation
 from .._memory.allocator import Allocator
+from .._native._binding import lib
+from .._order.command import Command
 from .._order.deadlocks import enclosing_tasks, wait_for_caller
 from .._order.scheduler import Scheduler
 from .._settings import Settings
@@ -56,6 +58,16 @@ class Runtime:
         self.uploads = Staging(engines.maker, *chunks)
         self.downloads = Staging(engines.maker, *chunks)
         engines.on_lost = self._note_loss
+        # What every launch and small copy needs, where compiled code reads it quickly.
+        self.is_like_intel, self.compute_address = engines.is_like_intel, engines.compute.address
+        self.up_address, self.down_address = engines.up.address, engines.down.address
+        self.arrival: Command | None = None
+        """The copy of a `from_host` that has returned, until it ends."""
+
+    def await_arrival(self) -> None:
+        """Spin through the last microseconds of that copy. Any thread may call this."""
+        if self.arrival is not None and not self.poller.forked:
+            lib.aioze_await_arrival(self.engines.native)
 
     def _note_loss(self) -> None:
         self.allocator.pool.frozen = True

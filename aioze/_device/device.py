@@ -58,6 +58,9 @@ class Device(Allocating, Building):
         scheduler = self._scheduler
         allocator = self._runtime.allocator
         if scheduler.poller.on_loop():
+            while self._runtime.arrival is not None and not scheduler.is_lost:
+                self._runtime.await_arrival()
+                scheduler.take_news(0)
             allocator.collect()
         return Stats(
             pending=scheduler.unfinished,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._commands.commands import Extent
-from .._commands.copy.choose import plan_memcpy
+from .._commands.copy.choose import Arrival, plan_from_host, plan_memcpy
 from .._commands.fill import plan_zeros
 from .._commands.submitter import Plan
 from .._errors import DriverError, UnsupportedError
@@ -103,16 +103,27 @@ class Allocating(DeviceBase):
         """
         caller = sys._getframe(1)
         source, buffer = array if type(array) is np.ndarray else _source_of(array), None
-        dtype = source.dtype
+        dtype, poller = source.dtype, self._scheduler.poller
         if dtype.isbuiltin != 1 or dtype.hasobject:
             dtype = plain_dtype(dtype).newbyteorder("=")
-        elif alignment is None and kind == "device":  # The usual request, with no coroutine to run.
-            allocator = self._runtime.allocator
-            allocator.poller.check_loop()
-            buffer = cached_buffer(allocator, source.shape, dtype, source.nbytes, kind)
+        elif alignment is None and kind == "device" and type(array) is np.ndarray:
+            poller.check_loop()  # This is the usual request, which needs no other coroutine.
+            buffer = cached_buffer(
+                self._runtime.allocator, source.shape, dtype, source.nbytes, kind
+            )
         if buffer is None:
             buffer = await self.empty(source.shape, dtype, kind=kind, alignment=alignment)
-        return await self._initialize(buffer, plan_memcpy, (buffer, source), caller)
+            return await self._initialize(buffer, plan_memcpy, (buffer, source), caller)
+        try:
+            copy = self._target.submit(plan_from_host, (buffer, source), None, caller)
+            command = copy._command
+            # trio wants every await to be a checkpoint.
+            if type(command) is not Arrival or poller.always_yields or not command.runs_ahead():
+                await copy
+        except BaseException:
+            buffer.free()
+            raise
+        return buffer
 
     async def _initialize(
         self,

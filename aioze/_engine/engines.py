@@ -53,6 +53,10 @@ class Engines:
         self.on_lost: Callable[[], None] = lambda: None
         self.clock = Clock(hardware, threads) if settings.profile else None
         self.is_like_intel = hardware.vendor_id == INTEL or hardware.chip is not None
+        is_gpu = hardware.type == lib.ZE_DEVICE_TYPE_GPU
+        self.runs_ahead = is_gpu and not (self.is_like_intel or settings.profile or settings.serial)
+        """Whether `from_host` may return before its copy has ended. That needs a compute lane
+        whose copies are as good as a copy lane's."""
         self.lanes: dict[int, Lane] = {}
         handles = context.api.table, hardware.driver, hardware.device, context.handle
         native = made(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))

@@ -17,7 +17,8 @@ cdef class Poller:
     cdef readonly Py_ssize_t sleeping
     cdef public Py_ssize_t _users
     cdef readonly bint _turn_due
-    cdef bint always_yields
+    cdef readonly bint always_yields
+    cdef bint _has_new_work
     cdef object _close, _inbox, _pid, _thread, _wakeup
     cdef dict _shared
     cdef double _resumed_at, _spin_until
@@ -26,7 +27,7 @@ cdef class Poller:
     cpdef kick(self)
     cpdef soon(self, callback)
     cpdef watch(self)
-    @cython.locals(again=bint, polled=Polled, whole=bint)
+    @cython.locals(again=bint, is_active=bint, polled=Polled, whole=bint)
     cdef _turn(self)
     cpdef run_ready(self)
     cdef fall_asleep(self, dict sleepers)

@@ -64,7 +64,7 @@ class Poller:
         self._inbox: deque[Callable[[], object]] = deque()
         self._shared: dict[type, object] = {}
         self._users = 0
-        self._turn_due = False
+        self._turn_due = self._has_new_work = False
         self._spin_until = 0.0
         self._resumed_at = 0.0
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -128,7 +128,7 @@ class Poller:
 
     def watch(self) -> None:
         """There is new work to poll."""
-        self._spin_until = perf_counter() + _SPIN
+        self._has_new_work = True
         self.kick()
 
     def _readable(self) -> None:
@@ -153,7 +153,8 @@ class Poller:
             while self._inbox:
                 self.ready.append(self._inbox.popleft())
             polled = self.polled
-            if polled.unfinished and polled.poll(0):
+            is_active, self._has_new_work = self._has_new_work, False
+            if (polled.unfinished and polled.poll(0)) or is_active:
                 self._spin_until = max(self._spin_until, perf_counter() + _SPIN)
             if self.ready:
                 self.run_ready()

@@ -66,7 +66,10 @@ class Buffer(View):
 
         It raises `ClosedError` once the buffer is freed.
         """
-        return self._open_region().address
+        region, peer = self._open_region(), self._allocation.owner.peer
+        if peer is not None:  # The caller may use it on a stream that aioze knows nothing of.
+            peer.await_arrival()
+        return region.address
 
     def _closed(self) -> ClosedError:
         if self._allocation.owner.detached:

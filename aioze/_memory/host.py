@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import outside_aioze
+from .._native._binding import ffi
 from .allocation import HostIndex
 from .region import Region, plain_dtype
 
 _RAW = (bytes, bytearray, mmap.mmap)
+_cast, _from_buffer = ffi.cast, ffi.from_buffer
+_ADDRESS, _BYTES = ffi.typeof("uintptr_t"), ffi.typeof("char[]")
 
 
 def _without_mask(array: NDArray[Any], role: str) -> NDArray[Any]:
@@ -71,11 +74,19 @@ def is_mapped(base: object) -> bool:
     return base is not None
 
 
+def address_of(array: NDArray[Any]) -> int:
+    """What `array.ctypes.data` gives, without its two calls of Python code for the usual array."""
+    try:
+        return int(_cast(_ADDRESS, _from_buffer(_BYTES, array)))
+    except (ValueError, BufferError):  # It is strided, or has a dtype that no buffer describes.
+        return int(array.ctypes.data)
+
+
 def region_of(array: NDArray[Any], index: HostIndex) -> Region:
     dtype = array.dtype
     if dtype.hasobject:
         plain_dtype(dtype)
-    address = array.ctypes.data
+    address = address_of(array)
     base = array.base
     if index.revealed:
         index.admit_revealed()
@@ -85,7 +96,7 @@ def region_of(array: NDArray[Any], index: HostIndex) -> Region:
         None if array.flags.c_contiguous else array.strides,
         dtype,
         index.find(address) if index.starts else None,
-        slow=base is not None and is_mapped(base),
+        base is not None and is_mapped(base),
     )
     if index.pinners and region.nbytes:
         region = _among_pins(region, index)

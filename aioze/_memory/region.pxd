@@ -17,3 +17,6 @@ cdef class View:
     cdef readonly Allocation _allocation
     cdef readonly Region _region
     cdef readonly bint _readonly, _root
+    cdef tuple _alone
+
+    cpdef tuple _region_alone(self)

@@ -76,20 +76,25 @@ class Region:
         self.allocation = allocation
         self.slow = slow
         self.exclusive = False
-        self.nbytes = nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = dtype.itemsize
+        for extent in shape:
+            nbytes *= extent
+        self.nbytes = nbytes
         self.low, self.high = address, address + nbytes
         """The range that hazards are found by."""
-        if strides is not None and nbytes:
-            packed = packed_strides(shape, dtype.itemsize)
-            if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
-                spans = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-                self.low += sum(span for span in spans if span < 0)
-                self.high = address + sum(span for span in spans if span > 0) + dtype.itemsize
-                self.contiguous = False
-                self.strides: Shape | None = strides
-                return
         self.contiguous = True
-        self.strides = None
+        self.strides: Shape | None = None
+        if strides is not None and nbytes:
+            self._take_strides(strides)
+
+    def _take_strides(self, strides: Shape) -> None:
+        shape, itemsize = self.shape, self.dtype.itemsize
+        packed = packed_strides(shape, itemsize)
+        if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
+            spans = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+            self.low += sum(span for span in spans if span < 0)
+            self.high = self.address + sum(span for span in spans if span > 0) + itemsize
+            self.contiguous, self.strides = False, strides
 
     def steps(self) -> Shape:
         """The strides, in C order too."""
@@ -198,7 +203,7 @@ class Region:
 class View:
     """The fields of a `Buffer`, which compiled code reads."""
 
-    __slots__ = ("_allocation", "_lease", "_readonly", "_region", "_root")
+    __slots__ = ("_allocation", "_alone", "_lease", "_readonly", "_region", "_root")
 
     def __init__(
         self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
@@ -208,6 +213,13 @@ class View:
         self._region = region
         self._readonly = readonly
         self._root = root
+        self._alone: tuple[Region] | None = None
+
+    def _region_alone(self) -> tuple[Region]:
+        """One tuple for all of its commands, so that a backlog gives the collector less to do."""
+        if self._alone is None:
+            self._alone = (self._region,)
+        return self._alone
 
 
 def _position(key: Any, extent: int) -> int:

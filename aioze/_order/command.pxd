@@ -32,7 +32,7 @@ cdef class Command(Step):
     cdef readonly DeviceState scheduler
     cdef readonly QueueState queue
     cdef readonly long long serial
-    cdef readonly tuple reads, writes
+    cdef public tuple reads, writes
     cdef readonly object failure, code, lane
     cdef readonly list earlier, trusted
     cdef readonly bint done

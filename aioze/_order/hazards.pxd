@@ -9,6 +9,7 @@ cdef class _Segment:
 
     cpdef bint is_empty(self)
     cdef enter(self, command, bint writes, list earlier)
+    cdef dict copy_readers(self)
     cdef leave(self, command)
 
 @cython.final

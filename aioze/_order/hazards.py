@@ -17,7 +17,7 @@ class _Segment:
     """A range, its latest writer, and the readers since then."""
 
     def __init__(
-        self, low: int, high: int, writer: Command | None, readers: dict[Command, None]
+        self, low: int, high: int, writer: Command | None, readers: dict[Command, None] | None
     ) -> None:
         self.low = low
         self.high = high
@@ -33,13 +33,18 @@ class _Segment:
         if self.writer is not None and self.writer is not command:
             earlier.append(self.writer)
         if not writes:
+            if self.readers is None:
+                self.readers = {}
             self.readers[command] = None
             return
         self.writer = command
         if self.readers:
             self.readers.pop(command, None)
             earlier.extend(self.readers)
-            self.readers = {}
+            self.readers = None
+
+    def copy_readers(self) -> dict[Command, None] | None:
+        return self.readers.copy() if self.readers else None
 
     def leave(self, command: Command) -> None:
         if self.writer is command:
@@ -111,7 +116,7 @@ class Ledger:
         for segment in self._overlapping(low, high):
             if segment.writer is not None:
                 found.append(segment.writer)
-            if writes:
+            if writes and segment.readers:
                 found.extend(segment.readers)
         if writes and self._wide is not None:
             found.extend([read[0] for read in self._wide.overlapping(low, high)])
@@ -123,7 +128,8 @@ class Ledger:
         """Record an access, and append to `earlier` what it must wait for."""
         segments = self._segments
         if not segments:
-            self._replace(0, 0, [_Segment(low, high, None, {})])
+            segments.append(_Segment(low, high, None, None))
+            self._lows.append(low)
         segment = segments[bisect_right(self._lows, low) - 1 if len(segments) > 1 else 0]
         if len(segments) == 1 and segment.is_empty():
             self._lows[0] = segment.low = low
@@ -140,7 +146,7 @@ class Ledger:
             segment.enter(command, writes, earlier)
         if writes:
             first, last = self._around(low, high)
-            segment = _Segment(low, high, command, {})
+            segment = _Segment(low, high, command, None)
             self._replace(first, last, [segment])
             if self._wide is not None:
                 self._follow_wide_reads(command, segment, earlier)
@@ -151,7 +157,9 @@ class Ledger:
         if last - first > _MOST_SEGMENTS:
             return True
         for segment in self._segments[first:last]:
-            if len(segment.readers) > _MOST_SEGMENTS and (segment.low < low or segment.high > high):
+            if len(segment.readers or ()) > _MOST_SEGMENTS and (
+                segment.low < low or segment.high > high
+            ):
                 return True
         return False
 
@@ -190,17 +198,17 @@ class Ledger:
         at = low
         for segment in self._segments[first:last]:
             if segment.low < low:
-                before.append(_Segment(segment.low, low, segment.writer, segment.readers.copy()))
+                before.append(_Segment(segment.low, low, segment.writer, segment.copy_readers()))
                 segment.low = low
             if segment.high > high:
-                after.append(_Segment(high, segment.high, segment.writer, segment.readers.copy()))
+                after.append(_Segment(high, segment.high, segment.writer, segment.copy_readers()))
                 segment.high = high
             if at < segment.low:
-                inside.append(_Segment(at, segment.low, None, {}))
+                inside.append(_Segment(at, segment.low, None, None))
             inside.append(segment)
             at = segment.high
         if at < high:
-            inside.append(_Segment(at, high, None, {}))
+            inside.append(_Segment(at, high, None, None))
         self._replace(first, last, before + inside + after)
         return inside
 

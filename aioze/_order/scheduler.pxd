@@ -23,6 +23,6 @@ cdef class Scheduler(DeviceState):
     @cython.locals(ledger=Ledger)
     cdef _record(self, Command command, Region region, bint writes, bint reads)
     @cython.locals(whole=bint)
-    cpdef bint _poll(self, patience)
+    cpdef bint take_news(self, patience)
     @cython.locals(began=double, dispatcher=Dispatcher)
     cpdef poll_in_place(self, Command command)

@@ -143,7 +143,7 @@ class Scheduler(DeviceState):
                 self.poller.loop.interrupted(self.poller.loop)
         if self.dispatcher.unfinished > _LONG_BACKLOG and not command.serial % _LOOK_EVERY:
             # A long run of submissions ends its finished commands as it goes, to keep memory low.
-            self._poll(0)
+            self.take_news(0)
 
     def adopt(self, command: Command, frame: Place) -> None:
         """Count an operation that waits for nothing here."""
@@ -192,7 +192,7 @@ class Scheduler(DeviceState):
                     found += ledger.conflicts(region.low, region.high, written or region.exclusive)
         return found
 
-    def _poll(self, patience: int) -> bool:
+    def take_news(self, patience: int) -> bool:
         """Take the dispatcher's news outside the poller's turn. Return whether there was any."""
         poller, whole = self.poller, False
         try:
@@ -219,7 +219,7 @@ class Scheduler(DeviceState):
             return
         dispatcher, began = self.dispatcher, perf_counter()
         lingered, dispatcher.has_lingered = dispatcher.has_lingered, False
-        while not command.done and self._poll(_PATIENCE_NS):
+        while not command.done and self.take_news(_PATIENCE_NS):
             pass
         if not command.done:
             self._resting = _RESTS

@@ -245,9 +245,9 @@ class Binder:
         if not region.nbytes:
             return 0
         if check.reads_only or buffer._readonly:
-            bound.reads += (region,)
+            bound.reads += buffer._region_alone()
         else:
-            bound.writes += (region,)
+            bound.writes += buffer._region_alone()
         bound.migrates |= allocation.migrates
         if self._capped and allocation.block.size > self._largest:
             bound.wide = True

@@ -1,10 +1,14 @@
 cimport cython
 
 from ..._memory.allocation cimport Allocation
-from ..._memory.region cimport Region
+from ..._memory.host cimport address_of, region_of
+from ..._memory.region cimport Region, View
 from ..._order.command cimport Command
 from ..runtime cimport Runtime
 from .sides cimport blocking_flag, is_own, on_host, route_for, side
+
+cdef object _empty, _run_ahead, _SMALL_UPLOAD, _SMALL_DOWNLOAD
+cdef Py_ssize_t _LONE_COMMANDS
 
 cdef class Copy(Command):
     pass
@@ -14,6 +18,11 @@ cdef class EngineCopy(Copy):
 
 cdef class SmallUpload(Copy):
     cpdef bint may_follow(self, Command earlier)
+
+cdef class Arrival(SmallUpload):
+    cdef Runtime runtime
+
+    cpdef finish(self, error)
 
 cdef class SmallDownload(Copy):
     pass
@@ -25,6 +34,9 @@ cdef class SmallHostCopy(Command):
 cpdef Command plan_memcpy(Runtime runtime, destination, source)
 @cython.locals(dst=Region, src=Region, command=Command)
 cpdef Command plan_to_host(Runtime runtime, buffer)
+cdef bint _ends_lone_request(Runtime runtime, Region src)
+@cython.locals(dst=Region, src=Region, arrival=Arrival)
+cpdef Command plan_from_host(Runtime runtime, View buffer, array)
 @cython.locals(host_dst=bint, host_src=bint, plain=bint)
 cpdef Command choose(Runtime runtime, Region dst, Region src, tuple parts, tuple owners)
 @cython.locals(allocation=Allocation)
@@ -33,7 +45,7 @@ cdef bint _is_small(Region dst, Region src, bint plain)
 @cython.locals(command=Command)
 cdef Command _make(kind, Region dst, Region src, bytes program, owners)
 cdef Command _one_append(Runtime runtime, Region dst, Region src, tuple owners)
-@cython.locals(up=bint)
-cdef Command _small(Runtime runtime, kind, Region dst, Region src, tuple parts, owners)
+@cython.locals(command=Command, flags=int)
+cdef Command _small(Runtime runtime, bint up, Region dst, Region src, tuple parts, owners)
 @cython.locals(command=Command)
 cdef Command _staged(Runtime runtime, Region dst, Region src, bint up, owners)

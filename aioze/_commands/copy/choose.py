@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..._engine.phases import linear_tiling, pack_head
-from ..._engine.resources import SMALL
+from ..._engine.resources import LONE, SMALL
 from ..._memory import layout
 from ..._memory.buffer import Buffer
-from ..._memory.host import is_raw
+from ..._memory.host import address_of, is_raw, region_of
 from ..._memory.layout import Parts, element_parts, host_plan
 from ..._memory.region import Region, packed_strides
 from ..._native._binding import lib
@@ -25,7 +25,10 @@ from .transfer import Transfer
 from .within import copy_within, suits_engine
 
 _SMALL_STRIDED = 16 << 10
+_LONE_COMMANDS = 3
+_empty = np.empty
 _COPY, _CROSSES_BUS = lib.AIOZE_DO_COPY, lib.AIOZE_CROSSES_BUS
+_run_ahead = lib.aioze_run_ahead
 _SMALL_UPLOAD, _SMALL_DOWNLOAD = lib.AIOZE_DO_SMALL_UPLOAD, lib.AIOZE_DO_SMALL_DOWNLOAD
 
 
@@ -44,6 +47,31 @@ class SmallUpload(Copy):
 
     def may_follow(self, earlier: Command) -> bool:
         return not earlier.writes_to(self.reads[0])
+
+
+class Arrival(SmallUpload):
+    """The copy of a `from_host` on an idle device. It goes to a compute lane, so that a kernel can
+    follow it there, and its caller need not wait for it."""
+
+    runtime: Runtime
+
+    def runs_ahead(self) -> bool:
+        """Whether the array has been read, and the copy is moments from its end."""
+        runtime = self.runtime
+        if self.number < 0 or not _run_ahead(self.scheduler.native, self.number):
+            return False
+        runtime.arrival, self.keep_alive = self, None
+        return True
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.runtime.arrival is self:
+            self.runtime.arrival = None
+            if (
+                error is not None
+            ):  # Only a loss can fail it now, and the next command tells of that.
+                self._fail(self.scheduler.failures.add_withdrawal(error))
+                error = None
+        Command.finish(self, error)
 
 
 class SmallDownload(Copy):
@@ -113,11 +141,37 @@ def plan_to_host(runtime: Runtime, buffer: Buffer) -> Command:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"to_host takes a Buffer, not {type(buffer).__name__}")
     src, owner = side(runtime, buffer, "source")
-    array = np.empty(src.shape, src.dtype)
-    dst = Region(array.ctypes.data, src.shape, None, src.dtype)
-    command = choose(runtime, dst, src, (), (array, owner))
+    array = _empty(src.shape, src.dtype)
+    dst = Region(address_of(array), src.shape, None, src.dtype)
+    if runtime.arrival is not None and _ends_lone_request(runtime, src):
+        command = _small(runtime, False, dst, src, (), (array, owner))
+    else:
+        command = choose(runtime, dst, src, (), (array, owner))
     command.value = array
+    if type(command) is SmallDownload:  # No other command can name the array before this one ends.
+        command.writes = ()
     return command
+
+
+def _ends_lone_request(runtime: Runtime, src: Region) -> bool:
+    """Whether the download should follow an `Arrival` and its kernel in one piece."""
+    if runtime.scheduler.unfinished > _LONE_COMMANDS or on_host(runtime, src):
+        return False
+    return src.contiguous and SMALL < src.nbytes <= LONE
+
+
+def plan_from_host(runtime: Runtime, buffer: Buffer, array: Any) -> Command:
+    """For a new buffer of the device's, which has the array's shape and dtype."""
+    dst, src = buffer._region, region_of(array, runtime.allocator.host_index)
+    if src.allocation is not None or src.slow or not src.contiguous or not 0 < dst.nbytes <= LONE:
+        return plan_memcpy(runtime, buffer, array)
+    if runtime.scheduler.unfinished or not runtime.engines.runs_ahead:
+        return choose(runtime, dst, src, (), (None, array))
+    words = runtime.compute_address, dst.address, src.address, dst.nbytes, 0
+    arrival = Arrival.__new__(Arrival)
+    arrival._set_up((src,), buffer._region_alone(), pack_head(_SMALL_UPLOAD, 0, 0, *words), array)
+    arrival.runtime = runtime
+    return arrival
 
 
 def choose(
@@ -138,9 +192,9 @@ def choose(
         if not plain and dst.nbytes <= SHORT and suits_engine(runtime, dst, src):
             return _short_region(runtime, dst, src, owners)
     elif host_src and dst.contiguous and _is_small(dst, src, plain):
-        return _small(runtime, SmallUpload, dst, src, parts, owners)
+        return _small(runtime, True, dst, src, parts, owners)
     elif host_dst and src.contiguous and dst.allocation is None and _is_small(dst, src, plain):
-        return _small(runtime, SmallDownload, dst, src, parts, owners)
+        return _small(runtime, False, dst, src, parts, owners)
     elif plain and (host_dst or host_src) and dst.dtype.itemsize <= SMALL:
         return _staged(runtime, dst, src, host_src, owners)
     return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
@@ -220,21 +274,25 @@ def _short_region(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any,
 
 
 def _small(
-    runtime: Runtime, kind: Any, dst: Region, src: Region, parts: Parts, owners: object
+    runtime: Runtime, up: bool, dst: Region, src: Region, parts: Parts, owners: object
 ) -> Command:
-    up, plan = kind is SmallUpload, b""
+    plan = b""
     flags = blocking_flag(dst if up else src)
     # On Intel's chips a copy on a compute lane is a kernel, which is slow over the bus.
-    if dst.nbytes <= SHORT or not runtime.engines.is_like_intel:
+    if dst.nbytes <= SHORT or not runtime.is_like_intel:
         flags |= FITS_ANY_LANE
     if parts or not (dst.contiguous and src.contiguous):
         packed = packed_strides(dst.shape, dst.dtype.itemsize)
         strides = (packed, src.steps()) if up else (dst.steps(), packed)
         plan, flags = _plan(dst, strides[0], strides[1], parts), flags | lib.AIOZE_PLANNED
-    route = (runtime.engines.up if up else runtime.engines.down).address
+    route = runtime.up_address if up else runtime.down_address
     action = _SMALL_UPLOAD if up else _SMALL_DOWNLOAD
     head = pack_head(action, flags, 0, route, dst.address, src.address, dst.nbytes, 0)
-    return _make(kind, dst, src, head + plan, owners)
+    command: Command = (
+        SmallUpload.__new__(SmallUpload) if up else SmallDownload.__new__(SmallDownload)
+    )
+    command._set_up((src,), (dst,), head + plan, owners)
+    return command
 
 
 def _staged(runtime: Runtime, dst: Region, src: Region, up: bool, owners: object) -> Command:

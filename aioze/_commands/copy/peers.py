@@ -58,7 +58,12 @@ class Peer:
 
     def check_settled(self, region: Region, writes: bool) -> None:
         """Raise `BufferError` unless another library may use these bytes now."""
-        exports.check_settled(self.runtime.scheduler, region, writes)
+        arrival = self.runtime.arrival
+        self.await_arrival()
+        exports.check_settled(self.runtime.scheduler, region, writes, arrival)
+
+    def await_arrival(self) -> None:
+        self.runtime.await_arrival()
 
     def outlast_default_stream(self, allocation: Allocation) -> None:
         exports.outlast_default_stream(self.runtime.scheduler, allocation)

@@ -1,10 +1,13 @@
 cimport cython
 
+from ..._memory.allocator cimport Allocator
 from ..._memory.host cimport as_array, region_of
-from ..._memory.region cimport Region
+from ..._memory.region cimport Region, View
 from ..runtime cimport Runtime
 
-@cython.locals(region=Region)
+cdef int _MAY_BLOCK
+
+@cython.locals(allocator=Allocator, region=Region, view=View)
 cpdef tuple side(Runtime runtime, value, str role)
 cpdef bint is_own(Runtime runtime, Region region)
 cpdef bint on_host(Runtime runtime, Region region)

@@ -8,7 +8,7 @@ from ..._engine.resources import Route
 from ..._memory.allocation import Allocation
 from ..._memory.buffer import Buffer
 from ..._memory.host import as_array, region_of
-from ..._memory.region import Region
+from ..._memory.region import Region, View
 from ..._native._binding import lib
 from ..runtime import Runtime
 
@@ -21,6 +21,11 @@ _MAY_BLOCK = lib.AIOZE_MAY_BLOCK
 def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
     """The region of a "source" or a "destination", and what must be kept alive for it."""
     allocator = runtime.allocator
+    if isinstance(value, View):
+        view = value
+        is_own_and_open = view._allocation.owner is allocator and view._lease.claim is not None
+        if is_own_and_open and not (view._readonly or allocator.detached):
+            return view._region, None
     if isinstance(value, Buffer):
         region = value._open_region()
         if value._readonly and role == "destination":

@@ -14,10 +14,12 @@
 #define LINGER (2 * MILLISECOND)
 /* How long after the latest progress the watcher spins, where cores are to spare. */
 #define SPIN (200 * MICROSECOND)
+#define SPIN_IN_LONG_RUN MILLISECOND
 
 /* A driver takes as long over an append as all of Python does. So once the loop has published this
  * many steps in quick succession, with work piling up, the watcher makes the appends. */
 enum { LONG_RUN = 128, PILE = 4 };
+#define PAUSE_IN_RUN (5 * MILLISECOND)
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -68,10 +70,10 @@ static void wake_loop(struct aioze_dispatcher *dispatcher, uint64_t window) {
 
 void pass_on(struct aioze_dispatcher *dispatcher, uint64_t tolerance) {
     if (dispatcher->loop_sleeps && has_news(dispatcher)) wake_loop(dispatcher, 0);
-    if (!needs_watcher(dispatcher)) return;
+    if (dispatcher->stopped || !(needs_watcher(dispatcher) || dispatcher->in_long_run)) return;
     uint64_t now = now_ns();
     if (dispatcher->needing_watcher) dispatcher->needed_at = now;
-    if (!dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP && !dispatcher->watcher_appends)
+    if (!dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP && !dispatcher->in_long_run)
         tolerance = 2 * NAP;
     if (!dispatcher->watcher_wakes_at) {
         dispatcher->changes++;
@@ -105,6 +107,7 @@ static void sleep_until(struct aioze_dispatcher *dispatcher, uint64_t moment) {
 /* Unlocks. One look at the devices, and the wait until the next. */
 static void look(struct aioze_dispatcher *dispatcher) {
     uint64_t now = now_ns(), window = 0;
+    dispatcher->watcher_appends = dispatcher->in_long_run;
     /* While it has appends to make for a loop that polls, the queries are left to that loop. */
     bool progress = append_pieces(dispatcher, now + SLICE / 4, true);
     if (!progress || now > dispatcher->polled_at + NAP) progress |= poll_events(dispatcher);
@@ -117,12 +120,12 @@ static void look(struct aioze_dispatcher *dispatcher) {
     if (window && dispatcher->needing_watcher) dispatcher->progress_at = now + window;
     else if (window && dispatcher->loop_sleeps) wake_loop(dispatcher, window);
     if (dispatcher->may_append) pause = NAP / 10;
-    bool spins = dispatcher->spare_cores && now < dispatcher->progress_at + SPIN &&
-                 (dispatcher->needing_watcher || dispatcher->watcher_appends);
-    if (spins) spin(dispatcher, &dispatcher->changes, now + 2 * MICROSECOND);
-    else {
-        dispatcher->watcher_appends = false;
-        dispatcher->run = 0;
+    uint64_t spin_for = dispatcher->in_long_run ? SPIN_IN_LONG_RUN
+                        : dispatcher->spare_cores && dispatcher->needing_watcher ? SPIN : 0;
+    if (spin_for && now < dispatcher->progress_at + spin_for) {
+        spin(dispatcher, &dispatcher->changes, now + 4 * MICROSECOND);
+    } else {
+        dispatcher->watcher_appends = dispatcher->in_long_run = false;
         sleep_until(dispatcher, now + pause);
     }
 }
@@ -135,7 +138,7 @@ static void *watch(void *argument) {
         uint64_t now = now_ns();
         bool loop_looks = !dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP;
         if (dispatcher->stopped) sleep_until(dispatcher, UINT64_MAX);
-        else if (dispatcher->watcher_appends || (needs_watcher(dispatcher) && !loop_looks))
+        else if (dispatcher->in_long_run || (needs_watcher(dispatcher) && !loop_looks))
             look(dispatcher);
         else if (needs_watcher(dispatcher) || now < dispatcher->needed_at + LINGER)
             sleep_until(dispatcher, now + NAP);
@@ -175,13 +178,18 @@ static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
     hasten_batches(dispatcher);
     for (;;) {
         bool progress = poll_events(dispatcher);
-        if (!dispatcher->watcher_appends) progress |= append_pieces(dispatcher, deadline, true);
+        bool has_work = dispatcher->may_append || dispatcher->needs_tending;
+        if (has_work && (patience || !dispatcher->watcher_appends))
+            progress |= append_pieces(dispatcher, deadline, true);
         if (patience && !progress && !has_news(dispatcher)) progress = help_to_copy(dispatcher);
         dispatcher->polled_at = now = now_ns();
         if (progress) dispatcher->progress_at = now;
         if (progress || dispatcher->copying) gives_up_at = now + patience;
         if (!patience || has_news(dispatcher) || now >= gives_up_at || now >= deadline) return;
-        if (!progress) spin(dispatcher, &dispatcher->jobs_posted, now + MICROSECOND / 4);
+        /* While other threads are at work, they need the mutex more than this one does. */
+        if (!progress && (dispatcher->busy_workers || !is_quiet(dispatcher)))
+            spin(dispatcher, &dispatcher->jobs_posted, now + MICROSECOND / 2);
+        else if (!progress && dispatcher->needing_watcher) unlock(dispatcher), lock(dispatcher);
     }
 }
 
@@ -189,6 +197,18 @@ int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience) {
     lock(dispatcher);
     advance(dispatcher, patience);
     return collect_and_leave(dispatcher);
+}
+
+/* Counts one more step of a run, and says whether the watcher is to append it. */
+static bool is_left_to_watcher(struct aioze_dispatcher *dispatcher, uint64_t now) {
+    bool piles_up = dispatcher->unfinished >= PILE;
+    if (now > dispatcher->published_at + PAUSE_IN_RUN) dispatcher->run = 0;
+    dispatcher->published_at = dispatcher->progress_at = now;
+    if (piles_up && dispatcher->run < LONG_RUN + 4 * PILE) dispatcher->run++;
+    if (!piles_up && dispatcher->run) dispatcher->run--;
+    dispatcher->in_long_run = dispatcher->spare_cores && dispatcher->run >= LONG_RUN;
+    dispatcher->watcher_appends &= dispatcher->in_long_run;
+    return dispatcher->watcher_appends && piles_up;
 }
 
 int aioze_publish(struct aioze_device *device, uint32_t number, const char *program, size_t size,
@@ -205,21 +225,34 @@ int aioze_publish(struct aioze_device *device, uint32_t number, const char *prog
         return -1;
     }
     dispatcher->loop_sleeps = false;
-    if (now > dispatcher->published_at + NAP) dispatcher->run = 0;
-    dispatcher->published_at = dispatcher->progress_at = now;
-    if (dispatcher->unfinished >= PILE) dispatcher->run++;
-    else if (dispatcher->run) dispatcher->run--;
-    dispatcher->watcher_appends = dispatcher->spare_cores && dispatcher->run >= LONG_RUN;
-    if (dispatcher->run > 2 * LONG_RUN) dispatcher->run = 2 * LONG_RUN;
-    if (dispatcher->may_append && !dispatcher->watcher_appends)
+    if (!is_left_to_watcher(dispatcher, now) && dispatcher->may_append)
         append_pieces(dispatcher, now + SLICE, false);
     if (patience) {
         advance(dispatcher, patience);
         return collect_and_leave(dispatcher);
     }
-    pass_on(dispatcher, dispatcher->watcher_appends ? 0 : 2 * NAP);
+    pass_on(dispatcher, dispatcher->in_long_run ? 0 : 2 * NAP);
     unlock(dispatcher);
     return 0;
+}
+
+int aioze_run_ahead(struct aioze_device *device, uint32_t number) {
+    lock(device->dispatcher);
+    struct step *step = device->dispatcher->steps[number];
+    bool is_next = step && step->state == AIOZE_STARTED && step->position &&
+                   step->position == step->lane->head + 1 && step->position == step->lane->sent &&
+                   !device->arrival;
+    if (is_next) device->arrival = step;
+    unlock(device->dispatcher);
+    return is_next;
+}
+
+void aioze_await_arrival(struct aioze_device *device) {
+    struct aioze_dispatcher *dispatcher = device->dispatcher;
+    lock(dispatcher);
+    while (device->arrival && !dispatcher->stopped)
+        if (!poll_events(dispatcher)) spin(dispatcher, &dispatcher->changes, now_ns() + MICROSECOND);
+    leave(dispatcher);
 }
 
 int aioze_hand_over(struct aioze_dispatcher *dispatcher) {

@@ -112,6 +112,10 @@ int aioze_publish(struct aioze_device *device, uint32_t number, const char *prog
 /* Advances the steps until there is news, or nothing has happened for `patience` nanoseconds.
  * Returns the number of items of news. */
 int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience);
+/* Says whether this step is on a list with nothing ahead of it, and so is moments from its end. If
+ * it is, it becomes the device's arrival, which any thread can spin for with the next call. */
+int aioze_run_ahead(struct aioze_device *device, uint32_t number);
+void aioze_await_arrival(struct aioze_device *device);
 /* The loop stops polling, and the descriptor is written when there is news. If the news is that a
  * step is about to end, the value's upper half is how many nanoseconds to poll for. Returns false,
  * and changes nothing, if there is news already. */

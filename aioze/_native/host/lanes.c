@@ -91,7 +91,19 @@ static void tend(struct lane *lane, uint64_t now) {
     }
 }
 
+/* Unlocks. */
+static void tend_lanes(struct aioze_dispatcher *dispatcher) {
+    uint64_t now = now_ns();
+    dispatcher->needs_tending = false;
+    EACH_ROUTE(route, dispatcher)
+        EACH_LANE(lane, route) {
+            dispatcher->needs_tending |= lane->batches || lane->patterns;
+            if (!dispatcher->stopped) tend(lane, now);
+        }
+}
+
 void hasten_batches(struct aioze_dispatcher *dispatcher) {
+    if (!dispatcher->needs_tending) return;
     EACH_ROUTE(route, dispatcher)
         EACH_LANE(lane, route) lane->send_at = 0;
 }
@@ -102,6 +114,7 @@ static void put_on_lane(struct piece *piece, bool sends) {
     piece->strip_head = lane->strip_head;
     lane->ring_tail = piece->ring_position;
     lane->patterns += piece->phase->kind == AIOZE_DO_FILL && !lane->batches;
+    lane->route->device->dispatcher->needs_tending |= lane->batches || lane->patterns;
     if (lane->batches && lane->sent == lane->tail) {
         lane->route->device->dispatcher->needing_watcher++;
         lane->send_at = now + BATCH_DELAY;
@@ -120,6 +133,9 @@ void append_owned(struct piece *piece, bool sends) {
     enum aioze_loss loss = AIOZE_NOT_LOST;
     bool own_batch = lane->batches && piece->phase->flags & AIOZE_MAY_BLOCK;
     bool is_wanted = !device->loss;
+    /* Another core wrote the step that comes next in a chain. It can arrive during the append. */
+    for (int at = -4; at < 4; at++)
+        __builtin_prefetch((void *)((uintptr_t)piece->step->successors.next + 64 * at), 1);
     unlock(device->dispatcher);
     ze_result_t result = is_wanted ? append_piece(ring, piece) : ZE_RESULT_SUCCESS;
     if (result == ZE_RESULT_ERROR_DEVICE_LOST) {
@@ -172,10 +188,7 @@ bool append_pieces(struct aioze_dispatcher *dispatcher, uint64_t deadline, bool 
             is_late = now_ns() > deadline;
             dispatcher->may_append = is_late;
         }
-        uint64_t now = now_ns();
-        EACH_ROUTE(route, dispatcher)
-            EACH_LANE(lane, route)
-                if (!dispatcher->stopped) tend(lane, now);
+        if (dispatcher->needs_tending) tend_lanes(dispatcher);
     } while (dispatcher->may_append && !is_late && may_take_role(dispatcher));
     dispatcher->has_appender = false;
     tell_those_who_wait(dispatcher);
@@ -227,7 +240,6 @@ static void retire_head(struct lane *lane) {
     struct step *step = piece->step;
     lane->ring_head = piece->ring_position;
     lane->strip_tail = piece->strip_head;
-    if (is_empty(lane) && !lane->is_owned) lane->strip_head = lane->strip_tail = 0;
     count_piece(piece, -1);
     device->dispatcher->may_append = true;
     if (piece->failure.call) fail_step(step, piece->failure);

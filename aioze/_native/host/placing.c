@@ -5,7 +5,7 @@
 #define MIB (1024 * KIB)
 /* A copy over the bus up to this size takes no turns: it goes straight onto the list. */
 #define SMALL_COPY (256 * KIB)
-/* The bytes of larger copies on one list, which is what a small one may have to wait for. */
+/* A list with more bytes of larger copies gets no further piece: a small copy may have to wait. */
 #define BUS_WINDOW (32 * MIB)
 /* The work on one list, once the device has a high-priority route that may need to get ahead. */
 #define SHALLOW MILLISECOND
@@ -56,6 +56,7 @@ void line_up(struct step *step, struct lane *behind) {
         dispatcher->watched_since = now_ns();
         list_move(&dispatcher->watched, &step->link);
     } else if (behind && (behind->route != route || route->most_lanes > 1)) {
+        behind->route->may_have_followers = true;
         if (may_follow_on(step, behind)) list_move(&behind->followers, &step->link);
         else wait_for_end(step);
     } else if (takes_turns(step)) {
@@ -89,6 +90,7 @@ static bool has_room(struct lane *lane, const struct aioze_phase *phase) {
     if (lane->is_owned || lane->ring_tail - lane->ring_head >= lane->depth) return false;
     if (lane->patterns >= MOST_PATTERNS) return false;
     if (is_kernel(phase) && !may_run_kernel(lane, phase)) return false;
+    if (is_empty(lane)) lane->strip_head = lane->strip_tail = 0;
     if (uses_strip(phase) &&
         place_in_strip(lane, phase) + phase->width - lane->strip_tail > lane->strip_size)
         return false;
@@ -190,7 +192,7 @@ static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *st
     if (is_staged(phase))
         return may_take_chunk(phase, lane) &&
                (phase->kind == AIOZE_DO_UPLOAD || has_room(lane, phase));
-    if (phase->flags & AIOZE_CROSSES_BUS && lane->bus_bytes >= BUS_WINDOW) return false;
+    if (phase->flags & AIOZE_CROSSES_BUS && lane->bus_bytes > BUS_WINDOW) return false;
     return step->in_flight < PIECES_IN_FLIGHT && has_room(lane, phase);
 }
 
@@ -220,8 +222,13 @@ static struct piece *choose_on(struct aioze_dispatcher *dispatcher, struct aioze
         return piece;
     }
     if ((piece = choose_transfer(dispatcher, route))) return piece;
-    EACH_LANE(lane, route)
+    if (!route->may_have_followers) return NULL;
+    bool any_left = false;
+    EACH_LANE(lane, route) {
         if ((piece = choose_follower(lane))) return piece;
+        any_left |= !list_is_empty(&lane->followers);
+    }
+    route->may_have_followers = any_left;
     return NULL;
 }
 

@@ -107,7 +107,6 @@ struct lane {
 
     /* Pieces before `head` have ended, those before `sent` have reached the device, and those
      * before `tail` are appended. The poller reads those from `head` to `sent` unlocked. */
-    struct piece *pieces[MOST_DEPTH];
     uint64_t head, sent, tail;
     uint64_t ring_head, ring_tail; /* the same in slots, of which a refused append takes two */
     uint64_t send_at;              /* when the open batch is due */
@@ -122,12 +121,13 @@ struct lane {
     uint64_t origin;  /* from when the watcher's pauses grow */
     uint64_t due;     /* from when the head is expected to end; zero if unknown, or past */
     uint64_t steady;  /* its duration, if that has been the same twice */
+    struct piece *pieces[MOST_DEPTH];
 };
 
 struct aioze_route {
     struct aioze_route *next; /* of its device */
     struct aioze_device *device;
-    bool computes, wants_lane;
+    bool computes, wants_lane, may_have_followers;
     ze_command_queue_priority_t priority;
     uint32_t lane_count, most_lanes;
     struct lane *lanes;
@@ -166,6 +166,7 @@ struct aioze_device {
     uint32_t beside_first[PRIORITIES]; /* kernels on lanes other than a route's first */
     uint32_t parking_lanes;            /* lanes with a copy behind a kernel */
     uint64_t checked_at;               /* when the driver was last asked whether it is alive */
+    struct step *arrival;              /* the step that aioze_run_ahead() accepted, until it ends */
     enum aioze_loss loss;
     struct failure failure;
     struct duration durations[256];
@@ -191,6 +192,7 @@ struct aioze_dispatcher {
 
     bool has_poller, has_appender;
     bool may_append;      /* Something has changed since the appender last looked. */
+    bool needs_tending;   /* Some lane has batches, or fill patterns to release. */
     bool awaits_fence;    /* A lane has no room for a batch, and no event will tell when it has. */
     uint32_t pausing;     /* Threads that keep both roles free, to take a device away. */
     struct step *queried; /* the watched step whose event the poller is asking about */
@@ -203,7 +205,8 @@ struct aioze_dispatcher {
 
     pthread_t watcher;
     uint64_t watcher_wakes_at; /* zero while it is awake */
-    bool has_watcher, watcher_appends;
+    bool has_watcher;
+    bool in_long_run, watcher_appends; /* The second follows the first once the watcher is awake. */
     bool wake_watcher, wake_worker;
     uint64_t announcement; /* what to write to the descriptor */
     _Atomic uint32_t changes, jobs_posted; /* what spinning threads look at */

@@ -132,6 +132,7 @@ static void settle(struct aioze_dispatcher *dispatcher) {
         dispatcher->unfinished--;
         dispatcher->may_append = true;
         spare_watcher(step);
+        if (step->device->arrival == step) step->device->arrival = NULL;
         if (step->device->timed && step->state != AIOZE_RETURNED) {
             step->ended = now_ns();
             if (!step->started) step->started = step->ended;

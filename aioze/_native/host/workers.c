@@ -52,7 +52,9 @@ static void make_copy(struct aioze_dispatcher *dispatcher, struct piece *piece) 
 
 bool help_to_copy(struct aioze_dispatcher *dispatcher) {
     struct piece *piece = list_first(&dispatcher->copies);
-    if (!piece || dispatcher->stopped || bytes_of(&piece->box) > MOST_FOR_THE_LOOP ||
+    /* While the loop copies, nobody polls. So it leaves the job to a worker that is awake. */
+    if (dispatcher->copies_waiting <= dispatcher->spinning_workers) return false;
+    if (dispatcher->stopped || bytes_of(&piece->box) > MOST_FOR_THE_LOOP ||
         piece->phase->flags & (AIOZE_SLOW_MEMORY | AIOZE_PLANNED))
         return false;
     take_copy(dispatcher, piece);
