@@ -1,15 +1,17 @@
 """The compiler's macros and keywords are the device's."""
 
+import asyncio
 import re
 from ctypes.util import find_library
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from extension_uses import IMAGES, USES, source
+from extension_uses import IMAGES, USES, kernel_for, source
 from recording import run_recorded
 from support import require
 
+import aioze
 from aioze._programs import compilers
 
 pytestmark = [pytest.mark.once, pytest.mark.asyncio]
@@ -17,8 +19,31 @@ pytestmark = [pytest.mark.once, pytest.mark.asyncio]
 STANDARDS = ["-cl-std=CL1.2", "-cl-std=CL2.0", "-cl-std=CL3.0"]
 
 
+async def macros_that_fail_alone(device, standard):
+    """A GPU's driver may refuse a module without a word on which kernel is at fault."""
+    macros = [*USES, *IMAGES]
+    marks = (f"#ifdef {x}\nkernel void has_{x}(global int *x) {{}}\n#endif\n" for x in macros)
+    marked = await device.compile("".join(marks), options=[standard])
+    defined = [macro for macro in macros if f"has_{macro}" in marked]
+    assert defined
+    # A feature may need the pragma of an extension.
+    pragmas = "".join(f"#pragma OPENCL EXTENSION {x} : enable\n" for x in defined if x[:3] == "cl_")
+
+    async def build(macro):
+        try:
+            module = await device.compile(pragmas + kernel_for(macro), options=[standard])
+        except (aioze.BuildError, aioze.UnsupportedError) as error:
+            return f"{macro}: {error}"
+        return None if f"use_{macro}" in module else f"{macro}: its kernel is missing"
+
+    return list(filter(None, await asyncio.gather(*map(build, defined))))
+
+
 @pytest.mark.parametrize("standard", STANDARDS)
 async def test_the_functions_of_every_defined_macro_build(device, standard):
+    if "AIOZE_native_opencl_source" not in device.info._hardware.extensions:
+        failures = await macros_that_fail_alone(device, standard)
+        assert not failures, "\n".join(failures)
     module = await device.compile(source(), options=[standard])
     assert "use_cl_khr_fp64" in module and "use_cl_amd_media_ops" not in module
 

@@ -108,8 +108,11 @@ async def test_no_value_is_cut_to_fit(device, dtype, value, error, text):
         ("M8[D]", datetime.datetime(2024, 5, 6), np.datetime64("2024-05-06")),
         ("m8[s]", datetime.timedelta(minutes=2), np.timedelta64(120, "s")),
         ("m8[h]", 5, np.timedelta64(5, "h")),
-        ("M8[s]", "NaT", np.datetime64("NaT")),
-        ("m8[s]", None, np.timedelta64("NaT")),
+        ("M8[s]", "NaT", np.datetime64("NaT", "s")),
+        ("M8[ns]", None, np.datetime64("NaT", "ns")),
+        ("m8[ms]", "5", np.timedelta64(5, "ms")),
+        ("m8[s]", "NaT", np.timedelta64("NaT", "s")),
+        ("m8[s]", None, np.timedelta64("NaT", "s")),
     ],
 )
 async def test_a_time_is_converted_to_the_buffers_unit(device, dtype, value, stored):

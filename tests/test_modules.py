@@ -258,9 +258,13 @@ async def test_a_kernel_tells_what_its_launches_share(
 ):
     source = f"{outside} kernel void k(global int *x) {{ {inside} x[0] = n[x[2]]; }}"
     built, cached = [await device.compile(source) for _ in range(2)]
-    linked = await device.link(await device.compile("kernel void other() {}"), built)
-    saved = await device.load(await linked.native_binary())
-    for kernel in (built["k"], cached["k"], linked["other"], saved["k"]):
+    kernels, last = [built["k"], cached["k"]], built
+    # NVIDIA's OpenCL linker crashes on printf.
+    if not (prints and "AIOZE_native_ptx" in device.info._hardware.extensions):
+        last = await device.link(await device.compile("kernel void other() {}"), built)
+        kernels.append(last["other"])
+    saved = await device.load(await last.native_binary())
+    for kernel in (*kernels, saved["k"]):
         assert (kernel._entry.shares_state, kernel._entry.prints) == (shares_state, prints)
 
 

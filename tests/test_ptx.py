@@ -1,6 +1,7 @@
 """What aioze reads from PTX and cubins, and its rewriting, checked by NVIDIA's own tools."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -46,6 +47,61 @@ OPENCL = b"""
     ret;
 }
 """
+# Without optimization, references are pointers and helpers stay functions.
+IMAGES = b"""
+.version 8.0
+.target sm_90, texmode_independent
+.address_size 64
+.global .samplerref nearest = { addr_mode_0 = wrap, filter_mode = nearest };
+.func (.param .b32 func_retval0) width(.param .b64 width_param_0)
+{
+    .reg .b32 %r<2>;
+    .reg .b64 %rd<2>;
+    ld.param.u64 %rd1, [width_param_0];
+    txq.width.b32 %r1, [%rd1];
+    st.param.b32 [func_retval0+0], %r1;
+    ret;
+}
+.func (.param .b32 func_retval0) three()
+{
+    st.param.b32 [func_retval0+0], 3;
+    ret;
+}
+.entry sample(
+    .param .u64 .ptr .shared .align 4 sample_param_0,
+    .param .texref sample_param_1,
+    .param .u64 .ptr .samplerref sample_param_2
+)
+.reqntid 4, 1, 1
+{
+    .reg .b32 %r<2>;
+    .reg .f32 %f<5>;
+{
+    mov.u32 %r1, 0;
+}
+    tex.2d.v4.f32.s32 {%f1, %f2, %f3, %f4}, [sample_param_1, nearest, {%r1, %r1}];
+    ret;
+}
+.entry paint(
+    .param .surfref paint_param_0
+)
+{
+    .reg .b32 %r<2>;
+    suq.channel_order.b32 %r1, [paint_param_0];
+    sust.b.2d.b32.trap [paint_param_0, {%r1, %r1}], {%r1};
+    ret;
+}
+.entry fine(
+    .param .u64 .ptr .global .align 4 fine_param_0
+)
+{
+    .reg .b64 %rd<3>;
+    ld.param.u64 %rd1, [fine_param_0];
+    mov.u64 %rd2, nearest;
+    st.global.u32 [%rd1], 7;
+    ret;
+}
+"""
 CUDA = """
 __device__ int total = 5;
 __constant__ float table[4];
@@ -87,6 +143,40 @@ def test_only_the_variant_reads_an_offset():
     assert moved.count(b".b8 aioze_offset[12]\n)") == 2
     assert b"ld.shared.u32 %r1, [aioze_kept_offset+0];\n    mov.u32 %r2, 0;" in moved
     assert b"ld.shared.u32 %r1, [aioze_kept_offset+4];" in moved
+
+
+def test_nothing_of_an_image_reaches_the_driver():
+    binary = ptx.read(IMAGES)
+    assert not re.search(rb"ref\b|\b(?:tex|txq|suq|sust)\.", binary.data)
+    kinds = {name: [x.kind for x in each.parameters] for name, each in binary.signatures.items()}
+    assert kinds == {
+        "sample": ["local", "object", "object"],
+        "paint": ["object"],
+        "fine": ["pointer"],
+    }
+    heads = re.findall(r"\.entry (\w+)\(([^)]*)\)", binary.data.decode())
+    assert {name: x.count(".param") for name, x in heads} == {"sample": 3, "paint": 1, "fine": 1}
+
+
+def test_the_code_beside_an_image_is_kept():
+    binary = ptx.read(IMAGES)
+    assert binary.data.endswith(IMAGES[IMAGES.index(b".entry fine") :])
+    assert IMAGES[IMAGES.index(b"three()") : IMAGES.index(b".entry sample")] in binary.data
+    assert b".global .align 8 .b8 nearest[8];" in binary.data
+    assert (binary.variables, binary.stateful) == ({}, False)
+
+
+def test_the_textures_of_cuda_c_are_kept():
+    data = ptx.read(IMAGES.replace(b", texmode_independent", b"")).data
+    assert b"txq.width" in data and b".param .surfref paint_param_0" in data
+
+
+@pytest.mark.gpu
+def test_a_module_assembles_without_its_images(tmp_path):
+    plain = ptx.read(IMAGES).data
+    for text in (plain, ptx.with_offset(plain)):
+        (tmp_path / "k.ptx").write_bytes(text)
+        run_tool("ptxas", "-c", "k.ptx", "-o", "k.cubin", cwd=tmp_path)
 
 
 @pytest.mark.gpu

@@ -94,14 +94,18 @@ def _is_rounded(element: NDArray[Any], value: Any) -> bool:
 
 def _check_time(element: NDArray[Any], value: Any) -> None:
     """A finer unit has a shorter range, and a coarser one drops a part of the value."""
-    if isinstance(value, int) or np.isnat(element):
-        if isinstance(value, int) or np.isnat(np.array(value, f"{element.dtype.kind}8")):
+    kind = element.dtype.kind
+    if isinstance(value, int) or (kind == "m" and isinstance(value, str | bytes)):
+        return  # It is a count in the element's own unit.
+    if np.isnat(element):
+        has_unit = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM"
+        if np.isnat(np.array(value, None if has_unit else f"{kind}8[s]")):
             return
         raise OverflowError(f"{value} does not fit {element.dtype}")
     # Text and Python's own types may already wrap in the unit that NumPy picks for them.
     units = [""] if isinstance(value, np.ndarray | np.generic) else ["[s]", ""]
     for unit in units:
-        given = np.array(value, f"{element.dtype.kind}8{unit}")
+        given = np.array(value, f"{kind}8{unit}")
         is_finer = np.can_cast(given.dtype, element.dtype, "safe")
         if element.astype(given.dtype).astype(np.int64) == given.astype(np.int64):
             continue

@@ -108,6 +108,12 @@ class Compiler:
             reason = link_faults.explain([text for text, _ in sources], json.loads(process.stdout))
             log = process.stderr.decode(errors="replace")
             raise BuildError(reason or "the source does not link", log)
+        if process.returncode < 0 and not check_only and any("printf" in x for x, _ in parts):
+            raise BuildError(
+                f"{self.name} was killed by signal {-process.returncode}; NVIDIA's OpenCL linker "
+                "crashes on printf, so compile the sources as one module instead",
+                process.stderr.decode(errors="replace"),
+            )
         self._check(process)
         types = {} if check_only else self._ask_types(process, parts)
         return Unit(process.stdout, (), {}, (), _warnings(process), types)

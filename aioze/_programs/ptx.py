@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import BuildError
-from . import layouts, ptx_printf
+from . import layouts, ptx_images, ptx_printf
 from .binary import Binary
 from .signature import Parameter, Signature, integers, is_users, with_source_type
 
@@ -159,7 +159,7 @@ def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
 
 
 def _parameter(declaration: str, opencl: bool) -> Parameter:
-    if re.search(r"\.(?:tex|surf|sampler)ref\b", declaration):
+    if ptx_images.is_reference(declaration):
         return Parameter("", "object")
     match = re.search(r"\.([usfb])(8|16|32|64|128)\b", declaration)
     if match is None:
@@ -224,8 +224,11 @@ def read(data: bytes) -> Binary:
     text, section = _split_metadata(data.rstrip(b"\0").decode(errors="replace"))
     metadata = _read_metadata(section)
     opencl = "texmode_independent" in text
+    has_images = opencl and ptx_images.is_reference(text)
+    if has_images:
+        text = ptx_images.without_samplers(text)
     dynamic = set(_DYNAMIC.findall(text))
-    signatures = {}
+    signatures, refused = {}, set()
 
     def read_entry(match: re.Match[str]) -> str:
         kernel, declarations = match[1], [part for part in match[2].split(",") if part.strip()]
@@ -233,6 +236,9 @@ def read(data: bytes) -> Binary:
         parameters = _describe(parameters, metadata.get(kernel, {}))
         if [parameter.name for parameter in parameters] == [PLACEHOLDER]:
             parameters, declarations = [], []
+        if opencl and any(parameter.kind == "object" for parameter in parameters):
+            refused.add(kernel)
+            declarations = [f"\n\t.param .u64 aioze_unused_{at}" for at in range(len(parameters))]
         if dynamic and not dynamic.isdisjoint(_operands_from(text, match.end())):
             # CUDA C's `extern __shared__` array gets its size from one last Local argument.
             parameters.append(Parameter("extern __shared__", "local"))
@@ -249,6 +255,8 @@ def read(data: bytes) -> Binary:
     shares_state = any(not name.startswith(_LITERALS) for name in _GLOBAL.findall(text))
     linked = _LINKED.findall(text)
     text = _ENTRY.sub(read_entry, text)
+    if has_images or refused:
+        text = ptx_images.without_code(text, refused)
     if opencl:
         text = _adapt_opencl(text)
     # CUDA refuses this attribute, and the bridge finds it just as well in a comment.
