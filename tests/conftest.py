@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import signal
@@ -21,6 +22,9 @@ from aioze._engine import dispatcher
 
 if os.environ.get("AIOZE_TEST_SPARE_CORES"):  # The dispatcher acts as it would on a large machine.
     dispatcher.usable_cores = lambda: 16
+
+# Else an old pytest-asyncio makes a loop that it never closes, and some later test gets the blame.
+asyncio.set_event_loop(None)
 
 # A shell's background job ignores SIGINT, and so would the processes that the tests interrupt.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

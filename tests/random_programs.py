@@ -333,6 +333,8 @@ class World:
         for entry in self._some(chance, 1):
             if not isinstance(entry.operation, aioze.Event) and entry.operation.withdraw():
                 entry.withdrawn = True
+                for _ in range(chance.randrange(4)):  # while what followed it is on its way back
+                    await self.submit(chance)
 
     async def _await(self, entry):
         try:

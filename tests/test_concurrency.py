@@ -1,10 +1,14 @@
 """Unrelated kernels run at once where they can, and nothing small waits for something large."""
 
+import asyncio
+import threading
+
 import numpy as np
 import pytest
-from support import KERNELS, MIB, require, turns, until
+from support import KERNELS, MIB, PATIENCE, require, turns, until
 
 import aioze
+from aioze._engine.resources import Route
 from aioze.testing import Driver
 
 pytestmark = pytest.mark.asyncio
@@ -169,7 +173,7 @@ async def test_a_small_upload_passes_a_bulk_one(pinned, small):
                 source = await device.empty(128 * MIB, np.uint8, kind="host")
             with driver.hold("copy"):
                 large, seen = device.memcpy(bulk, source), {}
-                await driver.wait_held(2 if pinned else 16)
+                await driver.wait_held(3 if pinned else 16)
                 passing = device.memcpy(x, np.ones(small, np.uint8))
 
                 def has_arrived():
@@ -183,7 +187,7 @@ async def test_a_small_upload_passes_a_bulk_one(pinned, small):
                     await until(lambda: oldest not in driver.pending())  # noqa: B023
                     await driver.wait_held(16)
                 await until(has_arrived)
-                assert sum(seen.values()) < 96 * MIB
+                assert sum(seen.values()) < 64 * MIB
             await aioze.gather(large, passing)
 
 
@@ -203,3 +207,28 @@ async def test_a_copy_that_waits_for_a_kernel_leaves_staging_for_others(why):
                 assert np.array_equal(await device.to_host(other), np.arange(MIB))
                 assert not waiting.done()
             assert (await waiting).sum() == (why == "its source")
+
+
+@on_cpu
+async def test_a_lane_that_is_wanted_too_late_is_not_opened(monkeypatch):
+    open_lane, opened, go = Route.open_lane, [], threading.Event()
+
+    def slowly(route):
+        open_lane(route)
+        opened.append(route)
+        assert go.wait(PATIENCE)
+
+    with Driver("host") as driver:
+        device = await aioze.open_device()
+        empty = (await device.compile("kernel void k() {}"))["k"]
+        monkeypatch.setattr(Route, "open_lane", slowly)
+        with driver.hold("launch"):
+            launches = [device.launch(empty, 1) for _ in range(3)]
+            await driver.wait_held(2)
+        await aioze.gather(*launches)
+        closing = asyncio.create_task(device.aclose())
+        await until(lambda: device._lifetime.phase.name == "RELEASING")
+        go.set()
+        await closing
+        await turns()
+    assert len(opened) == 1 and not opened[0]._is_growing

@@ -28,9 +28,9 @@ async def test_gathered_commands_are_in_flight_together(device, kernels, driver)
         gathered = asyncio.gather(
             device.memcpy(a, up), device.launch(kernels["add"], MIB, b, 1), device.memcpy(down, c)
         )
-        await turns()
+        await until(lambda: len(driver.pending()) == 3)
         pending = driver.pending()
-        assert [command.kind for command in pending] == ["copy", "launch", "copy"]
+        assert sorted(command.kind for command in pending) == ["copy", "copy", "launch"]
         assert len({command.engine for command in pending}) == 1 + min(2, copy_engines(device))
         assert not gathered.done()
     await gathered

@@ -132,7 +132,8 @@ async def test_a_pattern_goes_to_an_engine_that_takes_it(device, driver):
             fill = device.fill(x, value)
             await until(driver.pending)
             group = groups[driver.pending()[0].engine[0]]
-        assert group.computes == all(each.max_pattern < size for each in copiers)
+        like_intel = device.info._hardware.chip is not None  # There, it is faster on compute.
+        assert group.computes == (like_intel or all(each.max_pattern < size for each in copiers))
         await fill
 
 

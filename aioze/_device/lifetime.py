@@ -205,6 +205,7 @@ class Lifetime:
 
     def _drained(self) -> None:
         self.phase = Phase.VISITED
+        self.runtime.engines.open_no_more_lanes()
         self._detach()
         if self._visits():
             self._tell_closed()

@@ -54,7 +54,7 @@ def open_device(
     on_error: Callable[[BaseException], object] | None = None,
     lists: Literal["auto", "immediate", "regular"] | None = None,
     serial: bool | None = None,
-    staging_chunk: int = 4 << 20,
+    staging_chunk: int = 2 << 20,
     staging_chunks: int = 16,
     concurrent_kernels: int | None = None,
 ) -> _Opening:

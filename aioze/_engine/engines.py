@@ -113,6 +113,11 @@ class Engines:
         self.dispatcher.devices.append(self._read_news)
         self.context.api.on_lost = self._told_of_loss
 
+    def open_no_more_lanes(self) -> None:
+        """For a device that is about to be released: a thread must not make a list after that."""
+        for route in self._computing.values():
+            route.stop_growing()
+
     def detach(self) -> None:
         """Give up all steps, and block until the dispatcher has let go. Any thread may call it."""
         if self._read_news in self.dispatcher.devices:

@@ -103,7 +103,7 @@ class Route(Resource):
         self.indices = indices
         self.lane_count = 0
         self._maker = maker
-        self._is_growing = False
+        self._is_growing, self._may_grow = False, True
         self._native = made(
             lib.aioze_route_new(maker.device, group.computes, PRIORITIES[priority], len(indices))
         )
@@ -130,9 +130,13 @@ class Route(Resource):
         self._answer(error, self._maker.soon)
 
     def grow_if_wanted(self) -> None:
-        if not self._is_growing and lib.aioze_route_wants_lane(self._native):
+        if self._may_grow and not self._is_growing and lib.aioze_route_wants_lane(self._native):
             self._is_growing = True
             self._maker.threads.submit(self.open_lane, self._grown)
+
+    def stop_growing(self) -> None:
+        self._may_grow = False
+        lib.aioze_route_stop_growing(self._native)
 
     def _grown(self, _: None, error: BaseException | None) -> None:
         self._is_growing = False
@@ -140,7 +144,7 @@ class Route(Resource):
             self.grow_if_wanted()
             return
         # No command fails for this: each can wait for one of the lanes that there are.
-        lib.aioze_route_stop_growing(self._native)
+        self.stop_growing()
         logger().warning("at most %d kernels will run at once: %s", self.lane_count, error)
 
 

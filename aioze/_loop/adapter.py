@@ -22,6 +22,8 @@ class Loop(Protocol):
     identity: object
     always_yields: bool
     """Whether every await must let other tasks run."""
+    tells_runnable: bool
+    """Whether `runnable` is the truth."""
     dropped: Callable[["Loop"], None]
     """Called once the loop has let go of the descriptor: after `stop`, or because it is closing.
     That is a finalizer."""
@@ -47,6 +49,9 @@ class Loop(Protocol):
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
         """Return a function that cancels the call."""
+
+    def is_inside_task(self) -> bool:
+        """Whether a task is running, and even a finalizer may therefore call `request_turn`."""
 
     def current_task(self) -> object: ...
     def task_name(self) -> str: ...

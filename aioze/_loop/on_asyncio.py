@@ -19,6 +19,7 @@ class AsyncioLoop:
         self.identity: object = loop
         self.current: Callable[[], object] = asyncio._get_running_loop
         self.runnable: Sized = getattr(loop, "_ready", ())
+        self.tells_runnable = hasattr(loop, "_ready")
         self._resumer = Resumer(loop, self.runnable)
         # In debug mode the loop times each callback, and should blame a slow step on its own task.
         self.wakeup: Callable[[], Wakeup] = (
@@ -52,6 +53,9 @@ class AsyncioLoop:
         if self._loop.is_closed():  # A task that it left behind is being destroyed.
             return lambda: None
         return self._loop.call_later(seconds, callback, context=Context()).cancel
+
+    def is_inside_task(self) -> bool:
+        return asyncio.current_task() is not None
 
     def current_task(self) -> object:
         return asyncio.current_task()

@@ -76,6 +76,7 @@ def _defer_ctrl_c() -> None:
 class TrioLoop:
     always_yields = True
     runnable = ()
+    tells_runnable = False
 
     def __init__(self) -> None:
         self._token = lowlevel.current_trio_token()
@@ -134,6 +135,9 @@ class TrioLoop:
 
         lowlevel.spawn_system_task(run, name="aioze timer")
         return scope.cancel
+
+    def is_inside_task(self) -> bool:
+        return False  # A finalizer may have interrupted trio's own bookkeeping.
 
     def current_task(self) -> object:
         return lowlevel.current_task()

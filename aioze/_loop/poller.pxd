@@ -1,6 +1,6 @@
 cimport cython
 
-cdef double _SPIN, _SLICE, _BATCH
+cdef double _SPIN, _SLICE, _LONE_SLICE, _BATCH
 
 cdef class Polled:
     cdef readonly Py_ssize_t unfinished
@@ -33,6 +33,7 @@ cdef class Poller:
     cdef fall_asleep(self, dict sleepers)
     cdef get_up(self, dict sleepers, wakeup)
     cdef bint is_crowded(self)
+    @cython.locals(elapsed=double)
     cpdef bint must_yield(self)
 
 cpdef wake(dict sleepers)

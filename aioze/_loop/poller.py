@@ -20,6 +20,7 @@ Sleepers: TypeAlias = dict[Wakeup, None]
 
 _SPIN = 150e-6  # how long the loop polls after the latest activity
 _SLICE = 100e-6  # how long a run of awaits that need not suspend keeps the loop
+_LONE_SLICE = 300e-6  # the same, while the loop is known to have no other callback ready
 _BATCH = 300e-6  # how long one turn works through callbacks
 
 
@@ -35,7 +36,7 @@ class Polled:
 
     def hand_over(self) -> bool:
         """Go on without the loop, and write to the descriptor when there is news. Return False
-        instead if there is news already."""
+        instead if the loop should go on polling."""
         return True
 
     def stop(self, waits: bool) -> None:
@@ -110,7 +111,9 @@ class Poller:
         """Run the callback on the loop. It takes no lock, so a finalizer may call it."""
         if self._users and self.identity is not _FORKED:
             self._inbox.append(callback)
-            if not (self._turn_due and self.on_loop()):  # Or else that turn will find it.
+            if self.on_loop() and (self._turn_due or self.loop.is_inside_task()):
+                self.kick()  # A turn will find it, which costs far less than the descriptor.
+            else:
                 os.eventfd_write(self.fd, 1)
 
     def kick(self) -> None:
@@ -135,8 +138,7 @@ class Poller:
         if self.identity is _FORKED:  # Reading would take the wake-up from the parent.
             return
         try:
-            if window := os.eventfd_read(self.fd) >> 32:  # A command is about to end.
-                self._spin_until = perf_counter() + window * 1e-9
+            os.eventfd_read(self.fd)
         except BlockingIOError:
             pass
         self._turn()
@@ -155,7 +157,7 @@ class Poller:
             polled = self.polled
             is_active, self._has_new_work = self._has_new_work, False
             if (polled.unfinished and polled.poll(0)) or is_active:
-                self._spin_until = max(self._spin_until, perf_counter() + _SPIN)
+                self._spin_until = perf_counter() + _SPIN
             if self.ready:
                 self.run_ready()
             again = bool(self.ready or (polled.unfinished and perf_counter() < self._spin_until))
@@ -207,7 +209,12 @@ class Poller:
 
     def must_yield(self) -> bool:
         """Whether an await that has nothing to wait for should let other tasks run."""
-        return self.always_yields or perf_counter() - self._resumed_at > _SLICE
+        if self.always_yields:
+            return True
+        elapsed = perf_counter() - self._resumed_at
+        return elapsed > _SLICE and (
+            elapsed > _LONE_SLICE or not self.loop.tells_runnable or self.is_crowded()
+        )
 
     async def checkpoint(self) -> None:
         if not self.must_yield():

@@ -44,7 +44,7 @@ cdef class Command(Step):
     cdef public dict sleepers
     cdef public Py_ssize_t handles
     cdef list dependents
-    cdef Py_ssize_t instruction, _unchecked
+    cdef Py_ssize_t instruction, _unchecked, _chain
 
     cdef _set_up(self, tuple reads, tuple writes, bytes program, keep_alive)
     cpdef bint may_be_published(self)
@@ -55,6 +55,8 @@ cdef class Command(Step):
     cdef bint _is_held_up(self)
     @cython.locals(other=Command)
     cdef list _published_predecessors(self)
+    @cython.locals(other=Command, region=Region)
+    cdef bint _must_see_ends(self)
     cdef int _edge_from(self, Command other)
     cdef _wait_for(self, Command other)
     cpdef publish(self, bytes program, list after)

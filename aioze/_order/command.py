@@ -46,6 +46,7 @@ WAITING, PUBLISHED, RUNNING, ENDED = State
 
 CLOSING = " as the device closed"
 _WOKEN_AT_ONCE = 16
+_REPUBLISHED_AT_ONCE = 256
 
 
 class QueueState(QueueFailures):
@@ -152,6 +153,8 @@ class Command(Step):
         """What must also succeed, and was published when it was looked at."""
         self._unchecked = -1
         """How many at the front of `earlier` may still hold it up; -1 for all."""
+        self._chain = -1
+        """Once it has come back: how many in a row before it have, and are published again."""
         self.clear_of: set[int] | None = None
         """The serial numbers of the host tasks that it is known not to wait for."""
         self.dependents: list[Command] | None = None
@@ -214,6 +217,9 @@ class Command(Step):
         if self.done:
             wake(self.sleepers or {})
             self._end()
+        elif after and self._must_see_ends():
+            others = (*self.earlier, *(self.trusted or ()))
+            self._wait_for(next(filter(_is_published, others)))
         elif (self.queue.halt is not None or scheduler.domain.checks_first) and self._is_skipped():
             pass
         elif self.program is None or (self.is_instant and not after):
@@ -226,6 +232,8 @@ class Command(Step):
             self.advance()
         elif not (self.resources and self._awaits_resource()):
             self.state = PUBLISHED
+            if self._chain > 0 and not after:
+                self._chain = 0
             self.publish(self.program, after)
 
     def _is_held_up(self) -> bool:
@@ -276,6 +284,26 @@ class Command(Step):
                 return None
         return after
 
+    def _must_see_ends(self) -> bool:
+        """Whether it waits in Python for its published predecessors, and does not follow them."""
+        if self._chain >= 0:
+            # It has come back once. If a whole backlog went in again, each withdrawal from that
+            # would cost as much as the backlog is long.
+            self._chain = 0
+            for other in self.earlier:
+                if other.number >= 0 and other._chain >= self._chain:
+                    self._chain = other._chain + 1
+            if self._chain > _REPUBLISHED_AT_ONCE:
+                return True
+        # A predecessor may be on its way back. Halts and invalid bytes are dealt with in order.
+        if self.queue.halt is not None:
+            return True
+        if self.scheduler.domain.checks_first:
+            for region in (*self.reads, *self.writes):
+                if _spoiler(region) is not None:
+                    return True
+        return False
+
     def _edge_from(self, other: Command) -> int:
         return 2 * other.number + (self.scheduler.one_at_a_time or not self.may_follow(other))
 
@@ -305,8 +333,7 @@ class Command(Step):
             self.skip(parents)
             return True
         for region in self.reads if self.overwrites else (*self.reads, *self.writes):
-            damaged = region.allocation is not None and region.allocation.damage
-            if damaged and (failure := validity.spoiler(region)):
+            if failure := _spoiler(region):
                 self.skip((failure,))
                 return True
         if self.overwrites:
@@ -340,7 +367,7 @@ class Command(Step):
     def reported(self, report: Report) -> None:
         outcome, engines = report.state, self.scheduler.engines
         if outcome == lib.AIOZE_RETURNED and self.state is PUBLISHED:
-            self.state, self._unchecked = WAITING, -1
+            self.state, self._unchecked, self._chain = WAITING, -1, 0
             self.advance()
             return
         if self.times is not None and report.started:
@@ -520,6 +547,15 @@ class Command(Step):
                 self.scheduler.domain.checks_first = True
                 validity.spoil(region, failure)
                 region.allocation.owner.note_spoiled(region.allocation)
+
+
+def _is_published(command: Command) -> bool:
+    return command.number >= 0
+
+
+def _spoiler(region: Region) -> Failure | None:
+    is_damaged = region.allocation is not None and region.allocation.damage
+    return validity.spoiler(region) if is_damaged else None
 
 
 def advance_all(poller: Poller, commands: list[Command]) -> None:

@@ -19,20 +19,17 @@ from ..._ze.context import Context
 from ..runtime import Runtime
 from .sides import blocking_flag, on_host
 
-BUS_PIECE = 32 << 20
+BUS_PIECE = 16 << 20
 """A copy over the bus is cut into pieces of this size, so that a small one can pass it."""
 PAST_THE_CACHE = 32 << 20
 """A download of this size is written past the CPU's cache."""
-_USUAL_CHUNK = 2 << 20
 _FAR = 1 << 32
 
 
 def chunk_size(runtime: Runtime, region: Region) -> int:
     """Small enough that the host's copies and the engine's overlap, even in a short transfer."""
     itemsize: int = region.dtype.itemsize
-    # Each chunk costs the engine a gap of some microseconds, so a bulk transfer takes larger ones.
-    wanted = max(SMALL, min(region.nbytes // 8, _USUAL_CHUNK), region.nbytes // 32)
-    nbytes: int = min(runtime.settings.staging_chunk, wanted)
+    nbytes: int = min(runtime.settings.staging_chunk, max(SMALL, region.nbytes // 8))
     return max(1, nbytes // itemsize) * itemsize
 
 

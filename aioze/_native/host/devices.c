@@ -169,15 +169,23 @@ void init_route(struct aioze_route *route) {
     for (int i = 0; i < TRANSFER_LINES; i++) list_init(&route->transfers[i]);
 }
 
+static int urgency(ze_command_queue_priority_t priority) {
+    return (priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH) -
+           (priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW);
+}
+
 struct aioze_route *aioze_route_new(struct aioze_device *device, int computes,
                                     ze_command_queue_priority_t priority, uint32_t most_lanes) {
     struct aioze_route *route = malloc(sizeof *route);
     if (!route) return NULL;
     lock_if_attached(device);
-    *route = (struct aioze_route){.next = device->routes, .device = device, .computes = computes,
+    /* Routes are served in this order, in case all of a device's lists feed one engine. */
+    struct aioze_route **link = &device->routes;
+    while (*link && urgency((*link)->priority) >= urgency(priority)) link = &(*link)->next;
+    *route = (struct aioze_route){.next = *link, .device = device, .computes = computes,
                                   .priority = priority, .most_lanes = most_lanes};
     init_route(route);
-    device->routes = route;
+    *link = route;
     device->has_urgent_route |= priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH;
     leave_if_attached(device);
     return route;

@@ -38,11 +38,10 @@ void lock(struct aioze_dispatcher *dispatcher) {
 
 void unlock(struct aioze_dispatcher *dispatcher) {
     bool watcher = dispatcher->wake_watcher, worker = dispatcher->wake_worker;
-    uint64_t announcement = dispatcher->announcement;
-    dispatcher->wake_watcher = dispatcher->wake_worker = false;
-    dispatcher->announcement = 0;
+    bool loop = dispatcher->wake_loop;
+    dispatcher->wake_watcher = dispatcher->wake_worker = dispatcher->wake_loop = false;
     pthread_mutex_unlock(&dispatcher->mutex);
-    if (announcement) eventfd_write(dispatcher->wake_fd, announcement);
+    if (loop) eventfd_write(dispatcher->wake_fd, 1);
     if (worker) pthread_cond_signal(&dispatcher->for_workers);
     if (watcher) pthread_cond_signal(&dispatcher->for_watcher);
 }
@@ -63,13 +62,20 @@ static bool needs_watcher(const struct aioze_dispatcher *dispatcher) {
            (dispatcher->needing_watcher || (dispatcher->loop_sleeps && dispatcher->unfinished));
 }
 
-static void wake_loop(struct aioze_dispatcher *dispatcher, uint64_t window) {
+/* Waking the loop can take half a millisecond, so it is woken ahead of an end that is near. */
+static bool has_use_for_loop(const struct aioze_dispatcher *dispatcher) {
+    return has_news(dispatcher) ||
+           (dispatcher->loop_polls_until && now_ns() < dispatcher->loop_polls_until);
+}
+
+static void wake_loop_if_useful(struct aioze_dispatcher *dispatcher) {
+    if (!dispatcher->loop_sleeps || !has_use_for_loop(dispatcher)) return;
     dispatcher->loop_sleeps = false;
-    dispatcher->announcement = window ? window << 32 : 1;
+    dispatcher->wake_loop = true;
 }
 
 void pass_on(struct aioze_dispatcher *dispatcher, uint64_t tolerance) {
-    if (dispatcher->loop_sleeps && has_news(dispatcher)) wake_loop(dispatcher, 0);
+    wake_loop_if_useful(dispatcher);
     if (dispatcher->stopped || !(needs_watcher(dispatcher) || dispatcher->in_long_run)) return;
     uint64_t now = now_ns();
     if (dispatcher->needing_watcher) dispatcher->needed_at = now;
@@ -92,7 +98,7 @@ void leave(struct aioze_dispatcher *dispatcher) {
 
 /* Unlocks. */
 static void sleep_until(struct aioze_dispatcher *dispatcher, uint64_t moment) {
-    if (dispatcher->announcement || dispatcher->wake_worker) {
+    if (dispatcher->wake_loop || dispatcher->wake_worker) {
         unlock(dispatcher);
         lock(dispatcher);
         return;
@@ -112,13 +118,14 @@ static void look(struct aioze_dispatcher *dispatcher) {
     bool progress = append_pieces(dispatcher, now + SLICE / 4, true);
     if (!progress || now > dispatcher->polled_at + NAP) progress |= poll_events(dispatcher);
     now = now_ns();
-    if (dispatcher->loop_sleeps && has_news(dispatcher)) wake_loop(dispatcher, 0);
+    wake_loop_if_useful(dispatcher);
     if (progress) dispatcher->progress_at = now;
     bool is_free_to_append = !dispatcher->has_appender && !dispatcher->pausing;
     if (progress || (dispatcher->may_append && is_free_to_append)) return;
     uint64_t pause = pause_for_lanes(dispatcher, now, &window);
     if (window && dispatcher->needing_watcher) dispatcher->progress_at = now + window;
-    else if (window && dispatcher->loop_sleeps) wake_loop(dispatcher, window);
+    else if (window) dispatcher->loop_polls_until = now + window;
+    wake_loop_if_useful(dispatcher);
     if (dispatcher->may_append) pause = NAP / 10;
     uint64_t spin_for = dispatcher->in_long_run ? SPIN_IN_LONG_RUN
                         : dispatcher->spare_cores && dispatcher->needing_watcher ? SPIN : 0;
@@ -160,11 +167,13 @@ static int collect_and_leave(struct aioze_dispatcher *dispatcher) {
         if (step == dispatcher->queried) break;
         bool has_report = step->state != AIOZE_SUCCEEDED || step->started;
         list_remove(&step->link);
+        dispatcher->uncollected--;
         dispatcher->news_out[count++] = (int32_t)(2 * step->number + has_report);
         if (has_report) continue;
         dispatcher->steps[step->number] = NULL;
         unused[unused_count++] = step;
     }
+    if (count) dispatcher->loop_polls_until = 0;
     leave(dispatcher);
     while (unused_count) free_step(unused[--unused_count]);
     return count;
@@ -184,7 +193,8 @@ static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
         if (patience && !progress && !has_news(dispatcher)) progress = help_to_copy(dispatcher);
         dispatcher->polled_at = now = now_ns();
         if (progress) dispatcher->progress_at = now;
-        if (progress || dispatcher->copying) gives_up_at = now + patience;
+        if (progress || dispatcher->copying || dispatcher->awaits_short_copy)
+            gives_up_at = now + patience;
         if (!patience || has_news(dispatcher) || now >= gives_up_at || now >= deadline) return;
         /* While other threads are at work, they need the mutex more than this one does. */
         if (!progress && (dispatcher->busy_workers || !is_quiet(dispatcher)))
@@ -201,7 +211,7 @@ int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience) {
 
 /* Counts one more step of a run, and says whether the watcher is to append it. */
 static bool is_left_to_watcher(struct aioze_dispatcher *dispatcher, uint64_t now) {
-    bool piles_up = dispatcher->unfinished >= PILE;
+    bool piles_up = dispatcher->uncollected >= PILE;
     if (now > dispatcher->published_at + PAUSE_IN_RUN) dispatcher->run = 0;
     dispatcher->published_at = dispatcher->progress_at = now;
     if (piles_up && dispatcher->run < LONG_RUN + 4 * PILE) dispatcher->run++;
@@ -257,7 +267,7 @@ void aioze_await_arrival(struct aioze_device *device) {
 
 int aioze_hand_over(struct aioze_dispatcher *dispatcher) {
     lock(dispatcher);
-    bool sleeps = dispatcher->loop_sleeps = !has_news(dispatcher);
+    bool sleeps = dispatcher->loop_sleeps = !has_use_for_loop(dispatcher);
     leave(dispatcher);
     return sleeps;
 }

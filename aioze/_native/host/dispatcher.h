@@ -116,9 +116,8 @@ int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience);
  * it is, it becomes the device's arrival, which any thread can spin for with the next call. */
 int aioze_run_ahead(struct aioze_device *device, uint32_t number);
 void aioze_await_arrival(struct aioze_device *device);
-/* The loop stops polling, and the descriptor is written when there is news. If the news is that a
- * step is about to end, the value's upper half is how many nanoseconds to poll for. Returns false,
- * and changes nothing, if there is news already. */
+/* The loop stops polling, and the descriptor is written when there is news or a step is about to
+ * end. Returns false, and changes nothing, if that is so already. */
 int aioze_hand_over(struct aioze_dispatcher *dispatcher);
 /* Returns all of these steps, unless one of them has started. Says whether it did. */
 int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count);

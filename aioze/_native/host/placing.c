@@ -12,7 +12,7 @@
 
 enum {
     PIECES_IN_FLIGHT = 16, /* of one step that is not staged */
-    CROWD = 4,             /* With this many unfinished steps, tiny kernels share a lane. */
+    CROWD = 4,             /* With this many steps under way, tiny kernels share a lane. */
     PARKING_LANES = 3      /* With copies behind kernels on more, CUDA holds up unrelated copies. */
 };
 
@@ -124,7 +124,7 @@ static struct piece *begin_on(struct step *step, struct lane *lane) {
 static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase *phase) {
     struct aioze_dispatcher *dispatcher = route->device->dispatcher;
     if (route->most_lanes == 1) return has_room(route->lanes, phase) ? route->lanes : NULL;
-    if (dispatcher->unfinished >= CROWD)
+    if (dispatcher->uncollected >= CROWD)
         EACH_LANE(lane, route)
             if (!is_empty(lane) && !lane->not_tiny && lane->busy_at - lane->since < MILLISECOND)
                 return has_room(lane, phase) ? lane : NULL;
@@ -234,14 +234,10 @@ static struct piece *choose_on(struct aioze_dispatcher *dispatcher, struct aioze
 
 struct piece *choose_piece(struct aioze_dispatcher *dispatcher) {
     choose_transfer(dispatcher, &dispatcher->host);
-    /* High priority goes first, in case all of a device's lists feed one engine. */
     for (struct aioze_device *device = dispatcher->devices; device; device = device->next)
-        for (int urgent = device->has_urgent_route; urgent >= 0 && !device->loss; urgent--)
-            for (struct aioze_route *route = device->routes; route; route = route->next) {
-                bool is_urgent = route->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH;
-                if (is_urgent != urgent || !route->lanes) continue;
-                struct piece *piece = choose_on(dispatcher, route);
-                if (piece) return piece;
-            }
+        for (struct aioze_route *route = device->routes; route; route = route->next) {
+            struct piece *piece = route->lanes && !device->loss ? choose_on(dispatcher, route) : NULL;
+            if (piece) return piece;
+        }
     return NULL;
 }

@@ -183,6 +183,7 @@ struct aioze_dispatcher {
 
     struct step **steps; /* by number */
     uint32_t step_room, unfinished;
+    uint32_t uncollected;     /* The unfinished steps, and those in the news. */
     uint32_t needing_watcher; /* such steps, and open batches */
     struct link news, watched, settling, spare_pieces;
     bool has_device_news;
@@ -193,12 +194,14 @@ struct aioze_dispatcher {
     bool has_poller, has_appender;
     bool may_append;      /* Something has changed since the appender last looked. */
     bool needs_tending;   /* Some lane has batches, or fill patterns to release. */
+    bool awaits_short_copy; /* The poller last saw one running, so its end is moments away. */
     bool awaits_fence;    /* A lane has no room for a batch, and no event will tell when it has. */
     uint32_t pausing;     /* Threads that keep both roles free, to take a device away. */
     struct step *queried; /* the watched step whose event the poller is asking about */
     uint64_t watched_since;
 
     bool loop_sleeps;
+    uint64_t loop_polls_until;        /* A step is about to end, so the loop may not sleep. */
     uint64_t polled_at, published_at; /* by the loop */
     uint32_t run;                     /* steps published in quick succession */
     uint64_t progress_at, needed_at;
@@ -207,8 +210,7 @@ struct aioze_dispatcher {
     uint64_t watcher_wakes_at; /* zero while it is awake */
     bool has_watcher;
     bool in_long_run, watcher_appends; /* The second follows the first once the watcher is awake. */
-    bool wake_watcher, wake_worker;
-    uint64_t announcement; /* what to write to the descriptor */
+    bool wake_watcher, wake_worker, wake_loop;
     _Atomic uint32_t changes, jobs_posted; /* what spinning threads look at */
 
     struct link copies, slow_appends; /* pieces for the workers */

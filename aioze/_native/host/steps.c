@@ -6,6 +6,8 @@
 
 /* A step with more unfinished predecessors than this does not look for a list to follow them on. */
 enum { FEW_PREDECESSORS = 16 };
+/* How long after its last piece has begun a transfer is likely to end. */
+#define LAST_PIECES (2 * MILLISECOND)
 
 static struct aioze_dispatcher *dispatcher_of(const struct step *step) {
     return step->device->dispatcher;
@@ -172,6 +174,7 @@ bool enter_step(struct step *step, const uint32_t *after) {
     if (!make_room_for_number(dispatcher, step->number)) return false;
     dispatcher->steps[step->number] = step;
     dispatcher->unfinished++;
+    dispatcher->uncollected++;
     dispatcher->needing_watcher++;
     step->needs_watcher = true;
     bool may_run = !involves_a_lost_device(step);
@@ -249,7 +252,10 @@ struct piece *begin_piece(struct step *step, struct lane *lane) {
     list_init(&piece->link);
     piece->box = box_of(step->phase, step->next_piece++);
     step->in_flight++;
-    if (step->next_piece == step->piece_count) list_remove(&step->link);
+    if (step->next_piece < step->piece_count) return piece;
+    list_remove(&step->link);
+    if (step->piece_count > 1 && !step->phase->next && dispatcher->spare_cores)
+        dispatcher->loop_polls_until = now_ns() + LAST_PIECES;
     return piece;
 }
 

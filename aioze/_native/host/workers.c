@@ -99,7 +99,7 @@ static void *work(void *argument) {
             dispatcher->spinning_workers++;
             spin(dispatcher, &dispatcher->jobs_posted, spin_until);
             dispatcher->spinning_workers--;
-        } else if (dispatcher->wake_watcher || dispatcher->wake_worker || dispatcher->announcement) {
+        } else if (dispatcher->wake_watcher || dispatcher->wake_worker || dispatcher->wake_loop) {
             unlock(dispatcher);
             lock(dispatcher);
         } else {
