@@ -474,3 +474,21 @@ async def test_only_what_is_overwritten_whole_need_not_be_valid(device):
     with pytest.raises(aioze.DependencyError):
         await graphs[1].replay()
     assert all(each.exception() for each in failing)
+
+
+@pytest.mark.cpu_driver
+async def test_a_replay_whose_list_begins_with_a_barrier_cannot_be_withdrawn_once_it_runs(
+    device, kernels, driver
+):
+    x, graph = await device.zeros(4, np.int32), device.graph()
+    graph.barrier()
+    for _ in range(2):
+        graph.launch(kernels["add"], 4, x, 1)
+    graph.call(id, x)
+    for _ in range(2):
+        await graph.replay()
+    with driver.holding("launch"):
+        replay = graph.replay()
+        await until(driver.pending)
+        assert not replay.withdraw()
+    await replay

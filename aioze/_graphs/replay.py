@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from .._commands.barrier import Nothing
 from .._commands.runtime import Runtime
 from .._errors import DeviceLostError
 from .._order.command import RUNNING, Command
@@ -77,7 +78,7 @@ class Replay(Command):
         if self.done:
             return False
         parts: list[_Part] = self.keep_alive[0]
-        working = [part.command for part in parts if part.calls[0].plan is not plan_nothing]
+        working = [part.command for part in parts if not isinstance(part.command, Nothing)]
         if any(command.state is RUNNING or command.done for command in working):
             return False
         published = [command for command in (*working, self) if command.number >= 0]
