@@ -56,6 +56,7 @@ d.graph().fill(x, 0).update(X, X)
 tracing.Trace(X); tracing.Trace(d, limit=X); serving.DeviceGroup(X); serving.DeviceGroup([X])
 serving.Batcher(X, max_size=1); serving.Batcher(id, max_size=X); serving.pipeline(id, X)
 serving.Batcher(id, max_size=1, max_wait=X); serving.pipeline(id, [], depth=X)
+serving.Admission(X, paths=["/"]); serving.Admission(serving.Batcher(id, max_size=1), paths=X)
 """
 
 

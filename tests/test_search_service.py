@@ -300,6 +300,10 @@ async def test_refusals_keep_a_connection_in_step():
         for other in post(close), post(version=b"1.0"), post(close, b"Expect: 100-continue"):
             assert await exchange(other) == [slow]
         assert await client.metric("search_requests_total", status="503") == 7
+        early = await client.post("/search")
+        late = await client.post("/search", headers={"Connection": "close"})
+        assert "date" in late.headers and early.headers.items() < late.headers.items()
+        assert early.json() == late.json() == {"detail": "the service is overloaded"}
         with mock.patch.object(client.server.config, "timeout_keep_alive", 0):
             assert await exchange(post()) == await exchange(head) == [quick]  # Idle ones close.
         go.set()

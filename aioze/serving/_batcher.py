@@ -64,6 +64,8 @@ class Batcher(Generic[Item, Result]):
         self._max_pending = count(max_pending, "max_pending", 1)
         self._max_size = min(count(max_size, "max_size", 1), self._max_pending)
         self._max_in_flight = count(max_in_flight, "max_in_flight", 1)
+        self._burst = count(max_size, "max_size", 1) * self._max_in_flight
+        """The items of as many full batches as may run at once."""
         # A wake-up that is done before it has a result belongs to a cancelled caller.
         self._waiting: OrderedDict[Wakeup, Item] = OrderedDict()
         self._results: dict[Wakeup, Any] = {}

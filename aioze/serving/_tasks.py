@@ -1,4 +1,4 @@
-"""The tasks of a pipeline or a batcher.
+"""The tasks of a pipeline, a batcher or a watch on a client.
 
 A task group would put a cancel scope around the user's block, which then could not be left from
 another task. These tasks run outside the user's task groups, and their owner waits for them.
@@ -83,11 +83,14 @@ class Tasks:
         while self._cancels:
             await self.sleep(self._sleepers)
 
-    async def cancel(self, spared: object = None) -> None:
-        """Cancel all but one, and wait for all even if the caller is cancelled meanwhile."""
+    def request_cancel(self, spared: object = None) -> None:
         for key, cancel in list(self._cancels.items()):
             if key is not spared:
                 cancel()
+
+    async def cancel(self, spared: object = None) -> None:
+        """Cancel all but one, and wait for all even if the caller is cancelled meanwhile."""
+        self.request_cancel(spared)
         with anyio.CancelScope(shield=True):
             try:
                 await self.wait()

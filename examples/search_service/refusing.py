@@ -4,9 +4,13 @@ A refusal from the application costs a third of an answer, so at twice the capac
 take most of the loop.
 """
 
-from admission import OVERLOADED, SEARCH, Admission
+from fastapi.responses import JSONResponse
+from routes import RETRY, SEARCH
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from aioze.serving import Admission
+
+OVERLOADED = JSONResponse({"detail": "the service is overloaded"}, 503, RETRY)
 TARGET = b"POST", SEARCH.encode(), "1.1"
 HEAD = b"".join(b"%s: %s\r\n" % header for header in OVERLOADED.raw_headers)
 REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\n" + HEAD + b"\r\n" + OVERLOADED.body

@@ -11,17 +11,24 @@ from typing import Annotated, Protocol
 
 import numpy as np
 import prometheus_client as prometheus
-from admission import RETRY, SEARCH, Admission
 from embeddings import Hits, Query, normalize
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect
 
 import aioze
-from aioze.serving import Batcher
+from aioze.serving import (
+    Admission,
+    Batcher,
+    BodyTooLargeError,
+    DisconnectedError,
+    read_body,
+    while_connected,
+)
 
+SEARCH = "/search"
+RETRY = {"Retry-After": "1"}
 MAX_K = 1000
 CLIENT_LEFT = 499
 
@@ -72,19 +79,6 @@ def parse(body: bytes, index: Index) -> Query:
     return Query(unit, min(search.k, index.rows))
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    size, chunks = 0, []
-    if int(request.headers.get("content-length", 0)) <= limit:
-        async for chunk in request.stream():  # A chunked body declares no length.
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > limit:
-                break
-        else:
-            return b"".join(chunks)
-    raise HTTPException(413, f"the body is larger than {limit} bytes")
-
-
 class Service:
     def __init__(self, index: Index, limits: Limits) -> None:
         self.index, self.limits = index, limits
@@ -117,11 +111,8 @@ class Service:
             ("search_device_bytes", "Device memory, in use or cached", index.device_bytes),
         ):
             prometheus.Gauge(name, meaning, registry=registry).set_function(read)
-        self.admission = Admission(
-            limits.max_batch * limits.max_in_flight,
-            lambda: limits.max_pending - self.batcher.pending,
-            self.requests.labels(503).inc,
-        )
+        refused = self.requests.labels(503)
+        self.admission = Admission(self.batcher, paths=[SEARCH], on_refusal=refused.inc)
 
     async def _search_batch(self, queries: list[Query]) -> list[Hits]:
         self.batch_size.observe(len(queries))
@@ -146,31 +137,21 @@ class Service:
             self.requests.labels(status).inc()
 
     async def _answer(self, request: Request) -> Hits:
-        async def expire_when_client_leaves() -> None:
-            await request.receive()  # After the body, the only message left is the disconnection.
-            if not deadline.expired():
-                deadline.reschedule(0)
-
-        watcher = None
+        body, limits = None, self.limits
         try:
-            async with asyncio.timeout(self.limits.timeout) as deadline:
-                query = parse(await read_body(request, self.limits.max_body), self.index)
-                # Nothing cancels a route whose client has left, so its query would still run.
-                watcher = asyncio.create_task(expire_when_client_leaves())
-                return await self.batcher(query)
-        except ClientDisconnect:
+            async with asyncio.timeout(limits.timeout):
+                body = await read_body(request.scope, request.receive, max_bytes=limits.max_body)
+                return await while_connected(request.receive, self.batcher(parse(body, self.index)))
+        except BodyTooLargeError as error:
+            raise HTTPException(413, str(error)) from None
+        except DisconnectedError:
             raise HTTPException(CLIENT_LEFT, "the client left") from None
         except TimeoutError:
-            if watcher is None:
+            if body is None:
                 raise HTTPException(408, "the body did not arrive in time") from None
-            if watcher.done():
-                raise HTTPException(CLIENT_LEFT, "the client left") from None
             raise HTTPException(504, "the search did not end in time") from None
         except (aioze.OverloadedError, aioze.OutOfMemoryError, aioze.DeviceLostError) as error:
             raise HTTPException(503, str(error), RETRY) from None
-        finally:
-            if watcher is not None:
-                watcher.cancel()
 
     async def health(self) -> Response:
         """It waits for nothing, so it answers while the device is busy."""
