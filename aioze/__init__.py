@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ._commands.enqueue import current_stream
 from ._commands.events import Event
 from ._commands.queue import Queue
 from ._device.device import Device, Stats
@@ -52,6 +53,7 @@ __all__ = [
     "UnsupportedError",
     "WithdrawnError",
     "blocking",
+    "current_stream",
     "devices",
     "gather",
     "open_device",

@@ -21,6 +21,7 @@ LAYERS = [
     "_device",
     "_graphs",
     "_commands",
+    "_interop",
     "_order",
     "_engine",
     "_programs",

@@ -4,13 +4,15 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { INVALID_VALUE = 1, UNAVAILABLE = 46, INVALID_CONTEXT = 201, CAPTURE_UNSUPPORTED = 900 };
-enum { RELAXED = 2, KERNEL_STACK = 4096 };
+enum { NOT_READY = 600, RELAXED = 2, KERNEL_STACK = 4096 };
 
 /* The tests set and read these. */
 int taken = -1; /* the GPU that another process has to itself */
 int like_wsl, capturing, spoiled, managed_allocations, resizes_in_launches;
+_Atomic int busy, waiters; /* No work ends while `busy` is set. `waiters` are blocked by that. */
 
 static struct context {
     int ordinal;
@@ -65,13 +67,21 @@ int cuCtxSetLimit(int which, size_t bytes) {
 
 /* A stream or an event is the context that it was made in, and works in no other. */
 static int create(struct context **out) { return *out = current, current ? 0 : INVALID_CONTEXT; }
-static int query(struct context *owner) { return owner == current ? unsafe() : INVALID_CONTEXT; }
+static int query(struct context *owner) {
+    return owner != current ? INVALID_CONTEXT : busy ? NOT_READY : unsafe();
+}
+static int synchronize(struct context *owner) {
+    waiters++;
+    while (busy) usleep(100);
+    waiters--;
+    return owner == current ? unsafe() : INVALID_CONTEXT;
+}
 int cuStreamCreate(struct context **out) { return create(out); }
 int cuEventCreate(struct context **out) { return create(out); }
 int cuStreamQuery(struct context *stream) { return query(stream); }
-int cuStreamSynchronize(struct context *stream) { return query(stream); }
+int cuStreamSynchronize(struct context *stream) { return synchronize(stream); }
 int cuEventQuery(struct context *event) { return query(event); }
-int cuEventSynchronize(struct context *event) { return query(event); }
+int cuEventSynchronize(struct context *event) { return synchronize(event); }
 int cuEventRecord(struct context *event) { return event == current ? 0 : INVALID_CONTEXT; }
 
 static int allocate(void **out, size_t size) {

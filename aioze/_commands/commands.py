@@ -12,6 +12,7 @@ from .._order.scheduler import Scheduler
 from .._programs.module import Kernel
 from .barrier import plan_barrier
 from .copy.choose import plan_memcpy, plan_to_host
+from .enqueue import plan_enqueue
 from .fill import plan_fill
 from .hints import Advice, plan_advise, plan_prefetch
 from .host_task import plan_call
@@ -143,6 +144,17 @@ class Commands:
         are buffers or arrays count as read and written, or as read if they are read-only.
         """
         return self._target.submit(plan_call, (function, args), after, _getframe(_CALLER))
+
+    def enqueue(self, function: Callable[..., T], *args: Any, after: After = None) -> Operation[T]:
+        """Run `function(*args)` in a worker thread, to queue another library's device work.
+
+        The arguments count as for `call`, and the function may export those that are buffers. The
+        operation ends when the work has ended, and its result is the function's. On NVIDIA, a
+        stream of aioze's is PyTorch's and CuPy's current stream inside the function.
+
+            device.enqueue(lambda x: torch.from_dlpack(x).mul_(2), x)
+        """
+        return self._target.submit(plan_enqueue, (function, args), after, _getframe(_CALLER))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")

@@ -104,7 +104,7 @@ class HostTask(Command):
     ) -> None:
         if not callable(function):
             advice = "; pass the function, not its call" * inspect.iscoroutine(function)
-            raise TypeError(f"call takes a function, not {type(function).__name__}{advice}")
+            raise TypeError(f"{self.title} takes a function, not {type(function).__name__}{advice}")
         reads: list[Region] = []
         writes: list[Region] = []
         pinned = []
@@ -141,11 +141,20 @@ class HostTask(Command):
         if is_async(function):
             self._spawn(_call_async(function, args))
             return
-        call: Callable[[], Any] = partial(context.run, function, *args)
+        call: Callable[[], Any] = partial(context.run, self.work(function, args))
         if self.threads.is_full():
             self._turn = _Turn(call, self.scheduler.poller)
             call = self._turn.run
         self.threads.submit(call, self._returned)
+
+    def work(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
+        """What the thread calls."""
+        return partial(function, *args)
+
+    def conclude(self, value: Any, error: BaseException | None) -> None:
+        """Take the outcome of `work`, on the loop."""
+        self.value = value
+        self.finish(error)
 
     def withdraw(self, reason: str) -> bool:
         if not self.done and self._turn is not None and self._turn.recall():
@@ -165,8 +174,7 @@ class HostTask(Command):
                 self.cancel()
         else:
             self.scheduler.domain.host_tasks -= 1
-            self.value = value
-            self.finish(error)
+            self.conclude(value, error)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._cancel = self.scheduler.poller.loop.spawn(

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._commands.barrier import Nothing
 from .._commands.copy.choose import EngineCopy, plan_memcpy, plan_to_host
+from .._commands.enqueue import plan_enqueue
 from .._commands.fill import EngineFill, plan_fill
 from .._commands.hints import plan_advise, plan_prefetch
 from .._commands.host_task import plan_call
@@ -29,6 +30,7 @@ _METHODS: dict[Plan, str] = {
     plan_prefetch: "prefetch",
     plan_advise: "advise",
     plan_call: "call",
+    plan_enqueue: "enqueue",
     plan_native: "native",
 }
 

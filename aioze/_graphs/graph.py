@@ -146,6 +146,7 @@ class Graph(Commands):
         advise: Callable[..., Node]  # type: ignore[assignment]
         barrier: Callable[..., Node]  # type: ignore[assignment]
         call: Callable[..., Node]  # type: ignore[assignment]
+        enqueue: Callable[..., Node]  # type: ignore[assignment]
         native: Callable[..., Node]  # type: ignore[assignment]
 
     def __init__(self, device: Commands) -> None:

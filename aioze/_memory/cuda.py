@@ -30,6 +30,9 @@ _PROTOTYPES = {
     "QueryStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t)",
     "FollowEvent": "ze_result_t (*)(ze_device_handle_t, uintptr_t, uintptr_t)",
     "MarkStream": "ze_result_t (*)(ze_event_handle_t, uintptr_t)",
+    "FollowMark": "ze_result_t (*)(ze_event_handle_t, uintptr_t)",
+    "WaitForStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t)",
+    "CopyOnStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t, uintptr_t, uintptr_t, size_t)",
 }
 
 
@@ -88,18 +91,38 @@ class Gpu:
         self._call("MarkStream", event, stream)
         return mark
 
+    def open_stream(self) -> int:
+        self._call("OpenStream", self._hardware.device, out := ffi.new("uintptr_t *"))
+        return int(out[0])
+
+    def is_idle(self, stream: int) -> bool:
+        result: int = self._functions["QueryStream"](self._hardware.device, stream)
+        return bool(result == lib.ZE_RESULT_SUCCESS)
+
+    def follow(self, stream: int, other: int) -> None:
+        """Make the stream's later work wait for the work that is in the other one now."""
+        mark = self.mark(other)
+        self._call("FollowMark", mark.event, stream)
+
+    def wait(self, stream: int) -> None:
+        """Block until the stream's work has ended."""
+        self._call("WaitForStream", self._hardware.device, stream)
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        """Queue a copy between addresses in device or pinned memory."""
+        if nbytes:
+            self._call("CopyOnStream", self._hardware.device, stream, dst, src, nbytes)
+
     @contextmanager
     def idle_stream(self) -> Iterator[int]:
         """A stream to make wait for other work. A busy one would add unrelated work to that."""
-        device, streams = self._hardware.device, self._streams
+        streams = self._streams
         with self._lock:
-            query = self._functions["QueryStream"]
-            if streams and query(device, streams[0]) == lib.ZE_RESULT_SUCCESS:
+            if streams and self.is_idle(streams[0]):
                 stream = streams.popleft()
             else:
                 streams.rotate(-1)
-                self._call("OpenStream", device, out := ffi.new("uintptr_t *"))
-                stream = out[0]
+                stream = self.open_stream()
         try:
             yield stream
         finally:

@@ -56,6 +56,7 @@ class _Commands(Proxy[C]):
     prefetch = waits(_Async.prefetch)
     advise = waits(_Async.advise)
     native = waits(_Async.native)
+    enqueue = waits(_Async.enqueue)
 
     @like(_Async.barrier)
     def barrier(self, after: After = None) -> None:
@@ -123,6 +124,7 @@ class Graph(Proxy[graphs.Graph]):
     native = _records(_Async.native)
     barrier = _records(_Async.barrier)
     call = _records(_Async.call)
+    enqueue = _records(_Async.enqueue)
     replay = waits(graphs.Graph.replay)
     to_dot = runs(graphs.Graph.to_dot)
 

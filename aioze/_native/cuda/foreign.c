@@ -78,3 +78,27 @@ EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream
     event->state = EVENT_RECORDED;
     return ZE_RESULT_SUCCESS;
 }
+
+/* Makes the stream wait for what aiozeCudaMarkStream has last let the event stand for. */
+EXPORT ze_result_t aiozeCudaFollowMark(ze_event_handle_t event, uintptr_t stream) {
+    ENTER(event, EVENT);
+    struct gpu *gpu = event->gpu;
+    ON(gpu);
+    return CU(gpu, StreamWaitEvent, (void *)stream, event->cuda, 0);
+}
+
+/* Blocks until the stream's work has ended. */
+EXPORT ze_result_t aiozeCudaWaitForStream(ze_device_handle_t device, uintptr_t stream) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu = gpu_of(device);
+    ON(gpu);
+    return CU(gpu, StreamSynchronize, (void *)stream);
+}
+
+EXPORT ze_result_t aiozeCudaCopyOnStream(ze_device_handle_t device, uintptr_t stream, uintptr_t dst,
+                                         uintptr_t src, size_t size) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu = gpu_of(device);
+    ON(gpu);
+    return CU(gpu, MemcpyAsync, (void *)dst, (const void *)src, size, (void *)stream);
+}

@@ -1,0 +1,131 @@
+"""`enqueue` on any device, and on the stand-in for NVIDIA's driver."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+from support import BoomError, Gate, boom, turns
+from test_two_gpus import run  # noqa: F401
+
+import aioze
+
+
+def double(source, target):
+    np.multiply(np.from_dlpack(source), 2, out=np.from_dlpack(target))
+    return threading.current_thread()
+
+
+@pytest.mark.asyncio
+async def test_a_chain_takes_one_await(device):
+    x, y = [await device.zeros(4, np.int64, kind="host") for _ in range(2)]
+    gate = Gate(device, x)
+    device.memcpy(x, np.arange(4))
+    doubling = device.enqueue(double, x.readonly(), y)
+    download = device.to_host(y)
+    x.free()
+    await turns()
+    assert not doubling.done()
+    gate.open()
+    assert (await download).tolist() == [0, 2, 4, 6]
+    assert doubling.result() is not threading.current_thread()
+
+
+@pytest.mark.asyncio
+async def test_an_exception_fails_only_what_depends_on_it(device):
+    x, y = [await device.zeros(4, np.int64) for _ in range(2)]
+    failing = device.enqueue(boom, x.readonly(), y)
+    reader = device.to_host(y)
+    with pytest.raises(BoomError):
+        await failing
+    with pytest.raises(aioze.DependencyError, match="BoomError"):
+        await reader
+    assert not (await device.to_host(x)).any()
+
+
+@pytest.mark.asyncio
+async def test_it_takes_only_a_plain_function(device):
+    with pytest.raises(TypeError, match="enqueue takes a function, not int"):
+        device.enqueue(1)
+    with pytest.raises(TypeError, match="plain function"):
+        device.enqueue(turns)
+    with pytest.raises(TypeError, match="plain function"):
+        await device.enqueue(lambda: turns())
+
+
+@pytest.mark.asyncio
+@pytest.mark.cpu_driver
+async def test_there_is_no_stream_off_nvidia_or_outside_the_function(device):
+    with pytest.raises(aioze.UnsupportedError, match="no CUDA stream"):
+        await device.enqueue(aioze.current_stream)
+    with pytest.raises(RuntimeError, match="only inside"):
+        await device.call(aioze.current_stream)
+
+
+def test_in_a_graph_and_in_blocking_mode():
+    with aioze.blocking.open_device() as device:
+        x, y = [device.from_host(np.arange(2), kind="host") for _ in range(2)]
+        assert device.queue().enqueue(divmod, 7, 2) == (3, 1)
+        graph = device.graph()
+        node = graph.enqueue(double, x.readonly(), y)
+        graph.memcpy(x, y)
+        graph.replay()
+        graph.replay()
+        assert device.to_host(x).tolist() == [0, 4]
+        assert "enqueue double" in graph.to_dot()
+        node.update(len, "abc")
+        graph.replay()
+        assert node.result() == 3
+
+
+@pytest.mark.asyncio
+@pytest.mark.once
+@pytest.mark.cpu_driver
+async def test_the_queue_of_a_sycl_result_is_waited_for(device, monkeypatch):
+    class Queue:
+        waits = 0
+
+        def wait(self):
+            self.waits += 1
+
+    class Array:
+        sycl_queue = Queue()
+
+    module = type(np)("dpctl")
+    module.SyclQueue = Queue
+    monkeypatch.setitem(sys.modules, "dpctl", module)
+    await device.enqueue(lambda: (Array(), 1))
+    assert Array.sycl_queue.waits == 1
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("fails", [False, True])
+def test_on_nvidia_it_ends_with_the_work_of_its_stream(run, fails):  # noqa: F811
+    assert run(f"""
+        def work(x):
+            version, stream = aioze.current_stream().__cuda_stream__()
+            print(version, stream > 2, cuda.current_gpu())
+            flag("busy").value = 1
+            if {fails}:
+                raise KeyError
+            return "result"
+
+        async with aioze.open_device("cuda:1", profile=True) as device:
+            x = await round_trip(device)
+            with aioze.tracing.Trace(device):
+                first, second = device.enqueue(work, x), device.to_host(x)
+                while not (flag("waiters").value or first._command.number >= 0):
+                    assert not first.done()
+                    await asyncio.sleep(0.001)
+                await device.call(int)
+                print(first.done(), second.done(), first.withdraw())
+                flag("busy").value = 0
+                for each in await asyncio.gather(first.wait(), second.wait(), return_exceptions=True):
+                    print(type(each).__name__)
+            times = first.profile()
+            assert times.submitted <= times.started <= times.ended
+    """) == ["0", "True", "1", "False", "False", "False"] + (
+        ["KeyError", "DependencyError"] if fails else ["str", "ndarray"]
+    )
