@@ -34,7 +34,7 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 CHECKS := test-host test-installs test-tsan test-asan test-lowest test-current-loader \
 	test-system-loader test-uncompiled test-tiles test-legacy lint docs
 
-.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda dist
+.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda torch dist
 $(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
@@ -132,6 +132,10 @@ test-lowest: dist
 conda:
 	micromamba create --quiet --yes --prefix $(abspath $(CONDA)) --channel conda-forge \
 		'level-zero>=1.33' sysroot_linux-$(subst x86_,,$(shell uname -m))=2.17
+
+# It is not in the test extra, since its usual build brings gigabytes of CUDA libraries along.
+torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import typing as _typing
 
 from ._commands.enqueue import current_stream
 from ._commands.events import Event
+from ._commands.model import Model
 from ._commands.queue import Queue
 from ._device.device import Device, Stats
 from ._device.opening import open_device
@@ -43,6 +44,7 @@ __all__ = [
     "Graph",
     "Kernel",
     "Local",
+    "Model",
     "Module",
     "Node",
     "Operation",

@@ -44,7 +44,10 @@ d.memcpy(X, x); d.memcpy(x, X); d.memcpy(X, X); d.to_host(X); d.fill(X, 0); d.fi
 d.fill(x.view("f4"), X); d.fill(x.view("S4"), X); d.fill(x.view("i2,i2"), X); d.fill(x, 0, after=X)
 d.barrier(X); d.queue(max_pending=1).barrier(X); d.prefetch(X); d.advise(x, X)
 d.advise(X, "cached"); d.call(id, X); d.call(X); d.native(X); d.native(id, X)
-d.enqueue(X); d.enqueue(id, X)
+d.enqueue(X); d.enqueue(id, X); d.apply(X); d.apply(model, X); d.apply(model, x, out=X)
+d.capture(X, x, library="numpy")
+d.capture(id, x, library=X); d.capture(id, X, library="numpy")
+d.capture(id, x, library="numpy", batch_sizes=X)
 d.launch(X, 1); recorded.launch(none, X); d.launch(none, 1, group=X); d.launch(none, 1, offset=X)
 d.launch(none, 1, cooperative=X); d.launch(none, 1, constants=X); d.launch(none, 1, reaches=X)
 d.launch(none, 1, cache=X); d.launch(k, 1, X, 1, 1, v, l); d.launch(k, 1, x, X, 1, v, l)
@@ -112,6 +115,7 @@ async def main(foreign_device):
             none=module["none"],
             recorded=d.graph(),  # A size that is legal may take days to run.
             x=await d.zeros(4, "i4", kind="host"),
+            model=await d.capture(np.negative, np.zeros(4, "i4"), library="numpy"),
             v=np.zeros(4, "f4"),
             l=aioze.Local(4),
             closed=closed,

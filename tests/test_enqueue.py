@@ -122,7 +122,8 @@ def test_on_nvidia_it_ends_with_the_work_of_its_stream(run, fails):  # noqa: F81
                 await device.call(int)
                 print(first.done(), second.done(), first.withdraw())
                 flag("busy").value = 0
-                for each in await asyncio.gather(first.wait(), second.wait(), return_exceptions=True):
+                waits = first.wait(), second.wait()
+                for each in await asyncio.gather(*waits, return_exceptions=True):
                     print(type(each).__name__)
             times = first.profile()
             assert times.submitted <= times.started <= times.ended

@@ -10,6 +10,7 @@ from .._memory.buffer import Buffer
 from .._order.operation import After, Operation
 from .._order.scheduler import Scheduler
 from .._programs.module import Kernel
+from .apply import Applicable, plan_apply
 from .barrier import plan_barrier
 from .copy.choose import plan_memcpy, plan_to_host
 from .enqueue import plan_enqueue
@@ -155,6 +156,19 @@ class Commands:
             device.enqueue(lambda x: torch.from_dlpack(x).mul_(2), x)
         """
         return self._target.submit(plan_enqueue, (function, args), after, _getframe(_CALLER))
+
+    def apply(
+        self, function: Applicable, *inputs: Any, out: Any = None, after: After = None
+    ) -> Operation[Any]:
+        """Run a `Model` on buffers or arrays, which count as read.
+
+        The result is a new NumPy array, or a tuple of them. With `out`, which is a buffer, an array
+        or a tuple of those, the result goes there and the operation's is None. It raises
+        `ValueError` for a shape that the model does not take or give, and `TypeError` for a dtype.
+
+            scores = await device.apply(model, images)
+        """
+        return self._target.submit(plan_apply, (function, inputs, out), after, _getframe(_CALLER))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")

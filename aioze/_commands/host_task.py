@@ -14,6 +14,8 @@ import numpy as np
 
 from .._errors import Error, WithdrawnError
 from .._loop.poller import Poller
+from .._loop.share import Share
+from .._loop.workers import Workers
 from .._memory.allocation import HostIndex
 from .._memory.borrowing import Borrow, lend_to_caller
 from .._memory.buffer import Buffer
@@ -95,7 +97,7 @@ class _Turn:
 class HostTask(Command):
     """A function that runs in a thread or as a task, once the commands before it have ended."""
 
-    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "threads")
+    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "threads", "turns")
 
     title = "call"
 
@@ -123,6 +125,8 @@ class HostTask(Command):
         self._turn: _Turn | None = None
         self.threads = runtime.task_threads
         """Those that run its device's plain functions."""
+        self.turns: Workers | Share = self.threads
+        """What it waits for a thread in."""
 
     def advance(self) -> None:
         # The first call is the submission. A task that was only planned must borrow nothing.
@@ -142,10 +146,10 @@ class HostTask(Command):
             self._spawn(_call_async(function, args))
             return
         call: Callable[[], Any] = partial(context.run, self.work(function, args))
-        if self.threads.is_full():
+        if self.turns.is_full():
             self._turn = _Turn(call, self.scheduler.poller)
             call = self._turn.run
-        self.threads.submit(call, self._returned)
+        self.turns.submit(call, self._returned)
 
     def work(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
         """What the thread calls."""

@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self, SupportsIndex
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex
 
 from .._commands.events import Event, Foreign, Outside
 from .._commands.host_task import footprint
+from .._commands.model import Model
 from .._commands.queue import Queue, wait_for_pending
 from .._engine.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
@@ -92,6 +94,26 @@ class Device(Allocating, Building):
     def graph(self) -> Graph:
         """A new graph: it records commands, to be replayed."""
         return Graph(self)
+
+    async def capture(
+        self,
+        function: Callable[..., Any],
+        *examples: Any,
+        library: Literal["torch", "cupy", "numpy"] = "torch",
+        batch_sizes: Iterable[int] | None = None,
+    ) -> Model:
+        """Make a `Model`, for `apply`, of a function that takes and returns the library's arrays.
+
+        The examples are arrays or buffers with the inputs' shapes and dtypes. With `batch_sizes`,
+        the first axis may be anything up to the largest. On NVIDIA the function is recorded as CUDA
+        graphs, or else a warning says why not. Elsewhere it is called each time.
+
+        It raises what the function does on the examples, and `UnsupportedError` for a library that
+        is missing or does not suit the device. Cancelling ends only the wait.
+        """
+        from .models import capture  # Few programs need it.
+
+        return await capture(self, function, examples, library, batch_sizes)
 
     def event(self) -> Event:
         """An operation that ends when the host calls its `set` or `fail`."""

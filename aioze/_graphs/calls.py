@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._commands.apply import plan_apply
 from .._commands.barrier import Nothing
 from .._commands.copy.choose import EngineCopy, plan_memcpy, plan_to_host
 from .._commands.enqueue import plan_enqueue
@@ -30,6 +31,7 @@ _METHODS: dict[Plan, str] = {
     plan_prefetch: "prefetch",
     plan_advise: "advise",
     plan_call: "call",
+    plan_apply: "apply",
     plan_enqueue: "enqueue",
     plan_native: "native",
 }

@@ -115,7 +115,7 @@ class Node:
         recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
-        """What a `to_host` or a `call` gave in the latest replay that succeeded."""
+        """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded."""
         if not self._call.results:
             raise RuntimeError("no replay of this node has succeeded yet; await graph.replay()")
         return self._call.results[0]
@@ -147,6 +147,7 @@ class Graph(Commands):
         barrier: Callable[..., Node]  # type: ignore[assignment]
         call: Callable[..., Node]  # type: ignore[assignment]
         enqueue: Callable[..., Node]  # type: ignore[assignment]
+        apply: Callable[..., Node]  # type: ignore[assignment]
         native: Callable[..., Node]  # type: ignore[assignment]
 
     def __init__(self, device: Commands) -> None:

@@ -69,7 +69,9 @@ class Stream:
             try:
                 yield
             finally:
-                if _libraries() != libraries:  # One that came meanwhile has used the default stream.
+                if (
+                    _libraries() != libraries
+                ):  # One that came meanwhile has used the default stream.
                     self.follow_default_stream()
 
     def _wrap_for(self, cupy: Any) -> Any:

@@ -57,6 +57,7 @@ class _Commands(Proxy[C]):
     advise = waits(_Async.advise)
     native = waits(_Async.native)
     enqueue = waits(_Async.enqueue)
+    apply = waits(_Async.apply)
 
     @like(_Async.barrier)
     def barrier(self, after: After = None) -> None:
@@ -125,6 +126,7 @@ class Graph(Proxy[graphs.Graph]):
     barrier = _records(_Async.barrier)
     call = _records(_Async.call)
     enqueue = _records(_Async.enqueue)
+    apply = _records(_Async.apply)
     replay = waits(graphs.Graph.replay)
     to_dot = runs(graphs.Graph.to_dot)
 
@@ -147,6 +149,7 @@ class Device(_Commands[device.Device]):
     compile = waits_then(device.Device.compile, recast(Module))
     load = waits_then(device.Device.load, recast(Module))
     link = waits_then(device.Device.link, recast(Module))
+    capture = waits(device.Device.capture)
     timestamps = waits(device.Device.timestamps)
     settled = waits(device.Device.settled)
     drain = waits(device.Device.drain)

@@ -1,0 +1,44 @@
+"""`apply`: checks what is common to all that it can run, and lets that plan the command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._memory.buffer import Buffer
+from .._memory.host import as_array
+from .._order.command import Command
+from .runtime import Runtime
+
+
+class Applicable:
+    """The base of what `apply` runs."""
+
+    __slots__ = ()
+
+    def _plan(
+        self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
+    ) -> Command:
+        """A `Plan`. The inputs are as the user gave them. `outs` are writable buffers or arrays.
+
+        Without `outs`, the command's result is a new array, or a tuple of them.
+        """
+        raise NotImplementedError
+
+
+def _writable(out: object) -> Any:
+    value = out if isinstance(out, Buffer) else as_array(out, "out")
+    if value._readonly if isinstance(value, Buffer) else not value.flags.writeable:
+        raise ValueError("out is read-only")
+    return value
+
+
+def plan_apply(
+    runtime: Runtime, function: Applicable, inputs: tuple[Any, ...], out: object
+) -> Command:
+    if not isinstance(function, Applicable):
+        advice = "; make one with await device.capture(function, *examples)" * callable(function)
+        raise TypeError(f"apply takes a Model, not {type(function).__name__}{advice}")
+    if out is None:
+        return function._plan(runtime, inputs, None)
+    outs = out if isinstance(out, tuple) else (out,)
+    return function._plan(runtime, inputs, tuple(map(_writable, outs)))

@@ -1,0 +1,117 @@
+"""Turns a function of another library into a `Model`."""
+
+from __future__ import annotations
+
+import contextvars
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._commands.host_task import is_async
+from .._commands.model import IN_FLIGHT, Model, Runner
+from .._errors import ClosedError, DeviceLostError, outside_aioze
+from .._interop.calling import Caller, find_signature
+from .._interop.libraries import library_named
+from .._interop.replaying import Replayer, Staging
+from .._interop.signature import Form, Signature
+from .._memory.buffer import Buffer
+from .._memory.cuda import gpu_of
+from .._memory.host import as_array
+from .._memory.region import plain_dtype
+from .._settings import count
+from .memory import Allocating
+
+T = TypeVar("T")
+
+_MOST_SIZES = 256
+_LARGEST_BATCH = 1 << 20
+
+
+def _checked_sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...]:
+    if batch_sizes is None:
+        return ()
+    if not isinstance(batch_sizes, Iterable) or isinstance(batch_sizes, str | bytes):
+        raise TypeError(f"batch_sizes is a sequence of ints, not {type(batch_sizes).__name__}")
+    given = islice(batch_sizes, _MOST_SIZES + 1)
+    sizes = [count(each, "a batch size", 1, _LARGEST_BATCH) for each in given]
+    if not 0 < len(sizes) <= _MOST_SIZES:
+        raise ValueError(f"batch_sizes has from 1 to {_MOST_SIZES} sizes")
+    return tuple(sorted(set(sizes)))
+
+
+def _checked_example(example: object, role: str, is_batch: bool) -> NDArray[Any]:
+    if isinstance(example, Buffer):  # Commands may be at work on its values.
+        array = np.broadcast_to(np.zeros((), example.dtype), example.shape)
+    else:
+        array = as_array(example, role)
+    plain_dtype(array.dtype)
+    if is_batch and not array.ndim:
+        raise ValueError(f"{role} has no first axis, which batch_sizes needs")
+    return array
+
+
+async def _pinned(device: Allocating, forms: Sequence[Form], rows: int | None) -> list[Any]:
+    return [(await device.empty(*each.with_rows(rows), kind="host")).numpy() for each in forms]
+
+
+async def _staging(device: Allocating, signature: Signature) -> Staging:
+    rows = max(signature.batch_sizes, default=None)
+    inputs = await _pinned(device, signature.inputs, rows)
+    return Staging(inputs, await _pinned(device, signature.results, rows))
+
+
+def _try_to_record(record: Callable[[], Replayer]) -> Replayer | str:
+    """Or else the reason. The exception ends here, since its traceback holds the GPU's memory."""
+    try:
+        return record()
+    except (ClosedError, DeviceLostError):
+        raise
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+async def capture(
+    device: Allocating,
+    function: Callable[..., Any],
+    examples: Sequence[object],
+    library_name: str,
+    batch_sizes: Iterable[int] | None,
+) -> Model:
+    runtime, context = device._runtime, contextvars.copy_context()
+    runtime.poller.check_loop()
+    runtime.scheduler.check_usable()
+    if not callable(function) or is_async(function):
+        kind = "a coroutine function" if callable(function) else type(function).__name__
+        raise TypeError(f"capture takes a plain function, not {kind}")
+    sizes = _checked_sizes(batch_sizes)
+    if not examples:
+        raise TypeError("capture takes an example of each of the function's inputs")
+    arrays = [_checked_example(x, f"example {at}", bool(sizes)) for at, x in enumerate(examples)]
+    name = str(getattr(function, "__name__", type(function).__name__))
+
+    async def in_thread(work: Callable[[], T]) -> T:
+        result = await runtime.task_threads.run(partial(context.run, work))
+        runtime.scheduler.check_usable()
+        return result
+
+    gpu = await in_thread(partial(gpu_of, runtime.context.hardware))
+    library = await in_thread(partial(library_named(library_name, gpu is not None), gpu))
+    signature = await in_thread(partial(find_signature, library, function, arrays, sizes))
+    run: Runner = Caller(library, function, signature)
+    if gpu is not None:
+        stagings = [await _staging(device, signature) for _ in range(IN_FLIGHT)]
+        record = partial(Replayer, library, function, signature, arrays, stagings)
+        outcome = await in_thread(partial(_try_to_record, record))
+        if isinstance(outcome, Replayer):
+            return Model(runtime, name, signature, outcome, recorded=True)
+        warnings.warn(
+            f"{name} cannot be recorded as a CUDA graph, so it is called each time ({outcome})",
+            RuntimeWarning,
+            stacklevel=outside_aioze(),
+        )
+    return Model(runtime, name, signature, run, recorded=False)

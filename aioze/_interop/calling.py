@@ -1,0 +1,138 @@
+"""Runs a model by calling its function each time. All of this blocks, in a worker thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._memory.buffer import Buffer
+from .libraries import Library
+from .signature import Form, Signature
+from .streams import streams_of
+from .sycl import wait_for_sycl
+
+Operand: TypeAlias = Buffer | NDArray[Any]
+
+
+def on_host(library: Library, value: Operand) -> NDArray[Any] | None:
+    """The value's memory as an array, or None if only the GPU can reach it."""
+    if not isinstance(value, Buffer):
+        return value
+    if value.kind != "device":
+        return value.numpy()
+    return np.from_dlpack(value) if library.gpu is None else None
+
+
+def _forwards(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
+    """The library's view of a buffer, and the axes that had to be reversed for PyTorch's sake."""
+    steps = buffer._region.steps()
+    axes = tuple(axis for axis, step in enumerate(steps) if step < 0)
+    if axes:
+        buffer = buffer[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
+    return library.module.from_dlpack(buffer), axes
+
+
+def read_buffer(library: Library, buffer: Buffer) -> Any:
+    """A GPU buffer's values as the library's array, perhaps in the buffer's own memory."""
+    view, axes = _forwards(library, buffer)
+    return library.module.flip(view, axes) if axes else view
+
+
+def write_buffer(library: Library, buffer: Buffer, values: Any) -> None:
+    view, axes = _forwards(library, buffer)
+    view[...] = library.module.flip(values, axes) if axes else values
+
+
+def results_of(library: Library, returned: Any) -> tuple[list[Any], list[Form]]:
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    for each in results or [returned]:
+        if not library.is_array(each):
+            raise TypeError(
+                f"the function must return an array of {library.name} or a tuple of them, "
+                f"not {type(each).__name__}"
+            )
+    forms = [Form(tuple(each.shape), library.dtype_of(each)) for each in results]
+    if any(form.dtype.hasobject for form in forms):
+        raise TypeError("the function returned an array of Python objects")
+    return results, forms
+
+
+def sample(example: NDArray[Any], rows: int | None) -> NDArray[Any]:
+    """A batch of the example's own rows, which are sure to suit the function."""
+    return example if rows is None else np.resize(example, (rows, *example.shape[1:]))
+
+
+@contextmanager
+def _running(library: Library) -> Iterator[None]:
+    """When the block is left, in any way, the work that it has queued has ended."""
+    if library.gpu is None:
+        try:
+            with library.inference():
+                yield
+        finally:
+            wait_for_sycl(None)
+        return
+    with streams_of(library.gpu).lend() as stream:
+        try:
+            with stream.current(), library.inference():
+                yield
+        finally:
+            stream.wait()
+
+
+def find_signature(
+    library: Library,
+    function: Callable[..., Any],
+    examples: Sequence[NDArray[Any]],
+    batch_sizes: tuple[int, ...],
+) -> Signature:
+    """Two batch sizes are enough to show whether the results follow the batch."""
+    inputs = tuple(Form(each.shape, each.dtype) for each in examples)
+    signature: Signature | None = None
+    for rows in batch_sizes[:2] or (None,):
+        with _running(library):
+            returned = function(*(library.from_numpy(sample(each, rows)) for each in examples))
+            _, forms = results_of(library, returned)
+        if signature is None:
+            gives_tuple = isinstance(returned, tuple | list)
+            signature = Signature(inputs, tuple(forms), gives_tuple, batch_sizes)
+        signature.check_results(forms, rows)
+    assert signature is not None
+    return signature
+
+
+class Caller:
+    """It needs no padding, since nothing was recorded for a size."""
+
+    def __init__(
+        self, library: Library, function: Callable[..., Any], signature: Signature
+    ) -> None:
+        self._library, self._function, self._signature = library, function, signature
+
+    def __call__(
+        self, inputs: Sequence[Operand], outs: Sequence[Operand], rows: int | None
+    ) -> None:
+        library = self._library
+        with _running(library):
+            results, forms = results_of(library, self._function(*map(self._copy_of, inputs)))
+            self._signature.check_results(forms, rows)
+            for out, result in zip(outs, results, strict=True):
+                if (array := on_host(library, out)) is not None:
+                    array[...] = library.to_numpy(result)
+                elif isinstance(out, Buffer) and out.size:
+                    write_buffer(library, out, library.packed(result))
+
+    def _copy_of(self, value: Operand) -> Any:
+        """An input counts only as read, and a function may work in place."""
+        library = self._library
+        if (array := on_host(library, value)) is not None:
+            return library.from_numpy(array)
+        assert isinstance(value, Buffer)
+        values = read_buffer(library, value)
+        copy = library.module.empty_like(values)
+        copy[...] = values
+        return library.packed(copy)

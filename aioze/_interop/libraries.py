@@ -1,0 +1,143 @@
+"""The array libraries that a model may be written in, behind one set of calls."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import UnsupportedError
+from .._memory.cuda import Gpu
+from .cuda_graphs import Recorder, cupy_recorder, torch_recorder
+
+
+class Library:
+    """NumPy, and the base of the others. Worker threads use it."""
+
+    name: ClassVar[str] = "numpy"
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        """Its arrays are on that NVIDIA GPU, or else on the host. This imports the library."""
+        self.gpu = gpu
+        try:
+            self.module: Any = importlib.import_module(self.name)
+        except ImportError as error:
+            raise UnsupportedError(
+                f"library={self.name!r} needs that package, which cannot be imported: {error}"
+            ) from error
+
+    def inference(self) -> AbstractContextManager[object]:
+        """Turns gradients off in this thread."""
+        return nullcontext()
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
+
+    def dtype_of(self, array: Any) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = array.dtype
+        return dtype
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """A C-ordered copy, which the function is free to change."""
+        return np.array(array, order="C")
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """The values, perhaps in the array's own memory. It waits for the current stream."""
+        return np.asarray(array)
+
+    # The rest are for a GPU.
+
+    def packed(self, array: Any) -> Any:
+        """The array, or a copy whose bytes on the GPU are its elements in C order."""
+        raise NotImplementedError
+
+    def address_of(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def recorder(self) -> Recorder:
+        """For graphs that never run at the same time, so that they may share memory."""
+        raise NotImplementedError
+
+
+class Torch(Library):
+    name = "torch"
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        super().__init__(gpu)
+        if gpu is not None and not self.module.cuda.is_available():
+            raise UnsupportedError("this build of PyTorch cannot use CUDA; install one that can")
+        self._device = "cpu" if gpu is None else f"cuda:{gpu.ordinal}"
+        self._dtypes: dict[object, np.dtype[Any]] = {}
+
+    def inference(self) -> AbstractContextManager[object]:
+        # Not inference_mode: a tensor that the function caches could never be changed outside it.
+        manager: AbstractContextManager[object] = self.module.no_grad()
+        return manager
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, self.module.Tensor)
+
+    def dtype_of(self, array: Any) -> np.dtype[Any]:
+        if array.dtype not in self._dtypes:
+            try:
+                sample = self.module.empty(0, dtype=array.dtype, device="cpu").numpy()
+            except TypeError:
+                raise TypeError(
+                    f"the function returned {array.dtype}, which NumPy lacks; return its .float()"
+                ) from None
+            self._dtypes[array.dtype] = sample.dtype
+        return self._dtypes[array.dtype]
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return self.module.from_numpy(super().from_numpy(array)).to(self._device)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        values: NDArray[Any] = array.numpy(force=True)
+        return values
+
+    def packed(self, array: Any) -> Any:
+        return array.detach().to(self._device).resolve_conj().resolve_neg().contiguous()
+
+    def address_of(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def recorder(self) -> Recorder:
+        return torch_recorder(self.module)
+
+
+class CuPy(Library):
+    name = "cupy"
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, self.module.ndarray)
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return self.module.asarray(super().from_numpy(array))
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        values: NDArray[Any] = array.get()
+        return values
+
+    def packed(self, array: Any) -> Any:
+        return self.module.asarray(array, order="C")
+
+    def address_of(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def recorder(self) -> Recorder:
+        return cupy_recorder(self.module)
+
+
+def library_named(name: object, on_nvidia: bool) -> type[Library]:
+    kinds = {kind.name: kind for kind in (Torch, CuPy, Library)}
+    if not isinstance(name, str) or name not in kinds:
+        shown = repr(name[:40]) if isinstance(name, str) else type(name).__name__
+        raise ValueError(f"library is 'torch', 'cupy' or 'numpy', not {shown}")
+    if name == "cupy" and not on_nvidia:
+        raise UnsupportedError("library='cupy' needs an NVIDIA GPU")
+    if name == "numpy" and on_nvidia:
+        raise UnsupportedError("library='numpy' cannot run on an NVIDIA GPU; use 'cupy' there")
+    return kinds[name]
