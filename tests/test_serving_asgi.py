@@ -80,11 +80,12 @@ async def test_a_client_that_stays_gets_the_outcome_and_nothing_is_left_running(
         return outcome
 
     assert await while_connected(client, work(7)) == variable.get() == 7
-    assert client.listeners == 0
+    await until(lambda: not client.listeners)
     for error in BoomError(), TimeoutError():
         with pytest.raises(type(error)) as caught:
             await while_connected(client, work(error))
-        assert caught.value is error and client.listeners == 0
+        assert caught.value is error
+        await until(lambda: not client.listeners)
     client.add(LEFT)
     await turns()
     assert client.messages == [LEFT]
@@ -133,6 +134,7 @@ async def test_the_callers_own_cancellation_is_not_a_disconnection():
         with anyio.CancelScope() as scope:
             scope.cancel()
             await while_connected(client, anyio.sleep_forever())
+        await turns()
         assert scope.cancelled_caught and client.listeners == 0
 
 
@@ -184,7 +186,22 @@ async def test_no_failure_of_receive_or_of_a_cleanup_is_dropped(caplog):
     with pytest.raises(KeyError):
         await while_connected(Client(BoomError()), untidy())
     assert [record.exc_info[0] for record in caplog.records] == [BoomError]
+    assert await while_connected(untidy, turns()) is None
+    await turns()
+    assert [record.exc_info[0] for record in caplog.records] == [BoomError, KeyError]
     caplog.clear()
+
+
+@on_asyncio
+async def test_a_result_is_returned_in_the_turn_in_which_it_came():
+    later = []
+
+    async def work():
+        await turns()
+        asyncio.get_running_loop().call_soon(later.append, True)
+
+    await while_connected(Client(), work())
+    assert not later
 
 
 async def test_a_receive_that_never_waits_does_not_hold_the_loop():

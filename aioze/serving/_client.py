@@ -94,7 +94,7 @@ class _Watch:
         self._tasks = Tasks("client")
         task = self._tasks.loop.current_task()
         self.scope = _CancelOnce(task) if isinstance(task, asyncio.Task) else anyio.CancelScope()
-        self._watching = True
+        self._watching, self._stopped = True, False
         self._failure: BaseException | None = None
         self._tasks.start(self._listen(receive), self._ended)
 
@@ -112,25 +112,24 @@ class _Watch:
         if error is not None and (self._watching or not self._tasks.loop.is_cancellation(error)):
             self._failure = self._tasks.raisable(error)
             self._interrupt()
+            if self._stopped:
+                self._log_failure()
 
     def take_cause(self) -> BaseException:
         """Why the scope was cancelled."""
         failure, self._failure = self._failure, None
         return DisconnectedError("the client left") if failure is None else failure
 
-    def abandon(self) -> None:
-        """For a coroutine that is being closed, and so cannot wait."""
-        self._watching = False
-        if self._tasks.on_loop():
-            self._tasks.request_cancel()
+    def _log_failure(self) -> None:
+        if self._failure is not None:
+            logger().error("receive failed as a request's work ended", exc_info=self._failure)
 
-    async def end(self) -> None:
-        self._watching = False
-        try:
-            await self._tasks.cancel()
-        finally:
-            if self._failure is not None:
-                logger().error("receive failed as a request's work ended", exc_info=self._failure)
+    def stop(self) -> None:
+        """It does not wait for the task: answers that come turns later make for smaller batches."""
+        self._watching, self._stopped = False, True
+        self._log_failure()
+        if self._tasks.on_loop():  # Otherwise the collector is closing a dead loop's coroutine.
+            self._tasks.request_cancel()
 
 
 async def while_connected(receive: Receive, awaitable: Awaitable[Result]) -> Result:
@@ -149,15 +148,10 @@ async def while_connected(receive: Receive, awaitable: Awaitable[Result]) -> Res
         if iscoroutine(awaitable):
             awaitable.close()  # Python would also warn that it was never awaited.
         raise
-    watch, can_wait = _Watch(receive), True
+    watch = _Watch(receive)
     try:
         with watch.scope:
             return await awaitable
         raise watch.take_cause()
-    except GeneratorExit:
-        can_wait = False
-        watch.abandon()
-        raise
     finally:
-        if can_wait:
-            await watch.end()
+        watch.stop()
