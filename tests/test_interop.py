@@ -443,7 +443,7 @@ async def test_what_cannot_be_imported(device):
         (Claimed(array, device=(14, 0)), aioze.UnsupportedError, "SYCL context"),
         (Claimed(array, device=(10, 0)), aioze.UnsupportedError, "DLPack device 10"),
         (Claimed(array, major=2), BufferError, "DLPack 2"),
-        (Claimed(array, code=4), BufferError, "no dtype for bfloat16"),
+        (Claimed(array, code=17), BufferError, "no dtype for DLPack's type 17"),
         (Claimed(array, lanes=4), BufferError, "no dtype"),
         (Claimed(array, data=0), BufferError, "address 0x0"),
     ):

@@ -366,7 +366,6 @@ async def test_host_memory_and_what_cannot_be_imported(device):
     tensor = torch.zeros(4, device="cuda")
     for wrong, error, message in (
         (torch.zeros(4), aioze.UnsupportedError, "pageable.*from_host"),
-        (tensor.bfloat16(), BufferError, "bfloat16"),
         (tensor.clone().requires_grad_(), BufferError, "detach"),
         (Interface(tensor, mask=tensor), BufferError, "mask"),
         (Interface(tensor, data=(GRID.ctypes.data, False)), BufferError, "CUDA does not know"),

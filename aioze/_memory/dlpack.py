@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import UnsupportedError
 from .region import Region, as_shape
+from .small_floats import FLOAT8, bits_of, is_small_float, small_float
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 13, 14
 VERSION = 1, 0
@@ -30,7 +32,8 @@ _DTYPES = {
     )
     for size in sizes
 }
-_BFLOAT = 4
+_SMALL_FLOATS = {(4, 16): "bfloat16"} | {(code, 8): name for code, name in enumerate(FLOAT8, 7)}
+_SMALL_FLOAT_CODES = {name: code for (code, _), name in _SMALL_FLOATS.items()}
 
 # Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -83,7 +86,7 @@ def _open(capsule: object) -> tuple[_Header, _Tensor]:
 def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
     """NumPy would refuse these too, but with an array over device memory in the traceback."""
     dtype = region.dtype
-    if dtype not in _DTYPES.values():
+    if dtype not in _DTYPES.values() and not is_small_float(dtype):
         raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
     if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
         raise BufferError("DLPack needs strides that are whole elements")
@@ -95,8 +98,15 @@ def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
 
 def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: bool) -> Any:
     """It does not touch the array's memory."""
+    dtype = array.dtype
+    if is_small_float(dtype):  # NumPy exports only its own types.
+        array = array.view(bits_of(dtype))
     capsule = array.__dlpack__(max_version=VERSION if versioned else None)
     header, tensor = _open(capsule)
+    if is_small_float(dtype):
+        tensor.code = _SMALL_FLOAT_CODES[dtype.type.__name__]
+        if dtype.itemsize == 1:  # DLPack 1.1 added these codes.
+            header.minor = max(header.minor, 1)
     tensor.device_type, tensor.device_id = device
     if device[0] == CUDA and not array.size:
         tensor.data = 0  # NumPy's is a host address.
@@ -104,16 +114,25 @@ def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: 
     return capsule
 
 
+def _dtype_of(tensor: _Tensor) -> np.dtype[Any]:
+    key = tensor.code, tensor.bits
+    if tensor.lanes == 1 and key in _DTYPES:
+        return _DTYPES[key]
+    if tensor.lanes == 1 and key in _SMALL_FLOATS:
+        try:
+            return small_float(_SMALL_FLOATS[key])
+        except UnsupportedError as error:
+            raise BufferError(str(error)) from None
+    raise BufferError(
+        f"NumPy has no dtype for DLPack's type {tensor.code} of width "
+        f"{tensor.bits * tensor.lanes}; view the array as unsigned integers of that width first"
+    )
+
+
 def unpack(capsule: object) -> tuple[Region, bool]:
     """Where the elements lie, and whether they are read-only."""
     header, tensor = _open(capsule)
-    dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
-    if dtype is None:
-        name = "bfloat" if tensor.code == _BFLOAT else f"DLPack's type {tensor.code} of width "
-        raise BufferError(
-            f"NumPy has no dtype for {name}{tensor.bits * tensor.lanes}; "
-            "view the array as unsigned integers of that width first"
-        )
+    dtype = _dtype_of(tensor)
     shape = as_shape(tensor.shape[: tensor.ndim] if tensor.ndim else ())
     strides = None
     if tensor.ndim and tensor.strides:

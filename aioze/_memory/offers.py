@@ -16,6 +16,7 @@ from . import dlpack
 from .cuda import DEFAULT_STREAM, Gpu, Mark, gpu_of
 from .host import is_mapped
 from .region import Region, as_shape, plain_dtype
+from .small_floats import bits_of, is_small_float
 
 # These libraries' arrays must never change, and a capsule from before DLPack 1.0 cannot say so.
 _IMMUTABLE = "jax.", "jaxlib.", "tensorflow.", "pyarrow.lib.Array"
@@ -89,7 +90,10 @@ def _is_immutable(array: object) -> bool:
 
 
 def take_offer(hardware: Hardware, array: object) -> Offer:
-    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+    if isinstance(array, np.ndarray) and is_small_float(array.dtype):
+        offer = _by_dlpack(hardware, array.view(bits_of(array.dtype)))  # NumPy cannot export it.
+        offer = offer._replace(region=offer.region.view(array.dtype))
+    elif hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         offer = _by_dlpack(hardware, array)
     elif (fields := _interface(hardware, array)) is not None:
         offer = _by_interface(hardware, array, fields)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .allocation import Allocation, Lease
+from .small_floats import NAMES, small_float
 
 Shape: TypeAlias = tuple[int, ...]
 _Key: TypeAlias = SupportsIndex | slice | EllipsisType | None
@@ -51,7 +52,7 @@ def as_shape(shape: Any) -> Shape:
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """The dtype, if a device can hold its values."""
-    result = np.dtype(dtype)
+    result = small_float(dtype) if isinstance(dtype, str) and dtype in NAMES else np.dtype(dtype)
     if result.hasobject:
         raise TypeError(f"dtype {result} holds Python objects, which a device cannot")
     return result

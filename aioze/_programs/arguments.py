@@ -16,6 +16,7 @@ from .._errors import UnsupportedError, outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.region import Region
+from .._memory.small_floats import bits_of, is_small_float
 from .._native._binding import lib
 from .._ze.hardware import Hardware
 from . import layouts
@@ -305,6 +306,8 @@ class Binder:
             raise ValueError(f"{self._label(index)} is a buffer of another device")
         if not dtype.isnative:
             raise TypeError(f"{self._label(index)} takes native byte order, not {dtype}")
+        if is_small_float(dtype) and bits_of(dtype) in parameter.dtypes:
+            dtype = bits_of(dtype)  # OpenCL C has no such type, so kernels take its bits.
         doubt = layouts.doubt(parameter.layout, dtype, region.shape) if parameter.layout else None
         other = parameter.dtypes and dtype not in parameter.dtypes
         if other and not _means_the_same(parameter, dtype):
