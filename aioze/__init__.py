@@ -57,6 +57,7 @@ __all__ = [
     "blocking",
     "current_stream",
     "devices",
+    "files",
     "gather",
     "open_device",
     "serving",
@@ -64,14 +65,14 @@ __all__ = [
     "tracing",
 ]
 
-_ON_DEMAND = {"blocking", "serving", "testing", "tracing"}
+_ON_DEMAND = {"blocking", "files", "serving", "testing", "tracing"}
 """Subpackages that are slow to import."""
 
 for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import blocking, serving, testing, tracing
+    from . import blocking, files, serving, testing, tracing
 else:
 
     def __getattr__(name: str) -> object:

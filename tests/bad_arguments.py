@@ -48,6 +48,7 @@ d.enqueue(X); d.enqueue(id, X); d.apply(X); d.apply(model, X); d.apply(model, x,
 d.capture(X, x, library="numpy")
 d.capture(id, x, library=X); d.capture(id, X, library="numpy")
 d.capture(id, x, library="numpy", batch_sizes=X)
+recorded.read_file(X, "f"); recorded.write_file("f", x, X)
 d.launch(X, 1); recorded.launch(none, X); d.launch(none, 1, group=X); d.launch(none, 1, offset=X)
 d.launch(none, 1, cooperative=X); d.launch(none, 1, constants=X); d.launch(none, 1, reaches=X)
 d.launch(none, 1, cache=X); d.launch(k, 1, X, 1, 1, v, l); d.launch(k, 1, x, X, 1, v, l)

@@ -18,6 +18,7 @@ LAYERS = [
     "testing",
     "blocking",
     "tracing",
+    "files",
     "_device",
     "_graphs",
     "_commands",

@@ -14,6 +14,7 @@ from .apply import Applicable, plan_apply
 from .barrier import plan_barrier
 from .copy.choose import plan_memcpy, plan_to_host
 from .enqueue import plan_enqueue
+from .files import File, plan_read_file, plan_write_file
 from .fill import plan_fill
 from .hints import Advice, plan_advise, plan_prefetch
 from .host_task import plan_call
@@ -71,6 +72,27 @@ class Commands:
         It raises `OverflowError` or `ValueError` for a value that does not fit the dtype.
         """
         return self._target.submit(plan_fill, (dst, value), after, _getframe(_CALLER))
+
+    def read_file(
+        self, dst: Any, file: File, offset: SupportsIndex = 0, *, after: After = None
+    ) -> Operation[None]:
+        """Fill a contiguous buffer or array with the bytes of a file, from `offset` on.
+
+        `file` is a path or an open file, whose position does not matter. Hazards order commands by
+        their memory, and not by their files. Awaiting it raises `EOFError` if the file is too
+        short, and `OSError` if it cannot be opened or read.
+        """
+        return self._target.submit(plan_read_file, (dst, file, offset), after, _getframe(_CALLER))
+
+    def write_file(
+        self, file: File, src: Any, offset: SupportsIndex = 0, *, after: After = None
+    ) -> Operation[None]:
+        """Write the bytes of a contiguous buffer or array into a file, from `offset` on.
+
+        `file` is as for `read_file`. A path is created if it is missing, and never truncated.
+        Awaiting it raises `OSError` if the file cannot be opened or written.
+        """
+        return self._target.submit(plan_write_file, (file, src, offset), after, _getframe(_CALLER))
 
     def launch(
         self,

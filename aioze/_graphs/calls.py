@@ -12,6 +12,7 @@ from .._commands.apply import plan_apply
 from .._commands.barrier import Nothing
 from .._commands.copy.choose import EngineCopy, plan_memcpy, plan_to_host
 from .._commands.enqueue import plan_enqueue
+from .._commands.files import plan_read_file, plan_write_file
 from .._commands.fill import EngineFill, plan_fill
 from .._commands.hints import plan_advise, plan_prefetch
 from .._commands.host_task import plan_call
@@ -26,6 +27,8 @@ _METHODS: dict[Plan, str] = {
     plan_memcpy: "memcpy",
     plan_to_host: "to_host",
     plan_fill: "fill",
+    plan_read_file: "read_file",
+    plan_write_file: "write_file",
     plan_launch: "launch",
     plan_special_launch: "launch",
     plan_prefetch: "prefetch",

@@ -141,6 +141,8 @@ class Graph(Commands):
         memcpy: Callable[..., Node]  # type: ignore[assignment]
         to_host: Callable[..., Node]  # type: ignore[assignment]
         fill: Callable[..., Node]  # type: ignore[assignment]
+        read_file: Callable[..., Node]  # type: ignore[assignment]
+        write_file: Callable[..., Node]  # type: ignore[assignment]
         launch: Callable[..., Node]  # type: ignore[assignment]
         prefetch: Callable[..., Node]  # type: ignore[assignment]
         advise: Callable[..., Node]  # type: ignore[assignment]

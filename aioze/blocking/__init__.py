@@ -1,5 +1,6 @@
 """aioze for scripts and threads: the same calls with no loop. Each returns when it is done."""
 
+from . import files as files
 from ._device import Device, Graph, Queue, open_device
 from ._objects import Event, Kernel, Module, Node, Operation, gather
 from ._trace import Trace

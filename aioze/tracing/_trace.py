@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from .._commands.copy.choose import SmallDownload
+from .._commands.files import FileCopy
 from .._commands.host_task import HostTask
 from .._commands.labels import label, printable
 from .._device.device import Device
@@ -20,6 +21,8 @@ def _host_track(command: Command) -> str:
     """The track of a command that is not one append."""
     if isinstance(command, HostTask):
         return "host tasks"
+    if isinstance(command, FileCopy):
+        return command.track
     if isinstance(command, SmallDownload):
         return "staged downloads"
     if command.title not in ("memcpy", "fill") or not command.writes:

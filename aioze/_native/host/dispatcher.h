@@ -8,7 +8,7 @@
  * The states of a step:
  *
  *     publish --> WAITING <--> READY --> STARTED --> SUCCEEDED
- *                    |           |          |------> FAILED  the driver refused a call
+ *                    |           |          |------> FAILED  the driver or a file refused a call
  *                    v           v          '------> LOST    one of its devices is lost
  *                    RETURNED  it was withdrawn or recalled, or a predecessor did not succeed
  *
@@ -19,7 +19,7 @@
  *
  *     the loop      publishes, withdraws and collects. While it is here, it polls and appends.
  *     the watcher   polls and appends whenever there is work and the loop has stopped looking.
- *     the workers   make the large host copies, and the appends that may block.
+ *     the workers   make the large host copies, file reads and writes, and appends that may block.
  *
  * One mutex guards all state, and nobody holds it during a driver call or a copy. Two roles may be
  * taken by any of those threads, one thread at a time: the POLLER queries events and commits small
@@ -65,7 +65,9 @@ enum aioze_flag {
     AIOZE_COOPERATIVE = 1024,
     AIOZE_OFFSET = 2048,      /* A launch's global offset is `src`, `width` and `other`. */
     AIOZE_IN_LIST_ORDER = 4096, /* It may start once the phase before it is on the same list. */
-    AIOZE_DETOUR = 8192       /* It is staged, and has to go by a lane that kernels use. */
+    AIOZE_DETOUR = 8192,      /* It is staged, and has to go by a lane that kernels use. */
+    AIOZE_READS_FILE = 16384, /* With these two, `src` or `dst` is an offset in the aioze_file that */
+    AIOZE_WRITES_FILE = 32768 /* is the tail. The phase is staged or a host copy, and stands alone. */
 };
 
 struct aioze_phase {
@@ -82,6 +84,17 @@ struct aioze_tiling {
     uint64_t height, depth, dst_pitch, src_pitch, dst_slice, src_slice;
     uint64_t cut, extent, axis_count;
 };
+
+/* A path follows it, which is empty if `descriptor` is open. Else that is -1, and the first piece
+ * opens the path and the last one closes it. The other fields start at zero, and are the step's. */
+struct aioze_file {
+    int32_t descriptor;
+    uint32_t users; /* workers that are reading or writing it */
+    uint64_t pieces_done;
+};
+
+/* The result of a step that its file has failed is this plus errno, or plus zero at its end. */
+enum { AIOZE_FILE_FAULT = 65536 };
 
 /* Appends a program of one piece to a ring that records. Returns the driver's result. */
 uint32_t aioze_record(struct aioze_ring *ring, const char *program);

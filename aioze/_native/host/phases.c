@@ -15,7 +15,7 @@ static const struct axis *axes_of(const struct aioze_tiling *tiling) {
     return (const struct axis *)(tiling + 1);
 }
 
-static const char *tail_of(const struct aioze_phase *phase) {
+const char *tail_of(const struct aioze_phase *phase) {
     const struct aioze_tiling *tiling = tiling_of(phase);
     return tiling ? (const char *)(axes_of(tiling) + tiling->axis_count) : (const char *)(phase + 1);
 }

@@ -240,6 +240,10 @@ static inline bool uses_strip(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_SMALL_UPLOAD || phase->kind == AIOZE_DO_SMALL_DOWNLOAD;
 }
 
+static inline bool has_file(const struct aioze_phase *phase) {
+    return phase->flags & (AIOZE_READS_FILE | AIOZE_WRITES_FILE);
+}
+
 static inline struct aioze_staging *staging_of(const struct aioze_phase *phase) {
     return (struct aioze_staging *)(uintptr_t)phase->other;
 }
@@ -251,6 +255,7 @@ static inline uint64_t bytes_of(const struct box *box) {
 /* ---- phases.c: what a program says. None of it needs the mutex. ---- */
 
 const struct aioze_phase *next_phase(const struct aioze_phase *phase);
+const char *tail_of(const struct aioze_phase *phase);
 uint64_t count_pieces(const struct aioze_phase *phase);
 struct box box_of(const struct aioze_phase *phase, uint64_t index);
 /* Unlocked. */
@@ -315,6 +320,13 @@ struct failure describe(const struct aioze_device *device, ze_result_t result, c
 void fill_report(struct aioze_report *report, const struct failure *failure);
 void lose_device(struct aioze_device *device, enum aioze_loss loss, struct failure failure);
 void init_route(struct aioze_route *route);
+
+/* ---- files.c ---- */
+
+/* Unlocks. Reads or writes the piece's part of its file. If it cannot, the step has failed. */
+void copy_with_file(struct piece *piece);
+/* Unlocked. Closes what a step has opened, if it was cut short between two pieces. */
+void forget_file(const struct aioze_phase *phase);
 
 /* ---- workers.c ---- */
 

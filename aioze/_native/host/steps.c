@@ -30,7 +30,9 @@ struct step *new_step(struct aioze_device *device, uint32_t number, const char *
 }
 
 void free_step(struct step *step) {
-    if (step) free(step->failure.description);
+    if (!step) return;
+    if (step->program && has_file(step->program)) forget_file(step->program);
+    free(step->failure.description);
     free(step);
 }
 

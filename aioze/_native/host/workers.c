@@ -38,7 +38,9 @@ static void take_copy(struct aioze_dispatcher *dispatcher, struct piece *piece) 
 /* Unlocks. */
 static void make_copy(struct aioze_dispatcher *dispatcher, struct piece *piece) {
     const struct step *step = piece->step;
-    if (!step->failure.result && !step->is_lost) {
+    if (has_file(piece->phase)) {
+        copy_with_file(piece);
+    } else if (!step->failure.result && !step->is_lost) {
         unlock(dispatcher);
         copy_on_host(piece);
         lock(dispatcher);
