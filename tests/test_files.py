@@ -166,8 +166,8 @@ def npy_claiming(shape):
     return written(np.lib.format.write_array_header_1_0, fields) + bytes(16)
 
 
-def archive_of(name, data):
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+def archive_of(name, data, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
         archive.writestr(name, data)
     return stream.getvalue()
 
@@ -198,6 +198,7 @@ async def test_a_bad_file_is_named_with_its_cause(device, tmp_path):
         ("npz", flipped(stored, len(stored) - 500), ValueError, "Bad CRC-32 for file 'b.npy'"),
         ("npz", flipped(packed, len(packed) - 500), (ValueError, EOFError), ""),
         ("npz", archive_of("a.npy", npy_claiming((2**40,))), EOFError, "but 16 are there"),
+        ("npz", archive_of("a.npy", one, zipfile.ZIP_BZIP2), ValueError, "compression"),
         ("pt", archive_of("data.pkl", pickle.dumps(1)), ValueError, "not a NumPy array"),
         ("safetensors", tensor("F32", [2], 8, bytes(7)), EOFError, "its header claims"),
         ("safetensors", tensor("U8", [2**40], 2**40, b""), EOFError, "its header claims"),

@@ -90,10 +90,4 @@ async def test_ml_dtypes_is_imported_only_when_it_is_needed():
             except Exception as error:
                 print(type(error).__name__, "pip install" in str(error))
     """
-    assert run_script(script).split() == [
-        "bfloat16",
-        "UnsupportedError",
-        "True",
-        "BufferError",
-        "True",
-    ]
+    assert run_script(script) == "bfloat16\nUnsupportedError True\nBufferError True"

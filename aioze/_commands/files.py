@@ -86,7 +86,7 @@ def _absolute(path: FilePath) -> bytes:
 class FileCopy(Command):
     """One phase, staged if the memory is the device's, and else a host copy."""
 
-    __slots__ = ("_end", "_fault", "_name", "title", "track")
+    __slots__ = ("_fault", "_name", "_reach", "title", "track")
 
     def __init__(
         self, runtime: Runtime, reads: bool, memory: Any, file: File, offset: SupportsIndex
@@ -97,7 +97,7 @@ class FileCopy(Command):
         region, owner = side(runtime, memory, "destination" if reads else "source")
         _check_memory(runtime, region, self.title)
         start = count(offset, "offset", 0, _LAST_OFFSET - region.nbytes)
-        self._end, self._fault = start + region.nbytes, -1
+        self._reach, self._fault = start + region.nbytes, -1
         duplicate = None
         if isinstance(file, str | bytes | os.PathLike):
             self._name: object = os.fspath(file)
@@ -106,8 +106,9 @@ class FileCopy(Command):
             self._name, duplicate = getattr(file, "name", file), _duplicate(file, reads)
             tail = _pack_file(duplicate.number, 0, 0)
         regions = (region,) if region.nbytes else ()
-        touched = ((), regions) if reads else (regions, ())
-        super().__init__(*touched, None, (owner, duplicate))
+        super().__init__(
+            () if reads else regions, regions if reads else (), None, (owner, duplicate)
+        )
         self.program = self._phase(runtime, reads, region, start) + tail + b"\0"
 
     def _phase(self, runtime: Runtime, reads: bool, region: Region, start: int) -> bytes:
@@ -135,7 +136,7 @@ class FileCopy(Command):
         if self._fault > 0:
             error = OSError(self._fault, os.strerror(self._fault), self._name)
         elif self._fault == 0:
-            error = EOFError(f"the file {self._name!r} ends before byte {self._end}")
+            error = EOFError(f"the file {self._name!r} ends before byte {self._reach}")
         super().finish(error)
 
 

@@ -19,11 +19,12 @@ def small_float(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     except (ImportError, AttributeError):
         raise UnsupportedError(
             f"NumPy has no dtype for {name}; pip install 'ml-dtypes>=0.5'"
         ) from None
+    return dtype
 
 
 def is_small_float(dtype: np.dtype[Any]) -> bool:

@@ -68,10 +68,12 @@ def _member_entry(
 ) -> Entry:
     name = member.filename.removesuffix(".npy")
     growth = _MOST_GROWTH.get(member.compress_type)
+    if growth is None:  # The other methods cannot be unpacked in bounded memory.
+        raise ValueError(f"its member {member.filename!r} has a compression that NumPy never uses")
     if member.flag_bits & 1:
         raise ValueError(f"its member {member.filename!r} is encrypted")
     if not 0 <= member.header_offset <= size - member.compress_size or (
-        growth and member.file_size > growth * member.compress_size
+        member.file_size > growth * member.compress_size
     ):
         raise EOFError(f"its member {member.filename!r} claims more bytes than the file holds")
     with archive.open(member) as stream:
