@@ -92,7 +92,7 @@ endif
 # Sanitizers
 
 NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
-	copies fills launch long_runs running_ahead events queues ordering driver_lists driver_memory driver_timestamps))
+	copies file_commands fills launch long_runs running_ahead events queues ordering driver_lists driver_memory driver_timestamps))
 
 test-asan: $(READY)
 	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
