@@ -1,5 +1,6 @@
 """bfloat16 and the float8 types, in buffers, DLPack and kernels."""
 
+import gc
 from importlib.util import find_spec
 
 import ml_dtypes
@@ -41,13 +42,21 @@ async def test_a_buffer_leaves_and_arrives_by_dlpack(device, name):
         assert (await device.to_host(imported)).astype(float).tolist() == VALUES[::2]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
-async def test_pytorch_reads_the_same_numbers(device, name):
+@pytest.fixture(scope="module")
+def torch():
     require(find_spec("torch"), "torch")
     import torch
 
-    buffer = await device.from_host(np.array(VALUES, name))
+    gc.collect()
+    gc.freeze()  # Later tests' collections need not walk its objects.
+    return torch
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+async def test_pytorch_reads_the_same_numbers(device, torch, name):
+    kind = "device" if device.info.id.startswith("cuda") else "host"
+    buffer = await device.from_host(np.array(VALUES, name), kind=kind)
     tensor = torch.from_dlpack(buffer)
     assert (tensor.dtype, tensor.float().tolist()) == (getattr(torch, name), VALUES)
     imported = await device.from_dlpack(tensor.clone())
