@@ -1,0 +1,1 @@
+"""An image classification service. `__main__.py` is all of it."""
