@@ -10,6 +10,7 @@ import threading
 import weakref
 from importlib.util import find_spec
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import PATIENCE, BoomError, Gate, require, run_script, turns, until
@@ -283,8 +284,6 @@ async def test_a_network_gives_what_plain_pytorch_gives(device, library):
     with torch.no_grad():
         expected = forward(torch.from_numpy(images).to(where)).cpu().numpy()
     np.testing.assert_allclose(await device.apply(model, images), expected, atol=1e-2)
-    with pytest.raises(TypeError, match="bfloat16, which NumPy lacks"):
-        await device.capture(lambda x: x.bfloat16(), ROWS)
 
     def sort(x, y):
         torch.from_dlpack(y).copy_(torch.from_dlpack(x).sort().values)
@@ -294,6 +293,22 @@ async def test_a_network_gives_what_plain_pytorch_gives(device, library):
     device.memcpy(x, np.array([3, 1, 2]))
     device.enqueue(sort, x.readonly(), y)
     assert (await device.to_host(y)).tolist() == [1, 2, 3]
+
+
+@pytest.mark.asyncio
+@pytest.mark.once
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+async def test_small_floats_go_in_and_come_out(device, library, dtype):
+    data = (ROWS % 8).astype(dtype)
+    model = await device.capture(lambda x: (x.float() * 2).to(x.dtype), data, batch_sizes=[8])
+    imitates_gpu = device.info.type == "gpu" and not model.recorded
+    x = await device.from_host(data, kind="host" if imitates_gpu else "device")
+    device.apply(model, x, out=x)
+    for source, factor in (data[:3], 2), (x[:3], 4):
+        result = await device.apply(model, source)
+        assert result.dtype == dtype
+        assert result.astype(float).tolist() == (ROWS[:3] % 8 * factor).tolist()
 
 
 @pytest.mark.once

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._memory.buffer import Buffer
+from .._memory.small_floats import bits_of, is_small_float
 from .libraries import Library
 from .signature import Form, Signature
 from .streams import streams_of
@@ -24,7 +25,11 @@ def on_host(library: Library, value: Operand) -> NDArray[Any] | None:
         return value
     if value.kind != "device":
         return value.numpy()
-    return np.from_dlpack(value) if library.gpu is None else None
+    if library.gpu is not None:
+        return None
+    if is_small_float(value.dtype):  # NumPy imports only its own types.
+        return np.from_dlpack(value.view(bits_of(value.dtype))).view(value.dtype)
+    return np.from_dlpack(value)
 
 
 def _forwards(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._errors import UnsupportedError
 from .._memory.cuda import Gpu
+from .._memory.small_floats import NAMES, is_small_float, small_float
 from .cuda_graphs import Recorder, cupy_recorder, torch_recorder
 
 
@@ -82,20 +83,26 @@ class Torch(Library):
 
     def dtype_of(self, array: Any) -> np.dtype[Any]:
         if array.dtype not in self._dtypes:
-            try:
-                sample = self.module.empty(0, dtype=array.dtype, device="cpu").numpy()
-            except TypeError:
-                raise TypeError(
-                    f"the function returned {array.dtype}, which NumPy lacks; return its .float()"
-                ) from None
-            self._dtypes[array.dtype] = sample.dtype
+            if (name := str(array.dtype).removeprefix("torch.")) in NAMES:
+                dtype = small_float(name)
+            else:
+                dtype = self.module.empty(0, dtype=array.dtype, device="cpu").numpy().dtype
+            self._dtypes[array.dtype] = dtype
         return self._dtypes[array.dtype]
 
+    # PyTorch's NumPy calls do not know the small floats, so those travel as integers.
+
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        return self.module.from_numpy(super().from_numpy(array)).to(self._device)
+        copy, torch = super().from_numpy(array), self.module
+        if not is_small_float(copy.dtype):
+            return torch.from_numpy(copy).to(self._device)
+        bits = torch.from_numpy(copy.view(f"i{copy.itemsize}"))
+        return bits.view(getattr(torch, copy.dtype.name)).to(self._device)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
-        values: NDArray[Any] = array.numpy(force=True)
+        if is_small_float(dtype := self.dtype_of(array)):
+            array = array.detach().view(getattr(self.module, f"int{8 * dtype.itemsize}"))
+        values: NDArray[Any] = array.numpy(force=True).view(dtype)
         return values
 
     def packed(self, array: Any) -> Any:
