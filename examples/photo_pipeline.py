@@ -165,17 +165,19 @@ async def run(jobs: list[tuple[Path, Path]], options: argparse.Namespace) -> int
     async with aioze.open_device(memory_limit=limit, profile=traced) as device:
         print(f"Device: {device.info.name} ({device.info.id})", flush=True)
         filters = await Filters.build(device, limit)
-        # This run goes first, so it is the one that pays for cold pools and file caches.
         with Trace(device) if traced else contextlib.nullcontext() as trace:
-            finished, overlapped = await process(filters, jobs, options.depth, "overlapped")
+            finished, overlapped = await process(filters, jobs, options.depth, "filtering")
         if trace is not None:
             save = trace.save_svg if options.trace.suffix == ".svg" else trace.save_perfetto
             await asyncio.to_thread(save, options.trace)
-        summary = f"Overlapped, {options.depth} in flight: {overlapped:.3f} s"
+        comparison = ""
         if finished and not options.no_compare:
+            # The first run paid for cold pools and file caches, so both ways are timed after it.
             finished, serial = await process(filters, finished, 1, "one at a time")
-            summary += f"; one at a time: {serial:.3f} s ({serial / overlapped:.2f}x)"
-    print(f"{summary}\nSaved {len(finished)} of {len(jobs)} images in {options.output}")
+            finished, overlapped = await process(filters, finished, options.depth, "overlapped")
+            comparison = f"; one at a time: {serial:.3f} s ({serial / overlapped:.2f}x)"
+    print(f"Overlapped, {options.depth} in flight: {overlapped:.3f} s{comparison}")
+    print(f"Saved {len(finished)} of {len(jobs)} images in {options.output}")
     return 0 if len(finished) == len(jobs) else 1
 
 
@@ -200,7 +202,7 @@ def main() -> int:
     add("-o", "--output", type=Path, default=Path("edges"), help="folder (default: edges)")
     add("--depth", type=positive, default=4, help="images in flight (default: 4)")
     add("--memory-mib", type=positive, default=4096, help="device memory to use (default: 4096)")
-    add("--no-compare", action="store_true", help="skip the one-at-a-time run")
+    add("--no-compare", action="store_true", help="skip the two timed runs")
     add("--trace", type=Path, metavar="FILE", help="save a timeline: .svg, or else for Perfetto")
     options = parser.parse_args()
     jobs = name_outputs(options.images or sample_photographs(), options.output)
