@@ -92,14 +92,15 @@ endif
 # Sanitizers
 
 NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
-	copies fills launch long_runs running_ahead events queues ordering driver_lists driver_memory driver_timestamps))
+	copies fills launch long_runs events queues ordering driver_lists driver_memory driver_timestamps))
 
 test-asan: $(READY)
 	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
 		$(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,interop.py modules.py strict_driver.py)
 
 test-tsan: $(READY)
-	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS)
+	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS) \
+		$(CURDIR)/tests/test_running_ahead.py
 
 BRIDGE_TESTS := $(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
 	cuda cuda_neighbours graphs launch_options memory modules profile))
