@@ -4,6 +4,7 @@ import typing as _typing
 
 from ._commands.enqueue import current_stream
 from ._commands.events import Event
+from ._commands.fused import fuse
 from ._commands.model import Model
 from ._commands.queue import Queue
 from ._device.device import Device, Stats
@@ -23,6 +24,7 @@ from ._errors import (
     UnsupportedError,
     WithdrawnError,
 )
+from ._fusion.plain import bincount, top_k
 from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
 from ._order.operation import Operation, gather
@@ -54,14 +56,17 @@ __all__ = [
     "Stats",
     "UnsupportedError",
     "WithdrawnError",
+    "bincount",
     "blocking",
     "current_stream",
     "devices",
     "files",
+    "fuse",
     "gather",
     "open_device",
     "serving",
     "testing",
+    "top_k",
     "tracing",
 ]
 

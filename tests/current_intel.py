@@ -120,6 +120,25 @@ def test_programs(machine):
     assert test_intel_programs.answers(printed) == test_intel_programs.EXPECTED
 
 
+def test_fused_functions_build_and_launch(machine):
+    script = """
+        @aioze.fuse
+        def sample(x, n):
+            y = np.exp(x - x.max(1, keepdims=True)).astype(np.float16)
+            places = aioze.top_k(y, 3)[1]
+            return y.T.reshape(-1) // 2, y.std(0), x.cumsum(1), aioze.bincount(places // n, 9)
+
+        async def main():
+            async with aioze.open_device() as device:
+                x = await device.empty((4, 20_000), np.float32)
+                print(await outcome(device.apply(sample, x, 2)))
+                print(device._runtime.fusions._builds.popitem()[1].is_ready)
+
+        asyncio.run(main())
+    """
+    assert machine.run(script).splitlines()[-1] == "True"
+
+
 @pytest.mark.parametrize("chip", COUNTING)
 def test_timed_events_follow_no_counter(tmp_path, chip):
     """A query of one that does spins until its kernel has ended. The host cannot signal it."""

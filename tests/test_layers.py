@@ -22,6 +22,7 @@ LAYERS = [
     "_device",
     "_graphs",
     "_commands",
+    "_fusion",
     "_interop",
     "_order",
     "_engine",

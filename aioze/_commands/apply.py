@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+from .._engine.resources import Route
 from .._memory.buffer import Buffer
 from .._memory.host import as_array
 from .._order.command import Command
@@ -25,6 +27,17 @@ class Applicable:
         raise NotImplementedError
 
 
+class FusedLaunch(Command):
+    """A fused function that is one kernel between the user's buffers. A graph may record it."""
+
+    title = "apply"
+
+    def take_priority(self, route: Route) -> None:
+        if self.program is not None:
+            address = route.address.to_bytes(8, sys.byteorder)
+            self.program, self.resources = self.program[:8] + address + self.program[16:], (route,)
+
+
 def _writable(out: object) -> Any:
     value = out if isinstance(out, Buffer) else as_array(out, "out")
     if value._readonly if isinstance(value, Buffer) else not value.flags.writeable:
@@ -36,8 +49,11 @@ def plan_apply(
     runtime: Runtime, function: Applicable, inputs: tuple[Any, ...], out: object
 ) -> Command:
     if not isinstance(function, Applicable):
-        advice = "; make one with await device.capture(function, *examples)" * callable(function)
-        raise TypeError(f"apply takes a Model, not {type(function).__name__}{advice}")
+        advice = "; use aioze.fuse(function) or await device.capture(function, *examples)"
+        raise TypeError(
+            f"apply takes a Model or a fused function, not {type(function).__name__}"
+            + advice * callable(function)
+        )
     if out is None:
         return function._plan(runtime, inputs, None)
     outs = out if isinstance(out, tuple) else (out,)

@@ -182,11 +182,12 @@ class Commands:
     def apply(
         self, function: Applicable, *inputs: Any, out: Any = None, after: After = None
     ) -> Operation[Any]:
-        """Run a `Model` on buffers or arrays, which count as read.
+        """Run a `Model` or a fused function on buffers or arrays, which count as read.
 
         The result is a new NumPy array, or a tuple of them. With `out`, which is a buffer, an array
         or a tuple of those, the result goes there and the operation's is None. It raises
-        `ValueError` for a shape that the model does not take or give, and `TypeError` for a dtype.
+        `ValueError` for a shape that the function does not take or give, and `TypeError` for a
+        dtype. A fused function also takes numbers.
 
             scores = await device.apply(model, images)
         """

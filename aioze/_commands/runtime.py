@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from .._engine.dispatcher import Dispatcher
 from .._engine.engines import Engines
@@ -63,6 +64,10 @@ class Runtime:
         self.up_address, self.down_address = engines.up.address, engines.down.address
         self.arrival: Command | None = None
         """The copy of a `from_host` that has returned, until it ends."""
+        self.home: Any = None
+        """What a module needs of the device. The layer above provides it."""
+        self.fusions: Any = None
+        """The device's side of fused functions, once one has been applied."""
 
     def await_arrival(self) -> None:
         """Spin through the last microseconds of that copy. Any thread may call this."""

@@ -30,6 +30,7 @@ from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._order.command import Command
+from .._programs.loaded import Home
 from .._settings import Settings
 from .._ze.context import Context
 from .._ze.modules import NativeModule
@@ -110,6 +111,8 @@ class Lifetime:
         self.scheduler = self.runtime.scheduler
         self.runtime.allocator.peer = Peer(self.runtime)
         self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
+        parts = self.context, self.runtime.allocator, self.builders
+        self.runtime.home = Home(*parts, self.unload, self.scheduler.check_usable)
         self.phase = Phase.OPEN
         self.closed = False
         """Whether its user has been told so, which need not wait for its visitors."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import UnsupportedError
-from .._programs.loaded import Home
 from .._programs.module import Module
 from .._programs.options import normalize
 from .base import DeviceBase
@@ -81,13 +80,7 @@ class Building(DeviceBase):
         lifetime, scheduler = self._lifetime, self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
-        home = Home(
-            lifetime.context,
-            self._runtime.allocator,
-            lifetime.builders,
-            lifetime.unload,
-            scheduler.check_usable,
-        )
+        home = self._runtime.home
 
         def work() -> Module:
             from .._programs import build  # It is slow to import, and this is off the loop.

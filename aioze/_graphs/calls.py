@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._commands.apply import plan_apply
+from .._commands.apply import FusedLaunch, plan_apply
 from .._commands.barrier import Nothing
 from .._commands.copy.choose import EngineCopy, plan_memcpy, plan_to_host
 from .._commands.enqueue import plan_enqueue
@@ -103,4 +103,6 @@ def _is_recordable(command: Command) -> bool:
     """A long copy or fill is not: it is better off on its own engine."""
     if isinstance(command, Launch):
         return command.recordable()
-    return command.is_recordable if isinstance(command, EngineFill) else type(command) is EngineCopy
+    if isinstance(command, EngineFill):
+        return command.is_recordable
+    return type(command) in (EngineCopy, FusedLaunch)

@@ -312,14 +312,15 @@ class Allocator:
         await self._ask_driver(partial(self.thread.submit_after_frees, lambda: None))
         return cached
 
-    def take_scratch(self, nbytes: int, finished: Finished) -> None:
+    def take_scratch(self, nbytes: int, finished: Finished, *, is_optional: bool = True) -> None:
         """Call back with device memory for a running command, or with None if there is no room.
 
         It counts as freed memory that a command still holds, so allocations wait for it.
         """
         pool, budget, size = self.pool, self.budget, self._rounded(nbytes)
         room = min(budget.ceiling - pool.held + pool.cached, self.hardware.max_allocation)
-        if pool.frozen or budget.has_waiters() or nbytes > budget.free() or size > room:
+        gives_way = is_optional and budget.has_waiters()
+        if pool.frozen or gives_way or nbytes > budget.free() or size > room:
             self.poller.soon(partial(finished, None, None))
             return
         budget.charge(nbytes, None)

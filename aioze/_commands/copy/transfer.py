@@ -72,7 +72,7 @@ class Transfer(Command):
             except UnansweredError as question:
                 question.ask(self._answered if question.is_kept else self._go_on)
                 return
-        except MemoryError as error:
+        except Exception as error:  # Memory may be short, or a launch too large for the device.
             self.finish(error.with_traceback(None))
             return
         if lacking := [each for each in planner.resources if not each.is_ready]:

@@ -1,0 +1,65 @@
+"""`fuse`, and what it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._order.command import Command
+from .apply import Applicable
+from .host_task import is_async
+from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from .._fusion.function import Traces
+
+
+class Fused(Applicable):
+    """A NumPy function that `apply` runs as kernels. Called directly, it is the plain function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
+
+    @functools.cached_property
+    def _traces(self) -> Traces:
+        from .._fusion.function import Traces  # Few programs need it.
+
+        return Traces(self._function)
+
+    def source(self, *examples: Any) -> str:
+        """The OpenCL C for inputs of these dtypes and ranks. It raises what `apply` would."""
+        from .fusing import described
+
+        return self._traces.program(list(map(described, examples))).source
+
+    def _plan(
+        self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
+    ) -> Command:
+        if runtime.fusions is None:
+            from .fusing import Fusions
+
+            runtime.fusions = Fusions(runtime)
+        command: Command = runtime.fusions.plan(self._traces, inputs, outs)
+        return command
+
+    def __repr__(self) -> str:
+        return f"<aioze fused function {getattr(self, '__name__', type(self._function).__name__)}>"
+
+
+def fuse(function: Callable[..., Any]) -> Fused:
+    """Make a function of NumPy arrays one that `apply` runs on any device, in few kernels.
+
+    It is traced at the first `apply` with each combination of dtypes and ranks. What it cannot do
+    raises `TypeError` there, and names the line.
+
+        softened = aioze.fuse(lambda x, limit: np.tanh(x / limit) * limit)
+        device.apply(softened, x, 30.0, out=x)
+    """
+    if not callable(function) or is_async(function):
+        raise TypeError(f"fuse takes a plain function, not {type(function).__name__}")
+    return Fused(function)

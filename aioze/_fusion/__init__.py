@@ -1,0 +1,1 @@
+"""Turns a NumPy function into kernels: `tracer`, `planner` with `generator`, and `schedule`."""

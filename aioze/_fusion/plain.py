@@ -1,0 +1,57 @@
+"""The two functions that fused functions have beside NumPy's. Here they are on NumPy arrays."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+MOST_K = 4096
+
+
+def _constant(value: Any, name: str) -> int:
+    number = operator.index(value)
+    if number < 0:
+        raise ValueError(f"{name} cannot be negative: {number}")
+    return number
+
+
+def top_k(x: Any, k: int) -> tuple[Any, Any]:
+    """The `k` largest values along the last axis, largest first, and their `int64` indices.
+
+    NaN ranks largest, and ties come in index order. It takes a NumPy array, or an array inside a
+    fused function. It raises `ValueError` if the axis has fewer than `k` values.
+
+        values, indices = aioze.top_k(scores, 5)
+    """
+    k = _constant(k, "k")
+    if np.ndim(x) == 0:
+        raise ValueError("top_k takes an array with at least one dimension")
+    if hasattr(type(x), "_top_k"):
+        traced: tuple[Any, Any] = x._top_k(k)
+        return traced
+    x = np.asarray(x)
+    if k > x.shape[-1]:
+        raise ValueError(f"k is {k}, and the last axis has {x.shape[-1]} values")
+    keys = x.astype(np.float32) if x.dtype.kind == "V" else x  # ml_dtypes does not sort NaN last.
+    # A stable sort of the reversed row, read backwards, puts the first of equal values first.
+    order = np.argsort(keys[..., ::-1], axis=-1, kind="stable")[..., ::-1][..., :k]
+    indices = (x.shape[-1] - 1 - order).astype(np.int64, order="C")
+    return np.take_along_axis(x, indices, axis=-1), indices
+
+
+def bincount(x: Any, length: int) -> Any:
+    """How often each value of `range(length)` occurs in an array of integers, as `int64`.
+
+    Other values are ignored. It takes a NumPy array of any shape, or an array inside a fused
+    function. It raises `TypeError` for a dtype that is neither an integer nor bool.
+    """
+    length, is_traced = _constant(length, "length"), hasattr(type(x), "_bincount")
+    x = x if is_traced else np.asarray(x)
+    if x.dtype.kind not in "biu":
+        raise TypeError(f"bincount takes integers, not {x.dtype}")
+    if is_traced:
+        return x._bincount(length)
+    counted = x[(x >= 0) & (x < length)].astype(np.int64)
+    return np.bincount(counted, minlength=length).astype(np.int64)

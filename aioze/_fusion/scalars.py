@@ -1,0 +1,227 @@
+"""NumPy's element types and ufuncs, in OpenCL C.
+
+A bool is a `uchar` of 0 or 1. A 16-bit float is held in a `float`, and rounded after each step, as
+NumPy does. Integers wrap, so their arithmetic is done without sign.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Dtype: TypeAlias = np.dtype[Any]
+
+_TYPES = {"bool": "uchar", "int8": "char", "int16": "short", "int32": "int", "int64": "long"}
+_TYPES |= {"uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong"}
+_TYPES |= {"float16": "float", "bfloat16": "float", "float32": "float", "float64": "double"}
+
+HELPERS = {
+    "from_float16": """float from_float16(ushort bits) {
+    return vload_half(0, (private half *)&bits);
+}""",
+    "to_float16": """ushort to_float16(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (private half *)&bits);
+    return bits;
+}""",
+    "to_odd": """/* Rounded so, a double can be rounded again with no second error. */
+float to_odd(double x) {
+    float cut = convert_float_rtz(x);
+    return as_float(as_uint(cut) | (uint)((double)cut != x));
+}""",
+    "from_bfloat16": "float from_bfloat16(ushort bits) { return as_float((uint)bits << 16); }",
+    "to_bfloat16": """ushort to_bfloat16(float x) {
+    uint bits = as_uint(x);
+    return isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}""",
+    "whole_power": """ulong whole_power(ulong base, ulong exponent) {
+    ulong result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}""",
+}
+for _type in ("float", "double"):
+    HELPERS[f"{_type}_remainder"] = f"""{_type} {_type}_remainder({_type} a, {_type} b) {{
+    {_type} rest = fmod(a, b);
+    if (rest == 0) return copysign(rest, b);
+    return (rest < 0) != (b < 0) ? rest + b : rest;
+}}"""
+    HELPERS[f"{_type}_quotient"] = f"""{_type} {_type}_quotient({_type} a, {_type} b) {{
+    if (b == 0) return a / b;
+    {_type} rest = fmod(a, b), quotient = (a - rest) / b;
+    if (rest != 0 && (rest < 0) != (b < 0)) quotient -= 1;
+    if (quotient == 0) return copysign(quotient, a / b);
+    {_type} whole = floor(quotient);
+    return quotient - whole > 0.5f ? whole + 1 : whole;
+}}"""
+
+# In these, {0} and {1} are the operands, T is their type, and U is a wide enough unsigned one.
+_ANY = {
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "logical_and": "({0} != 0) & ({1} != 0)",
+    "logical_or": "({0} != 0) | ({1} != 0)",
+    "logical_xor": "({0} != 0) ^ ({1} != 0)",
+    "logical_not": "{0} == 0",
+    "positive": "{0}",
+    "conjugate": "{0}",
+}
+COMPARISONS = frozenset(list(_ANY)[:6])
+_WHOLE = {
+    **dict.fromkeys(("maximum", "fmax"), "{0} > {1} ? {0} : {1}"),
+    **dict.fromkeys(("minimum", "fmin"), "{0} < {1} ? {0} : {1}"),
+    **dict.fromkeys(("floor", "ceil", "trunc", "absolute"), "{0}"),
+    **dict.fromkeys(("isnan", "isinf"), "0"),
+    "isfinite": "1",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+}
+_BOOL = _ANY | _WHOLE | {"add": "{0} | {1}", "multiply": "{0} & {1}", "invert": "{0} == 0"}
+_UNSIGNED = {
+    **_ANY,
+    **_WHOLE,
+    "add": "({U}){0} + ({U}){1}",
+    "subtract": "({U}){0} - ({U}){1}",
+    "multiply": "({U}){0} * ({U}){1}",
+    "square": "({U}){0} * ({U}){0}",
+    "negative": "0 - ({U}){0}",
+    "invert": "~{0}",
+    "sign": "{0} != 0",
+    "power": "whole_power({0}, {1})",
+    "floor_divide": "{1} == 0 ? 0 : {0} / {1}",
+    "remainder": "{1} == 0 ? 0 : {0} % {1}",
+    "fmod": "{1} == 0 ? 0 : {0} % {1}",
+    "left_shift": "({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0",
+    "right_shift": "({U}){1} < 8 * sizeof({T}) ? {0} >> {1} : 0",
+}
+_ROUNDS_DOWN = "({0} % {1} != 0 && ({0} < 0) != ({1} < 0))"
+_SIGNED = _UNSIGNED | {
+    "absolute": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}",
+    "sign": "({0} > 0) - ({0} < 0)",
+    # The smallest integer divided by -1 would trap.
+    "floor_divide": "{1} == 0 ? 0 : {1} == -1 ? ({T})(0 - ({U}){0}) : {0} / {1} - " + _ROUNDS_DOWN,
+    "remainder": "{1} == 0 || {1} == -1 ? 0 : {0} % {1} + " + _ROUNDS_DOWN + " * {1}",
+    "fmod": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}",
+    "right_shift": "({U}){1} < 8 * sizeof({T}) ? {0} >> {1} : -({0} < 0)",
+}
+_SAME_NAME = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc "
+    "rint fabs isnan isinf isfinite signbit"
+)
+_FLOAT = {
+    **_ANY,
+    **{name: name + "({0})" for name in _SAME_NAME.split()},
+    **{"arc" + name: f"a{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: name + "({0}, {1})" for name in ("hypot", "fmod", "fmin", "fmax", "copysign")},
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "square": "{0} * {0}",
+    "negative": "-{0}",
+    "reciprocal": "1 / {0}",
+    "absolute": "fabs({0})",
+    "sign": "isnan({0}) ? {0} : ({T})(({0} > 0) - ({0} < 0))",
+    "power": "pow({0}, {1})",
+    "arctan2": "atan2({0}, {1})",
+    "maximum": "{0} > {1} || isnan({0}) ? {0} : {1}",
+    "minimum": "{0} < {1} || isnan({0}) ? {0} : {1}",
+    "floor_divide": "{T}_quotient({0}, {1})",
+    "remainder": "{T}_remainder({0}, {1})",
+    "logaddexp": "{0} == {1} ? {0} + log(({T})2) : fmax({0}, {1}) + log1p(exp(-fabs({0} - {1})))",
+    **dict.fromkeys(("deg2rad", "radians"), "radians({0})"),
+    **dict.fromkeys(("rad2deg", "degrees"), "degrees({0})"),
+}
+
+
+def is_supported(dtype: Dtype) -> bool:
+    return dtype.name in _TYPES
+
+
+def is_float(dtype: Dtype) -> bool:
+    return dtype.kind not in "biu"
+
+
+def is_narrow_float(dtype: Dtype) -> bool:
+    return is_float(dtype) and dtype.itemsize == 2
+
+
+def value_type(dtype: Dtype) -> str:
+    return _TYPES[dtype.name]
+
+
+def stored_type(dtype: Dtype) -> str:
+    return "ushort" if is_narrow_float(dtype) else value_type(dtype)
+
+
+def loaded(dtype: Dtype, stored: str) -> str:
+    if dtype.kind == "b":
+        return f"{stored} != 0"
+    return f"from_{dtype.name}({stored})" if is_narrow_float(dtype) else stored
+
+
+def to_store(dtype: Dtype, value: str) -> str:
+    return f"to_{dtype.name}({value})" if is_narrow_float(dtype) else value
+
+
+def rounded(dtype: Dtype, value: str) -> str:
+    if is_narrow_float(dtype):
+        return loaded(dtype, to_store(dtype, value))
+    return f"({value}) != 0" if dtype.kind == "b" else f"({value_type(dtype)})({value})"
+
+
+def bits_of(value: Any, dtype: Dtype) -> int:
+    """It raises `OverflowError` for a Python integer that does not fit, as NumPy does."""
+    return int.from_bytes(np.array(value, dtype).tobytes(), "little")
+
+
+def from_bits(dtype: Dtype, bits: str) -> str:
+    unsigned = _TYPES[f"uint{8 * dtype.itemsize}"]
+    return loaded(dtype, f"as_{stored_type(dtype)}(({unsigned}){bits})")
+
+
+def expression(ufunc: str, dtypes: tuple[Dtype, ...]) -> str | None:
+    """For `str.format` with the operands, which have these dtypes. None if there is none."""
+    first = dtypes[0]
+    if ufunc in COMPARISONS and first != dtypes[1]:  # Only int64 meets uint64 unconverted.
+        compare, signed = _ANY[ufunc].format, int(first.kind == "u")
+        if_negative = compare("0", "-1") if signed else compare("-1", "0")
+        return f"{{{signed}}} < 0 ? {if_negative} : {compare('(ulong){0}', '(ulong){1}')}"
+    table = {"b": _BOOL, "u": _UNSIGNED, "i": _SIGNED}.get(first.kind, _FLOAT)
+    if ufunc not in table:
+        return None
+    unsigned = "ulong" if first.itemsize == 8 else "uint"
+    return table[ufunc].format("{0}", "{1}", T=value_type(first), U=unsigned)
+
+
+def conversion(source: Dtype, target: Dtype) -> str:
+    if is_float(source) and target.kind in "iu":  # As on x86-64, a narrow integer wraps.
+        return "{0} < 0 ? (ulong)(long){0} : (ulong){0}"
+    if source == np.float64 and target == np.float16:
+        return "to_odd({0})"
+    return "(float){0}" if is_narrow_float(target) else "{0}"
+
+
+def identity(reduction: str, dtype: Dtype) -> str:
+    if reduction in ("sum", "prod"):
+        return "0" if reduction == "sum" else "1"
+    if is_float(dtype):
+        return "-INFINITY" if reduction == "max" else "INFINITY"
+    if dtype.kind == "b":
+        return "0" if reduction == "max" else "1"
+    limits = np.iinfo(dtype)
+    return from_bits(dtype, f"{bits_of(limits.min if reduction == 'max' else limits.max, dtype)}ul")
+
+
+def combination(reduction: str, dtype: Dtype) -> str:
+    ufunc = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}[reduction]
+    combined = expression(ufunc, (dtype, dtype))
+    assert combined is not None
+    return combined

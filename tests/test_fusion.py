@@ -1,0 +1,357 @@
+"""Fused functions against their specification, which is the same function on NumPy arrays."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import pytest_asyncio
+import random_fusions
+from support import MIB
+
+import aioze
+from aioze._commands.fusing import Fusions
+
+pytestmark = [pytest.mark.asyncio, pytest.mark.once]
+
+TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
+
+
+@pytest_asyncio.fixture(params=["alone", "together"])
+async def layouts(request, device):
+    """The device, with rows taken by one work-item each as on a CPU, or shared as on a GPU."""
+    device._runtime.fusions = fusions = Fusions(device._runtime)
+    fusions._on_cpu = request.param == "alone"
+    return device
+
+
+def assert_same(found, expected):
+    if isinstance(expected, tuple):
+        for at, pair in enumerate(zip(found, expected, strict=True)):
+            try:
+                assert_same(*pair)
+            except AssertionError as error:
+                raise AssertionError(f"result {at}: {error}") from None
+        return
+    expected = np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert found.flags.c_contiguous
+    if tolerance := TOLERANCES.get(expected.dtype.name):
+        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
+async def check(device, function, *arguments):
+    fused = function if hasattr(function, "source") else aioze.fuse(function)
+    with np.errstate(all="ignore"):
+        expected = fused(*arguments)
+    assert_same(await device.apply(fused, *arguments), expected)
+
+
+def values(shape, dtype=np.float32, seed=0):
+    random = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "biu":
+        return random.integers(-3, 9, shape).astype(dtype)
+    return random.standard_normal(shape).astype(dtype)
+
+
+def edge_values(dtype):
+    if dtype is np.bool_:
+        return np.array([False, True])
+    if np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        small = np.array([-7, -1, 0, 1, 2, 3, 7, 8, 31, 32, 64]).astype(dtype)
+        return np.array([limits.min, limits.max, *small], dtype)
+    return np.array([-np.inf, -7.5, -1, -0.0, 0, 0.3, 1, 2.5, 9, np.inf, np.nan], dtype)
+
+
+def selected(x, results):
+    """All of the results from one kernel, since each kernel takes a while to build."""
+    chosen = results[0]
+    for at, result in enumerate(results):
+        chosen = np.where(x == at, result.astype(chosen.dtype), chosen)
+    return chosen
+
+
+ANY = "add multiply maximum minimum equal less greater_equal logical_and logical_xor absolute"
+NUMBERS = f"{ANY} subtract negative floor_divide remainder fmod sign square"
+BITS = "bitwise_and bitwise_or bitwise_xor invert"
+FLOATS = (
+    f"{NUMBERS} divide power sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh "
+    "tanh arcsin arccos arctan arcsinh arccosh arctanh arctan2 hypot floor ceil trunc rint isnan "
+    "isinf isfinite signbit fmin fmax copysign logaddexp reciprocal deg2rad rad2deg"
+)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "names"),
+    [
+        (np.bool_, f"{ANY} {BITS}"),
+        *(
+            (each, f"{NUMBERS} {BITS} left_shift right_shift")
+            for each in (np.int8, np.uint16, np.int32, np.uint64, np.int64)
+        ),
+        *((each, FLOATS) for each in (np.float16, np.float32, np.float64)),
+        (ml_dtypes.bfloat16, "add multiply subtract divide less sqrt exp tanh absolute"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+async def test_ufuncs_at_their_edges(device, dtype, names):
+    ufuncs = [getattr(np, name) for name in names.split()]
+
+    def function(which, a, b):
+        return selected(which, [ufunc(*(a, b)[: ufunc.nin]) for ufunc in ufuncs])
+
+    edges = edge_values(dtype)
+    which = np.arange(len(ufuncs)).reshape(-1, 1, 1)
+    with np.errstate(all="ignore"):
+        expected = function(which, edges[:, None], edges)
+    found = await device.apply(aioze.fuse(function), which, edges[:, None], edges)
+    assert_same(tuple(found), tuple(expected))
+
+
+async def test_numbers_adapt_to_arrays_and_are_new_in_each_call(device):
+    traces = []
+
+    @aioze.fuse
+    def function(x, n, f, strong):
+        traces.append(x.dtype)
+        return (x + n) ** 2, x > f, x != n * 100, (x * strong) / x.size, np.clip(x, -n, 50 * n)
+
+    for n, f, size in (3, 2.5, 10), (200, -1.0, 300), (0, float("nan"), 1), (1, 1e300, 0):
+        await check(device, function, values(size, np.uint8), n, f, np.float32(f % 7))
+    assert len(traces) == 4 + 1  # four plain calls, and one trace
+    assert len(device._runtime.fusions._builds) == 1
+    with pytest.raises(OverflowError, match="300"):
+        device.apply(function, values(4, np.uint8), 300, 0.0, np.float32(1))
+
+
+async def test_conversions_and_mixed_types(device):
+    def function(a, u, x):
+        wide = x.astype(np.float64) + 2.0**-40
+        return a < u, u >= a, (x * 20).astype(np.int8), x.astype(bool), wide.astype(np.float16)
+
+    x = np.float32([0, 1 + 2**-11, -1.9, 3.99])
+    await check(device, function, edge_values(np.int64)[:, None], edge_values(np.uint64), x)
+
+
+async def test_len_gives_each_call_its_own_length_and_builds_once(device):
+    function = aioze.fuse(lambda x: x.reshape(len(x), -1) / len(x))
+    for rows in 2, 5, 2:
+        await check(device, function, values((rows, 3, 4)))
+    assert len(device._runtime.fusions._builds) == 1
+
+
+async def test_an_array_from_outside_is_fixed_when_it_is_traced(device):
+    weights = np.float32([1, 2, 3])
+    function = aioze.fuse(lambda x: weights * x)
+    for _ in range(2):
+        assert (await device.apply(function, np.ones(3, np.float32))).tolist() == [1, 2, 3]
+        weights[:] = 0
+
+
+async def test_planar_pixels_are_one_kernel(device):
+    @aioze.fuse
+    def planar(pixels, mean, deviation):
+        scaled = (pixels.astype(np.float32) - mean) / deviation
+        return scaled.astype(np.float16).transpose(0, 3, 1, 2)
+
+    arguments = values((2, 5, 7, 3), np.uint8), values(3), np.float32([1, 2, 3])
+    await check(device, planar, *arguments)
+    assert planar.source(*arguments).count("kernel void") == 1
+
+
+async def test_views_of_computed_and_broadcast_arrays(device):
+    @aioze.fuse
+    def function(a, b, columns):
+        total = a + b
+        return total.T.reshape(columns, -1)[::-1, None] * 2, total[1:, 0] - total[:-1, -1], a
+
+    for a, b, columns in ((4, 6), (4, 6), 3), ((4, 1), (1, 6), 2), ((1, 6), (2, 1), 12):
+        await check(device, function, values(a), values(b, seed=1), columns)
+
+
+SHAPES = (1, 1, 1), (3, 5, 7), (2, 300, 3), (40, 2, 70), (2, 20_011, 2), (1, 1, 70_001)
+
+
+@pytest.mark.parametrize("axis", [None, 1, (0, 2)])
+async def test_sums_and_spreads(layouts, axis):
+    function = aioze.fuse(lambda x: (x.mean(axis), x.std(axis, ddof=1, keepdims=True)))
+    for shape in SHAPES[1:5]:
+        x = values(shape) + 3
+        expected = tuple(each.astype(np.float32) for each in function(x.astype(np.float64)))
+        assert_same(await layouts.apply(function, x), expected)
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+async def test_extremes_and_their_places(layouts, axis):
+    function = aioze.fuse(lambda x: (x.argmax(axis), x.min(axis)))
+    for shape in SHAPES:
+        x = values(shape, np.int8).astype(np.float32)
+        await check(layouts, function, x)
+        x.flat[x.size // 3 :: 11] = np.nan
+        await check(layouts, function, x)
+
+
+async def test_integer_reductions_of_empty_and_full_arrays(layouts):
+    function = aioze.fuse(lambda x: (x.sum(0), x.prod(), x.any(1), (x > -3).all()))
+    for shape in (0, 3), (3, 0), (4, 5), (20_000, 2):
+        await check(layouts, function, values(shape, np.int8) | 1)
+    with pytest.raises(ValueError, match="empty axis"):
+        layouts.apply(aioze.fuse(lambda x: x.max()), values(0))
+
+
+async def test_a_softmax_is_one_launch_where_its_rows_fit(layouts):
+    @aioze.fuse
+    def softmax(x):
+        grown = np.exp(x - x.max(-1, keepdims=True))
+        return grown / grown.sum(-1, keepdims=True)
+
+    launches = []
+    for shape in (9, 1000), (2, 40_000):
+        x = values(shape) * 5
+        await check(layouts, softmax, x)
+        launches.append(len(list(softmax._traces._schedules.values())[-1][1].launches))
+    assert launches == [1, 5]
+
+
+async def test_a_sum_loses_nothing_and_repeats(layouts):
+    x, total = np.full(1 << 20, 0.1, np.float32), aioze.fuse(np.sum)
+    first = await layouts.apply(total, x)
+    assert first == await layouts.apply(total, x) == pytest.approx(x.sum(dtype=np.float64), 2e-7)
+    x[5] = np.inf
+    assert await layouts.apply(total, x) == np.inf
+
+
+async def test_cumsum(layouts):
+    function = aioze.fuse(lambda x: (np.cumsum(x * 2, 1), x.cumsum()))
+    for shape in (*SHAPES, (2, 0, 2)):
+        await check(layouts, function, values(shape, np.int16))
+
+
+async def test_top_k(layouts):
+    function = aioze.fuse(lambda x: aioze.top_k(-x, 5))
+    for shape in (3, 5), (70, 33), (2, 1000), (3, 50_001), (0, 9):
+        x = values(shape, np.int8).astype(np.float32)
+        await check(layouts, function, x)
+        x = values(shape)
+        x[:, 1::4001] = np.nan
+        await check(layouts, function, x)
+    with pytest.raises(ValueError, match="k is 5, and the last axis has 4"):
+        layouts.apply(function, values((2, 4)))
+
+
+async def test_the_plain_top_k_and_bincount():
+    top, places = aioze.top_k(np.array([1, 7, np.nan, 7, -np.inf]), 4)
+    np.testing.assert_array_equal(top, [np.nan, 7, 7, 1])
+    assert places.tolist() == [2, 1, 3, 0]
+    assert aioze.bincount([[0, 2], [2, -1], [3, 9]], 3).tolist() == [1, 0, 2]
+
+
+async def test_bincount(layouts):
+    function = aioze.fuse(lambda x: (aioze.bincount(x, 6), aioze.bincount(x * 700, 5000)))
+    for shape in (0, 1), (3, 5), (300, 301):
+        await check(layouts, function, values(shape, np.int32))
+
+
+@pytest.mark.parametrize("kind", ["device", "host", "shared"])
+async def test_buffers_in_any_layout_and_overlapping_the_result(device, kind):
+    function, data = aioze.fuse(lambda a, b: a * 2 + b), values((6, 6), np.int32)
+    for out, a, b in (
+        np.s_[:, :, :],
+        np.s_[:, ::-1, :1],
+        np.s_[1:, :-1, :1],
+        np.s_[::2, 1::2, ::-2],
+        np.s_[:0, :0, :1],
+    ):
+        expected = data.copy()
+        expected[out] = function(data[a], data[b])
+        with await device.from_host(data, kind=kind) as x:
+            assert await device.apply(function, x[a], x[b], out=x[out]) is None
+            np.testing.assert_array_equal(await device.to_host(x), expected)
+    await check(device, function, data.astype(">i4").T, np.broadcast_to(data[0], (6, 6)))
+
+
+async def test_it_keeps_its_place_in_queues_and_graphs(device):
+    step, x = aioze.fuse(lambda x: x * 3 + 1), await device.zeros(100, np.int64)
+    queue = device.queue(priority="high")
+    for target in device, queue, device:  # Not one of them waits for the build.
+        target.apply(step, x, out=x)
+    assert (await device.to_host(x) == 13).all()
+    queue.apply(step, x, out=x)
+    graph = device.graph()
+    graph.apply(step, x, out=x)
+    graph.apply(step, x, out=x)
+    total = graph.apply(aioze.fuse(np.sum), x)
+    expected = 40
+    for _ in range(4):
+        await graph.replay()
+        expected = step(step(expected))
+        assert total.result() == 100 * expected
+
+
+async def test_temporary_memory_is_taken_in_turns_within_the_limit():
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
+    async with aioze.open_device(memory_limit=3 * MIB) as device:
+        for result in await aioze.gather(*(device.apply(function, x) for _ in range(8))):
+            assert_same(result, x + 1)
+        with pytest.raises(aioze.OutOfMemoryError, match="temporary"):
+            await device.apply(function, values(MIB))
+        assert device.stats().bytes_in_use == 0
+
+
+async def test_a_device_without_doubles_meets_none_that_numpy_would_not(device):
+    halved = aioze.fuse(lambda x, n: ((x * 0.5).mean() / np.float32(2), n > 0.5))
+    assert "double" not in halved.source(values(4), values(4, np.int32))
+    device._runtime.fusions = fusions = Fusions(device._runtime)
+    fusions._hardware = replace(fusions._hardware, has_fp64=False)
+    with pytest.raises(aioze.UnsupportedError, match="float64"):
+        device.apply(aioze.fuse(lambda x: x / 255), values(4, np.uint8))
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_random_functions(device, seed):
+    await random_fusions.check(device, seed)
+
+
+def grows_in_place(x):
+    x += 1
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "the truth of an array"),
+        (lambda x: x if x.shape[0] > 2 else -x, "the value of a number"),
+        (lambda x: x @ x, "np.matmul"),
+        (lambda x: np.sort(x), "np.sort"),
+        (lambda x: x[x > 0], "a mask"),
+        (lambda x: x.nonzero(), "nonzero"),
+        (lambda x: np.asarray(x), "the values of an array"),
+        (lambda x: x.sum(where=True), "np.sum with these arguments"),
+        (lambda x: x.astype(np.complex64), "complex64"),
+        (grows_in_place, "add in place"),
+    ],
+)
+async def test_what_it_cannot_do_is_named_with_its_line(device, function, named):
+    with pytest.raises(TypeError, match=named) as caught:
+        device.apply(aioze.fuse(function), values(4))
+    line = function.__code__.co_firstlineno + (function is grows_in_place)
+    assert f"{__file__}, line {line}" in str(caught.value)
+
+
+async def test_wrong_shapes_and_outs_raise_at_the_call(device):
+    add, x = aioze.fuse(np.add), values(4)
+    with pytest.raises(ValueError, match="broadcast"):
+        device.apply(add, x, values(3))
+    with pytest.raises(ValueError, match=r"shape \(5,\)"):
+        device.apply(add, x, x, out=values(5))
+    with pytest.raises(TypeError, match="float64"):
+        device.apply(add, x, x, out=values(4, np.float64))
+    with pytest.raises(ValueError, match="out has 2"):
+        device.apply(add, x, x, out=(x, x))
+    with pytest.raises(TypeError, match="not str"):
+        device.apply(add, x, "1")
+    assert device.stats().pending == 0
