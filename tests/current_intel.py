@@ -129,14 +129,14 @@ def test_fused_functions_build_and_launch(machine):
             return y.T.reshape(-1) // 2, y.std(0), x.cumsum(1), aioze.bincount(places // n, 9)
 
         async def main():
-            async with aioze.open_device() as device:
-                x = await device.empty((4, 20_000), np.float32)
-                print(await outcome(device.apply(sample, x, 2)))
-                print(device._runtime.fusions._builds.popitem()[1].is_ready)
+            async with open_played() as device:
+                for columns in 50, 20_000:
+                    x = await device.empty((4, columns), np.float32)
+                    print([each.shape for each in await device.apply(sample, x, 2)])
 
         asyncio.run(main())
     """
-    assert machine.run(script).splitlines()[-1] == "True"
+    assert machine.run(script).splitlines()[-1] == "[(80000,), (20000,), (4, 20000), (9,)]"
 
 
 @pytest.mark.parametrize("chip", COUNTING)

@@ -85,7 +85,7 @@ class _Build(Resource):
             for at, slot in launch.pointers:
                 values[at] += slots[slot]
             grid = entry.grid(launch.groups * launch.group, launch.group)
-            tail = grid + launch.layout + struct.pack(f"={len(values)}q", *values)
+            tail = grid + launch.layout + struct.pack(f"={len(values)}Q", *values)
             flags = lib.AIOZE_IN_LIST_ORDER if phases else 0
             phases.append(
                 Phase(lib.AIOZE_DO_LAUNCH, flags, route.address, entry.address, 0, 0, 0, tail)

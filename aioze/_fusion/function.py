@@ -91,5 +91,4 @@ def words_of(schedule: Schedule, arguments: Sequence[Any]) -> list[list[int]]:
 
 def _bits(node: Node, call: Call) -> int:
     value = node.detail.evaluate(call) if isinstance(node.detail, Number) else node.detail
-    bits = scalars.bits_of(value, node.dtype)
-    return bits - (bits >> 63 << 64)  # Every word is packed with a sign.
+    return scalars.bits_of(value, node.dtype)
