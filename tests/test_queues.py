@@ -153,22 +153,28 @@ async def test_a_priority_whose_list_cannot_be_made_is_tried_again(device, kerne
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("lists", ["immediate", "regular"])
 async def test_regular_lists_take_the_commands_of_a_turn_in_batches(driver, lists):
-    async with aioze.open_device(lists=lists) as device:
-        add, x = (await device.compile(KERNELS))["add"], await device.zeros(4, np.int32)
+    async def batches_for_two_turns():
         before = driver.counts().executed
         with driver.holding():
             for turn in (1, 2):
                 for _ in range(10):
                     device.launch(add, 4, x, 1)
                 await until(lambda: len(driver.pending()) == 10 * turn)  # noqa: B023
-            # The dispatcher's thread sends a batch early if the loop is held up in its turn.
-            assert driver.counts().executed - before in (
-                range(2, 10) if lists == "regular" else [0]
-            )
+            batches = driver.counts().executed - before
+        await device.drain()
+        return batches
+
+    async with aioze.open_device(lists=lists) as device:
+        add, x = (await device.compile(KERNELS))["add"], await device.zeros(4, np.int32)
+        # The dispatcher's thread sends a batch early if the loop is held up in its turn, so the
+        # least of several counts is the one that tells.
+        batches = min([await batches_for_two_turns() for _ in range(20)])
+        assert batches in (range(2, 10) if lists == "regular" else [0])
+        with driver.holding():
             for _ in range(100):  # more batches than there are lists for
                 device.launch(add, 4, x, 1)
                 await turns(2)
-        assert (await device.to_host(x) == 120).all()
+        assert (await device.to_host(x) == 500).all()
 
 
 @pytest.mark.cpu_driver
