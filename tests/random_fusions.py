@@ -13,7 +13,7 @@ import numpy as np
 import aioze
 from aioze._commands.fusing import Fusions
 
-DTYPES = "bool int8 uint8 int16 uint32 int64 float32 float64".split()
+DTYPES = ["bool", "int8", "uint8", "int16", "uint32", "int64", "float32", "float64"]
 # In these, y is the result so far, b is the second input, n is a number, and AXIS is one of y's.
 STEPS = (
     "y + b",

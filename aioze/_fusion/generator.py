@@ -74,6 +74,7 @@ class Kernel:
         self._lines: list[str] = []
         self._values: dict[tuple[Node, tuple[Node, ...]], str] = {}
         self._reductions: dict[Node, str] = {}
+        self._is_dense = False
         self._names = self._depth = self._loop = 0
 
     def source(self) -> str:
@@ -154,6 +155,7 @@ class Kernel:
         if node.kind != "position":
             self._parameter(name, f"global {scalars.stored_type(node.dtype)} *")
         offset = " + ".join(f"{at} * {self._parameter(f'{name}_{at}')}" for at in indices) or "0"
+        offset = "row" if self._is_dense else offset
         return offset if node.kind == "position" else f"{name}[{offset}]"
 
     def _store(self, node: Node, value: str) -> None:
@@ -218,11 +220,14 @@ class Kernel:
     def write_element_wise(self, root: Node) -> None:
         self.is_element_wise = True
         self.loops.append(self.target)
-        with self._block(f"for (long turn = 0; turn < {ELEMENTS_EACH}; turn++)"):
-            block = f"(long)get_group_id(0) * {ELEMENTS_EACH} + turn"
-            self._add(f"long row = ({block}) * (long)get_local_size(0) + get_local_id(0);")
-            with self._block("if (row < rows)"):
-                self._unravel("row", "r", "row_extent", self.ndim)
+        first = f"get_group_id(0) * get_local_size(0) * {ELEMENTS_EACH} + get_local_id(0)"
+        more, step = f"turn < {ELEMENTS_EACH}", "turn++, row += get_local_size(0)"
+        turns = f"for (long turn = 0, row = {first}; {more}; {step})"
+        # Where all arrays lie side by side, a compiler that knows so reads many elements at once.
+        for self._is_dense, head in (True, f"if ({self._parameter('dense')})"), (False, "else"):
+            with self._block(head), self._block(turns), self._block("if (row < rows)"):
+                self._values = {}
+                self._unravel("row", "r", "row_extent", 0 if self._is_dense else self.ndim)
                 self._store(self.target, self._value(root))
 
     def write_rows(self, root: Node) -> None:

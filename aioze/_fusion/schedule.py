@@ -149,6 +149,7 @@ class Schedule:
         if "counts" in kernel.parameters:
             slots["counts"], values["counts"] = self._places[kernel.target].slot, 0
         if kernel.is_element_wise:
+            values["dense"] = all(each.region.contiguous for each in places)
             group = _power_of_two(-(-rows // ELEMENTS_EACH), GROUP)
             groups = -(-rows // (group * ELEMENTS_EACH))
         else:
@@ -163,7 +164,15 @@ class Schedule:
         values |= {f"number{at}": 0 for at in range(len(numbers))}
         words = [values[name] % (1 << 64) for name in names]  # A stride may be negative.
         self.launches.append(
-            Launch(self._program.names[kernel], group, groups, words, _layout(kernel), pointers, numbers)
+            Launch(
+                self._program.names[kernel],
+                group,
+                groups,
+                words,
+                _layout(kernel),
+                pointers,
+                numbers,
+            )
         )
 
     def _share_rows(
