@@ -83,7 +83,7 @@ class _Build(Resource):
         for launch, relative in zip(schedule.launches, words, strict=True):
             entry, values = self.module[launch.name]._open()[0], relative.copy()
             for at, slot in launch.pointers:
-                values[at] += slots[slot]
+                values[at] = (values[at] + slots[slot]) % (1 << 64)
             grid = entry.grid(launch.groups * launch.group, launch.group)
             tail = grid + launch.layout + struct.pack(f"={len(values)}Q", *values)
             flags = lib.AIOZE_IN_LIST_ORDER if phases else 0

@@ -224,9 +224,9 @@ class Kernel:
         more, step = f"turn < {ELEMENTS_EACH}", "turn++, row += get_local_size(0)"
         turns = f"for (long turn = 0, row = {first}; {more}; {step})"
         # Where all arrays lie side by side, a compiler that knows so reads many elements at once.
-        for self._is_dense, head in (True, f"if ({self._parameter('dense')})"), (False, "else"):
+        for is_dense, head in (True, f"if ({self._parameter('dense')})"), (False, "else"):
             with self._block(head), self._block(turns), self._block("if (row < rows)"):
-                self._values = {}
+                self._values, self._is_dense = {}, is_dense
                 self._unravel("row", "r", "row_extent", 0 if self._is_dense else self.ndim)
                 self._store(self.target, self._value(root))
 

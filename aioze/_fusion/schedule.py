@@ -162,7 +162,7 @@ class Schedule:
         pointers = [(names[name], slot) for name, slot in slots.items() if name in names]
         numbers = [(names[f"number{at}"], node) for at, node in enumerate(kernel.numbers)]
         values |= {f"number{at}": 0 for at in range(len(numbers))}
-        words = [values[name] % (1 << 64) for name in names]  # A stride may be negative.
+        words = [values[name] % (1 << 64) for name in names]  # Some are negative.
         self.launches.append(
             Launch(
                 self._program.names[kernel],
