@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 import random_fusions
-from support import MIB
+from support import MIB, turns, until
 
 import aioze
 from aioze._commands.fusing import Fusions
@@ -150,6 +150,16 @@ async def test_an_array_from_outside_is_fixed_when_it_is_traced(device):
     for _ in range(2):
         assert (await device.apply(function, np.ones(3, np.float32))).tolist() == [1, 2, 3]
         weights[:] = 0
+
+
+async def test_an_array_that_changes_while_it_is_traced(device):
+    def function(x):
+        weights = np.zeros(4, np.float32)
+        before = x * weights
+        weights[0] = 1
+        return before + x * weights, np.clip(x.astype(ml_dtypes.bfloat16), 0, 1)
+
+    await check(device, function, values(4))
 
 
 async def test_planar_pixels_are_one_kernel(device):
@@ -302,6 +312,44 @@ async def test_temporary_memory_is_taken_in_turns_within_the_limit():
         assert device.stats().bytes_in_use == 0
 
 
+@pytest.mark.cpu_driver
+async def test_it_waits_for_a_freed_buffer_that_the_device_still_uses(driver):
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
+    async with aioze.open_device(memory_limit=3 * MIB) as device:
+        await device.apply(function, x)
+        with await device.empty(2 * MIB, np.uint8) as other, driver.holding():
+            device.fill(other, 1)
+            other.free()
+            operation = device.apply(function, x)
+            await turns(10)
+            assert not operation.done()
+        assert_same(await operation, x + 1)
+
+
+@pytest.mark.cpu_driver
+async def test_those_that_wait_for_memory_hear_of_a_lost_device(driver):
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
+    async with aioze.open_device(memory_limit=3 * MIB) as device:
+        await device.apply(function, x)
+        with driver.holding():
+            operations = [device.apply(function, x) for _ in range(3)]
+            await until(driver.pending)
+            driver.hang()
+            for operation in operations:
+                with pytest.raises(aioze.DeviceLostError):
+                    await operation
+
+
+async def test_too_many_views_are_refused_before_they_are_all_counted(device):
+    def smooth(x):
+        for _ in range(40):
+            x = x[1:] + x[:-1]
+        return x
+
+    with pytest.raises(TypeError, match="so many arrays"):
+        device.apply(aioze.fuse(smooth), values(50))
+
+
 async def test_a_device_without_doubles_meets_none_that_numpy_would_not(device):
     halved = aioze.fuse(lambda x, n: ((x * 0.5).mean() / np.float32(2), n > 0.5))
     assert "double" not in halved.source(values(4), values(4, np.int32))
@@ -325,6 +373,7 @@ def grows_in_place(x):
     [
         (lambda x: x if x.sum() > 0 else -x, "the truth of an array"),
         (lambda x: x if x.shape[0] > 2 else -x, "the value of a number"),
+        (lambda x: x * (x.shape[0] in {3, 4}), "the value of a number"),
         (lambda x: x @ x, "np.matmul"),
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: x[x > 0], "a mask"),

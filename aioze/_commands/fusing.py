@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from .._memory.layout import element_parts
 from .._memory.region import Region
 from .._native._binding import lib
 from .._order.command import Command
+from .._order.operation import wait_for_ends
 from .._programs.arguments import narrow_limit
 from .._programs.module import Module
 from .._programs.program import WIDE
@@ -152,7 +154,7 @@ class Fusions:
             if value.kind == "device":
                 value._own_region(self.runtime.allocator, "apply")
         else:
-            value = as_array(value, "an input that is no number")
+            value = as_array(value, "an input")
         return side(self.runtime, value, role)
 
     def _targets(self, outs: tuple[Any, ...], schedule: Schedule) -> list[tuple[Region, object]]:
@@ -201,7 +203,7 @@ class Fusions:
         return self._builds.get(key) or remember(self._builds, key, _Build(self.runtime, *key))
 
     # An application takes all of its temporary memory at once, when nothing else holds it up. So
-    # one that waits here waits only for others that are running, and no two wait for each other.
+    # one that waits here waits only for commands that are running, and no two wait for each other.
 
     def borrow(self, nbytes: int, finished: Finished) -> None:
         self._line.append((nbytes, finished))
@@ -213,27 +215,42 @@ class Fusions:
 
     def _serve(self) -> None:
         if self._line and not self._is_asking:
-            self._is_asking = True
-            answered = partial(self._answered, self._holders)
-            self.runtime.allocator.take_scratch(self._line[0][0], answered, is_optional=False)
+            self._is_asking, allocator = True, self.runtime.allocator
+            allocator.collect()
+            answered = partial(self._answered, self._holders, allocator.budget.in_use)
+            allocator.take_scratch(self._line[0][0], answered, is_optional=False)
 
     def _answered(
-        self, holders: int, memory: Allocation | None, error: BaseException | None
+        self, holders: int, in_use: int, memory: Allocation | None, error: BaseException | None
     ) -> None:
-        self._is_asking = False
-        if memory is None and error is None and holders:
-            if self._holders < holders:  # Some came back while it asked.
-                self._serve()
-            return
-        nbytes, finished = self._line.popleft()
+        """`holders` and `in_use` are as they were when it asked."""
+        self._is_asking, runtime = False, self.runtime
         if memory is not None:
             self._holders += 1
+        elif runtime.scheduler.is_lost:
+            error = runtime.scheduler.loss()
         elif error is None:
+            if self._holders < holders or runtime.allocator.budget.in_use < in_use:
+                self._serve()
+                return
+            if self._holders or self._awaits_freed_buffers():
+                return
             error = OutOfMemoryError(
-                f"apply needs {nbytes} bytes of temporary device memory, and that much is not free"
+                f"apply needs {self._line[0][0]} bytes of temporary device memory, "
+                "and that much is not free"
             )
-        finished(memory, error)
+        self._line.popleft()[1](memory, error)
         self._serve()
+
+    def _awaits_freed_buffers(self) -> bool:
+        """Only for commands that the dispatcher has, since none of those waits for this line."""
+        for command in self.runtime.scheduler.pending:
+            regions = (*command.reads, *command.writes) if command.number >= 0 else ()
+            if any(each.allocation is not None and each.allocation.dropped for each in regions):
+                ended = wait_for_ends([command])
+                self.runtime.poller.loop.spawn(ended, Context(), lambda *_: self._serve())
+                return True
+        return False
 
 
 def _padded(nbytes: int) -> int:

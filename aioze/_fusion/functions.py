@@ -46,8 +46,8 @@ def _where(condition: Any, x: Any, y: Any) -> Traced:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     a = traced(a)
-    bounds = [each for each in (low, high) if each is not None]
-    result = a.astype(np.result_type(a.dtype, *map(promoting_as, bounds)))
+    samples = (each if each is None else _zero_like(each) for each in (low, high))
+    result = a.astype(np.clip(_zero_like(a), *samples).dtype)
     for bound, ufunc in (low, np.maximum), (high, np.minimum):
         if bound is None:
             continue
@@ -55,6 +55,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
             bound = computed(partial(_loosest_that_fits, result.dtype, ufunc is np.maximum), bound)
         result = ufunc(result, bound if is_number(bound) else traced(bound, result.dtype))
     return result
+
+
+def _zero_like(value: Any) -> Any:
+    kind = promoting_as(value)
+    return np.zeros(1, kind) if isinstance(kind, np.dtype) else type(kind)()
 
 
 def _loosest_that_fits(dtype: Dtype, is_lower: bool, bound: int) -> int:

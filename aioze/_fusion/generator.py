@@ -14,6 +14,7 @@ from typing import NamedTuple
 from . import scalars
 from .nodes import VIEWS, Node
 from .numbers import Number
+from .refusals import refusal
 from .scalars import value_type
 
 GROUP = 256
@@ -21,6 +22,7 @@ GROUP = 256
 ELEMENTS_EACH = 4
 """How many elements a work-item of an element-wise kernel computes."""
 _LOCAL_BINS = 4096
+_MOST_PARAMETERS = 240  # Intel's GPUs take 2 KiB of arguments.
 
 HELPERS = {
     "take_index": """/* Takes the index of the innermost axis off a position. */
@@ -103,6 +105,8 @@ class Kernel:
 
     def _parameter(self, name: str, kind: str = "long ") -> str:
         self.parameters[name] = kind
+        if len(self.parameters) > _MOST_PARAMETERS:
+            raise refusal("so many arrays, views and numbers in one kernel", "split the function")
         return name
 
     def _unravel(self, position: str, index: str, extent: str, count: int) -> None:

@@ -41,7 +41,7 @@ class Number:
             "those may be in arithmetic and in reshape, but not in an if, an axis or a slice",
         )
 
-    __bool__ = __index__ = __int__ = __float__ = __array__ = _is_unknown
+    __bool__ = __index__ = __int__ = __float__ = __hash__ = __array__ = _is_unknown
 
 
 def is_number(value: object) -> bool:

@@ -10,11 +10,9 @@ import numpy as np
 from . import generator, scalars
 from .generator import Kernel, reductions_under
 from .nodes import Node
-from .refusals import refusal
 from .scalars import Dtype
 from .tracer import INT64, Trace
 
-_MOST_PARAMETERS = 240  # Intel's GPUs take 2 KiB of arguments.
 _OWN_KERNEL = frozenset(("reduce", "scan", "top", "places", "bincount"))
 
 
@@ -51,8 +49,6 @@ class Plan:
         return kernel
 
     def _add(self, kernel: Kernel) -> None:
-        if len(kernel.parameters) > _MOST_PARAMETERS:
-            raise refusal("so many arrays, views and numbers in one kernel", "split the function")
         self._computed.update(kernel.written)
         for access in kernel.accesses:
             self._compute(access.node)

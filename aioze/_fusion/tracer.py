@@ -46,11 +46,13 @@ class Trace:
         self.has_reshape = self.has_views = False
         self.call = Call(arguments, {})
         self.depths: dict[Node, int] = {}
-        self._copied: dict[int, tuple[object, Traced]] = {}
+        self._copied: dict[object, Traced] = {}
         token = _tracing.set(self)
         try:
             result = function(*map(self._stand_in, range(len(arguments)), arguments))
             self.gives_tuple = isinstance(result, tuple)
+            if result is None or (self.gives_tuple and not result):
+                raise TypeError(f"a fused function returns one or more arrays, not {result}")
             self.results = [
                 traced(each).node for each in (result if self.gives_tuple else [result])
             ]
@@ -70,11 +72,12 @@ class Trace:
         return Traced(node)
 
     def constant(self, value: Any) -> Traced:
-        if id(value) not in self._copied:
-            array = np.array(value, order="C")
-            self._copied[id(value)] = value, self._input(array)
+        array = np.array(value, order="C")
+        key = array.dtype, array.shape, array.tobytes()  # The function may change it in between.
+        if key not in self._copied:
+            self._copied[key] = self._input(array)
             self.constants.append(array)
-        return self._copied[id(value)][1]
+        return self._copied[key]
 
 
 def _current() -> Trace:
