@@ -45,6 +45,7 @@ d.fill(x.view("f4"), X); d.fill(x.view("S4"), X); d.fill(x.view("i2,i2"), X); d.
 d.barrier(X); d.queue(max_pending=1).barrier(X); d.prefetch(X); d.advise(x, X)
 d.advise(X, "cached"); d.call(id, X); d.call(X); d.native(X); d.native(id, X)
 d.enqueue(X); d.enqueue(id, X); d.apply(X); d.apply(model, X); d.apply(model, x, out=X)
+aioze.fuse(X); d.apply(aioze.fuse(lambda y, z: y), x, X); d.apply(aioze.fuse(abs), x, out=X)
 d.capture(X, x, library="numpy")
 d.capture(id, x, library=X); d.capture(id, X, library="numpy")
 d.capture(id, x, library="numpy", batch_sizes=X)

@@ -317,7 +317,8 @@ class Allocator:
 
         It counts as freed memory that a command still holds, so allocations wait for it.
         """
-        pool, budget, size = self.pool, self.budget, self._rounded(nbytes)
+        pool, budget = self.pool, self.budget
+        size = self._rounded(nbytes) if nbytes <= budget.ceiling else nbytes
         room = min(budget.ceiling - pool.held + pool.cached, self.hardware.max_allocation)
         gives_way = is_optional and budget.has_waiters()
         if pool.frozen or gives_way or nbytes > budget.free() or size > room:
