@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+from .._engine.phases import rerouted
 from .._engine.resources import Route
 from .._memory.buffer import Buffer
 from .._memory.host import as_array
@@ -34,8 +34,7 @@ class FusedLaunch(Command):
 
     def take_priority(self, route: Route) -> None:
         if self.program is not None:
-            address = route.address.to_bytes(8, sys.byteorder)
-            self.program, self.resources = self.program[:8] + address + self.program[16:], (route,)
+            self.program, self.resources = rerouted(self.program, route.address), (route,)
 
 
 def _writable(out: object) -> Any:

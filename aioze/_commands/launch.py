@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from .._engine.phases import pack_head
+from .._engine.phases import pack_head, rerouted
 from .._engine.resources import Route
 from .._errors import DeviceLostError, copy_of
 from .._memory.buffer import Buffer
@@ -22,7 +21,6 @@ from .barrier import Nothing
 from .runtime import Runtime
 
 _LAUNCH, _FIRST_LANE, _MAY_BLOCK = lib.AIOZE_DO_LAUNCH, lib.AIOZE_FIRST_LANE, lib.AIOZE_MAY_BLOCK
-_ROUTE_FIELD = slice(8, 16)
 
 
 class Launch(Command):
@@ -45,9 +43,7 @@ class Launch(Command):
             return
         self.route, self.resources = route, (route,)
         if self.program is not None:
-            program = bytearray(self.program)
-            program[_ROUTE_FIELD] = route.address.to_bytes(8, sys.byteorder)
-            self.program = bytes(program)
+            self.program = rerouted(self.program, route.address)
 
     def recordable(self) -> bool:
         """Whether its program may go into a regular list. Ask before it is submitted."""

@@ -41,6 +41,11 @@ def linear_tiling(nbytes: int) -> bytes:
     return _pack_tiling(1, 1, 0, 0, 0, 0, 0, nbytes, 0)
 
 
+def rerouted(program: bytes, route: int) -> bytes:
+    """A program of one phase, on the route with this address."""
+    return program[:8] + struct.pack("=Q", route) + program[16:]
+
+
 def program_of(*phases: Phase) -> bytes:
     parts: list[bytes] = []
     for at, (kind, flags, *words, tail) in enumerate(phases, 1):
