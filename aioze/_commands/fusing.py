@@ -307,14 +307,13 @@ class _Application(Transfer):
                 if scratch[slot]:
                     copy(target, packed(slot))
 
-        super().__init__(runtime, "apply", (), targets[0], plan, keep_alive)
-        self._plan = plan
+        super().__init__(runtime, "apply", (), targets[0], plan, (plan, keep_alive))
 
     def take_priority(self, route: Route) -> None:
         self._route = route
         if self.program:
-            assert self._plan is not None
-            self._plan(planner := Planner([]))
+            plan, _ = self.keep_alive
+            plan(planner := Planner([]))
             self.program, self.resources = planner.program(), tuple(planner.resources)
 
     def advance(self) -> None:
@@ -334,11 +333,6 @@ class _Application(Transfer):
             finished(memory, error)
 
         self._fusions.borrow(nbytes, borrowed)
-
-    def begin(self) -> None:
-        if self.program == b"":
-            self._plan = None
-        super().begin()
 
     def finish(self, error: BaseException | None) -> None:
         if self._holds_memory:
