@@ -28,8 +28,11 @@ def as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     elif dtype.kind in "mM":
         if isinstance(value, timedelta) and abs(value.days) > _MOST_DAYS:
             value = np.timedelta64(value // timedelta(milliseconds=1), "ms")
-        element[()] = value
-        _check_time(element, value)
+        try:
+            element[()] = value
+            _check_time(element, value)
+        except OverflowError:  # A newer NumPy notices some of these itself, and names no value.
+            raise OverflowError(f"{value} does not fit {dtype}") from None
     elif dtype.names is not None:
         _check_fields(value, dtype)
         _store(element, value)
