@@ -5,9 +5,11 @@ import asyncio
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import KERNELS, MIB
+from support import KERNELS
 
 import aioze
+
+LARGEST = 256 << 10
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
@@ -30,7 +32,7 @@ async def arriving(device, data):
     raise AssertionError("from_host never ran ahead")
 
 
-@pytest.mark.parametrize("nbytes", [4, 4096, 600 << 10, MIB])
+@pytest.mark.parametrize("nbytes", [4, 4096, LARGEST])
 async def test_a_request_sees_the_array_as_it_was(device, nbytes):
     add = (await device.compile(KERNELS))["add"]
     for value in range(20):
@@ -49,7 +51,7 @@ async def test_it_can_be_exported_at_once(device, in_thread):
         return pytest.importorskip("cupy").from_dlpack(buffer).get()
 
     for value in range(20):
-        with await arriving(device, np.full(MIB // 4, value, np.int32)) as x:
+        with await arriving(device, np.full(LARGEST // 4, value, np.int32)) as x:
             found = await asyncio.to_thread(read, x) if in_thread else read(x)
             assert (found == value).all()
 

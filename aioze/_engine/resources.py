@@ -19,8 +19,6 @@ from .._ze.lists import Route as ListKind
 
 SMALL = 256 << 10
 """The largest copy that passes through a lane's own strip of pinned memory."""
-LONE = 4 * SMALL
-"""The same, for a request that has the device to itself."""
 
 
 class _LaneSize(NamedTuple):
@@ -29,7 +27,7 @@ class _LaneSize(NamedTuple):
 
 
 # CUDA blocks an append at about 1,000 commands on a list, and Intel's driver grows without bound.
-_FIRST_LANE, _FURTHER_LANE = _LaneSize(256, LONE), _LaneSize(64, 2 * SMALL)
+_FIRST_LANE, _FURTHER_LANE = _LaneSize(256, 4 * SMALL), _LaneSize(64, 2 * SMALL)
 _SPARE_EVENTS = 4
 _lane_numbers = itertools.count()
 
@@ -113,8 +111,6 @@ class Route(Resource):
         """This blocks."""
         maker, index = self._maker, self.indices[self.lane_count]
         depth, strip_size = _FURTHER_LANE if self.lane_count else _FIRST_LANE
-        if self.computes and not self.lane_count:  # It may hold both copies of one request.
-            strip_size = 2 * LONE
         strip = maker.context.allocate("host", strip_size)
         kind = ListKind(self.group.ordinal, index, self.priority, self.batches, maker.timed)
         ring = maker.context.lists.create(kind, depth + _SPARE_EVENTS).ring

@@ -8,7 +8,6 @@ from ..runtime cimport Runtime
 from .sides cimport blocking_flag, is_own, on_host, route_for, side
 
 cdef object _empty, _run_ahead, _SMALL_UPLOAD, _SMALL_DOWNLOAD
-cdef Py_ssize_t _LONE_COMMANDS
 
 cdef class Copy(Command):
     pass
@@ -34,7 +33,6 @@ cdef class SmallHostCopy(Command):
 cpdef Command plan_memcpy(Runtime runtime, destination, source)
 @cython.locals(dst=Region, src=Region, command=Command)
 cpdef Command plan_to_host(Runtime runtime, buffer)
-cdef bint _ends_lone_request(Runtime runtime, Region src)
 @cython.locals(dst=Region, src=Region, arrival=Arrival)
 cpdef Command plan_from_host(Runtime runtime, View buffer, array)
 @cython.locals(host_dst=bint, host_src=bint, plain=bint)

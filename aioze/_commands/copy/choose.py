@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._engine.phases import linear_tiling, pack_head
-from ..._engine.resources import LONE, SMALL
+from ..._engine.resources import SMALL
 from ..._memory import layout
 from ..._memory.buffer import Buffer
 from ..._memory.host import address_of, is_raw, region_of
@@ -25,7 +25,6 @@ from .transfer import Transfer
 from .within import copy_within, suits_engine
 
 _SMALL_STRIDED = 16 << 10
-_LONE_COMMANDS = 3
 _empty = np.empty
 _COPY, _CROSSES_BUS = lib.AIOZE_DO_COPY, lib.AIOZE_CROSSES_BUS
 _run_ahead = lib.aioze_run_ahead
@@ -66,9 +65,8 @@ class Arrival(SmallUpload):
     def finish(self, error: BaseException | None) -> None:
         if self.runtime.arrival is self:
             self.runtime.arrival = None
-            if (
-                error is not None
-            ):  # Only a loss can fail it now, and the next command tells of that.
+            # Only a loss can fail it now, and the next command tells of that.
+            if error is not None:
                 self._fail(self.scheduler.failures.add_withdrawal(error))
                 error = None
         Command.finish(self, error)
@@ -143,29 +141,19 @@ def plan_to_host(runtime: Runtime, buffer: Buffer) -> Command:
     src, owner = side(runtime, buffer, "source")
     array = _empty(src.shape, src.dtype)
     dst = Region(address_of(array), src.shape, None, src.dtype)
-    if runtime.arrival is not None and _ends_lone_request(runtime, src):
-        command = _small(runtime, False, dst, src, (), (array, owner))
-    else:
-        command = choose(runtime, dst, src, (), (array, owner))
+    command = choose(runtime, dst, src, (), (array, owner))
     command.value = array
     if type(command) is SmallDownload:  # No other command can name the array before this one ends.
         command.writes = ()
     return command
 
 
-def _ends_lone_request(runtime: Runtime, src: Region) -> bool:
-    """Whether the download should follow an `Arrival` and its kernel in one piece."""
-    if runtime.scheduler.unfinished > _LONE_COMMANDS or on_host(runtime, src):
-        return False
-    return src.contiguous and SMALL < src.nbytes <= LONE
-
-
 def plan_from_host(runtime: Runtime, buffer: Buffer, array: Any) -> Command:
     """For a new buffer of the device's, which has the array's shape and dtype."""
     dst, src = buffer._region, region_of(array, runtime.allocator.host_index)
-    if src.allocation is not None or src.slow or not src.contiguous or not 0 < dst.nbytes <= LONE:
+    if src.allocation is not None or src.slow or not src.contiguous or not dst.nbytes:
         return plan_memcpy(runtime, buffer, array)
-    if runtime.scheduler.unfinished or not runtime.engines.runs_ahead:
+    if dst.nbytes > SMALL or runtime.scheduler.unfinished or not runtime.engines.runs_ahead:
         return choose(runtime, dst, src, (), (None, array))
     words = runtime.compute_address, dst.address, src.address, dst.nbytes, 0
     arrival = Arrival.__new__(Arrival)

@@ -29,7 +29,7 @@ _FAR = 1 << 32
 def chunk_size(runtime: Runtime, region: Region) -> int:
     """Small enough that the host's copies and the engine's overlap, even in a short transfer."""
     itemsize: int = region.dtype.itemsize
-    nbytes: int = min(runtime.settings.staging_chunk, max(SMALL, region.nbytes // 8))
+    nbytes: int = min(runtime.settings.staging_chunk, max(SMALL // 2, region.nbytes // 8))
     return max(1, nbytes // itemsize) * itemsize
 
 
