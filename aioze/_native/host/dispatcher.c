@@ -193,8 +193,7 @@ static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
         if (patience && !progress && !has_news(dispatcher)) progress = help_to_copy(dispatcher);
         dispatcher->polled_at = now = now_ns();
         if (progress) dispatcher->progress_at = now;
-        if (progress || dispatcher->copying || dispatcher->awaits_short_copy)
-            gives_up_at = now + patience;
+        if (progress || dispatcher->copying || dispatcher->expects_end) gives_up_at = now + patience;
         if (!patience || has_news(dispatcher) || now >= gives_up_at || now >= deadline) return;
         /* While other threads are at work, they need the mutex more than this one does. */
         if (!progress && (dispatcher->busy_workers || !is_quiet(dispatcher)))
@@ -267,7 +266,9 @@ void aioze_await_arrival(struct aioze_device *device) {
 
 int aioze_hand_over(struct aioze_dispatcher *dispatcher) {
     lock(dispatcher);
-    bool sleeps = dispatcher->loop_sleeps = !has_use_for_loop(dispatcher);
+    /* With a pile of work, the device stays busy however late the loop hears of an end. */
+    bool polls_on = dispatcher->uncollected < PILE && runs_short_piece(dispatcher);
+    bool sleeps = dispatcher->loop_sleeps = !polls_on && !has_use_for_loop(dispatcher);
     leave(dispatcher);
     return sleeps;
 }

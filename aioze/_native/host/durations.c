@@ -3,10 +3,13 @@
 #include "state.h"
 
 #define TINY (100 * MICROSECOND)
+#define MOMENTS (250 * MICROSECOND)
 #define SHORTEST_PAUSE (20 * MICROSECOND)
 #define USUAL_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (5 * MILLISECOND)
 #define LONGEST_STEADY_PAUSE (50 * MILLISECOND)
+
+enum { SHORT_COPY = 1 << 20 };
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static uint64_t most(uint64_t a, uint64_t b) { return a > b ? a : b; }
@@ -67,6 +70,22 @@ void start_head(struct lane *lane, uint64_t now) {
     lane->since = lane->busy_at = lane->origin = now;
     lane->due = duration > MILLISECOND ? now + duration - lead_for(duration) : 0;
     lane->steady = same && same->is_steady ? duration : 0;
+    bool is_short = duration && !lane->due && lane->route->device->dispatcher->spare_cores;
+    lane->ends_by = is_short ? now + duration + duration / 4 + SHORTEST_PAUSE : 0;
+}
+
+bool is_about_to_end(const struct lane *lane, uint64_t now) {
+    const struct piece *head = piece_at(lane, lane->head);
+    if (!is_kernel(head->phase) && bytes_of(&head->box) <= SHORT_COPY) return true;
+    return now < lane->ends_by && lane->ends_by < now + MOMENTS;
+}
+
+bool runs_short_piece(const struct aioze_dispatcher *dispatcher) {
+    uint64_t now = now_ns();
+    EACH_ROUTE(route, dispatcher)
+        EACH_LANE(lane, route)
+            if (lane->head != lane->sent && now < lane->ends_by) return true;
+    return false;
 }
 
 /* Each look costs the watcher a wake-up, and each pause delays an end by half its length on

@@ -7,7 +7,7 @@
 /* How long the loop may go on adding to a batch before another thread sends it. */
 #define BATCH_DELAY (300 * MICROSECOND)
 
-enum { LEAP = 16, MOST_COMMITTED = 1 << 20, SHORT_COPY = 1 << 20 };
+enum { LEAP = 16, MOST_COMMITTED = 1 << 20 };
 
 static bool may_take_role(const struct aioze_dispatcher *dispatcher) {
     return !dispatcher->stopped && !dispatcher->pausing;
@@ -273,9 +273,7 @@ static bool poll_lane(struct lane *lane) {
     lock(device->dispatcher);
     uint64_t now = ended ? now_ns() : 0;
     if (!ended && asked_at > lane->busy_at) lane->busy_at = asked_at;
-    const struct piece *head = piece_at(lane, first);
-    if (!is_kernel(head->phase) && bytes_of(&head->box) <= SHORT_COPY)
-        device->dispatcher->awaits_short_copy = true;
+    device->dispatcher->expects_end |= is_about_to_end(lane, asked_at);
     if (ended) remember(lane, ended, now);
     for (uint64_t i = 0; i < ended; i++) retire_head(lane);
     if (ended) lane->since = lane->busy_at = now;
@@ -329,7 +327,7 @@ static bool poll_watched(struct aioze_dispatcher *dispatcher) {
 bool poll_events(struct aioze_dispatcher *dispatcher) {
     if (dispatcher->has_poller || !may_take_role(dispatcher)) return false;
     dispatcher->has_poller = true;
-    dispatcher->awaits_short_copy = false;
+    dispatcher->expects_end = false;
     bool progress = poll_watched(dispatcher);
     EACH_ROUTE(route, dispatcher)
         EACH_LANE(lane, route) {

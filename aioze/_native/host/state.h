@@ -121,6 +121,7 @@ struct lane {
     uint64_t origin;  /* from when the watcher's pauses grow */
     uint64_t due;     /* from when the head is expected to end; zero if unknown, or past */
     uint64_t steady;  /* its duration, if that has been the same twice */
+    uint64_t ends_by; /* when the head should have ended, if it is short enough to poll for */
     struct piece *pieces[MOST_DEPTH];
 };
 
@@ -194,7 +195,7 @@ struct aioze_dispatcher {
     bool has_poller, has_appender;
     bool may_append;      /* Something has changed since the appender last looked. */
     bool needs_tending;   /* Some lane has batches, or fill patterns to release. */
-    bool awaits_short_copy; /* The poller last saw one running, so its end is moments away. */
+    bool expects_end;     /* The poller last saw a piece running whose end is moments away. */
     bool awaits_fence;    /* A lane has no room for a batch, and no event will tell when it has. */
     uint32_t pausing;     /* Threads that keep both roles free, to take a device away. */
     struct step *queried; /* the watched step whose event the poller is asking about */
@@ -310,6 +311,10 @@ void predict(struct piece *piece);
 void start_head(struct lane *lane, uint64_t now);
 /* Notes how long the first `count` pieces of the lane took, which have just been seen to end. */
 void remember(const struct lane *lane, uint64_t count, uint64_t now);
+/* Whether the lane's head, which is running, is likely to end within a few hundred microseconds. */
+bool is_about_to_end(const struct lane *lane, uint64_t now);
+/* Whether some lane's head is too short to be worth a sleep of the loop. */
+bool runs_short_piece(const struct aioze_dispatcher *dispatcher);
 /* How long the watcher may sleep. If a step is about to end, `window` is how long to poll for. */
 uint64_t pause_for_lanes(struct aioze_dispatcher *dispatcher, uint64_t now, uint64_t *window);
 

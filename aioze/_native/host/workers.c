@@ -1,7 +1,9 @@
 /* The threads that make large host copies, and the appends that may block. */
 #include "state.h"
 
-#define SPIN (100 * MICROSECOND) /* how long an idle worker looks for more before it sleeps */
+/* How long an idle worker looks for more before it sleeps. That spans the gap between the upload of a
+ * request and its download, which would take twice as long if the workers had to be woken. */
+#define SPIN (250 * MICROSECOND)
 
 /* Threads beyond those for copies, so that an append which blocks holds up no copy. */
 enum { APPEND_THREADS = 4, MOST_FOR_THE_LOOP = 256 << 10 };
