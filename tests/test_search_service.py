@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -368,8 +369,9 @@ async def test_unusable_files_and_options_are_named(device, tmp_path):
             await load(device, tmp_path, matrix)
     done = run_python(SERVICE, tmp_path / "missing.npy", "--max-wait=-1")
     assert done.returncode == 2 and "--max-wait must be 0, or positive" in done.stderr
-    done = run_python(SERVICE, tmp_path / "missing.npy")
-    assert (done.returncode, done.stderr[:18]) == (1, "error: cannot read")
+    for workers in 1, 2:
+        done = run_python(SERVICE, tmp_path / "missing.npy", "--port=0", f"--workers={workers}")
+        assert (done.returncode, done.stderr[:18]) == (1, "error: cannot read")
 
 
 @pytest.mark.once
@@ -395,6 +397,46 @@ async def test_the_command_listens_on_loopback_and_shuts_down_gracefully(tmp_pat
             assert_nearest(json.loads(answer), DIGITS, DIGITS[5], 10)
             idle.close()
             writer.close()
+            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def workers_of(supervisor):
+    found = set()
+    for status in Path("/proc").glob("[0-9]*/status"):
+        try:
+            is_child = f"\nPPid:\t{supervisor.pid}\n" in status.read_text()
+            if is_child and "spawn_main" in status.with_name("cmdline").read_text():
+                found.add(int(status.parent.name))
+        except OSError:
+            pass  # It has ended meanwhile.
+    return found
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_workers_share_one_matrix_which_outlives_the_one_that_loaded_it(tmp_path):
+    np.save(tmp_path / "digits.npy", DIGITS)
+    command = [sys.executable, SERVICE, tmp_path / "digits.npy", "--port=0", "--workers=2"]
+    command += [f"--timeout={UNHURRIED}", "--max-batch=1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            port = httpx.URL(process.stdout.readline().split()[-1]).port
+            (tmp_path / "digits.npy").unlink()  # From here on, no worker can load a copy.
+            first = workers_of(process)
+            assert len(first) == 2
+            for pid in first:
+                os.kill(pid, signal.SIGKILL)
+                assert f"worker {pid} ended with -9" in process.stderr.readline()
+                async with Client(port) as client:  # After the second, only a new one can answer.
+                    assert_nearest((await client.search(DIGITS[9])).json(), DIGITS, DIGITS[9], 10)
+            async with Client(port) as client:
+                assert 0 < await client.metric("search_device_bytes") < DIGITS.size * 4
+            assert len(workers_of(process) - first) == 2
+            process.terminate()
+            # The pipe ends only when every worker has.
             assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
         finally:
             process.kill()

@@ -17,6 +17,7 @@ from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, region_of
 from .._memory.region import Region, plain_dtype
+from .._memory.sharing import allocate_shareable
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import wait_for_ends
 from .._settings import count
@@ -53,10 +54,12 @@ class Allocating(DeviceBase):
         *,
         kind: MemoryKind = "device",
         alignment: int | None = None,
+        shareable: bool = False,
     ) -> Buffer:
         """Allocate a buffer in "device", "host" (pinned) or "shared" memory, with any contents.
 
-        Its address is a multiple of 128, and of `alignment`, which is a power of two.
+        Its address is a multiple of 128, and of `alignment`, which is a power of two. Other
+        processes can attach a `shareable` buffer: see `Buffer.share`.
 
         It waits for freed buffers that operations still hold, but never for live ones: then it
         raises `OutOfMemoryError`. It raises `UnsupportedError` for a kind or a size that the device
@@ -67,6 +70,9 @@ class Allocating(DeviceBase):
         poller = allocator.poller
         poller.check_loop()
         extents, element, nbytes = measure(shape, dtype, kind)
+        if shareable:
+            lease = await allocate_shareable(allocator, kind, nbytes, _checked_alignment(alignment))
+            return whole_buffer(lease, extents, None, element)
         if alignment is None and not poller.must_yield():
             buffer = cached_buffer(allocator, extents, element, nbytes, kind)
             if buffer is not None:
@@ -81,17 +87,23 @@ class Allocating(DeviceBase):
         *,
         kind: MemoryKind = "device",
         alignment: int | None = None,
+        shareable: bool = False,
     ) -> Buffer:
         """Allocate a buffer whose bytes are all zero.
 
         It raises what `empty` and `fill` do. Cancelling frees the buffer, once its fill has ended.
         """
         caller = sys._getframe(1)
-        buffer = await self.empty(shape, dtype, kind=kind, alignment=alignment)
+        buffer = await self.empty(shape, dtype, kind=kind, alignment=alignment, shareable=shareable)
         return await self._initialize(buffer, plan_zeros, (buffer,), caller)
 
     async def from_host(
-        self, array: Any, *, kind: MemoryKind = "device", alignment: int | None = None
+        self,
+        array: Any,
+        *,
+        kind: MemoryKind = "device",
+        alignment: int | None = None,
+        shareable: bool = False,
     ) -> Buffer:
         """Allocate a buffer with the array's shape, type and values, in native byte order.
 
@@ -106,13 +118,15 @@ class Allocating(DeviceBase):
         dtype, poller = source.dtype, self._scheduler.poller
         if dtype.isbuiltin != 1 or dtype.hasobject:
             dtype = plain_dtype(dtype).newbyteorder("=")
-        elif alignment is None and kind == "device" and type(array) is np.ndarray:
+        elif alignment is None and kind == "device" and type(array) is np.ndarray and not shareable:
             poller.check_loop()  # This is the usual request, which needs no other coroutine.
             buffer = cached_buffer(
                 self._runtime.allocator, source.shape, dtype, source.nbytes, kind
             )
         if buffer is None:
-            buffer = await self.empty(source.shape, dtype, kind=kind, alignment=alignment)
+            buffer = await self.empty(
+                source.shape, dtype, kind=kind, alignment=alignment, shareable=shareable
+            )
             return await self._initialize(buffer, plan_memcpy, (buffer, source), caller)
         try:
             copy = self._target.submit(plan_from_host, (buffer, source), None, caller)

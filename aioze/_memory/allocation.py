@@ -51,6 +51,8 @@ class Allocation:
         self.block = block
         self.kind = kind = block.kind
         self.nbytes = nbytes
+        self.charged = nbytes
+        """The bytes that the budget counts: none for memory that another process or API made."""
         self.migrates = kind == "shared" and not owner.hardware.concurrent_shared
         """Whether it moves as a whole, inside the call or the page fault that touches it."""
         self.host_side = kind == "host" or (
@@ -63,6 +65,8 @@ class Allocation:
         self.reserved = 0
         self.pages: Any = None
         """The `Import` behind an array that was pinned, or behind another library's memory."""
+        self.sharing: Any = None
+        """The `Shareable` of memory that other processes can attach, until it is released."""
         self.root: Any = None
         """How to find its buffer again, with no strong reference."""
         # For the layer above: the commands that touch it, and the bytes that failed ones spoiled.

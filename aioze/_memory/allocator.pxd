@@ -10,6 +10,7 @@ cdef object _reference
 cdef class Allocator:
     cdef object __weakref__
     cdef readonly object hardware, poller, host_index, thread, context, pins, loans
+    cdef readonly object shareable, semaphores
     cdef public object peer
     cdef readonly Budget budget
     cdef readonly Pool pool

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from .._errors import ClosedError, OutOfMemoryError, UnsupportedError
 from .._log import logger
@@ -29,6 +29,10 @@ from .threads import MemoryThreads
 
 _SLICE = 64
 _reference = weakref.ref
+
+
+class _Freeable(Protocol):
+    def free(self) -> None: ...
 
 
 def _refuse() -> None:
@@ -83,6 +87,11 @@ class Allocator:
         self._users: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
         self._further_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._borrows: weakref.WeakSet[Borrow] = weakref.WeakSet()
+        self.shareable: weakref.WeakValueDictionary[bytes, Allocation]
+        self.shareable = weakref.WeakValueDictionary()
+        """What other processes can attach, by the key that all of them know it by."""
+        self.semaphores: weakref.WeakSet[_Freeable] = weakref.WeakSet()
+        """They end with the device, as its buffers do."""
         self._shown: set[int] = set()
         self.detached = False
 
@@ -131,22 +140,38 @@ class Allocator:
             return None
         return self._lease(block, nbytes, reservation, self.budget.charge(nbytes, reservation))
 
-    async def allocate(self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT) -> Lease:
+    async def allocate(
+        self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT, shareable: bool = False
+    ) -> Lease:
+        """A `shareable` block is always fresh, so it shows no other process an earlier buffer."""
         if kind == "shared" and not self.hardware.has_shared:
             raise UnsupportedError(f"{self.hardware.name} has no shared memory")
         await self.poller.checkpoint()
-        if (lease := self.take_cached(kind, nbytes, alignment)) is not None:
+        if not shareable and (lease := self.take_cached(kind, nbytes, alignment)) is not None:
             return lease
         budget = self.budget
         reservation = budget.reservation()
         await self._wait_for_room(nbytes, reservation)
         reserved = budget.charge(nbytes, reservation)
+        block = Block(kind, 0, 0)
         try:
-            block = await self._obtain(kind, nbytes, alignment) if nbytes else Block(kind, 0, 0)
+            if nbytes:
+                block = await self._obtain(kind, nbytes, alignment, shareable)
         except BaseException:
             budget.refund(nbytes, reservation, reserved)
             raise
         return self._lease(block, nbytes, reservation, reserved)
+
+    async def open(self, kind: MemoryKind, nbytes: int, opening: Callable[[], int]) -> Lease:
+        """Take in memory of another process or API, which no limit counts.
+
+        `opening` runs on the memory thread, and returns the address.
+        """
+        self._refresh()
+        block = await self._ask_driver(partial(self.pool.open, kind, nbytes, opening))
+        lease = self._lease(cast(Block, block), nbytes, None, 0)
+        cast(Claim, lease.claim).allocation.charged = 0
+        return lease
 
     def _room(self, reservation: Reservation | None) -> int:
         return self.budget.free() + (0 if reservation is None else reservation.left)
@@ -199,8 +224,8 @@ class Allocator:
     def _returning(self) -> int:
         """The bytes of freed buffers that operations hold, and that the caller can wait for."""
         borrowed = {each.allocation for each in self._borrows if each.outlasts_buffer()}
-        held = chain(self._draining, borrowed)
-        return self.budget.draining + sum(each.nbytes for each in borrowed) - self._stuck(held)
+        held = (each for each in chain(self._draining, borrowed) if each.charged)
+        return self.budget.draining + sum(each.charged for each in borrowed) - self._stuck(held)
 
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
@@ -242,11 +267,13 @@ class Allocator:
         rounded = block_size(nbytes)
         return rounded if rounded <= self._max_allocation else max(nbytes, self._max_allocation)
 
-    async def _obtain(self, kind: MemoryKind, nbytes: int, alignment: int) -> Block:
+    async def _obtain(
+        self, kind: MemoryKind, nbytes: int, alignment: int, shareable: bool
+    ) -> Block:
         pool, budget = self.pool, self.budget
-        rounded = self._rounded(nbytes)
+        rounded = nbytes if shareable else self._rounded(nbytes)
         while True:
-            if block := self._from_pool(kind, nbytes, alignment):
+            if not shareable and (block := self._from_pool(kind, nbytes, alignment)):
                 return block
             # Rounding is a convenience, and must not be what passes a limit.
             others = pool.held - pool.cached
@@ -256,7 +283,7 @@ class Allocator:
                 if others + size > self.hardware.total_memory:
                     cached = 0
                     raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: the device is full")
-                create = partial(pool.create, kind, size, alignment=alignment)
+                create = partial(pool.create, kind, size, alignment=alignment, shareable=shareable)
                 return cast(Block, await self._ask_driver(create))
             except OutOfMemoryError as error:
                 self._refresh()
@@ -283,6 +310,7 @@ class Allocator:
 
         self._asking[id(sleepers)] = sleepers
         start(done)
+        del start  # Compiled, these variables are in a cycle with `done`, and outlast the call.
         try:
             await self.poller.suspend(sleepers)
             self._check_usable()
@@ -344,8 +372,8 @@ class Allocator:
         """End the life of scratch memory, or of a buffer's that has drained."""
         if allocation.block.size:
             self.pool.give(allocation.block)
-        self.budget.draining -= allocation.nbytes
-        self.budget.refund(allocation.nbytes, allocation.reservation, allocation.reserved)
+        self.budget.draining -= allocation.charged
+        self.budget.refund(allocation.charged, allocation.reservation, allocation.reserved)
 
     def interrupt(self) -> None:
         """Wake all that wait for memory, to find that the device is closed or lost."""
@@ -393,7 +421,7 @@ class Allocator:
             if self._has_exports and allocation in self._exported:
                 self.peer.outlast_default_stream(allocation)
             if allocation.pages is None:
-                self.budget.draining += allocation.nbytes
+                self.budget.draining += allocation.charged
                 self._draining[allocation] = None
             elif allocation not in self.loans:
                 self.pins.drop(allocation)
@@ -403,7 +431,7 @@ class Allocator:
     def release(self, allocation: Allocation) -> None:
         """Take back a dropped allocation that no command holds."""
         block = allocation.block
-        allocation.damage = None
+        allocation.damage = allocation.sharing = None
         if allocation.pages is not None:
             (self.loans if allocation in self.loans else self.pins).release(allocation)
             return
@@ -428,6 +456,10 @@ class Allocator:
         self.pool.frozen = True
         self.pins.detach()
         self.loans.detach()
+        for semaphore in list(self.semaphores):
+            semaphore.free()
+        for allocation in list(self.shareable.values()):
+            allocation.sharing = None
         for borrow in self._borrows:
             borrow.claim = None
         for further in self._further_leases:

@@ -13,6 +13,7 @@ from .._ze.context import MemoryKind
 from .allocation import Allocation, Block, Claim, Lease
 from .arrays import Export, array_over
 from .borrowing import Borrow, borrowed_claim
+from .handles import SharedHandle, handle_for_memory
 from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
@@ -171,6 +172,19 @@ class Buffer(View):
         from .export import cuda_interface
 
         return cuda_interface(self)
+
+    def share(self) -> SharedHandle[Buffer]:
+        """A handle for `Device.attach` in another process. It does not wait for commands.
+
+        A view is attached as the same view, although its handle gives access to the whole buffer.
+        It raises `ValueError` unless the buffer was allocated with `shareable=True` or was
+        attached, and `ClosedError` once it is freed.
+        """
+        shareable = self._allocation.sharing  # First, since the loop may be closing the buffer.
+        region = self._open_region()
+        if shareable is None:
+            raise ValueError("the buffer cannot be shared: allocate it with shareable=True")
+        return handle_for_memory(shareable, region, self._readonly)
 
     def free(self) -> None:
         """Close this buffer and its views or, if it is a view, only itself.

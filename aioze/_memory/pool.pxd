@@ -8,7 +8,7 @@ cpdef long long block_size(long long nbytes)
 @cython.final
 cdef class Pool:
     cdef object _context, _threads, _report, _by_age
-    cdef dict _by_size, _evicted
+    cdef dict _external, _by_size, _evicted
     cdef long long _ceiling, _most_cached, _peak, _missed
     cdef readonly long long cached, held, freeing
     cdef public bint frozen

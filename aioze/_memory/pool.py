@@ -9,6 +9,7 @@ from functools import partial
 from .._errors import OutOfMemoryError
 from .._loop.adapter import Finished
 from .._ze.context import ALIGNMENT, Context, MemoryKind
+from .._ze.external import allocate_for_export
 from .allocation import Block
 from .threads import MemoryThreads
 
@@ -59,6 +60,9 @@ class Pool:
         self._by_age: OrderedDict[int, Block] = OrderedDict()
         self._evicted: dict[tuple[MemoryKind, int], int] = {}
         """How many blocks of each size were let go as surplus, and have not been missed yet."""
+        self._external: dict[int, int] = {}
+        """The blocks that another process or API may still use when they come back, and that are
+        therefore never cached. For each address, the bytes that `held` counts."""
         self._peak = self._missed = 0
         self.cached = 0
         self.held = 0
@@ -90,6 +94,9 @@ class Pool:
 
     def give(self, block: Block) -> None:
         kind, size, address = block.kind, block.size, block.address
+        if self._external and address in self._external:
+            self._free_external(address)
+            return
         self._peak = max(self._peak, self.held - self.cached)
         blocks = self._by_size.get((kind, size))
         if blocks is None:
@@ -98,6 +105,12 @@ class Pool:
         self.cached += size
         if self.held > self._ceiling or self.cached > self._most_cached:
             self.trim(max(self.held - self._ceiling, self.cached - self._most_cached))
+
+    def _free_external(self, address: int) -> None:
+        nbytes = self._external.pop(address)
+        if not self.frozen:
+            self.cached += nbytes  # `_free` takes them out of the cache.
+            self._free([address], nbytes, None)
 
     def trim(self, nbytes: int) -> None:
         """Free at least that many cached bytes if there are, oldest first."""
@@ -177,17 +190,21 @@ class Pool:
         size: int,
         done: Callable[[Block | None, BaseException | None], None],
         alignment: int = ALIGNMENT,
+        shareable: bool = False,
     ) -> None:
         """Ask the driver for a block, after making room for it under the ceiling."""
         self._drop_surplus(kind, size)
         self.trim(self.held + size - self._ceiling)
         self.held += size
-        allocate = partial(self._context.allocate, kind, size, alignment)
+        function = partial(allocate_for_export, self._context) if shareable else None
+        allocate = partial(function or self._context.allocate, kind, size, alignment)
         was_freeing = self.freeing
 
         def finished(address: int, error: BaseException | None) -> None:
             if error is not None:
                 self.held -= size
+            elif shareable:
+                self._external[address] = size
             done(Block(kind, size, address) if error is None else None, error)
 
         def tried(address: int, error: BaseException | None) -> None:
@@ -201,3 +218,13 @@ class Pool:
             self._threads.submit_after_frees(allocate, finished)
         else:
             self._threads.submit(allocate, tried)
+
+    def open(self, kind: MemoryKind, size: int, opening: Callable[[], int], done: Finished) -> None:
+        """Make a block of memory that exists already. `opening` blocks, and gives the address."""
+
+        def finished(address: int, error: BaseException | None) -> None:
+            if error is None:
+                self._external[address] = 0
+            done(Block(kind, size, address) if error is None else None, error)
+
+        self._threads.submit(opening, finished)

@@ -8,7 +8,8 @@ from pathlib import Path
 from device_index import DeviceIndex
 from embeddings import UnusableEmbeddingsError
 from routes import Limits
-from server import run, serve
+from server import listen, run, serve
+from workers import Settings, Supervisor
 
 import aioze
 
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--device", help="a selector, such as gpu or cuda:1")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     parser.add_argument("--port", type=int, default=8000, help="0 lets the system pick")
+    parser.add_argument("--workers", type=int, default=1, help="processes that share the matrix")
     for name, meaning in MEANINGS.items():
         default = getattr(Limits, name)
         flag = "--" + name.replace("_", "-")
@@ -47,8 +49,15 @@ def main() -> None:
             parser.error(f"--{name.replace('_', '-')} must be {zero}positive and finite")
     if not 0 <= args.port < 2**16:
         parser.error("--port must be from 0 to 65535")
+    if args.workers < 1:
+        parser.error("--workers must be at least 1")
+    limits = Limits(**{name: getattr(args, name) for name in MEANINGS})
     try:
-        run(start(args, Limits(**{name: getattr(args, name) for name in MEANINGS})))
+        if args.workers == 1:
+            run(start(args, limits))
+        else:
+            settings = Settings(args.embeddings, args.device, limits)
+            Supervisor(settings, listen(args.host, args.port)).run(args.workers)
     except (UnusableEmbeddingsError, aioze.Error, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

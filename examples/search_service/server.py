@@ -51,8 +51,8 @@ def quieten_collector() -> None:
     gc.set_threshold(YOUNG_OBJECTS)
 
 
-async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM. The requests that have begun by then are answered."""
+async def prepare(index: Index, limits: Limits) -> uvicorn.Server:
+    """A server that SIGINT or SIGTERM stops. The requests that have begun by then are answered."""
     await warm_up(index, limits)
     server = create_server(index, limits)
     server.config.load()
@@ -60,10 +60,23 @@ async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     quieten_collector()
+    return server
+
+
+def describe(index: Index) -> str:
+    return f"{index.rows} x {index.dims} from {index.name}"
+
+
+def announce(description: str, listener: socket.socket) -> None:
+    host, port, *_ = listener.getsockname()
+    address = f"[{host}]" if ":" in host else host
+    print(f"Serving {description} at http://{address}:{port}", flush=True)
+
+
+async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
+    server = await prepare(index, limits)
     with listen(host, port) as listener:
-        address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}"
-        print(f"Serving {index.rows} x {index.dims} from {index.name} at {url}", flush=True)
+        announce(describe(index), listener)
         await server.serve([listener])
 
 

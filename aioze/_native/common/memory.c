@@ -1,7 +1,7 @@
 /* The checks on allocations, advice, fills and region copies. */
 #include <unistd.h>
 
-#include "driver.h"
+#include "external.h"
 
 static bool power_of_two(size_t n) { return n && !(n & (n - 1)); }
 
@@ -9,6 +9,8 @@ static bool power_of_two(size_t n) { return n && !(n & (n - 1)); }
 struct extensions {
     const ze_relaxed_allocation_limits_exp_desc_t *relaxed;
     const ze_external_memmap_sysmem_ext_desc_t *imported;
+    const ze_external_memory_export_desc_t *exported;
+    const ze_external_memory_import_fd_t *opened;
 };
 
 static ze_result_t read_chain(const void *next, enum memory_kind kind, struct extensions *out) {
@@ -23,7 +25,18 @@ static ze_result_t read_chain(const void *next, enum memory_kind kind, struct ex
                     INVALID_ARGUMENT, "the relaxed limits lack the flag MAX_SIZE");
             continue;
         }
-        REQUIRE(stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC && !out->imported &&
+        bool has_source = out->imported || out->exported || out->opened;
+        if (stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC && !has_source) {
+            out->exported = next;
+            next = out->exported->pNext;
+            continue;
+        }
+        if (stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD && !has_source) {
+            out->opened = next;
+            next = out->opened->pNext;
+            continue;
+        }
+        REQUIRE(stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC && !has_source &&
                     kind == MEMORY_HOST,
                 UNSUPPORTED_ENUMERATION, "pNext leads to a structure that does not belong here");
         REQUIRE(has_extension(SYSMEM_EXTENSION), UNSUPPORTED_ENUMERATION,
@@ -46,6 +59,13 @@ static ze_result_t import(ze_context_handle_t context,
     return ZE_RESULT_SUCCESS;
 }
 
+static ze_result_t check_external(ze_device_handle_t device, enum memory_kind kind, uint32_t type) {
+    REQUIRE(kind != MEMORY_SHARED, UNSUPPORTED_FEATURE, "shared memory has no descriptor");
+    REQUIRE(power_of_two(type) && type & backend_external_types(device), UNSUPPORTED_ENUMERATION,
+            "the flags are not one of the device's types of external memory");
+    return ZE_RESULT_SUCCESS;
+}
+
 static ze_result_t allocate(ze_context_handle_t context, ze_device_handle_t device,
                             enum memory_kind kind, const void *chain, size_t size, size_t alignment,
                             void **out) {
@@ -53,6 +73,8 @@ static ze_result_t allocate(ze_context_handle_t context, ze_device_handle_t devi
     struct extensions extensions = {0};
     TRY(read_chain(chain, kind, &extensions));
     ze_device_handle_t measure = device ? device : the_driver.devices;
+    REQUIRE(kind != MEMORY_HOST || !extensions.relaxed || extensions.relaxed == chain,
+            UNSUPPORTED_SIZE, "Intel's driver seeks the relaxed limits of host memory first in pNext");
     REQUIRE(size && (extensions.relaxed || size <= measure->properties.maxMemAllocSize),
             UNSUPPORTED_SIZE, "%zu bytes is not a legal size", size);
     if (extensions.relaxed && device && size > device->memory)
@@ -63,6 +85,14 @@ static ze_result_t allocate(ze_context_handle_t context, ze_device_handle_t devi
     if (size > SIZE_MAX / 4 || alignment > SIZE_MAX / 4) /* so that a backend may add them */
         return refuse(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, "no address space is that large");
     if (extensions.imported) return import(context, extensions.imported, size, out);
+    if (extensions.opened) {
+        TRY(check_external(measure, kind, extensions.opened->flags));
+        return backend_open(context, device, kind, extensions.opened->fd, size, out);
+    }
+    if (extensions.exported) {
+        TRY(check_external(measure, kind, extensions.exported->flags));
+        return backend_allocate_exported(context, device, kind, size, alignment, out);
+    }
     return backend_allocate(context, device, kind, size, alignment, out);
 }
 
@@ -90,6 +120,42 @@ ze_result_t zeMemAllocShared(ze_context_handle_t context,
     EXTENSIBLE(device_desc, DEVICE_MEM_ALLOC_DESC);
     STRUCTURE(host_desc, HOST_MEM_ALLOC_DESC); /* Intel's driver seeks the limits in the other. */
     return allocate(context, device, MEMORY_SHARED, device_desc->pNext, size, alignment, out);
+}
+
+ze_result_t zeDeviceGetExternalMemoryProperties(ze_device_handle_t device,
+                                                ze_device_external_memory_properties_t *out) {
+    ENTER(device, DEVICE);
+    STRUCTURE(out, DEVICE_EXTERNAL_MEMORY_PROPERTIES);
+    out->memoryAllocationImportTypes = backend_external_types(device);
+    out->memoryAllocationExportTypes = out->memoryAllocationImportTypes;
+    out->imageImportTypes = out->imageExportTypes = 0;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* As on Intel's driver, an exported descriptor stays the driver's, and zeMemFree closes it. */
+ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
+                                    ze_memory_allocation_properties_t *out,
+                                    ze_device_handle_t *device) {
+    static const uint32_t types[] = {[MEMORY_DEVICE] = ZE_MEMORY_TYPE_DEVICE,
+                                     [MEMORY_HOST] = ZE_MEMORY_TYPE_HOST,
+                                     [MEMORY_SHARED] = ZE_MEMORY_TYPE_SHARED};
+    ENTER(context, CONTEXT);
+    POINTER(address);
+    EXTENSIBLE(out, MEMORY_ALLOCATION_PROPERTIES);
+    struct allocation_facts facts = {.descriptor = -1};
+    bool found = backend_describe(context, address, &facts);
+    out->type = found ? types[facts.kind] : ZE_MEMORY_TYPE_UNKNOWN;
+    out->id = facts.id;
+    out->pageSize = found ? (uint64_t)getpagesize() : 0;
+    if (device) *device = facts.device;
+    ze_external_memory_export_fd_t *export = out->pNext;
+    if (!export) return ZE_RESULT_SUCCESS;
+    STRUCTURE(export, EXTERNAL_MEMORY_EXPORT_FD);
+    TRY(check_external(facts.device ? facts.device : the_driver.devices, facts.kind, export->flags));
+    /* Intel's driver would export the whole pool that a small allocation came from. */
+    REQUIRE(facts.descriptor >= 0, INVALID_ARGUMENT, "the memory was not allocated for export");
+    export->fd = facts.descriptor;
+    return ZE_RESULT_SUCCESS;
 }
 
 ze_result_t check_advice(ze_device_handle_t device, ze_memory_advice_t advice) {

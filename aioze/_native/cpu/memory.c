@@ -1,13 +1,14 @@
 /* Allocations, kept in a search tree by address. */
-#include <linux/memfd.h>
 #include <search.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
+#include "../common/external.h"
+#include "../memfd.h"
 #include "cpu.h"
 
-enum { HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20 };
+enum { HUGE_PAGE = 2 << 20, POISON_LIMIT = 16 << 20, DMA_BUF_FILE_SYSTEM = 0x444d4142 };
 
 uint64_t allocated_bytes, memory_limit;
 size_t allocation_count;
@@ -59,9 +60,11 @@ static void destroy(struct allocation *allocation) {
     bool hidden = is_hidden(allocation);
     if (hidden && allocation->address) munmap(allocation->address, allocation->size);
     if (allocation->backing && !allocation->imported) {
-        if (allocation->oversized || hidden) munmap(allocation->backing, allocation->size);
+        if (allocation->oversized || allocation->mapped)
+            munmap(allocation->backing, allocation->size);
         else free(allocation->backing);
     }
+    if (allocation->descriptor >= 0) close(allocation->descriptor);
     free(allocation);
 }
 
@@ -76,28 +79,38 @@ static char *take_from_heap(size_t size, size_t alignment) {
     return backing;
 }
 
-/* Two views of the same pages, so that the client's can be opened for a kernel that follows
- * pointers. */
-static bool provide_hidden(struct allocation *allocation, size_t alignment) {
+static char *map(int file, size_t size, size_t alignment, int protection) {
+    char *address = reserve(size, alignment, PROT_NONE);
+    if (!address || mmap(address, size, protection, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED)
+        return address;
+    munmap(address, size);
+    return NULL;
+}
+
+/* Hidden memory gets two views of the same pages, so that the client's can be opened for a kernel
+ * that follows pointers. */
+static bool provide_from(int file, struct allocation *allocation, size_t alignment) {
     size_t size = allocation->size;
-    allocation->backing = reserve(size, alignment, PROT_NONE);
-    allocation->address = reserve(size, alignment, PROT_NONE);
-    /* The wheel runs on glibc 2.17, which has no function for this call. */
-    int file = (int)syscall(SYS_memfd_create, "aioze-device", MFD_CLOEXEC);
-    int flags = MAP_SHARED | MAP_FIXED;
+    allocation->mapped = true;
+    allocation->address = allocation->backing = map(file, size, alignment, PROT_READ | PROT_WRITE);
+    if (is_hidden(allocation)) allocation->address = map(file, size, alignment, PROT_NONE);
+    return allocation->address && allocation->backing;
+}
+
+static bool provide_from_new_file(struct allocation *allocation, size_t alignment, bool exports) {
+    size_t size = allocation->size;
+    int file = create_memfd("aioze-device", size);
     if (file < 0) return false;
-    bool mapped =
-        allocation->backing && allocation->address && !ftruncate(file, (off_t)size) &&
-        mmap(allocation->backing, size, PROT_READ | PROT_WRITE, flags, file, 0) != MAP_FAILED &&
-        mmap(allocation->address, size, PROT_NONE, flags, file, 0) != MAP_FAILED;
-    close(file);
-    if (mapped && !allocation->oversized)
+    bool mapped = provide_from(file, allocation, alignment);
+    if (exports) allocation->descriptor = file;
+    else close(file);
+    if (mapped && imitating && !allocation->oversized)
         memset(allocation->backing, 0xa5, size < POISON_LIMIT ? size : POISON_LIMIT);
     return mapped;
 }
 
 static bool provide(struct allocation *allocation, size_t alignment) {
-    if (is_hidden(allocation)) return provide_hidden(allocation, alignment);
+    if (is_hidden(allocation)) return provide_from_new_file(allocation, alignment, false);
     size_t size = allocation->size;
     allocation->address = allocation->backing =
         allocation->oversized ? reserve(size, alignment, PROT_READ | PROT_WRITE)
@@ -137,6 +150,7 @@ static struct allocation *allocation_new(ze_context_handle_t context, ze_device_
         .device = device,
         .oversized = size > (device ? device : the_driver.devices)->properties.maxMemAllocSize,
         .advice = -1,
+        .descriptor = -1,
     };
     return allocation;
 }
@@ -153,18 +167,74 @@ static bool record(struct allocation *allocation) {
     return true;
 }
 
+/* Takes the allocation, whether or not it has been provided with memory. */
+static ze_result_t hand_out(struct allocation *allocation, bool is_provided, void **out) {
+    if (is_provided && record(allocation)) {
+        *out = allocation->address;
+        return ZE_RESULT_SUCCESS;
+    }
+    size_t size = allocation->size;
+    bool on_host = allocation->kind == MEMORY_HOST;
+    destroy(allocation);
+    return refuse(on_host ? ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY : ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY,
+                  "no room for %zu bytes", size);
+}
+
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
                              enum memory_kind kind, size_t size, size_t alignment, void **out) {
     struct allocation *allocation = allocation_new(context, device, kind, size);
     HAVE(allocation);
-    if (!provide(allocation, alignment) || !record(allocation)) {
-        destroy(allocation);
-        return refuse(kind == MEMORY_HOST ? ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY
-                                          : ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY,
-                      "no room for %zu bytes", size);
-    }
-    *out = allocation->address;
+    return hand_out(allocation, provide(allocation, alignment), out);
+}
+
+/* Older releases of Intel's driver know only DMA_BUF. */
+uint32_t backend_external_types(ze_device_handle_t device) {
+    (void)device;
+    bool is_recent = the_driver.version >= API(14);
+    return ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF |
+           (is_recent ? ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_FD : 0);
+}
+
+ze_result_t backend_allocate_exported(ze_context_handle_t context, ze_device_handle_t device,
+                                      enum memory_kind kind, size_t size, size_t alignment,
+                                      void **out) {
+    struct allocation *allocation = allocation_new(context, device, kind, size);
+    HAVE(allocation);
+    return hand_out(allocation, provide_from_new_file(allocation, alignment, true), out);
+}
+
+static ze_result_t check_memory_file(int descriptor, size_t size) {
+    struct stat file;
+    struct statfs system;
+    REQUIRE(!fstat(descriptor, &file) && !fstatfs(descriptor, &system), INVALID_ARGUMENT,
+            "the descriptor is not open");
+    bool is_writable = (fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDWR;
+    if (!is_writable || !(is_memfd(descriptor) || system.f_type == DMA_BUF_FILE_SYSTEM))
+        return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
+                      "the descriptor is not a writable memfd or dma-buf");
+    /* Intel's driver ignores the size, and the device would then fault past the end. */
+    REQUIRE(size <= (size_t)file.st_size, INVALID_SIZE, "the memory is shorter than the size");
     return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t backend_open(ze_context_handle_t context, ze_device_handle_t device,
+                         enum memory_kind kind, int descriptor, size_t size, void **out) {
+    TRY(check_memory_file(descriptor, size));
+    struct allocation *allocation = allocation_new(context, device, kind, size);
+    HAVE(allocation);
+    TRY(hand_out(allocation, provide_from(descriptor, allocation, 0), out));
+    /* Recent releases of Intel's driver close it, and older ones leave that to the client. */
+    if (the_driver.version >= API(14)) close(descriptor);
+    return ZE_RESULT_SUCCESS;
+}
+
+bool backend_describe(ze_context_handle_t context, const void *address,
+                      struct allocation_facts *out) {
+    LOCKED(&state);
+    const struct allocation *found = find_allocation(address);
+    if (!found || found->context != context) return false;
+    *out = (struct allocation_facts){found->kind, found->device, found->serial, found->descriptor};
+    return true;
 }
 
 ze_result_t add_variable(struct allocation **list, const struct module *module, void *address,

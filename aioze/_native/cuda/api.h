@@ -17,6 +17,8 @@ typedef struct {
     size_t width, height;
 } cuda_copy_2d;
 
+enum { CUDA_PINNED = 1, CUDA_ON_DEVICE = 1, CUDA_READ_WRITE = 3, CUDA_GRANULE = 2 << 20 };
+
 typedef struct {
     int type, id;
 } cuda_location;
@@ -31,6 +33,21 @@ typedef struct {
     cuda_location location;
     int flags;
 } cuda_access;
+
+typedef struct {
+    int type;
+    union {
+        int fd;
+        void *unused[2];
+    } handle;
+    unsigned long long size;
+    unsigned flags, reserved[16];
+} cuda_external_memory;
+
+typedef struct {
+    unsigned long long offset, size;
+    unsigned flags, reserved[16];
+} cuda_external_range;
 
 /* X(name after "cu", suffix of the symbol, parameters) */
 #define CUDA_FUNCTIONS(X)                                                                          \
@@ -88,6 +105,12 @@ typedef struct {
     X(MemMap, "", (void *, size_t, size_t, void *, unsigned long long))                            \
     X(MemUnmap, "", (void *, size_t))                                                              \
     X(MemSetAccess, "", (void *, size_t, const cuda_access *, size_t))                             \
+    X(MemGetAllocationGranularity, "", (size_t *, const cuda_allocation *, int))                   \
+    X(MemExportToShareableHandle, "", (void *, void *, int, unsigned long long))                   \
+    X(MemImportFromShareableHandle, "", (void **, void *, int))                                    \
+    X(ImportExternalMemory, "", (void **, const cuda_external_memory *))                           \
+    X(ExternalMemoryGetMappedBuffer, "", (void **, void *, const cuda_external_range *))           \
+    X(DestroyExternalMemory, "", (void *))                                                         \
     X(PointerGetAttributes, "", (unsigned, int *, void **, unsigned long long))                    \
     X(MemcpyAsync, "", (void *, const void *, size_t, void *))                                     \
     X(Memcpy2DAsync, "_v2", (const cuda_copy_2d *, void *))                                        \

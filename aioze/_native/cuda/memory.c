@@ -1,12 +1,13 @@
 /* Device, pinned and managed memory. */
 #include <search.h>
 
-#include "bridge.h"
+#include "../common/external.h"
+#include "external.h"
 
 enum { HOST_PORTABLE = 1, HOST_MAPPED = 2, ATTACH_GLOBAL = 1, CUDA_ALIGNMENT = 256 };
-enum { PINNED = 1, ON_DEVICE = 1, ON_NUMA_NODE = 3, READ_WRITE = 3, HOST_NUMA_ID = 134 };
+enum { ON_NUMA_NODE = 3, HOST_NUMA_ID = 134 };
 enum { ALREADY_REGISTERED = 712 };
-enum { GRANULE = 2 << 20, PIECE = 32 << 20 };
+enum { PIECE = 32 << 20 };
 
 struct allocation {
     char *address; /* as the client knows it: `base`, rounded up to the alignment */
@@ -16,6 +17,7 @@ struct allocation {
     enum memory_kind kind;
     size_t mapped; /* not zero if it came from map_pinned() */
     bool imported;
+    struct external external;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -78,17 +80,21 @@ static CUresult unmap_pinned(char *base, size_t mapped, size_t size) {
     return result ? result : cu.MemAddressFree(base, size);
 }
 
+cuda_location host_beside(const struct gpu *gpu) {
+    int node = 0;
+    cu.DeviceGetAttribute(&node, HOST_NUMA_ID, gpu->ordinal);
+    return (cuda_location){ON_NUMA_NODE, node < 0 ? 0 : node};
+}
+
 /* cuMemHostAlloc stops every launch and query of the process while it works, for 0.4 s a gibibyte.
  * The calls for virtual memory stop nothing. Not every system has them for host memory. */
 static void *map_pinned(const struct gpu *gpu, size_t size) {
-    int node = 0;
-    cu.DeviceGetAttribute(&node, HOST_NUMA_ID, gpu->ordinal);
-    cuda_allocation where = {.type = PINNED, .location = {ON_NUMA_NODE, node < 0 ? 0 : node}};
-    cuda_access access[MAX_DEVICES + 1] = {{where.location, READ_WRITE}};
+    cuda_allocation where = {.type = CUDA_PINNED, .location = host_beside(gpu)};
+    cuda_access access[MAX_DEVICES + 1] = {{where.location, CUDA_READ_WRITE}};
     for (uint32_t i = 0; i < the_driver.device_count; i++)
-        access[i + 1] = (cuda_access){{ON_DEVICE, (int)i}, READ_WRITE};
+        access[i + 1] = (cuda_access){{CUDA_ON_DEVICE, (int)i}, CUDA_READ_WRITE};
     void *base, *memory;
-    if (cu.MemAddressReserve(&base, size, GRANULE, NULL, 0)) return NULL;
+    if (cu.MemAddressReserve(&base, size, CUDA_GRANULE, NULL, 0)) return NULL;
     size_t mapped = 0;
     CUresult failed = 0;
     while (mapped < size && !failed) {
@@ -112,8 +118,9 @@ static ze_result_t release(const struct allocation *allocation) {
     size_t mapped = allocation->mapped;
     ON(gpu);
     ze_result_t result =
-        mapped                 ? translate(gpu, unmap_pinned(base, mapped, mapped), "cuMemUnmap")
-        : allocation->imported ? CU(gpu, MemHostUnregister, base)
+        allocation->external.base ? close_external(gpu, &allocation->external)
+        : mapped                  ? translate(gpu, unmap_pinned(base, mapped, mapped), "cuMemUnmap")
+        : allocation->imported    ? CU(gpu, MemHostUnregister, base)
         : allocation->kind == MEMORY_HOST ? CU(gpu, MemFreeHost, base)
                                           : CU(gpu, MemFree, base);
     return gpu->lost ? ZE_RESULT_SUCCESS : result;
@@ -138,12 +145,12 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
     if (kind == MEMORY_DEVICE) TRY(CU(gpu, MemAlloc, &base, padded));
     if (kind == MEMORY_SHARED) TRY(CU(gpu, MemAllocManaged, &base, padded, ATTACH_GLOBAL));
     if (kind == MEMORY_HOST) {
-        size_t whole = (padded + GRANULE - 1) / GRANULE * GRANULE;
-        if (padded >= GRANULE && (base = map_pinned(gpu, whole))) mapped = whole;
+        size_t whole = (padded + CUDA_GRANULE - 1) / CUDA_GRANULE * CUDA_GRANULE;
+        if (padded >= CUDA_GRANULE && (base = map_pinned(gpu, whole))) mapped = whole;
         else TRY(CU(gpu, MemHostAlloc, &base, padded, HOST_PORTABLE | HOST_MAPPED));
     }
     *out = (char *)base + (padded > size ? -(uintptr_t)base % alignment : 0);
-    return keep((struct allocation){*out, size, base, gpu, kind, mapped, false});
+    return keep((struct allocation){*out, size, base, gpu, kind, mapped, .imported = false});
 }
 
 ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
@@ -157,7 +164,58 @@ ze_result_t backend_import(ze_context_handle_t context, void *address, size_t si
     if (result == ALREADY_REGISTERED)
         return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "some of the pages are pinned already");
     TRY(translate(gpu, result, "cuMemHostRegister"));
-    return keep((struct allocation){address, size, address, gpu, MEMORY_HOST, 0, true});
+    return keep((struct allocation){address, size, address, gpu, MEMORY_HOST, .imported = true});
+}
+
+static ze_result_t keep_external(struct gpu *gpu, enum memory_kind kind, size_t size,
+                                 struct external external, void **out) {
+    *out = external.base;
+    return keep((struct allocation){*out, size, *out, gpu, kind, .external = external});
+}
+
+ze_result_t backend_allocate_exported(ze_context_handle_t context, ze_device_handle_t device,
+                                      enum memory_kind kind, size_t size, size_t alignment,
+                                      void **out) {
+    struct gpu *gpu;
+    struct external external;
+    TRY(start_gpu(device ? device : context->device, &gpu));
+    ON(gpu);
+    TRY(create_external(gpu, kind, size, alignment, &external));
+    return keep_external(gpu, kind, size, external, out);
+}
+
+ze_result_t backend_open(ze_context_handle_t context, ze_device_handle_t device,
+                         enum memory_kind kind, int descriptor, size_t size, void **out) {
+    struct gpu *gpu;
+    struct external external;
+    TRY(start_gpu(device ? device : context->device, &gpu));
+    ON(gpu);
+    TRY(open_external(gpu, kind, descriptor, size, &external));
+    return keep_external(gpu, kind, size, external, out);
+}
+
+static ze_device_handle_t device_of(const struct gpu *gpu) {
+    ze_device_handle_t device = the_driver.devices;
+    while (gpu_of(device) != gpu) device++;
+    return device;
+}
+
+/* Every context is the GPU's primary one, so each knows all allocations. */
+bool backend_describe(ze_context_handle_t context, const void *address,
+                      struct allocation_facts *out) {
+    (void)context;
+    struct allocation key = {.address = (char *)address, .size = 1};
+    LOCKED(&mutex);
+    struct allocation **entry = tfind(&key, &tree, compare);
+    if (!entry) return false;
+    const struct allocation *found = *entry;
+    *out = (struct allocation_facts){
+        .kind = found->kind,
+        .device = found->kind == MEMORY_HOST ? NULL : device_of(found->gpu),
+        .id = (uintptr_t)found->address,
+        .descriptor = found->external.base ? found->external.descriptor : -1,
+    };
+    return true;
 }
 
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {

@@ -1,0 +1,190 @@
+"""The part of `Device` that takes in memory and semaphores of other processes and APIs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, SupportsIndex, TypeVar, cast
+
+import numpy as np
+
+from .._commands.runtime import Runtime
+from .._errors import UnsupportedError
+from .._memory import semaphores
+from .._memory.allocation import Lease
+from .._memory.buffer import Buffer
+from .._memory.handles import Layout, Memory, Shareable, SharedHandle
+from .._memory.region import Region
+from .._memory.semaphores import Semaphore
+from .._memory.sharing import allocation_of, check_sharing, make_shareable
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import wait_for_ends
+from .._settings import count
+from .._ze import external
+from .._ze.descriptors import Descriptor, file_behind
+from .base import DeviceBase
+
+T = TypeVar("T")
+
+_BYTE = np.dtype(np.uint8)
+
+
+class _HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+def _number_of(fd: SupportsIndex | _HasDescriptor) -> int:
+    number = count(fd.fileno() if hasattr(fd, "fileno") else fd, "fd", 0, 2**31 - 1)
+    if file_behind(number) is None:
+        raise ValueError(f"the descriptor {number} is not open")
+    return number
+
+
+def _on_copy(function: Callable[[Descriptor], T], number: int) -> Callable[[], T]:
+    """A call for a thread, which outlasts a cancelled wait and so needs a descriptor of its own."""
+    descriptor = Descriptor.copy_of(number)
+
+    def call() -> T:
+        try:
+            return function(descriptor)
+        finally:
+            descriptor.close()  # An exception's frames would keep it open.
+
+    return call
+
+
+def _buffer_over(lease: Lease, region: Region, readonly: bool) -> Buffer:
+    """A buffer whose `free` ends the lease, although it may cover only a part of the memory."""
+    allocation = allocation_of(lease)
+    buffer = Buffer(lease, allocation, region, readonly, root=True)
+    if allocation.root is None or (first := allocation.root[1]()) is None or first.claim is None:
+        # What `buffer_at` makes of the memory once this buffer is gone, and views of it are left.
+        is_whole = region.contiguous and region.nbytes == allocation.nbytes
+        shape, dtype = (region.shape, region.dtype) if is_whole else ((allocation.nbytes,), _BYTE)
+        allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, None, dtype
+    return buffer
+
+
+async def _lease_if_present(runtime: Runtime, memory: Memory) -> Lease | None:
+    """Hazards are found by allocation, so a device takes in each piece of memory only once."""
+    allocator = runtime.allocator
+    while (found := allocator.shareable.get(memory.key)) is not None and found.sharing is not None:
+        if (claim := allocator.claim_on(found)) is not None:
+            return allocator.lease_again(claim)
+        # It was freed here, and a new allocation's commands would overtake its last ones.
+        pending = [] if found.ledger is None else found.ledger.conflicts(0, 1 << 64, True)
+        if not pending:
+            break
+        refuse_deadlock(pending, "attach()")
+        await wait_for_ends(pending)
+        runtime.scheduler.check_usable()
+    return None
+
+
+async def _attach_memory(runtime: Runtime, layout: Layout, descriptor: Descriptor) -> Buffer:
+    allocator, memory = runtime.allocator, layout.memory
+    hardware = allocator.hardware
+    if (memory.device_name, memory.device_uuid) != (hardware.name, hardware.uuid):
+        raise ValueError(
+            f"the handle is of another device: {memory.device_name} with the UUID "
+            f"{memory.device_uuid.hex()}, and this is {hardware.name} with {hardware.uuid.hex()}"
+        )
+    check_sharing(allocator)
+    if (lease := await _lease_if_present(runtime, memory)) is None:
+        opening = partial(external.open_memory, runtime.context, memory.kind, memory.size)
+        opened = await allocator.open(memory.kind, memory.size, partial(opening, descriptor))
+        if (lease := await _lease_if_present(runtime, memory)) is None:  # Two tasks may race.
+            lease, base = opened, allocation_of(opened).block.address
+            make_shareable(allocator, lease, Shareable(memory, descriptor, base))
+    allocation = allocation_of(lease)
+    address = allocation.sharing.base + layout.offset
+    region = Region(address, layout.shape, layout.strides, layout.dtype, allocation)
+    return _buffer_over(lease, region, layout.readonly)
+
+
+class Sharing(DeviceBase):
+    __slots__ = ()
+
+    async def _checkpoint(self) -> None:
+        self._scheduler.poller.check_loop()
+        await self._scheduler.poller.checkpoint()
+        self._scheduler.check_usable()
+
+    async def attach(self, handle: SharedHandle[T]) -> T:
+        """The buffer or the semaphore that a handle stands for. Nothing is copied.
+
+        It lives until every process has let go of it. Hazards do not order the commands of
+        different processes: semaphores do. `memory_limit` does not count an attached buffer.
+
+        It raises `ClosedError` for a stale handle, and `ValueError` for memory of another device.
+        Cancelling leaves nothing attached.
+        """
+        if not isinstance(handle, SharedHandle):
+            raise TypeError(f"attach takes the result of share(), not {type(handle).__name__}")
+        descriptor = handle._open_descriptor()
+        await self._checkpoint()
+        attached: Any
+        if handle._layout is None:
+            attached = Semaphore(self._runtime.allocator, semaphores.own_counter(descriptor))
+        else:
+            attached = await _attach_memory(self._runtime, handle._layout, descriptor)
+        return cast(T, attached)
+
+    async def import_memory(
+        self, fd: SupportsIndex | _HasDescriptor, nbytes: int, *, offset: int = 0
+    ) -> Buffer:
+        """Another API's memory, such as Vulkan's, as a "device" buffer of bytes, with no copy.
+
+        The buffer begins `offset` bytes into what the descriptor stands for. The descriptor stays
+        the caller's, who may close it afterwards. `memory_limit` does not count the buffer.
+
+        It raises `ValueError` for a descriptor that is not so much memory of this device, and
+        `UnsupportedError` if the device lacks external_memory. Cancelling leaves nothing imported.
+        """
+        nbytes = count(nbytes, "nbytes", 1, sys.maxsize)
+        offset = count(offset, "offset", 0, sys.maxsize - nbytes)
+        await self._checkpoint()
+        runtime, number, size = self._runtime, _number_of(fd), offset + nbytes
+        if not self.info.has("external_memory"):
+            raise UnsupportedError(
+                f"{self.info.name} lacks external_memory: its driver imports no descriptors"
+            )
+        if semaphores.is_own(number):
+            raise ValueError("the descriptor stands for a semaphore, and not for memory")
+        opening = partial(external.open_memory, runtime.context, "device", size)
+        lease = await runtime.allocator.open("device", size, _on_copy(opening, number))
+        allocation = allocation_of(lease)
+        region = Region(allocation.block.address + offset, (nbytes,), None, _BYTE, allocation)
+        return _buffer_over(lease, region, readonly=False)
+
+    async def semaphore(self) -> Semaphore:
+        """A new timeline semaphore, at 0. Its `share()` takes it to other processes.
+
+        It raises `OSError` if the process has too many open files. Cancelling leaves nothing.
+        """
+        await self._checkpoint()
+        return Semaphore(self._runtime.allocator, semaphores.new_counter())
+
+    async def import_semaphore(self, fd: SupportsIndex | _HasDescriptor) -> Semaphore:
+        """A timeline semaphore that Vulkan has exported, or the `fileno()` of one of aioze's.
+
+        The descriptor stays the caller's, who may close it afterwards.
+
+        It raises `ValueError` for a descriptor of another kind, and `UnsupportedError` if the
+        device lacks external_semaphores. Cancelling leaves nothing imported.
+        """
+        await self._checkpoint()
+        runtime, number = self._runtime, _number_of(fd)
+        if semaphores.is_own(number):
+            return Semaphore(runtime.allocator, semaphores.own_counter(Descriptor.copy_of(number)))
+        if not self.info.has("external_semaphores"):
+            raise UnsupportedError(
+                f"{self.info.name} lacks external_semaphores, which need a GPU and Vulkan's loader "
+                "(libvulkan.so.1), and the descriptor is not a semaphore of aioze's own"
+            )
+        importing = partial(semaphores.imported_counter, runtime.context.hardware)
+        counter = await runtime.threads.run(_on_copy(importing, number))
+        self._scheduler.check_usable()
+        return Semaphore(runtime.allocator, counter)

@@ -1,0 +1,135 @@
+"""`SharedHandle`: a descriptor, and what another process must know in order to attach it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from .._errors import ClosedError
+from .._ze.context import MemoryKind
+from .._ze.descriptors import Descriptor, file_behind
+from .region import Region, Shape
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Memory(NamedTuple):
+    """One shareable allocation, as every process knows it."""
+
+    key: bytes
+    device_name: str
+    device_uuid: bytes
+    kind: MemoryKind
+    size: int
+
+
+class Shareable(NamedTuple):
+    """What one process has of such an allocation."""
+
+    memory: Memory
+    descriptor: Descriptor
+    base: int
+    """The address of its first byte here."""
+
+
+class Layout(NamedTuple):
+    """Where a buffer lies in such an allocation."""
+
+    memory: Memory
+    offset: int
+    shape: Shape
+    strides: Shape | None
+    dtype: np.dtype[Any]
+    readonly: bool
+
+
+class SharedHandle(Generic[T_co]):
+    """Stands for a buffer or a semaphore in other processes. `share()` makes one.
+
+    It can be pickled, so `multiprocessing` can send it, and `Device.attach` takes it. It keeps what
+    it stands for alive until it is closed or dropped. A pickle keeps nothing alive: if the sender
+    has let go or ended before it is loaded, the handle is stale. Any thread may use it.
+    """
+
+    __slots__ = ("_descriptor", "_layout", "_shown", "_why_stale")
+
+    def __init__(self, layout: Layout | None, descriptor: Descriptor | None, why: str = "") -> None:
+        """A semaphore's has no `layout`, and a stale one has a reason in place of a descriptor."""
+        self._layout, self._descriptor, self._why_stale = layout, descriptor, why
+        self._shown: list[Descriptor] = []
+        """The first is what `fileno` gives: a copy, so that closing it cannot harm the buffer."""
+
+    def _open_descriptor(self) -> Descriptor:
+        descriptor = self._descriptor
+        if descriptor is None:
+            raise ClosedError(f"the handle is stale: {self._why_stale}")
+        if not all(each.is_intact() for each in (descriptor, *self._shown)):
+            raise ClosedError("the handle is stale: other code has closed its descriptor")
+        return descriptor
+
+    def fileno(self) -> int:
+        """Its descriptor, for `import_memory` or `import_semaphore` at the end of another route.
+
+        The descriptor stays the handle's. A stale handle raises `ClosedError`.
+        """
+        descriptor, shown = self._open_descriptor(), self._shown
+        if not shown:
+            shown.append(Descriptor.copy_of(descriptor.number))
+        return shown[0].number
+
+    def close(self) -> None:
+        """Let go of what it stands for. What was attached through it stays. It may be repeated."""
+        self._why_stale = self._why_stale or "it was closed"
+        self._descriptor, self._shown = None, []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        descriptor = self._open_descriptor()
+        context = sys.modules.get("multiprocessing.context")
+        if context is not None and context.get_spawning_popen() is not None:
+            from multiprocessing.reduction import DupFd  # The new process starts with it open.
+
+            return _inherited, (self._layout, DupFd(self.fileno()), descriptor.file)
+        from .passing import offer
+
+        return _received, (self._layout, offer(descriptor))
+
+    def __repr__(self) -> str:
+        layout = self._layout
+        what = "semaphore" if layout is None else f"{layout.dtype} {layout.shape}"
+        return f"<aioze.SharedHandle {what}{' stale' * (self._descriptor is None)}>"
+
+
+# Neither of these raises for a stale handle. That would lose the rest of the message, and end a
+# pool's worker.
+
+
+def _inherited(layout: Layout | None, passed: Any, file: tuple[int, int]) -> SharedHandle[Any]:
+    number = passed.detach()
+    if file_behind(number) != file:
+        return SharedHandle(layout, None, "it was closed before this process started")
+    os.set_inheritable(number, False)
+    return SharedHandle(layout, Descriptor(number))
+
+
+def _received(layout: Layout | None, ticket: Any) -> SharedHandle[Any]:
+    from .passing import redeem
+
+    try:
+        return SharedHandle(layout, redeem(ticket))
+    except ClosedError as error:
+        return SharedHandle(layout, None, str(error))
+
+
+def handle_for_memory(shareable: Shareable, region: Region, readonly: bool) -> SharedHandle[Any]:
+    offset = region.address - shareable.base
+    layout = Layout(shareable.memory, offset, region.shape, region.strides, region.dtype, readonly)
+    return SharedHandle(layout, shareable.descriptor)

@@ -1,0 +1,139 @@
+/* Memory that other processes and other APIs reach through a file descriptor. */
+#include "external.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "../common/external.h"
+
+enum { POSIX_DESCRIPTOR = 1, POSIX_DESCRIPTOR_SUPPORTED = 103 };
+enum { OPAQUE_DESCRIPTOR = 1, DEDICATED = 1 };
+enum { OUT_OF_MEMORY = 2 };
+
+uint32_t backend_external_types(ze_device_handle_t device) {
+    int supported = 0;
+    cu.DeviceGetAttribute(&supported, POSIX_DESCRIPTOR_SUPPORTED, gpu_of(device)->ordinal);
+    return supported ? ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_FD : 0;
+}
+
+static CUresult round_to_granules(const cuda_allocation *where, size_t *size) {
+    size_t granule = 0;
+    CUresult result = cu.MemGetAllocationGranularity(&granule, where, 0);
+    if (!result && granule) *size += -*size % granule;
+    return result;
+}
+
+/* Unlike cuMemAlloc's memory, a mapping gains nothing when peer access is enabled later. */
+static void admit_peers(const struct gpu *gpu, const struct external *external) {
+    for (uint32_t i = 0; i < the_driver.device_count; i++) {
+        int peer = gpu_of(&the_driver.devices[i])->ordinal, reaches = 0;
+        if (peer == gpu->ordinal || cu.DeviceCanAccessPeer(&reaches, peer, gpu->ordinal)) continue;
+        cuda_access access = {{CUDA_ON_DEVICE, peer}, CUDA_READ_WRITE};
+        if (reaches) cu.MemSetAccess(external->base, external->mapped, &access, 1);
+    }
+}
+
+/* Maps all of the memory, which has `size` bytes. The mapping keeps it alive. */
+static CUresult map(const struct gpu *gpu, void *memory, cuda_location location, size_t size,
+                    size_t alignment, struct external *out) {
+    void *base;
+    CUresult result = cu.MemAddressReserve(&base, size, alignment, NULL, 0);
+    if (result) return result;
+    bool on_host = location.type != CUDA_ON_DEVICE;
+    cuda_access access[MAX_DEVICES + 1] = {{location, CUDA_READ_WRITE}};
+    for (uint32_t i = 0; i < the_driver.device_count; i++)
+        access[i + 1] = (cuda_access){{CUDA_ON_DEVICE, (int)i}, CUDA_READ_WRITE};
+    if (!(result = cu.MemMap(base, size, 0, memory, 0))) {
+        result = cu.MemSetAccess(base, size, access, on_host ? the_driver.device_count + 1 : 1);
+        if (result) cu.MemUnmap(base, size);
+    }
+    if (result) {
+        cu.MemAddressFree(base, size);
+        return result;
+    }
+    *out = (struct external){.base = base, .mapped = size, .descriptor = -1};
+    if (!on_host) admit_peers(gpu, out);
+    return 0;
+}
+
+static cuda_allocation place_for(const struct gpu *gpu, enum memory_kind kind) {
+    cuda_location on_device = {CUDA_ON_DEVICE, gpu->ordinal};
+    return (cuda_allocation){.type = CUDA_PINNED,
+                             .handle_types = POSIX_DESCRIPTOR,
+                             .location = kind == MEMORY_HOST ? host_beside(gpu) : on_device};
+}
+
+ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size, size_t alignment,
+                            struct external *out) {
+    cuda_allocation where = place_for(gpu, kind);
+    void *memory;
+    int descriptor = -1;
+    TRY(translate(gpu, round_to_granules(&where, &size), "cuMemGetAllocationGranularity"));
+    TRY(CU(gpu, MemCreate, &memory, size, &where, 0));
+    ze_result_t result =
+        CU(gpu, MemExportToShareableHandle, &descriptor, memory, POSIX_DESCRIPTOR, 0);
+    if (!result) {
+        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+        size_t beyond_granule = alignment > CUDA_GRANULE ? alignment : 0;
+        result = translate(gpu, map(gpu, memory, where.location, size, beyond_granule, out),
+                           "cuMemMap");
+        if (result) close(descriptor);
+        else out->descriptor = descriptor;
+    }
+    cu.MemRelease(memory);
+    return result;
+}
+
+/* For what create_external() has made, in any process. */
+static CUresult open_own(const struct gpu *gpu, enum memory_kind kind, int descriptor, size_t size,
+                         struct external *out) {
+    void *memory;
+    CUresult result =
+        cu.MemImportFromShareableHandle(&memory, (void *)(intptr_t)descriptor, POSIX_DESCRIPTOR);
+    if (result) return result;
+    cuda_allocation where = place_for(gpu, kind);
+    if (!(result = round_to_granules(&where, &size)))
+        result = map(gpu, memory, where.location, size, 0, out);
+    cu.MemRelease(memory);
+    return result;
+}
+
+static CUresult open_foreign(int descriptor, size_t size, unsigned flags, struct external *out) {
+    /* CUDA takes the descriptor over if it succeeds. */
+    int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return OUT_OF_MEMORY;
+    cuda_external_memory wanted = {
+        .type = OPAQUE_DESCRIPTOR, .handle.fd = copy, .size = size, .flags = flags};
+    void *foreign, *base;
+    CUresult result = cu.ImportExternalMemory(&foreign, &wanted);
+    if (result) {
+        close(copy);
+        return result;
+    }
+    result = cu.ExternalMemoryGetMappedBuffer(&base, foreign, &(cuda_external_range){.size = size});
+    if (result) cu.DestroyExternalMemory(foreign);
+    else *out = (struct external){.base = base, .foreign = foreign, .descriptor = -1};
+    return result;
+}
+
+/* A descriptor does not tell how its memory was allocated, so each way is tried in turn. */
+ze_result_t open_external(struct gpu *gpu, enum memory_kind kind, int descriptor, size_t size,
+                          struct external *out) {
+    CUresult result = open_own(gpu, kind, descriptor, size, out);
+    if (result && kind == MEMORY_DEVICE) result = open_foreign(descriptor, size, 0, out);
+    if (result && kind == MEMORY_DEVICE) result = open_foreign(descriptor, size, DEDICATED, out);
+    ze_result_t code = translate(gpu, result, "importing the descriptor");
+    /* CUDA has several codes for a descriptor that it does not know. Level Zero has one. */
+    bool is_refusal = code && !gpu->lost && result != OUT_OF_MEMORY;
+    return is_refusal ? ZE_RESULT_ERROR_INVALID_ARGUMENT : code;
+}
+
+ze_result_t close_external(struct gpu *gpu, const struct external *external) {
+    if (external->descriptor >= 0) close(external->descriptor);
+    if (external->foreign) {
+        TRY(CU(gpu, MemFree, external->base));
+        return CU(gpu, DestroyExternalMemory, external->foreign);
+    }
+    TRY(CU(gpu, MemUnmap, external->base, external->mapped));
+    return CU(gpu, MemAddressFree, external->base, external->mapped);
+}
