@@ -440,3 +440,16 @@ async def test_workers_share_one_matrix_which_outlives_the_one_that_loaded_it(tm
             assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+@pytest.mark.once
+def test_workers_end_with_a_supervisor_that_is_killed(tmp_path):
+    np.save(tmp_path / "rows.npy", np.eye(3))
+    command = [sys.executable, SERVICE, tmp_path / "rows.npy", "--port=0", "--workers=2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline().startswith(b"Serving 3 x 3")
+        finally:
+            process.kill()
+        # The pipes end only when every worker has.
+        assert process.communicate(timeout=PATIENCE) == (b"", b"")

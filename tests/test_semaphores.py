@@ -22,6 +22,7 @@ def has_reached(semaphore, value):
 
 
 @in_asyncio
+@pytest.mark.once
 async def test_a_wait_ends_at_its_value_or_above_and_the_value_never_falls(device):
     semaphore = await device.semaphore()
     await device.wait_semaphore(semaphore, 0)
@@ -82,6 +83,7 @@ async def test_waits_and_signals_advance_while_the_loop_is_blocked(device):
 
 
 @in_asyncio
+@pytest.mark.once
 async def test_a_lone_signal_needs_no_loop(device):
     semaphore = await device.semaphore()
     device.signal_semaphore(semaphore, 1)
@@ -89,6 +91,7 @@ async def test_a_lone_signal_needs_no_loop(device):
 
 
 @in_asyncio
+@pytest.mark.once
 async def test_withdrawals_and_failures_signal_nothing(device):
     semaphore, done = await device.semaphore(), await device.semaphore()
     wait = device.wait_semaphore(semaphore, 1)
@@ -114,6 +117,7 @@ async def test_withdrawals_and_failures_signal_nothing(device):
 
 @in_asyncio
 @pytest.mark.parametrize("in_haste", [False, True])
+@pytest.mark.once
 async def test_closing_fails_the_waits_and_signals_nothing_behind_them(device, in_haste):
     done, failures = await device.semaphore(), []
     other = await aioze.open_device(on_error=failures.append)
@@ -135,6 +139,7 @@ async def test_closing_fails_the_waits_and_signals_nothing_behind_them(device, i
 
 
 @in_asyncio
+@pytest.mark.once
 async def test_a_wait_that_nothing_awaits_lets_the_device_close_quietly():
     async with aioze.open_device() as device:
         device.wait_semaphore(await device.semaphore(), 1)

@@ -91,6 +91,7 @@ async def test_hazards_order_all_that_one_device_has_attached(device):
     assert (await device.to_host(await attaching)).tolist() == [6] * 9
 
 
+@pytest.mark.once
 async def test_the_limit_counts_what_was_allocated_and_not_what_was_attached(device):
     big = await device.empty(4 * MIB, np.uint8, shareable=True)
     async with aioze.open_device(memory_limit=MIB) as small:
@@ -246,6 +247,7 @@ async def test_a_descriptor_goes_by_another_route(device):
         np.testing.assert_array_equal(await other.to_host(y.view(np.int32)), DATA.ravel())
 
 
+@pytest.mark.once
 async def test_closing_the_device_closes_its_descriptors(device):
     before = await warmed(device)
     async with aioze.open_device() as other:
@@ -259,6 +261,7 @@ async def test_closing_the_device_closes_its_descriptors(device):
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("call", ["allocate_for_export", "export", "open_memory"])
+@pytest.mark.once
 async def test_cancelling_leaves_nothing(device, driver, monkeypatch, call):
     before, counts = await warmed(device), driver.counts()[:3]
     async with aioze.open_device() as other:
@@ -288,6 +291,7 @@ async def test_cancelling_leaves_nothing(device, driver, monkeypatch, call):
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.once
 async def test_a_refusal_of_the_driver_leaves_nothing(device, driver):
     before = await warmed(device)
     driver.fail("zeMemGetAllocProperties")
