@@ -6,12 +6,13 @@ import os
 import threading
 from typing import NoReturn, Self
 
+from .._discovery.drivers import bundled_path
 from .._errors import ClosedError, DriverError, OutOfMemoryError, UnsupportedError
 from .._loop.exiting import finalizer
 from .._native._binding import ffi, lib
 from .._ze.descriptors import Descriptor
 from .._ze.hardware import INTEL, Hardware
-from .._ze.library import Handle
+from .._ze.library import Handle, Library
 from .allocator import Allocator
 from .handles import SharedHandle
 
@@ -83,8 +84,21 @@ def _vulkan_device(hardware: Hardware) -> Handle:
         return _vulkan_devices[hardware.uuid]
 
 
+def _is_nvidias_memory(hardware: Hardware, descriptor: Descriptor) -> bool:
+    """NVIDIA's Vulkan would import such memory as a semaphore, and a signal would overwrite it."""
+    if "AIOZE_driver_cuda" not in hardware.extensions or not hardware.discrete:
+        return False
+    name, prototype = "aiozeCudaIsDeviceMemory", "ze_result_t (*)(ze_device_handle_t, int, int *)"
+    ask = Library(bundled_path("cuda")).function(name, prototype)
+    if result := ask(hardware.device, descriptor.number, answer := ffi.new("int *")):
+        raise hardware.api.error(name, result)
+    return bool(answer[0])
+
+
 def imported_counter(hardware: Hardware, descriptor: Descriptor) -> Counter:
     """This blocks."""
+    if _is_nvidias_memory(hardware, descriptor):
+        raise ValueError("the descriptor stands for memory, and not for a timeline semaphore")
     native = ffi.new("struct aioze_semaphore *")
     result = lib.aioze_vulkan_import(_vulkan_device(hardware), descriptor.number, native)
     if result in _VULKAN_FULL:

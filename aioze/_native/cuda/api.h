@@ -108,6 +108,7 @@ typedef struct {
     X(MemGetAllocationGranularity, "", (size_t *, const cuda_allocation *, int))                   \
     X(MemExportToShareableHandle, "", (void *, void *, int, unsigned long long))                   \
     X(MemImportFromShareableHandle, "", (void **, void *, int))                                    \
+    X(MemGetAllocationPropertiesFromHandle, "", (cuda_allocation *, void *))                       \
     X(ImportExternalMemory, "", (void **, const cuda_external_memory *))                           \
     X(ExternalMemoryGetMappedBuffer, "", (void **, void *, const cuda_external_range *))           \
     X(DestroyExternalMemory, "", (void *))                                                         \

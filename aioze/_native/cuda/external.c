@@ -137,3 +137,19 @@ ze_result_t close_external(struct gpu *gpu, const struct external *external) {
     TRY(CU(gpu, MemUnmap, external->base, external->mapped));
     return CU(gpu, MemAddressFree, external->base, external->mapped);
 }
+
+/* NVIDIA's semaphores are pages of the host's memory, and its drivers take any memory for one. */
+EXPORT ze_result_t aiozeCudaIsDeviceMemory(ze_device_handle_t device, int descriptor, int *out) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu;
+    TRY(start_gpu(device, &gpu));
+    ON(gpu);
+    void *memory;
+    cuda_allocation where = {0};
+    if (!cu.MemImportFromShareableHandle(&memory, (void *)(intptr_t)descriptor, POSIX_DESCRIPTOR)) {
+        cu.MemGetAllocationPropertiesFromHandle(&where, memory);
+        cu.MemRelease(memory);
+    }
+    *out = where.location.type == CUDA_ON_DEVICE;
+    return ZE_RESULT_SUCCESS;
+}
