@@ -50,9 +50,8 @@ def binding() -> Extension:
     )
     ffi = FFI()
     ffi.cdef(prototype.sub("", level_zero) + "struct aioze_api {" + fields + "...; };")
-    ffi.cdef(
-        "".join(map(declarations, ["host/host.h", "host/dispatcher.h", "floor/floor.h"])) + controls
-    )
+    headers = "host/host.h", "host/dispatcher.h", "host/semaphores.h", "floor/floor.h"
+    ffi.cdef("".join(map(declarations, headers)) + controls)
     ffi.set_source(
         "aioze._native._binding",
         '#include "host/api.h"\n#include "floor/floor.h"\n' + controls,

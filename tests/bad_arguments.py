@@ -59,6 +59,8 @@ module.variable(X, "i4"); d.to_host(x[X]); x[X, X]; x.reshape(X); x.view(X)
 viewed(x[:0].reshape(X)); d.to_host(x[:0].view(X))
 d.graph().subgraph(X); d.graph().barrier(X); d.graph().replay(after=X)
 d.graph().fill(x, 0).update(X, X)
+d.attach(X); d.import_memory(X, 4); d.import_memory(handle, X); d.import_memory(handle, 1, offset=X)
+d.import_semaphore(X); recorded.wait_semaphore(X, 1); d.signal_semaphore(semaphore, X)
 tracing.Trace(X); tracing.Trace(d, limit=X); serving.DeviceGroup(X); serving.DeviceGroup([X])
 serving.Batcher(X, max_size=1); serving.Batcher(id, max_size=X); serving.pipeline(id, X)
 serving.Batcher(id, max_size=1, max_wait=X); serving.pipeline(id, [], depth=X)
@@ -120,6 +122,8 @@ async def main(foreign_device):
             model=await d.capture(np.negative, np.zeros(4, "i4"), library="numpy"),
             v=np.zeros(4, "f4"),
             l=aioze.Local(4),
+            handle=(await d.zeros(4, "i4", shareable=True)).share(),
+            semaphore=await d.semaphore(),
             closed=closed,
             freed=await d.zeros(4, "i4"),
             elsewhere=await other.zeros(4, "i4"),

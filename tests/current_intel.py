@@ -15,6 +15,7 @@ import recording
 import test_intel_driver
 import test_intel_memory
 import test_intel_programs
+import test_intel_sharing
 from support import ROOT
 
 PACKAGES = Path(os.environ["AIOZE_TEST_INTEL"], "packages")
@@ -113,6 +114,10 @@ def test_commands(machine, lists):
 
 def test_memory(machine):
     assert machine.run(test_intel_memory.SCRIPT).splitlines()[-1] == "True"
+
+
+def test_sharing(machine):
+    assert machine.run(test_intel_sharing.SCRIPT).splitlines()[-1] == "all is shared"
 
 
 def test_programs(machine):

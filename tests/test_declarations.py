@@ -90,7 +90,7 @@ def test_what_only_other_clients_call(known):
             ours = f"offsetof(struct ours_{name}, {member})"
             lines.append(equal(f"offsetof({name}, {member})", ours))
     lines += re.findall(r"^ze_result_t ze\w+\([^)]*\);", OUTSIDE, re.M)
-    assert len(lines) > 20
+    assert len(lines) > 12
     assert compiles(lines) is True
 
 

@@ -15,6 +15,7 @@ from .._discovery.selectors import select
 from .._order.operation import gather
 from .._programs.arguments import Local
 from .._programs.module import Kernel, Module
+from . import sharing_checks
 from .info import facts_of
 
 _SOURCE = """
@@ -324,6 +325,18 @@ async def _graphs(s: Subject) -> None:
         expected = data * 3 + (1 if replay < 4 else 9)
         expected[:100] = 77_777
         _same(out, expected * 3 + 2, f"replay {replay}")
+
+
+@_check("sharing: memory, semaphores", "sharing")
+async def _sharing(s: Subject) -> None:
+    data = s.data(300_001)
+    _same(await sharing_checks.through_another_process(s.device, data), data, "another process")
+
+
+@_check("sharing: an import", "sharing")
+async def _importing(s: Subject) -> None:
+    data = s.data(300_001)
+    _same(await sharing_checks.through_a_descriptor(s.device, data), data, "imported memory")
 
 
 _subject: Subject | None = None

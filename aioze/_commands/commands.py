@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar, ov
 from numpy.typing import NDArray
 
 from .._memory.buffer import Buffer
+from .._memory.semaphores import Semaphore
 from .._order.operation import After, Operation
 from .._order.scheduler import Scheduler
 from .._programs.module import Kernel
@@ -21,6 +22,7 @@ from .host_task import plan_call
 from .launch import capture_options, plan_launch, plan_special_launch
 from .native import plan_native
 from .runtime import Runtime
+from .semaphores import plan_signal_semaphore, plan_wait_semaphore
 from .submitter import Submitter
 
 _CALLER = int(__file__.endswith(".py"))
@@ -153,6 +155,27 @@ class Commands:
         Later commands wait for it. A device's barrier covers its queues too.
         """
         return self._target.submit(plan_barrier, (after is None,), after, _getframe(_CALLER))
+
+    def wait_semaphore(
+        self, semaphore: Semaphore, value: SupportsIndex, *, after: After = None
+    ) -> Operation[None]:
+        """End when the semaphore is at `value` or above.
+
+        It holds up only the rest of an ordered queue, barriers, and what names it in `after`. It
+        can be withdrawn until it ends. If the device is closed first, it fails with `ClosedError`.
+        """
+        arguments = semaphore, value
+        return self._target.submit(plan_wait_semaphore, arguments, after, _getframe(_CALLER))
+
+    def signal_semaphore(
+        self, semaphore: Semaphore, value: SupportsIndex, *, after: After = None
+    ) -> Operation[None]:
+        """Raise the semaphore to `value`, unless it is there or above already.
+
+        It touches no memory, so it follows only an ordered queue, barriers and `after`.
+        """
+        arguments = semaphore, value
+        return self._target.submit(plan_signal_semaphore, arguments, after, _getframe(_CALLER))
 
     @overload
     def call(

@@ -22,6 +22,7 @@ from .._settings import ErrorHandler, count
 from .._ze.lists import Priority
 from .memory import Allocating
 from .programs import Building
+from .sharing import Sharing
 
 _GRACE = 1.0
 
@@ -47,7 +48,7 @@ class NativeHandles(NamedTuple):
     context: int
 
 
-class Device(Allocating, Building):
+class Device(Allocating, Building, Sharing):
     """An open device, from `aioze.open_device`. It belongs to the event loop that opened it.
 
     Its own commands are unordered: only hazards, barriers and `after` order them.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .._ze import external
 from .._ze.hardware import INTEL, NVIDIA, Hardware
 from .partitions import sliced_group
 
@@ -43,9 +44,11 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
     "tiles": lambda h: bool(h.tiles),
     "compute_slices": lambda h: sliced_group(h) is not None,
+    "sharing": external.shares_memory,
+    "external_memory": external.imports_memory,
+    "external_semaphores": external.imports_semaphores,
     "system_memory": _never,
     "images": _never,
-    "external_semaphores": _never,
     "host_pipes": _never,
     "cluster_launch": _never,
     "kernel_fusion": _never,

@@ -19,6 +19,7 @@ from .._commands.host_task import plan_call
 from .._commands.launch import Launch, plan_launch, plan_special_launch
 from .._commands.native import plan_native
 from .._commands.runtime import Runtime
+from .._commands.semaphores import plan_signal_semaphore, plan_wait_semaphore
 from .._commands.submitter import Plan
 from .._memory.buffer import Buffer
 from .._order.command import Command
@@ -37,6 +38,8 @@ _METHODS: dict[Plan, str] = {
     plan_apply: "apply",
     plan_enqueue: "enqueue",
     plan_native: "native",
+    plan_wait_semaphore: "wait_semaphore",
+    plan_signal_semaphore: "signal_semaphore",
 }
 
 

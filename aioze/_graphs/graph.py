@@ -151,6 +151,8 @@ class Graph(Commands):
         enqueue: Callable[..., Node]  # type: ignore[assignment]
         apply: Callable[..., Node]  # type: ignore[assignment]
         native: Callable[..., Node]  # type: ignore[assignment]
+        wait_semaphore: Callable[..., Node]  # type: ignore[assignment]
+        signal_semaphore: Callable[..., Node]  # type: ignore[assignment]
 
     def __init__(self, device: Commands) -> None:
         self._runtime, self._scheduler = device._runtime, device._scheduler

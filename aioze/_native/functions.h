@@ -2,5 +2,6 @@
  * Define FUNCTION, then include this file. */
 #include "functions/devices.h"
 #include "functions/memory.h"
+#include "functions/external.h"
 #include "functions/programs.h"
 #include "functions/commands.h"

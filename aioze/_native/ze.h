@@ -12,6 +12,7 @@
 
 #include "ze/devices.h"
 #include "ze/memory.h"
+#include "ze/external.h"
 #include "ze/programs.h"
 #include "ze/commands.h"
 #pragma GCC visibility pop

@@ -44,24 +44,32 @@ class Context:
         self.lists = Lists(hardware, self.handle)
         self.modules = Modules(hardware, self.handle)
 
-    def allocate(self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT) -> int:
-        base = self._allocate(kind, size, alignment)
+    def allocate(
+        self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT, chain: Handle = ffi.NULL
+    ) -> int:
+        """`chain` extends the description of the allocation."""
+        base = self._allocate(kind, size, alignment, chain)
         if base % alignment:  # Intel's older drivers ignore the argument.
             self._free(base)
-            base = self._allocate(kind, size + alignment, ALIGNMENT)
+            base = self._allocate(kind, size + alignment, ALIGNMENT, chain)
         address = base + -base % alignment
         with self._lock:
             self._addresses[address] = base
         return address
 
-    def _allocate(self, kind: MemoryKind, size: int, alignment: int) -> int:
+    def base_of(self, address: int) -> int:
+        """Where the driver's allocation begins."""
+        return self._addresses[address]
+
+    def _allocate(self, kind: MemoryKind, size: int, alignment: int, chain: Handle) -> int:
         out = ffi.new("void **")
         on_device, on_host = structure("device_mem_alloc_desc"), structure("host_mem_alloc_desc")
+        (on_host if kind == "host" else on_device).pNext = chain
         # Intel's driver holds host memory to the limit of its first device, which may be lower.
         beyond = kind == "host" or size > self.hardware.max_allocation
         if beyond and self.hardware.relaxes_limit_for(size):
             flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
-            relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags)
+            relaxed = structure("relaxed_allocation_limits_exp_desc", flags=flags, pNext=chain)
             (on_host if kind == "host" else on_device).pNext = relaxed
         call, device = self.api.call, self.hardware.device
         if kind == "device":

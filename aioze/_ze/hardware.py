@@ -61,6 +61,9 @@ class Hardware:
     concurrent_shared: bool
     atomic_host: bool
     atomic_shared: bool
+    import_types: int
+    """Level Zero's flags for the descriptors that it imports memory from; and so for exports."""
+    export_types: int
     groups: tuple[QueueGroup, ...]
     cooperative: bool
     priorities: bool
@@ -199,6 +202,9 @@ def _read_device(
     access = api.read(
         "zeDeviceGetMemoryAccessProperties", device, "device_memory_access_properties"
     )
+    external = api.read(
+        "zeDeviceGetExternalMemoryProperties", device, "device_external_memory_properties"
+    )
     memories = api.enumerate("zeDeviceGetMemoryProperties", "ze_device_memory_properties_t", device)
     groups = api.enumerate(
         "zeDeviceGetCommandQueueGroupProperties", "ze_command_queue_group_properties_t", device
@@ -243,6 +249,8 @@ def _read_device(
         concurrent_shared=bool(shared & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT),
         atomic_host=bool(host & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT_ATOMIC),
         atomic_shared=bool(shared & lib.ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT_ATOMIC),
+        import_types=external.memoryAllocationImportTypes,
+        export_types=external.memoryAllocationExportTypes,
         groups=tuple(
             QueueGroup(
                 ordinal,

@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from embeddings import (
@@ -23,6 +24,13 @@ import aioze
 from aioze.serving import pipeline
 
 
+class SharedMatrix(NamedTuple):
+    """What another process needs in order to search the same copy."""
+
+    handle: aioze.SharedHandle[aioze.Buffer]
+    rows: int
+
+
 class DeviceIndex:
     def __init__(
         self,
@@ -38,11 +46,13 @@ class DeviceIndex:
         self._kernels = kernels["score"], kernels["find_peaks"], kernels["top_k"]
 
     @classmethod
-    async def load(cls, device: aioze.Device, path: Path, max_batch: int) -> "DeviceIndex":
+    async def load(
+        cls, device: aioze.Device, path: Path, max_batch: int, shareable: bool = False
+    ) -> "DeviceIndex":
         source = await asyncio.to_thread(load, path)
         rows, dims = source.shape
         blocks = divide_up(rows, BLOCK)
-        matrix = await device.empty((blocks, dims, BLOCK), np.float32)
+        matrix = await device.empty((blocks, dims, BLOCK), np.float32, shareable=shareable)
 
         async def upload(block: int) -> None:
             await device.memcpy(matrix[block], await asyncio.to_thread(read_block, source, block))
@@ -52,6 +62,17 @@ class DeviceIndex:
                 pass
         kernels = await device.compile(KERNELS, options=OPTIONS)
         return cls(device, kernels, matrix, rows, max_batch)
+
+    @classmethod
+    async def attach(
+        cls, device: aioze.Device, shared: SharedMatrix, max_batch: int
+    ) -> "DeviceIndex":
+        matrix = await device.attach(shared.handle)
+        kernels = await device.compile(KERNELS, options=OPTIONS)
+        return cls(device, kernels, matrix, shared.rows, max_batch)
+
+    def share(self) -> SharedMatrix:
+        return SharedMatrix(self._matrix.share(), self.rows)
 
     def is_lost(self) -> bool:
         return self._device.stats().lost

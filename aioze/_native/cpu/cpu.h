@@ -26,6 +26,8 @@ struct allocation {
     ze_device_handle_t device;
     uint32_t users, writers; /* unfinished commands */
     bool imported;           /* the pages are the client's */
+    bool mapped;             /* the pages are a file's, and other processes may have them too */
+    int descriptor;          /* of that file, if it was allocated for export; or else -1 */
     bool oversized;          /* over its device's limit, by the relaxed one */
     uint64_t resident;       /* a bit for each device, by its index */
     uint64_t prefetched;

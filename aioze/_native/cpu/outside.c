@@ -1,8 +1,6 @@
 /* The calls that only other clients make. They reach them through a loader. */
 #include "outside.h"
 
-#include <unistd.h>
-
 #include "opencl.h"
 
 enum { KERNEL_FUNCTION_NAME = 0x1190 };
@@ -10,25 +8,6 @@ enum { KERNEL_FUNCTION_NAME = 0x1190 };
 #define FUNCTION TABLE_ENTRY
 const struct table_entry backend_entries[] = {OUTSIDE_FUNCTIONS{0}};
 #undef FUNCTION
-
-ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
-                                    ze_memory_allocation_properties_t *out,
-                                    ze_device_handle_t *device) {
-    static const uint32_t types[] = {[MEMORY_DEVICE] = ZE_MEMORY_TYPE_DEVICE,
-                                     [MEMORY_HOST] = ZE_MEMORY_TYPE_HOST,
-                                     [MEMORY_SHARED] = ZE_MEMORY_TYPE_SHARED};
-    ENTER(context, CONTEXT);
-    POINTER(address);
-    STRUCTURE(out, MEMORY_ALLOCATION_PROPERTIES);
-    LOCKED(&state);
-    const struct allocation *found = find_allocation(address);
-    if (found && found->context != context) found = NULL;
-    out->type = found ? types[found->kind] : ZE_MEMORY_TYPE_UNKNOWN;
-    out->id = found ? found->serial : 0;
-    out->pageSize = found ? (uint64_t)getpagesize() : 0;
-    if (device) *device = found ? found->device : NULL;
-    return ZE_RESULT_SUCCESS;
-}
 
 ze_result_t zeCommandListAppendSignalEvent(ze_command_list_handle_t list,
                                            ze_event_handle_t signal) {

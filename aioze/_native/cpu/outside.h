@@ -5,13 +5,8 @@
 
 enum {
     ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES = 0xb,
-    ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES = 0x17,
     ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS = 1,
     ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS = 1,
-    ZE_MEMORY_TYPE_UNKNOWN = 0,
-    ZE_MEMORY_TYPE_HOST = 1,
-    ZE_MEMORY_TYPE_DEVICE = 2,
-    ZE_MEMORY_TYPE_SHARED = 3,
 };
 
 typedef struct {
@@ -20,16 +15,6 @@ typedef struct {
     uint32_t flags;
 } ze_device_p2p_properties_t;
 
-typedef struct {
-    ze_structure_type_t stype;
-    void *pNext;
-    uint32_t type;
-    uint64_t id, pageSize;
-} ze_memory_allocation_properties_t;
-
-ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
-                                    ze_memory_allocation_properties_t *out,
-                                    ze_device_handle_t *device);
 ze_result_t zeCommandListAppendSignalEvent(ze_command_list_handle_t list, ze_event_handle_t signal);
 ze_result_t zeCommandListAppendWaitOnEvents(ze_command_list_handle_t list, uint32_t wait_count,
                                             ze_event_handle_t *waits);
@@ -41,7 +26,6 @@ ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle
                                      ze_device_p2p_properties_t *out);
 
 #define OUTSIDE_FUNCTIONS                                                                          \
-    FUNCTION(zeMemGetAllocProperties, Mem, 4, 0)                                                   \
     FUNCTION(zeCommandListAppendSignalEvent, CommandList, 18, 0)                                   \
     FUNCTION(zeCommandListAppendWaitOnEvents, CommandList, 19, 0)                                  \
     FUNCTION(zeCommandQueueSynchronize, CommandQueue, 3, 0)                                        \

@@ -272,10 +272,17 @@ int aioze_hand_over(struct aioze_dispatcher *dispatcher) {
     return sleeps;
 }
 
+static bool is_queried(const struct aioze_dispatcher *dispatcher, const uint32_t *numbers,
+                       uint32_t count) {
+    for (uint32_t i = 0; dispatcher->queried && i < count; i++)
+        if (dispatcher->queried->number == numbers[i]) return true;
+    return false;
+}
+
 int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count) {
     lock(dispatcher);
-    /* The caller may destroy a watched event as soon as this returns. */
-    while (count == 1 && dispatcher->queried && dispatcher->queried->number == *numbers) {
+    /* The caller may destroy a watched event or semaphore as soon as this returns. */
+    while (is_queried(dispatcher, numbers, count)) {
         unlock(dispatcher);
         sched_yield();
         lock(dispatcher);

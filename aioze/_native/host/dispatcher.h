@@ -48,7 +48,8 @@ enum aioze_kind {
     AIOZE_DO_UPLOAD,         /* These two pass through chunks of the aioze_staging in `other`. The */
     AIOZE_DO_DOWNLOAD,       /* tiling's offsets on the host side count bytes of the packed array. */
     AIOZE_DO_HOST_COPY,      /* It has no route. */
-    AIOZE_DO_WATCH           /* It has no route, and ends when the event in `dst` has fired. */
+    AIOZE_DO_WATCH           /* It has no route, and ends when the event in `dst` has fired.
+                              * semaphores.h has its other use. */
 };
 
 enum aioze_flag {

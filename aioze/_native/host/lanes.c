@@ -305,13 +305,16 @@ static bool poll_watched(struct aioze_dispatcher *dispatcher) {
     bool progress = false;
     for (struct step *step; count-- && (step = list_first(&dispatcher->watched));) {
         struct aioze_device *device = step->device;
-        ze_event_handle_t event = (ze_event_handle_t)(uintptr_t)step->program->dst;
+        const struct aioze_phase *watch = step->program;
+        void *subject = (void *)(uintptr_t)watch->dst;
         list_move(&dispatcher->watched, &step->link);
         dispatcher->queried = step;
         unlock(dispatcher);
-        ze_result_t result = device->api->zeEventQueryStatus(event);
+        ze_result_t result = watch->src ? aioze_semaphore_try(subject, watch->src, watch->width)
+                                        : device->api->zeEventQueryStatus(subject);
         bool runs = result == ZE_RESULT_NOT_READY;
-        struct failure failure = describe(device, runs ? 0 : result, "zeEventQueryStatus");
+        const char *call = watch->src ? "a call on Vulkan's semaphore" : "zeEventQueryStatus";
+        struct failure failure = describe(device, runs ? 0 : result, call);
         lock(dispatcher);
         dispatcher->queried = NULL;
         if (step->state != AIOZE_READY) { /* Its device was lost meanwhile. */

@@ -54,6 +54,7 @@ void line_up(struct step *step, struct lane *behind) {
     dispatcher->may_append = true;
     if (phase->kind == AIOZE_DO_WATCH) {
         dispatcher->watched_since = now_ns();
+        if (phase->src && step->device->timed) step->started = dispatcher->watched_since;
         list_move(&dispatcher->watched, &step->link);
     } else if (behind && (behind->route != route || route->most_lanes > 1)) {
         behind->route->may_have_followers = true;

@@ -195,7 +195,9 @@ bool enter_step(struct step *step, const uint32_t *after) {
         step->unended++;
         step->in_the_way += is_in_the_way(edge);
     }
-    if (step->program && step->program->kind == AIOZE_DO_WATCH) spare_watcher(step);
+    const struct aioze_phase *first = step->program;
+    if (first && first->kind == AIOZE_DO_WATCH && first->src != AIOZE_SEMAPHORE_SIGNAL)
+        spare_watcher(step);
     if (may_run) consider(step);
     else mark_ended(step, AIOZE_RETURNED);
     settle(dispatcher);
