@@ -279,7 +279,7 @@ async def test_a_discrete_shape_faults_without_reaches_even_after_a_launch_with_
 
 async def test_which_launches_can_be_recorded(device, kernels):
     def recordable(size=1, offset=None, cooperative=False):
-        options = offset, {}, (), cooperative, None
+        options = offset, {}, (), None, cooperative, None
         return _is_recordable(plan_special_launch(runtime, empty, size, None, (), *options))
 
     runtime, empty = device._runtime, kernels["empty"]

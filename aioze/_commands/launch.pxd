@@ -21,5 +21,5 @@ cpdef Command plan_launch(Runtime runtime, kernel, size, group, tuple args)
 @cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch)
 cpdef Command plan_special_launch(
     Runtime runtime, kernel, size, group, tuple args, offset, constants, tuple reaches,
-    cooperative, cache
+    cluster, cooperative, cache
 )

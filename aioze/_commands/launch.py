@@ -12,6 +12,7 @@ from .._memory.buffer import Buffer
 from .._native._binding import lib
 from .._order.command import Command
 from .._programs.arguments import Bound
+from .._programs.clusters import cluster_tail
 from .._programs.entry import Entry
 from .._programs.grid import Triple, as_triple
 from .._programs.module import Kernel
@@ -62,6 +63,8 @@ class SpecialLaunch(PrintingLaunch):
 
     _asked = False
     bound: Bound
+    tail = b""
+    """What its program has after the values, if its groups form clusters."""
 
     def advance(self) -> None:
         request = self.keep_alive
@@ -94,7 +97,9 @@ class SpecialLaunch(PrintingLaunch):
             self.abort(scheduler.failures.add(error, self.queue))
 
     def write_program(self) -> None:
-        request, flags = self.keep_alive, self.flags
+        request, flags, bound = self.keep_alive, self.flags, self.bound
+        if self.tail:
+            flags |= lib.AIOZE_CLUSTERED
         if request.offset is not None:
             flags |= lib.AIOZE_OFFSET
         if request.cooperative:
@@ -103,7 +108,7 @@ class SpecialLaunch(PrintingLaunch):
             flags |= _MAY_BLOCK if self.route.batches else 0
         words = self.route.address, request.entry.address, *(request.offset or (0, 0, 0))
         head = pack_head(_LAUNCH, flags, 0, *words)
-        self.program = b"".join((head, request.grid, self.bound.layout, self.bound.values))
+        self.program = b"".join((head, request.grid, bound.layout, bound.values, self.tail))
 
     def recordable(self) -> bool:
         # Some of Intel's drivers refuse a list that mixes cooperative launches with others, and a
@@ -114,6 +119,20 @@ class SpecialLaunch(PrintingLaunch):
             and request.entry is not None
             and not (request.cooperative or request.variant.cache)
         )
+
+
+class PipeLaunch(SpecialLaunch):
+    """Its pipes hear of it when it is submitted, which a launch that was only planned never is."""
+
+    def advance(self) -> None:
+        # It lets go of them, since its operation may be kept for long.
+        channels, self.bound.pipes = self.bound.pipes, ()
+        for channel in dict.fromkeys(channels):
+            channel.enrol(self)
+        super().advance()
+
+    def recordable(self) -> bool:
+        return False
 
 
 def _unfit(kernel: object) -> Exception:
@@ -140,8 +159,10 @@ def plan_launch(
     if grid is None:
         grid = entry.grid(size, group)
     bound = binder.bind(args)
-    if bound.wide:
-        return plan_special_launch(runtime, kernel, size, group, args, None, {}, (), False, None)
+    if bound.wide or bound.pipes:
+        return plan_special_launch(
+            runtime, kernel, size, group, args, None, {}, (), None, False, None
+        )
     if not grid:
         return Nothing("launch")
     route = runtime.engines.compute
@@ -152,7 +173,7 @@ def plan_launch(
     return launch
 
 
-def capture_options(offset: Any, constants: Any, reaches: Any) -> tuple[Any, ...]:
+def capture_options(offset: Any, constants: Any, reaches: Any, cluster: Any) -> tuple[Any, ...]:
     """Copies that the caller cannot change or exhaust, since a plan may be made again."""
     if constants is not None and not isinstance(constants, Mapping):
         raise TypeError(f"constants maps ids to values, and is not a {type(constants).__name__}")
@@ -162,6 +183,7 @@ def capture_options(offset: Any, constants: Any, reaches: Any) -> tuple[Any, ...
         None if offset is None else as_triple(offset, "offset", fill=0),
         dict(constants or {}),
         () if reaches is None else all_of(Buffer, reaches, "reaches takes buffers"),
+        None if cluster is None else as_triple(cluster, "cluster"),
     )
 
 
@@ -174,6 +196,7 @@ def plan_special_launch(
     offset: Triple | None,
     constants: Mapping[int, object],
     reaches: tuple[Any, ...],
+    cluster: Triple | None,
     cooperative: bool,
     cache: str | None,
 ) -> Command:
@@ -184,7 +207,14 @@ def plan_special_launch(
     request = Request(kernel, size, group, args, offset, cooperative)
     bound = binder.bind(args)
     indirect = binder.reach(bound, reaches)
+    for channel in bound.pipes:
+        # The state is an argument, and leads to the words. Writing it orders the pipe's launches.
+        binder.reach(bound, (channel.state,))
+        indirect |= binder.reach(bound, (channel.words,))
     request.choose(constants, bound.wide, indirect, cache)
+    tail = b""
+    if cluster is not None:
+        tail = cluster_tail(entry, request.grid, cluster, args)
     if not request.grid:
         return Nothing("launch")
     route = runtime.engines.compute
@@ -192,10 +222,13 @@ def plan_special_launch(
         # Intel's lists keep that flag until they are reset. On an immediate one, every later
         # append would move all shared memory to the device.
         route = runtime.engines.computing("normal", batches=True)
-    special = SpecialLaunch.__new__(SpecialLaunch)
+    kind = PipeLaunch if bound.pipes else SpecialLaunch
+    special = kind.__new__(kind)
     launch: Launch = special
     launch.prepare(request, entry, bound, route)
-    special.bound, special.resources = bound, (route,)
+    if bound.pipes and bound.pipes[0].is_live:
+        launch.flags |= lib.AIOZE_MAY_WAIT
+    special.bound, special.tail, special.resources = bound, tail, (route,)
     if request.entry is not None:
         special.write_program()
     return special

@@ -51,6 +51,16 @@ def plan_nothing(runtime: Runtime, title: str) -> Command:
     return Nothing(title)
 
 
+def plan_wait(runtime: Runtime, outside: list[Command]) -> Command:
+    """For the operations that a recorded queue's command named in `after`."""
+    command = Nothing("wait")
+    command.needs = outside.copy()
+    return command
+
+
+_METHODS[plan_wait] = "wait"
+
+
 def _captured(value: Any) -> Any:
     """A copy that later changes to the value do not reach."""
     if isinstance(value, np.ndarray | np.void):

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .._commands.barrier import plan_barrier
 from .._commands.commands import Commands
 from .._commands.submitter import Plan, Submitter
-from .._order.operation import After, Operation
+from .._order.command import Command
+from .._order.operation import After, Operation, Unsubmitted
 from .._order.scheduler import Place
-from .calls import Call, Site, plan_nothing
+from .calls import Call, Site, plan_nothing, plan_wait
 from .dot import to_dot
 from .replay import BLOCK, Block, Program
 
@@ -26,6 +27,7 @@ class _Recorder(Submitter):
         self.calls: list[Call] = []
         self.blocks: list[Block] = []
         self.changed = True
+        self.node_type = Node
         self._barrier: Call | None = None
         self._covered = 0
         """How many calls a barrier has already waited for."""
@@ -51,14 +53,32 @@ class _Recorder(Submitter):
 
     def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
         self.check()
-        needs, site = self.calls_of(after), Site(frame.f_code, frame.f_lasti)
-        if plan is not plan_barrier:
-            return self.add(Call(self.runtime, plan, arguments, site), needs)
-        # A barrier of the device's own would also wait for work outside the graph.
-        call = Call(self.runtime, plan_nothing, ("barrier",), site)
-        if after is None:
+        return self.record(plan, arguments, frame, self.calls_of(after), after is None, [])
+
+    def record(
+        self,
+        plan: Plan,
+        arguments: tuple[Any, ...],
+        frame: Place,
+        needs: list[Call],
+        covers: bool,
+        outside: list[Command],
+    ) -> Node:
+        """A barrier that `covers` waits for all earlier calls. `outside` are the device's own
+        commands that must succeed first."""
+        site, is_barrier = Site(frame.f_code, frame.f_lasti), plan is plan_barrier
+        if is_barrier:  # A barrier of the device's own would also wait for work outside the graph.
+            plan, arguments = plan_nothing, ("barrier",)
+        call = Call(self.runtime, plan, arguments, site)
+        if outside := [each for each in outside if not each.done or each.failure is not None]:
+            wait = Call(self.runtime, plan_wait, (outside,), site)
+            self.add(wait, [])
+            needs = [*needs, wait]
+        if is_barrier and covers:
             call.follows, self._covered = self.calls[self._covered :], len(self.calls)
-        node, self._barrier = self.add(call, needs), call
+        node = self.add(call, needs)
+        if is_barrier:
+            self._barrier = call
         return node
 
     def add(self, call: Call, needs: list[Call]) -> Node:
@@ -72,7 +92,7 @@ class _Recorder(Submitter):
         self.calls.append(call)
         block.calls.append(call)
         self.changed, block.stretches = True, None
-        return Node(self, call, block)
+        return self.node_type(self, call, block)
 
 
 class _Updater(Commands):
@@ -92,7 +112,14 @@ class _Updater(Commands):
 _UPDATER = _Updater()
 
 
-class Node:
+def not_run(node: Node) -> str:
+    return (
+        f"this {node._call.name} was recorded into a graph and has not run; "
+        "await graph.replay() instead, once the recording has ended"
+    )
+
+
+class Node(Unsubmitted):
     """A recorded command. Later ones of its graph may name it in `after`."""
 
     __slots__ = ("_block", "_call", "_recorder")
@@ -121,7 +148,15 @@ class Node:
         return self._call.results[0]
 
     def __await__(self) -> NoReturn:
-        raise TypeError("a recorded command has not run; await graph.replay() instead")
+        raise TypeError(not_run(self))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if not name.startswith("_") and hasattr(Operation, name):
+                message += f": {not_run(self)}"
+            raise AttributeError(message, name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"<aioze.Node {self._call.name}>"

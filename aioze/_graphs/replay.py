@@ -159,6 +159,7 @@ class Program:
         if enclosing_tasks():
             awaited = [*needs, *filter(None, [queue.last])]
             for command, *_ in parts:
+                awaited += command.needs or ()
                 awaited += *command.earlier, *scheduler.conflicts(command.reads, command.writes)
             refuse_deadlock(awaited, "replay")
         handles: list[Operation[Any]] = []
@@ -168,7 +169,8 @@ class Program:
         standing_for: dict[Call, Command] = {}
         for part in parts:
             command = part.command
-            command.needs = [*(standing_for[call] for call in part.needs), *needs]
+            planned = command.needs or ()
+            command.needs = [*(standing_for[call] for call in part.needs), *needs, *planned]
             command.holds_order = any(call.plan is plan_nothing for call in part.calls)
             command.earlier.extend(standing_for[call] for call in part.follows)
             if isinstance(command, Execute):

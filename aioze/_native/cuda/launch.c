@@ -3,6 +3,8 @@
 
 enum { LOCAL_ALIGNMENT = 128 }; /* that of OpenCL's widest vector */
 enum { STACK_SIZE = 0 };
+enum { FUNCTION_REQUIRED_CLUSTER_WIDTH = 11, FUNCTION_ALLOWS_LARGE_CLUSTERS = 14 };
+enum { LAUNCH_COOPERATIVE = 2, LAUNCH_CLUSTER = 4, LARGEST_PORTABLE_CLUSTER = 8 };
 
 static bool has_stack(size_t bytes) {
     size_t limit;
@@ -43,10 +45,35 @@ ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out)
     return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
-                           const ze_group_count_t *groups, bool cooperative,
-                           ze_event_handle_t signal, uint32_t wait_count,
-                           ze_event_handle_t *waits) {
+static ze_result_t allow_large_clusters(ze_kernel_handle_t kernel) {
+    return CU(kernel->gpu, FuncSetAttribute, kernel->function, FUNCTION_ALLOWS_LARGE_CLUSTERS, 1);
+}
+
+/* Tells the most groups in one cluster, for this group size and dynamic shared memory, and the
+ * three extents of the cluster that the kernel declares, or zeros. It reads none of the state of
+ * the handle, so another thread may be appending a launch. */
+EXPORT ze_result_t aiozeCudaClusterLimits(ze_kernel_handle_t kernel, const uint32_t *group,
+                                          uint32_t shared, uint32_t *most, uint32_t *required) {
+    ENTER(kernel, KERNEL);
+    ON(kernel->gpu);
+    cuda_launch shape = {.group = {group[0], group[1], group[2]}, .shared = shared};
+    int value = 0;
+    for (int i = 0; i < 3; i++) {
+        TRY(CU(kernel->gpu, FuncGetAttribute, &value, FUNCTION_REQUIRED_CLUSTER_WIDTH + i,
+               kernel->function));
+        required[i] = (uint32_t)value;
+        shape.groups[i] = value ? (uint32_t)value : 1;
+    }
+    TRY(allow_large_clusters(kernel));
+    TRY(CU(kernel->gpu, OccupancyMaxPotentialClusterSize, &value, kernel->function, &shape));
+    *most = (uint32_t)value;
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                                 const ze_group_count_t *groups, const uint32_t *cluster,
+                                 bool cooperative, ze_event_handle_t signal, uint32_t wait_count,
+                                 ze_event_handle_t *waits) {
     EXCLUSIVE(list);
     HANDLE(kernel, KERNEL);
     EXCLUSIVE(kernel);
@@ -64,10 +91,32 @@ ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t ker
         .group = {facts->group[0], facts->group[1], facts->group[2]},
         .shared = lay_out(facts, arguments),
         .cache = facts->cache,
+        .cluster = {cluster[0], cluster[1], cluster[2]},
         .cooperative = cooperative,
         .arguments = arguments,
     };
     return append(list, &(struct command){LAUNCH, signal, wait_count, waits, .launch = launch});
+}
+
+ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+                           const ze_group_count_t *groups, bool cooperative,
+                           ze_event_handle_t signal, uint32_t wait_count,
+                           ze_event_handle_t *waits) {
+    static const uint32_t none[3];
+    return append_launch(list, kernel, groups, none, cooperative, signal, wait_count, waits);
+}
+
+/* As zeCommandListAppendLaunchKernel. The three extents of `cluster` count groups. */
+EXPORT ze_result_t aiozeCudaAppendClusterLaunch(ze_command_list_handle_t list,
+                                                ze_kernel_handle_t kernel,
+                                                const ze_group_count_t *groups,
+                                                const uint32_t *cluster, bool cooperative,
+                                                ze_event_handle_t signal, uint32_t wait_count,
+                                                ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    POINTER(cluster);
+    REQUIRE(cluster[0] && cluster[1] && cluster[2], INVALID_ARGUMENT, "the cluster is empty");
+    return append_launch(list, kernel, groups, cluster, cooperative, signal, wait_count, waits);
 }
 
 ze_result_t keep_launch(struct launch *launch) {
@@ -89,9 +138,31 @@ void forget_launch(struct launch *launch) {
     free(launch->arguments);
 }
 
+static ze_result_t start_in_clusters(const struct launch *launch, void *stream) {
+    const uint32_t *groups = launch->groups, *group = launch->group, *cluster = launch->cluster;
+    ze_kernel_handle_t kernel = launch->kernel;
+    /* The limits may have been asked of another build of the kernel. */
+    if (cluster[0] * cluster[1] * cluster[2] > LARGEST_PORTABLE_CLUSTER)
+        TRY(allow_large_clusters(kernel));
+    cuda_launch_attribute attributes[] = {
+        {LAUNCH_CLUSTER, {cluster[0], cluster[1], cluster[2]}},
+        {LAUNCH_COOPERATIVE, {1}},
+    };
+    cuda_launch shape = {
+        .groups = {groups[0], groups[1], groups[2]},
+        .group = {group[0], group[1], group[2]},
+        .shared = launch->shared,
+        .stream = stream,
+        .attributes = attributes,
+        .attribute_count = launch->cooperative ? 2 : 1,
+    };
+    return CU(kernel->gpu, LaunchKernelEx, &shape, kernel->function, launch->arguments, NULL);
+}
+
 static ze_result_t start(const struct launch *launch, void *stream) {
     const uint32_t *groups = launch->groups, *group = launch->group;
     ze_kernel_handle_t kernel = launch->kernel;
+    if (launch->cluster[0]) return start_in_clusters(launch, stream);
     if (launch->cooperative)
         return CU(kernel->gpu, LaunchCooperativeKernel, kernel->function, groups[0], groups[1],
                   groups[2], group[0], group[1], group[2], launch->shared, stream,

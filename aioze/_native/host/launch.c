@@ -22,6 +22,10 @@ static const char *values_after(const char *layout) { return layout + 8 + 8 * wo
 
 bool launch_prints(const struct aioze_phase *phase) { return word(layout_of(phase), 0); }
 
+bool may_wait(const struct aioze_phase *phase) {
+    return phase->kind == AIOZE_DO_LAUNCH && phase->flags & AIOZE_MAY_WAIT;
+}
+
 void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same) {
     const char *layout = layout_of(phase), *values = values_after(layout);
     uint64_t hash = phase->dst;
@@ -54,6 +58,29 @@ static ze_result_t set_arguments(struct aioze_ring *ring, ze_kernel_handle_t ker
     return ZE_RESULT_SUCCESS;
 }
 
+/* Level Zero has no clusters, so the program brings the driver's own call along. */
+struct cluster {
+    ze_result_t (*append)(ze_command_list_handle_t, ze_kernel_handle_t, const ze_group_count_t *,
+                          const uint32_t *, bool, ze_event_handle_t, uint32_t, ze_event_handle_t *);
+    uint32_t extents[3];
+};
+
+static ze_result_t append_in_clusters(struct aioze_ring *ring, const struct aioze_phase *phase,
+                                      ze_kernel_handle_t kernel, const ze_group_count_t *counts) {
+    const char *layout = layout_of(phase), *tail = values_after(layout);
+    for (uint32_t i = 0; i < word(layout, 1); i++) tail += word(layout, 3 + 2 * i);
+    struct cluster cluster;
+    memcpy(&cluster, tail, sizeof cluster);
+    struct events events;
+    TRY(begin_append(ring, &events));
+    ze_result_t result =
+        cluster.append(ring->list, kernel, counts, cluster.extents,
+                       phase->flags & AIOZE_COOPERATIVE, events.signal, events.count, events.waits);
+    if (result) return fail(ring, result, "aiozeCudaAppendClusterLaunch");
+    end_append(ring);
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t append_launch(struct aioze_ring *ring, const struct aioze_phase *phase) {
     ze_kernel_handle_t kernel = (ze_kernel_handle_t)(uintptr_t)phase->dst;
     const char *grid = grid_of(phase);
@@ -63,6 +90,7 @@ ze_result_t append_launch(struct aioze_ring *ring, const struct aioze_phase *pha
     CALL(zeKernelSetGroupSize, kernel, word(grid, 0), word(grid, 1), word(grid, 2));
     TRY(set_arguments(ring, kernel, layout_of(phase)));
     ze_group_count_t counts = {word(grid, 3), word(grid, 4), word(grid, 5)};
+    if (phase->flags & AIOZE_CLUSTERED) return append_in_clusters(ring, phase, kernel, &counts);
     if (phase->flags & AIOZE_COOPERATIVE)
         APPEND(zeCommandListAppendLaunchCooperativeKernel, kernel, &counts);
     else APPEND(zeCommandListAppendLaunchKernel, kernel, &counts);

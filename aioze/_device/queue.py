@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
+from .._commands.commands import Commands
+from .._commands.submitter import Discarding, Plan, Submitter
 from .._errors import Error, OverloadedError, UnsupportedError
+from .._graphs.graph import Graph, Node, not_run
+from .._graphs.recording import Diverter, Recording, recording_of
 from .._order import failures
 from .._order.command import QueueState
 from .._order.deadlocks import refuse_deadlock
@@ -13,8 +19,6 @@ from .._order.operation import After, Operation, wait_for_all
 from .._order.scheduler import Place, Scheduler
 from .._settings import ErrorHandler, all_of, count, error_handler
 from .._ze.lists import PRIORITIES, Priority
-from .commands import Commands
-from .submitter import Discarding, Plan, Submitter
 
 
 async def wait_for_pending(scheduler: Scheduler, queue: QueueState) -> None:
@@ -93,12 +97,15 @@ class Queue(Commands):
     def idle(self) -> bool:
         """Whether all of its operations are done."""
         self._scheduler.poller.check_loop()
+        self._refuse_recorded("idle")
         return not self._queue.unfinished
 
     @property
     def last(self) -> Operation[Any] | None:
         """The latest of its operations that is not done, or None."""
         self._scheduler.poller.check_loop()
+        if (node := self._last_recorded()) is not None:
+            return cast(Operation[Any], node)
         pending = (command for command in reversed(self._queue.pending) if not command.done)
         return next(map(Operation, pending), None)
 
@@ -115,6 +122,7 @@ class Queue(Commands):
         """
         queue = self._queue
         self._scheduler.poller.check_loop()
+        self._refuse_recorded("drain()")
         queue.draining += 1
         try:
             await wait_for_pending(self._scheduler, queue)
@@ -124,6 +132,48 @@ class Queue(Commands):
             queue.draining -= 1
             if not queue.draining:
                 self._scheduler.failures.report_left_by(queue)
+
+    @contextmanager
+    def record(self) -> Iterator[Graph]:
+        """Inside the `with` block, its commands go into a new graph, in its order, and do not run.
+
+        That holds for the calling task and for the tasks that it starts. Each command returns a
+        `Node`, which later ones may name in `after`. Awaiting one raises `TypeError`, and so do
+        `drain` and `idle` once there is one. Entering raises `ClosedError` or `DeviceLostError` for
+        the device.
+
+            with queue.record() as graph:
+                step(queue, x)
+            await graph.replay()
+        """
+        recording, graph = self._begin_recording(Node)
+        try:
+            with recording.binding():
+                yield graph
+        finally:
+            self._end_recording()
+
+    def _begin_recording(self, node_type: type[Node]) -> tuple[Recording, Graph]:
+        graph = Graph(self._device)
+        graph._target.check()
+        if not isinstance(self._target, Diverter):
+            self._target = Diverter(self._target)
+        self._target.recordings += 1
+        return Recording(self._queue, graph, node_type), graph
+
+    def _end_recording(self) -> None:
+        diverter = cast(Diverter, self._target)
+        diverter.recordings -= 1
+        if not diverter.recordings:
+            self._target = diverter.live
+
+    def _last_recorded(self) -> Node | None:
+        recording = recording_of(self._queue)
+        return None if recording is None else recording.last
+
+    def _refuse_recorded(self, call: str) -> None:
+        if (node := self._last_recorded()) is not None:
+            raise TypeError(f"{call} has no answer while the queue is recorded: {not_run(node)}")
 
     def __repr__(self) -> str:
         route = self._queue.route

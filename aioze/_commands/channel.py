@@ -1,0 +1,188 @@
+"""What stands behind a `Pipe`: its memory, its launches, and the tasks that wait on it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .._discovery.drivers import exit_hooks
+from .._errors import ClosedError, Error, UnsupportedError, copy_of
+from .._loop.poller import Sleepers, wake
+from .._memory import slots as protocol
+from .._memory.buffer import Buffer
+from .._memory.slots import Slots
+from .._order.command import Command
+from .._order.deadlocks import refuse_deadlock
+from .._order.operation import Operation
+from .._order.scheduler import Scheduler
+
+_SPIN = 300e-6  # how long after the latest item a waiting task looks in each turn of the loop
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-3, 5e-3
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+@exit_hooks.append
+def _close_at_exit() -> None:
+    """A driver may wait for its kernels as it unloads."""
+    for channel in list(_channels):
+        if not channel.poller.forked:
+            channel.release_kernels()
+
+
+class _Watch:
+    """Tells a channel when a launch is done. It takes the place of a task that awaits that."""
+
+    def __init__(self, channel: Channel, launch: Command) -> None:
+        self._channel: Channel | None = channel
+        self._launch = launch
+
+    def done(self) -> bool:
+        return self._channel is None or not self._launch.done
+
+    def set_result(self, result: None) -> None:
+        channel, self._channel = self._channel, None
+        assert channel is not None
+        channel.note_end(self._launch)
+        del self._launch  # It holds this object.
+
+
+class Channel:
+    """A pipe's launches keep it alive. Only the loop touches it, but for `release_kernels`."""
+
+    def __init__(
+        self, scheduler: Scheduler, slots: Slots, state: Buffer, words: Buffer, is_live: bool
+    ) -> None:
+        self.scheduler, self.poller = scheduler, scheduler.poller
+        self.slots, self.state, self.words = slots, state, words
+        self.is_live = is_live
+        self.closed = False
+        self._launches: dict[Command, Operation[None]] = {}
+        """Those that are not done. Holding its operation keeps a failure from being reported."""
+        self._failed: Operation[None] | None = None
+        self._loss: Error | None = None
+        self._has_unread_launch = False
+        """Whether a launch has ended since `read` last found nothing."""
+        self._sleepers: Sleepers = {}
+        self._cancel_timer: Callable[[], object] | None = None
+        self._active_at = 0.0
+        _channels.add(self)
+
+    # Launches
+
+    def enrol(self, launch: Command) -> None:
+        self._launches[launch] = Operation(launch)
+        sleepers: dict[Any, None] = launch.sleepers if launch.sleepers is not None else {}
+        sleepers[_Watch(self, launch)] = None
+        launch.sleepers = sleepers
+        self.note_activity()
+        wake(self._sleepers)
+
+    def note_end(self, launch: Command) -> None:
+        operation = self._launches.pop(launch)
+        self._has_unread_launch = True
+        if launch.failure is not None and self._failed is None:
+            self._failed = operation
+            self.close()
+        wake(self._sleepers)
+
+    # Closing
+
+    def release_kernels(self) -> None:
+        """Let waiting kernels end. Any thread may call this, once the loop has stopped."""
+        self.slots.close()
+
+    def close(self, loss: Error | None = None) -> None:
+        if not self.closed:
+            self.closed, self._loss = True, loss
+            self.slots.close()
+            wake(self._sleepers)
+
+    def is_closed(self) -> bool:
+        return self.closed or self.slots.is_closed_by_kernel()
+
+    def misuse(self) -> Exception | None:
+        fault, size = self.slots.fault()
+        if fault == protocol.WRONG_SIZE:
+            return TypeError(f"a kernel used the pipe for items of another size, {size} bytes")
+        if fault == protocol.WRONG_WAY:
+            return TypeError(
+                "a kernel used the pipe the wrong way: it may write only to one that was made with "
+                "to='host', and read only from one that was made with to='device'"
+            )
+        if fault == protocol.CANNOT_WAIT:
+            name = self.scheduler.engines.context.hardware.name
+            return UnsupportedError(
+                f"a kernel was to wait for room in the pipe, and {name} lacks the capability "
+                "'live_pipes'; use aioze_pipe_try_write, or a larger capacity"
+            )
+        return None
+
+    def failure(self) -> BaseException | None:
+        """Why the pipe is broken, if it is. A launch's failure then counts as seen."""
+        if self._failed is not None:
+            return self._failed.exception()
+        return self.misuse() if self._loss is None else copy_of(self._loss)
+
+    def closed_error(self) -> ClosedError:
+        whose = "pipe's device" if self.scheduler.closing else "pipe"
+        return ClosedError(f"the {whose} is closed")
+
+    # Items
+
+    def note_activity(self) -> None:
+        self._active_at = perf_counter()
+
+    def _may_read(self) -> bool:
+        return self.is_live or self._has_unread_launch
+
+    def read(self) -> NDArray[Any] | None:
+        if self._may_read() and self.slots.has_arrivals() and len(items := self.slots.read()):
+            self.note_activity()
+            wake(self._sleepers)  # The reader may leave some, which their timer would not find.
+            return items
+        self._has_unread_launch = False
+        return None
+
+    def is_exhausted(self) -> bool:
+        """Whether no more items can come. Ask once `read` has found none."""
+        if self._launches:
+            return self.is_live and self.slots.is_read_to_end()
+        return self.is_closed() or self.slots.fault()[0] != 0
+
+    # Waiting
+
+    async def wait(self, has_news: Callable[[], object]) -> None:
+        """Return when it is worth another look. Nothing tells of a kernel's writes, so while one
+        may be running, a timer asks `has_news`."""
+        poller = self.poller
+        if self._launches and self.scheduler.domain.host_tasks:
+            refuse_deadlock([next(iter(self._launches))], "waiting on this pipe")
+        if self.is_live and self._launches:
+            if not self._sleepers and perf_counter() - self._active_at < _SPIN:
+                await poller.loop.checkpoint()
+                return
+            if self._cancel_timer is None:
+                self._set_timer(has_news)
+        try:
+            await poller.suspend(self._sleepers)
+        finally:
+            if not self._sleepers and self._cancel_timer is not None:
+                self._cancel_timer()
+                self._cancel_timer = None
+
+    def _set_timer(self, has_news: Callable[[], object]) -> None:
+        def look() -> None:
+            self._cancel_timer = None
+            if has_news() or self.slots.is_closed_by_kernel() or not self._launches:
+                wake(self._sleepers)
+            else:
+                self._set_timer(has_news)
+
+        pause = (perf_counter() - self._active_at) / 16
+        pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._cancel_timer = self.poller.loop.call_later(pause, look)

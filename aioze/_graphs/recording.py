@@ -1,0 +1,78 @@
+"""Sends a queue's commands into a graph, for the task that records it and for its children."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from .._commands.submitter import Plan, Submitter
+from .._order.command import Command, QueueState
+from .._order.operation import After, Operation
+from .._order.scheduler import Place
+from .graph import Graph, Node
+
+_bound: ContextVar[tuple[Recording, ...]] = ContextVar("aioze recordings", default=())
+
+
+class Recording:
+    """One `with queue.record()` block. A task that outlives the block finds it ended."""
+
+    def __init__(self, queue: QueueState, graph: Graph, node_type: type[Node]) -> None:
+        self.queue = queue
+        self.graph: Graph | None = graph
+        """None once the block has ended."""
+        self.last: Node | None = None
+        graph._target.node_type = node_type
+
+    @contextmanager
+    def binding(self) -> Iterator[None]:
+        """Bind the current context. No token is kept, since a block may end in another one."""
+        _bound.set((*_bound.get(), self))
+        try:
+            yield
+        finally:
+            self.graph = self.last = None
+            _bound.set(tuple(each for each in _bound.get() if each.graph is not None))
+
+    def record(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Node:
+        assert self.graph is not None
+        recorder = self.graph._target
+        recorder.check()
+        nodes: list[Node] = []
+        outside: list[Command] = []
+        if isinstance(after, Operation | Node):
+            raise TypeError("after takes an iterable of operations: write after=[operation]")
+        for each in () if after is None else after:
+            if isinstance(each, Node):
+                nodes.append(each)
+            else:
+                outside += recorder.scheduler.commands_of([each])
+        if self.queue.ordered and self.last is not None:
+            nodes.append(self.last)
+        needs = recorder.calls_of(nodes)
+        self.last = recorder.record(plan, arguments, frame, needs, after is None, outside)
+        return self.last
+
+
+def recording_of(queue: QueueState) -> Recording | None:
+    """The innermost one that binds the caller."""
+    for recording in reversed(_bound.get()):
+        if recording.queue is queue and recording.graph is not None:
+            return recording
+    return None
+
+
+class Diverter(Submitter):
+    """Stands in front of a queue's submitter for as long as any task records the queue."""
+
+    def __init__(self, live: Submitter) -> None:
+        super().__init__(live.runtime, live.queue)
+        self.live = live
+        self.recordings = 0
+
+    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
+        if (recording := recording_of(self.queue)) is None:
+            return self.live.submit(plan, arguments, after, frame)
+        return recording.record(plan, arguments, after, frame)

@@ -1,0 +1,59 @@
+"""Launches whose groups form clusters. Level Zero has none, so these are the bridge's own calls."""
+
+import math
+import struct
+from functools import cache
+from typing import Any
+
+from .._discovery.aspects import has
+from .._discovery.drivers import bundled_path
+from .._errors import UnsupportedError
+from .._native._binding import ffi
+from .._ze.library import Library
+from .arguments import Local
+from .entry import Entry
+from .grid import Triple
+
+_LIMITS = "ze_result_t (*)(ze_kernel_handle_t, uint32_t *, uint32_t, uint32_t *, uint32_t *)"
+
+
+@cache
+def _bridge() -> tuple[Any, int]:
+    """The call that tells a kernel's limits, and the address of the one that appends a launch."""
+    library = Library(bundled_path("cuda"))
+    append = library.function("aiozeCudaAppendClusterLaunch", "void *")
+    return library.function("aiozeCudaClusterLimits", _LIMITS), int(ffi.cast("uintptr_t", append))
+
+
+def cluster_tail(entry: Entry, grid: bytes, cluster: Triple, args: tuple[Any, ...]) -> bytes:
+    """Check a launch in clusters, and return what follows the values in its program."""
+    hardware = entry.hardware
+    if not has(hardware, "clusters"):
+        raise UnsupportedError(f"{hardware.name} lacks the capability 'clusters'")
+    if 0 in cluster:
+        raise ValueError(f"a cluster has at least one group in each dimension, not {cluster}")
+    if not grid:
+        return b""
+    words = struct.unpack("=6I", grid)
+    group, counts = words[:3], words[3:]
+    if any(extent % n for extent, n in zip(counts, cluster, strict=True)):
+        raise ValueError(
+            f"the cluster {cluster} does not divide the {counts} groups of {group}; "
+            "a cluster counts groups, not work-items"
+        )
+    shared = 0
+    for each in args:
+        if isinstance(each, Local):
+            shared += -shared % 128 + each.nbytes
+    limits, append = _bridge()
+    most, required = ffi.new("uint32_t *"), ffi.new("uint32_t[3]")
+    if result := limits(entry.handle, group, shared, most, required):
+        raise hardware.api.error("aiozeCudaClusterLimits", result)
+    if required[0] and tuple(required) != cluster:
+        raise ValueError(f"{entry.name} requires the cluster {tuple(required)}, not {cluster}")
+    if math.prod(cluster) > most[0]:
+        raise ValueError(
+            f"a cluster of {entry.name} takes at most {most[0]} groups of {group}, "
+            f"not {math.prod(cluster)}"
+        )
+    return struct.pack("=Q3I4x", append, *cluster)
