@@ -21,30 +21,33 @@ import aioze
 SOURCE = """
 #include <aioze/pipe.h>
 #ifdef __CUDACC__
-#define kernel extern "C" __global__
-#define global
+#define KERNEL extern "C" __global__
+#define GLOBAL
 #define get_global_id(axis) (blockIdx.x * blockDim.x + threadIdx.x)
 #define atomic_add atomicAdd
+#else
+#define KERNEL kernel
+#define GLOBAL global
 #endif
 #define PATIENCE 2000000
 
-kernel void produce(aioze_pipe out, unsigned each) {
+KERNEL void produce(aioze_pipe out, unsigned each) {
     for (unsigned i = 0; i < each; i++) {
         unsigned item = get_global_id(0) * each + i;
         if (!aioze_pipe_write_for(out, &item, PATIENCE)) return;
     }
 }
-kernel void consume(aioze_pipe in, global unsigned *total) {
+KERNEL void consume(aioze_pipe in, GLOBAL unsigned *total) {
     unsigned item, sum = 0;
     while (aioze_pipe_read_for(in, &item, PATIENCE)) sum += item;
     atomic_add(total, sum);
 }
-kernel void answer(aioze_pipe in, aioze_pipe out) {
+KERNEL void answer(aioze_pipe in, aioze_pipe out) {
     unsigned item;
     while (aioze_pipe_read_for(in, &item, PATIENCE))
         if (!aioze_pipe_write_for(out, &item, PATIENCE)) return;
 }
-kernel void answer_once(unsigned item, global unsigned *out) { *out = item; }
+KERNEL void answer_once(unsigned item, GLOBAL unsigned *out) { *out = item; }
 """
 CAPACITY = 1 << 16
 

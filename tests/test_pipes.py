@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 from support import BoomError, Gate, require, run_script, turns, until, wait_until
+from test_two_gpus import run as on_stand_in  # noqa: F401
 
 import aioze
 from aioze._programs import headers
@@ -230,15 +231,14 @@ async def test_items_outlast_the_device_and_memory_goes_with_the_pipe(binaries):
 
 @pytest.mark.once
 @pytest.mark.cpu_driver
-async def test_a_lost_device_fails_those_who_wait(driver):
+async def test_a_lost_device_fails_those_who_wait(driver, binaries):
     async with aioze.open_device() as device:
-        pipe, x = await device.pipe(np.int32, 8), await device.zeros(1 << 20, np.int32)
-        waiting = asyncio.create_task(pipe.receive())
-        await turns()
-        device._lifetime.give_up()
-        with pytest.raises(aioze.DeviceLostError):
-            await waiting
-        del x
+        module, pipes = await build(device, binaries), [await device.pipe("i4", 8) for _ in "ab"]
+        driver.hang()
+        device.launch(module["finish"], 1, pipes[0])
+        for waiting in [asyncio.create_task(pipe.receive()) for pipe in pipes]:
+            with pytest.raises(aioze.DeviceLostError):
+                await waiting
 
 
 @pytest.mark.once
@@ -384,6 +384,28 @@ async def test_unrelated_commands_pass_waiting_kernels(device, module):
 
 
 @live
+async def test_frees_and_loads_hold_up_neither_the_loop_nor_a_launch(device, binaries):
+    module = await build(device, binaries, "cuda" if ON_NVIDIA else "opencl")
+    binary, x = await module.native_binary(), await device.zeros(64, np.int32)
+    spare = await device.load(binary)
+    for kind in "device", "host":
+        (await device.empty(1 << 20, np.uint8, kind=kind)).free()
+    questions, answers = await device.pipe("i4", 2, to="device"), await device.pipe("i4", 2)
+    launch = device.launch(module["square"], 1, questions, answers)
+    await questions.send(1)
+    await answers.receive()
+    spare.unload()
+    others = asyncio.gather(device.trim(), device.load(binary))
+    for number in range(2, 30):
+        await asyncio.sleep(0.002)  # Nothing tells when the other threads are inside the driver.
+        await device.launch(module["add"], 64, x, 1)
+        await questions.send(number)
+        assert await answers.receive() == number**2 and not launch.done()
+    await questions.aclose()
+    await others
+
+
+@live
 async def test_reads_that_give_up_and_items_that_were_sent_ahead(device, either):
     pipe, out = await device.pipe("i4", 3, to="device"), await device.pipe("i4", 1)
     found = await device.zeros(2, np.int32)
@@ -499,6 +521,25 @@ async def test_in_blocking_mode():
     gc.collect()
 
 
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.unsanitized
+async def test_the_bridge_puts_off_a_free_until_the_pipe_is_closed(on_stand_in):  # noqa: F811
+    assert on_stand_in("""
+        async with aioze.open_device("cuda:0") as device, aioze.open_device("cuda:1") as other:
+            pipe = await device.pipe("i4", 4)
+            pipe._channel.note_start()
+            for each in device, other:
+                (await each.empty(1 << 20, "u1")).free()
+            trimming = asyncio.create_task(device.trim())
+            print(await other.trim() >= 1 << 20)
+            await round_trip(device)
+            print(trimming.done())
+            await pipe.aclose()
+            print(await trimming >= 1 << 20)
+    """) == ["True", "False", "True"]
+
+
 ABANDONING = f"""
     import time, warnings
     warnings.simplefilter("ignore", ResourceWarning)
@@ -520,6 +561,31 @@ ABANDONING = f"""
 async def test_a_loop_that_ends_lets_a_waiting_kernel_end():
     script = ABANDONING + "    print(device._lifetime._released.wait(4), written[0] <= 5)"
     assert run_script(script).split() == ["0", "True", "True"]
+
+
+@live
+async def test_an_exit_lets_a_waiting_kernel_end(device, module, tmp_path):
+    (tmp_path / "module").write_bytes(await module.native_binary())
+    script = """
+        import time, warnings
+        from aioze._discovery.drivers import exit_hooks
+        warnings.simplefilter("ignore", ResourceWarning)
+
+        device = aioze.blocking.open_device()
+        pipe, rows = device.pipe("i4", 1, to="device"), device.zeros(9, "i4")
+        closed = device.zeros(1, "i4", kind="host")
+        consume = device.load("module")["consume"]
+        device.queue(discard=True).launch(consume, 1, pipe, rows, 9, closed)
+        pipe.send_many([1, 2])
+
+        @exit_hooks.append
+        def look(count=closed.numpy()):
+            deadline = time.monotonic() + 4
+            while not count[0] and time.monotonic() < deadline:
+                time.sleep(0.001)
+            print(count[0])
+    """
+    assert run_script(script, tmp_path) == "1"
 
 
 @live

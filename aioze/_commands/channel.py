@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._discovery.drivers import exit_hooks
+from .._engine.holds import Hold
 from .._errors import ClosedError, Error, UnsupportedError, copy_of
 from .._loop.poller import Sleepers, wake
 from .._memory import slots as protocol
@@ -60,6 +61,8 @@ class Channel:
         self.scheduler, self.poller = scheduler, scheduler.poller
         self.slots, self.state, self.words = slots, state, words
         self.is_live = is_live
+        self.hold: Hold | None = None
+        """On NVIDIA, it is taken while the pipe is open and the dispatcher has a launch of it."""
         self.closed = False
         self._launches: dict[Command, Operation[None]] = {}
         """Those that are not done. Holding its operation keeps a failure from being reported."""
@@ -82,12 +85,20 @@ class Channel:
         self.note_activity()
         wake(self._sleepers)
 
+    def note_start(self) -> None:
+        """A launch is about to be published."""
+        if self.hold is not None and not self.closed:
+            self.hold.take()
+
     def note_end(self, launch: Command) -> None:
         operation = self._launches.pop(launch)
         self._has_unread_launch = True
         if launch.failure is not None and self._failed is None:
             self._failed = operation
             self.close()
+        following = next(iter(self._launches), None)
+        if self.hold is not None and (following is None or following.number < 0):
+            self.hold.release()
         wake(self._sleepers)
 
     # Closing
@@ -95,11 +106,13 @@ class Channel:
     def release_kernels(self) -> None:
         """Let waiting kernels end. Any thread may call this, once the loop has stopped."""
         self.slots.close()
+        if self.hold is not None:
+            self.hold.release()
 
     def close(self, loss: Error | None = None) -> None:
         if not self.closed:
             self.closed, self._loss = True, loss
-            self.slots.close()
+            self.release_kernels()
             wake(self._sleepers)
 
     def is_closed(self) -> bool:

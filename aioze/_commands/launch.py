@@ -19,6 +19,7 @@ from .._programs.module import Kernel
 from .._programs.request import Request
 from .._settings import all_of
 from .barrier import Nothing
+from .channel import Channel
 from .runtime import Runtime
 
 _LAUNCH, _FIRST_LANE, _MAY_BLOCK = lib.AIOZE_DO_LAUNCH, lib.AIOZE_FIRST_LANE, lib.AIOZE_MAY_BLOCK
@@ -124,12 +125,28 @@ class SpecialLaunch(PrintingLaunch):
 class PipeLaunch(SpecialLaunch):
     """Its pipes hear of it when it is submitted, which a launch that was only planned never is."""
 
+    channels: tuple[Channel, ...] = ()
+    """Until it is done, since its operation may be kept for long."""
+
     def advance(self) -> None:
-        # It lets go of them, since its operation may be kept for long.
-        channels, self.bound.pipes = self.bound.pipes, ()
-        for channel in dict.fromkeys(channels):
-            channel.enrol(self)
+        if self.bound.pipes:
+            self.channels, self.bound.pipes = tuple(dict.fromkeys(self.bound.pipes)), ()
+            for channel in self.channels:
+                channel.enrol(self)
+        if self.done:
+            self.channels = ()
         super().advance()
+
+    def may_be_published(self) -> bool:
+        """A hold is taken only now. Before, the launch may be waiting for what that holds back."""
+        for channel in self.channels:
+            channel.note_start()
+        self.resources = self.route, *(each.hold for each in self.channels if each.hold is not None)
+        return True
+
+    def finish(self, error: BaseException | None) -> None:
+        self.channels = ()
+        super().finish(error)
 
     def recordable(self) -> bool:
         return False
@@ -210,7 +227,8 @@ def plan_special_launch(
     for channel in bound.pipes:
         # The state is an argument, and leads to the words. Writing it orders the pipe's launches.
         binder.reach(bound, (channel.state,))
-        indirect |= binder.reach(bound, (channel.words,))
+        flags = binder.reach(bound, (channel.words,))
+        indirect |= 0 if channel.is_live else flags  # Only Intel's driver has to be told.
     request.choose(constants, bound.wide, indirect, cache)
     tail = b""
     if cluster is not None:

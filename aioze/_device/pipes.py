@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from .._commands.channel import Channel
 from .._commands.pipe import Direction, Pipe
+from .._engine.holds import Hold
 from .._errors import UnsupportedError
 from .._memory.region import plain_dtype
 from .._memory.slots import Slots, words_for
@@ -58,5 +59,8 @@ class Piping(Allocating):
             words.free()
             raise
         channel = Channel(self._scheduler, slots, state, words, is_live)
-        self._runtime.pipes.add(channel)
+        runtime, hardware = self._runtime, self._lifetime.context.hardware
+        if is_live and "AIOZE_driver_cuda" in hardware.extensions:
+            channel.hold = Hold(hardware, runtime.threads, runtime.poller.soon)
+        runtime.pipes.add(channel)
         return Pipe(self, channel, element, capacity, to)

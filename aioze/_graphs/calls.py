@@ -23,6 +23,14 @@ from .._commands.submitter import Plan
 from .._memory.buffer import Buffer
 from .._order.command import Command
 
+
+def plan_wait(runtime: Runtime, outside: list[Command]) -> Command:
+    """For the operations that a recorded queue's command named in `after`."""
+    command = Nothing("wait")
+    command.needs = outside.copy()
+    return command
+
+
 _METHODS: dict[Plan, str] = {
     plan_memcpy: "memcpy",
     plan_to_host: "to_host",
@@ -37,6 +45,7 @@ _METHODS: dict[Plan, str] = {
     plan_apply: "apply",
     plan_enqueue: "enqueue",
     plan_native: "native",
+    plan_wait: "wait",
 }
 
 
@@ -49,16 +58,6 @@ class Site(NamedTuple):
 
 def plan_nothing(runtime: Runtime, title: str) -> Command:
     return Nothing(title)
-
-
-def plan_wait(runtime: Runtime, outside: list[Command]) -> Command:
-    """For the operations that a recorded queue's command named in `after`."""
-    command = Nothing("wait")
-    command.needs = outside.copy()
-    return command
-
-
-_METHODS[plan_wait] = "wait"
 
 
 def _captured(value: Any) -> Any:

@@ -13,9 +13,10 @@ static bool has_stack(size_t bytes) {
 
 /* Otherwise the first launch enlarges the stack, and for that waits for all earlier work. If there
  * is no room, that launch reports it: the module's other kernels may still fit. */
-void reserve_stack(size_t bytes) {
+void reserve_stack(struct gpu *gpu, size_t bytes) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     if (has_stack(bytes)) return;
+    DRAINING(gpu);
     LOCKED(&mutex);
     if (!has_stack(bytes)) cu.CtxSetLimit(STACK_SIZE, bytes);
 }
