@@ -29,6 +29,7 @@ _LIMIT, _END, _FAULT, _SLOTS = 0, 16, 17, 32
 _LOW = (1 << 32) - 1
 _FIRST_TICKET = (1 << 31) - 100  # Every pipe wraps around early, so that the wrap is well tried.
 _WORDS_AT_ONCE = 1 << 15  # what one call moves, so that it does not hold up the loop
+_FEW_WORDS = 16  # Up to this size, a lone item costs less in plain Python than through NumPy.
 
 
 class PipeArgument:
@@ -68,6 +69,7 @@ class Slots:
         self._address = words.ctypes.data
         self._count, self._width = _geometry(dtype, capacity)
         self._words = words.data
+        self._parts = struct.Struct(f"={self._width}I")
         self._slots = words[_SLOTS:].reshape(self._count, self._width)
         self._next = _FIRST_TICKET
         """The ticket of the next item that the host reads or writes."""
@@ -105,10 +107,13 @@ class Slots:
     def _stamp(ticket: int) -> int:
         return 2 * ticket & _LOW | 1
 
+    def _place(self, ticket: int) -> int:
+        """The index of the first word of its slot."""
+        return _SLOTS + ticket % self._count * self._width
+
     def _is_stamped(self, ticket: int) -> bool:
-        """Whether the first word of its slot is. That costs far less than a look through NumPy."""
-        word = self._words[_SLOTS + ticket % self._count * self._width]
-        return word >> 32 == self._stamp(ticket)
+        """Whether the first word of its slot is."""
+        return self._words[self._place(ticket)] >> 32 == self._stamp(ticket)
 
     def _stretch(self, ticket: int, most: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
         """Slots in a row from this ticket's on, and their stamps as a column of whole words."""
@@ -124,6 +129,8 @@ class Slots:
     def read(self) -> NDArray[Any]:
         """A copy of the next items that have arrived whole. They count against the limit until
         `raise_limit`."""
+        if self._width <= _FEW_WORDS and not self._is_stamped(self._next + 1):
+            return self._read_one()
         # A look at a slot that a kernel is about to write is wasted, and so is a long one.
         most = 16
         while most < self._capacity and self._is_stamped(self._next + most):
@@ -136,17 +143,30 @@ class Slots:
         items = np.ascontiguousarray(data).view(self._dtype.base)
         return items.reshape(count, *self._dtype.shape)
 
+    def _read_one(self) -> NDArray[Any]:
+        place, stamp = self._place(self._next), self._stamp(self._next) << 32
+        words = [word ^ stamp for word in self._words[place : place + self._width]]
+        if max(words) > _LOW:
+            return np.empty(0, self._dtype)
+        self._next += 1
+        return np.frombuffer(bytearray(self._parts.pack(*words)), self._dtype, 1)
+
     def room(self, wanted: int) -> int:
         """How many items can be written now. It may say less, but not less than `wanted`."""
         while (room := self._capacity - (self._next - self._oldest)) < wanted:
             if self._oldest == self._next or self._is_stamped(self._oldest):
                 break
+            if wanted == 1:
+                self._oldest += 1
+                continue
             slots, _ = self._stretch(self._oldest, self._next - self._oldest)
             self._oldest += _leading(slots[:, :1] == 0)
         return room
 
     def write(self, items: NDArray[Any]) -> int:
         """Write the first few items, as far as there is room, and return how many."""
+        if len(items) == 1 and self._width <= _FEW_WORDS and self.room(1):
+            return self._write_one(items.tobytes())
         most = min(len(items), _WORDS_AT_ONCE)
         slots, stamps = self._stretch(self._next, min(most, self.room(most)))
         if count := len(slots):
@@ -157,3 +177,11 @@ class Slots:
             self._next += count
             self.raise_limit(count)
         return count
+
+    def _write_one(self, item: bytes) -> int:
+        stamp, parts = self._stamp(self._next) << 32, item.ljust(self._parts.size, b"\0")
+        for place, part in enumerate(self._parts.unpack(parts), self._place(self._next)):
+            self._words[place] = stamp | part
+        self._next += 1
+        self.raise_limit(1)
+        return 1

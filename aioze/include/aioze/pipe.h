@@ -89,13 +89,10 @@ AIOZE_PIPE_FUNCTION_ aioze_word_ aioze_pipe_pause_(aioze_word_ waited, aioze_wor
 }
 
 /* A read over the bus takes longer than all the rest of a call. So a limit that leaves room is
- * trusted for up to 16 microseconds. */
+ * trusted for up to 66 microseconds. */
 AIOZE_PIPE_FUNCTION_ unsigned aioze_pipe_limit_(aioze_pipe p, unsigned claims) {
-#ifdef UNCACHED
-    return (unsigned)((aioze_words_)p->host)[AIOZE_PIPE_LIMIT_];
-#endif
     aioze_word_ glimpse = *(aioze_words_)&p->glimpse;
-    unsigned now = (unsigned)(aioze_pipe_nanoseconds_() >> 14), limit = (unsigned)glimpse;
+    unsigned now = (unsigned)(aioze_pipe_nanoseconds_() >> 16), limit = (unsigned)glimpse;
     if ((unsigned)(glimpse >> 32) == now && (int)((limit & ~1u) - claims) > 0) return limit;
     limit = (unsigned)((aioze_words_)p->host)[AIOZE_PIPE_LIMIT_];
     aioze_word_ latest = (aioze_word_)now << 32 | limit;
