@@ -6,9 +6,10 @@ from ._commands.enqueue import current_stream
 from ._commands.events import Event
 from ._commands.fused import fuse
 from ._commands.model import Model
-from ._commands.queue import Queue
+from ._commands.pipe import Pipe
 from ._device.device import Device, Stats
 from ._device.opening import open_device
+from ._device.queue import Queue
 from ._discovery.info import DeviceInfo
 from ._discovery.selectors import devices
 from ._errors import (
@@ -52,6 +53,7 @@ __all__ = [
     "Operation",
     "OutOfMemoryError",
     "OverloadedError",
+    "Pipe",
     "Queue",
     "Stats",
     "UnsupportedError",

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import intel_pipes
 import pytest
 import recording
 import test_intel_driver
@@ -113,6 +114,10 @@ def test_commands(machine, lists):
 
 def test_memory(machine):
     assert machine.run(test_intel_memory.SCRIPT).splitlines()[-1] == "True"
+
+
+def test_pipes_clusters_and_recorded_queues(machine):
+    assert machine.run(intel_pipes.SCRIPT).splitlines()[-1] == intel_pipes.EXPECTED
 
 
 def test_programs(machine):

@@ -191,7 +191,10 @@ def test_what_keeps_a_card_from_its_driver(monkeypatch, tmp_path):
 def test_selftest_passes_and_its_report_is_anonymous(command):
     status, text = command("selftest", AIOZE_CPU_SHAPE="discrete")
     assert status == 0, text
-    assert text.endswith(f"PASSED: {2 * (len(CHECKS) + 2)} passed\n")
+    skipped = re.findall(r"the device has no (\w+)", text)
+    assert set(skipped) == {"clusters", "live_pipes"}
+    passed = 2 * (len(CHECKS) + 2) - len(skipped)
+    assert text.endswith(f"PASSED: {passed} passed, {len(skipped)} skipped\n")
     assert re.search(r"With immediate lists.*With regular lists", text, re.S)
     assert re.search(r"numpy +\d.*Python +3.*driver +\d", text, re.S)
     assert not re.search(r"(^|\s)/\w|[0-9a-f]{8}-[0-9a-f]{4}-", text)

@@ -15,6 +15,7 @@ from .._discovery.selectors import select
 from .._order.operation import gather
 from .._programs.arguments import Local
 from .._programs.module import Kernel, Module
+from . import pipe_checks
 from .info import facts_of
 
 _SOURCE = """
@@ -324,6 +325,34 @@ async def _graphs(s: Subject) -> None:
         expected = data * 3 + (1 if replay < 4 else 9)
         expected[:100] = 77_777
         _same(out, expected * 3 + 2, f"replay {replay}")
+
+
+@_check("ordering: a recorded queue")
+async def _recorded(s: Subject) -> None:
+    step, data, queue = await s.kernel("advance"), s.data(2000), s.device.queue()
+    x = await s.device.from_host(data)
+    with queue.record() as graph:
+        for n in 1, 2:
+            queue.launch(step, x.size, x, n)
+    for replay in range(3):
+        _same(await s.device.to_host(x), data, f"before replay {replay}")
+        await graph.replay()
+        data = data * 9 + 5
+
+
+@_check("kernels: clusters", "clusters")
+async def _clusters(s: Subject) -> None:
+    _same(*await pipe_checks.in_clusters(s.device), "the groups' ranks")
+
+
+@_check("pipes: from many work-items", "host_pipes")
+async def _pipes(s: Subject) -> None:
+    _same(*await pipe_checks.from_many_items(s.device, s.data(5120)), "the sorted items")
+
+
+@_check("pipes: live, both ways", "live_pipes")
+async def _live_pipes(s: Subject) -> None:
+    _same(*await pipe_checks.through_a_running_kernel(s.device, s.data(64)), "the answers")
 
 
 _subject: Subject | None = None

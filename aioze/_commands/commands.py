@@ -105,6 +105,7 @@ class Commands:
         constants: Mapping[int, float] | None = None,
         reaches: Iterable[Buffer] | None = None,
         cache: Literal["local", "data"] | None = None,
+        cluster: Extent | None = None,
         after: After = None,
     ) -> Operation[None]:
         """Run exactly `size` work-items, where `size[i]` belongs to `get_global_id(i)`.
@@ -112,7 +113,8 @@ class Commands:
         `group` must divide the size; by default aioze picks. The arguments are captured now.
         `offset` is added to the global ids, `cooperative` runs all groups at the same time,
         `constants` specializes the kernel, `reaches` names the buffers that it finds through
-        stored pointers, and `cache` says which on-chip memory to favour.
+        stored pointers, and `cache` says which on-chip memory to favour. `cluster` gives the
+        shape, counted in groups, of clusters whose groups can reach each other's local memory.
 
         It raises `TypeError`, `ValueError` or `OverflowError` for an argument or a size that does
         not fit the kernel, and `UnsupportedError` for an option that the device lacks.
@@ -120,11 +122,11 @@ class Commands:
             device.launch(module["add"], x.size, x, 1)
         """
         plain = offset is None and constants is None and reaches is None and cache is None
-        if plain and cooperative is False:
+        if plain and cooperative is False and cluster is None:
             return self._target.submit(
                 plan_launch, (kernel, size, group, args), after, _getframe(_CALLER)
             )
-        arguments = kernel, size, group, args, *capture_options(offset, constants, reaches)
+        arguments = kernel, size, group, args, *capture_options(offset, constants, reaches, cluster)
         return self._target.submit(
             plan_special_launch, (*arguments, cooperative, cache), after, _getframe(_CALLER)
         )

@@ -12,4 +12,4 @@ cdef class Runtime:
     cdef readonly bint is_like_intel
     cdef readonly object compute_address, up_address, down_address
     cdef public object arrival, home, fusions
-    cdef readonly object uploads, downloads
+    cdef readonly object uploads, downloads, pipes

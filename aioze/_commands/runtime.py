@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 from .._engine.dispatcher import Dispatcher
 from .._engine.engines import Engines
@@ -17,6 +18,7 @@ from .._order.deadlocks import enclosing_tasks, wait_for_caller
 from .._order.scheduler import Scheduler
 from .._settings import Settings
 from .._ze.context import Context
+from .channel import Channel
 
 _DRIVER_THREADS = 8
 _HOST_TASK_THREADS = 256
@@ -68,6 +70,7 @@ class Runtime:
         """What a module needs of the device. The layer above provides it."""
         self.fusions: Any = None
         """The device's side of fused functions, once one has been applied."""
+        self.pipes: WeakSet[Channel] = WeakSet()
 
     def await_arrival(self) -> None:
         """Spin through the last microseconds of that copy. Any thread may call this."""
@@ -76,9 +79,13 @@ class Runtime:
 
     def _note_loss(self) -> None:
         self.allocator.pool.frozen = True
+        for channel in list(self.pipes):
+            channel.close(self.engines.lost)
         self.scheduler.note_loss()
         self.allocator.interrupt()
 
     def refuse_commands(self) -> None:
         self.scheduler.refuse_commands()
+        for channel in list(self.pipes):
+            channel.close()
         self.allocator.interrupt()

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex
 from .._commands.events import Event, Foreign, Outside
 from .._commands.host_task import footprint
 from .._commands.model import Model
-from .._commands.queue import Queue, wait_for_pending
 from .._engine.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
 from .._loop.exiting import finalizer
@@ -20,8 +19,9 @@ from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation, wait_for_ends
 from .._settings import ErrorHandler, count
 from .._ze.lists import Priority
-from .memory import Allocating
+from .pipes import Piping
 from .programs import Building
+from .queue import Queue, wait_for_pending
 
 _GRACE = 1.0
 
@@ -47,7 +47,7 @@ class NativeHandles(NamedTuple):
     context: int
 
 
-class Device(Allocating, Building):
+class Device(Piping, Building):
     """An open device, from `aioze.open_device`. It belongs to the event loop that opened it.
 
     Its own commands are unordered: only hazards, barriers and `after` order them.

@@ -241,6 +241,8 @@ class Lifetime:
         with self._stilling:
             if self._still:
                 return
+            for channel in list(runtime.pipes):  # The loop may have ended without closing them.
+                channel.release_kernels()
             runtime.task_threads.close()  # A host task can reach memory only through arrays.
             for threads in (runtime.threads, runtime.allocator.thread, self.builders):
                 threads.close()

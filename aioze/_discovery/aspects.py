@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .._native._binding import lib
 from .._ze.hardware import INTEL, NVIDIA, Hardware
 from .partitions import sliced_group
 
@@ -9,6 +10,15 @@ from .partitions import sliced_group
 def _large_buffers(hardware: Hardware) -> bool:
     relaxed = hardware.relaxes_limit_for(hardware.total_memory)
     return (hardware.total_memory if relaxed else hardware.max_allocation) > 4 << 30
+
+
+def _live_pipes(hardware: Hardware) -> bool:
+    """Intel promises nothing of what a running kernel and the host see of each other's writes."""
+    return ASPECTS["item_progress"](hardware) or hardware.type == lib.ZE_DEVICE_TYPE_CPU
+
+
+def _clusters(hardware: Hardware) -> bool:
+    return "AIOZE_clusters" in hardware.extensions and hardware.device_id >= 90
 
 
 def _never(hardware: Hardware) -> bool:
@@ -43,11 +53,13 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
     "tiles": lambda h: bool(h.tiles),
     "compute_slices": lambda h: sliced_group(h) is not None,
+    "host_pipes": lambda h: h.has_host,
+    "live_pipes": _live_pipes,
+    "clusters": _clusters,
+    "cluster_launch": _clusters,
     "system_memory": _never,
     "images": _never,
     "external_semaphores": _never,
-    "host_pipes": _never,
-    "cluster_launch": _never,
     "kernel_fusion": _never,
 }
 

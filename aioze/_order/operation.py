@@ -108,6 +108,17 @@ class Operation(Outcome, Generic[T_co]):
 After: TypeAlias = Iterable[Operation[Any]] | None
 
 
+class Unsubmitted:
+    """What a command returns in place of an operation when it is recorded into a graph."""
+
+    __slots__ = ()
+
+
+def not_an_operation(taker: str, value: object) -> TypeError:
+    why = ": that command was recorded and has not run" * isinstance(value, Unsubmitted)
+    return TypeError(f"{taker} takes operations, not {type(value).__name__}{why}")
+
+
 async def wait_for_all(commands: list[Command]) -> None:
     # Latest first: by the time that one is done, most of the others are too.
     while commands:
@@ -132,7 +143,7 @@ async def gather(*operations: Operation[Any]) -> list[Any]:
     """
     for operation in operations:
         if not isinstance(operation, Operation):
-            raise TypeError(f"aioze.gather takes operations, not {type(operation).__name__}")
+            raise not_an_operation("aioze.gather", operation)
         operation._command.scheduler.poller.check_loop()
     if not operations:
         import anyio.lowlevel

@@ -16,7 +16,7 @@ from .._settings import Settings
 from .command import CLOSING, Command, DeviceState, QueueState, advance_all
 from .deadlocks import enclosing_tasks, refuse_deadlock
 from .hazards import Ledger
-from .operation import After, Operation
+from .operation import After, Operation, not_an_operation
 
 _PATIENCE_NS = 30_000
 _FEW_COMMANDS = 4
@@ -157,7 +157,7 @@ class Scheduler(DeviceState):
         commands = []
         for operation in after:
             if not isinstance(operation, Operation):
-                raise TypeError(f"after takes operations, not {type(operation).__name__}")
+                raise not_an_operation("after", operation)
             if operation._command.scheduler.poller.identity is not self.poller.identity:
                 raise RuntimeError("after names an operation of another event loop")
             commands.append(operation._command)

@@ -6,6 +6,7 @@ from .._memory.region cimport Region, View
 cdef class Bound:
     cdef readonly object layout, values
     cdef readonly tuple reads, writes
+    cdef public tuple pipes
     cdef readonly bint migrates, wide
 
 @cython.final

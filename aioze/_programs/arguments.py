@@ -16,6 +16,7 @@ from .._errors import UnsupportedError, outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.region import Region
+from .._memory.slots import PipeArgument
 from .._memory.small_floats import bits_of, is_small_float
 from .._native._binding import lib
 from .._ze.hardware import Hardware
@@ -144,6 +145,8 @@ class Bound:
         self.layout = self.values = b""
         self.reads: tuple[Region, ...] = ()
         self.writes: tuple[Region, ...] = ()
+        self.pipes: tuple[Any, ...] = ()
+        """The channels of the pipes among the arguments."""
         self.migrates = False
         self.wide = False
         """Whether some of that memory is an allocation over the device's usual limit."""
@@ -222,10 +225,15 @@ class Binder:
         bound.reads, bound.writes = self._reads, self._writes
         for index in range(len(args)):
             check = self._checks[index]
-            if type(args[index]) is not check.plain:
+            if type(args[index]) is check.plain:
+                if check.pointer:
+                    values[index] = self._point_at(index, args[index], check, bound)
+            elif check.pointer and isinstance(args[index], PipeArgument):
+                parameter, label = self._parameters[index], self._label(index)
+                values[index], channel = args[index]._bind(parameter, self._allocator, label)
+                bound.pipes += (channel,)
+            else:
                 values[index] = self._convert(index, args[index])
-            elif check.pointer:
-                values[index] = self._point_at(index, args[index], check, bound)
         if self._has_local:
             self._check_local(args)
         bound.layout = self._layout
@@ -299,6 +307,8 @@ class Binder:
         """Refuse a buffer that the quick check did not pass, warn of it, or let it through."""
         parameter, region = self._parameters[index], buffer._region
         dtype = region.dtype
+        if PipeArgument._C_TYPE.match(parameter.type_name):
+            raise TypeError(f"{self._label(index)} takes a Pipe, not a Buffer")
         if buffer._lease.claim is None:
             error = buffer._closed()
             raise type(error)(f"{self._label(index)}: {error}")
@@ -359,7 +369,7 @@ class LooseBinder(Binder):
         parameter = self._parameters[index]
         if parameter.kind not in ("word", "unknown"):
             return parameter
-        if value is None or isinstance(value, Buffer):
+        if value is None or isinstance(value, Buffer | PipeArgument):
             return parameter._replace(kind="pointer")
         if parameter.kind == "word":
             if isinstance(value, int | np.integer):

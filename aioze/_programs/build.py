@@ -16,6 +16,7 @@ from . import (
     compilers,
     declared,
     elf,
+    headers,
     link_faults,
     ptx,
     saved,
@@ -48,6 +49,7 @@ def from_source(
     hardware = context.hardware
     _check_encoding(source)
     source = source.replace("\n\ufeff", "\n")  # Files that were joined bring their own marks.
+    options = headers.with_bundled(source, options)
     finish = _keep if partial else create
     if language == "cuda":
         options = options + ["--relocatable-device-code=true"] * partial

@@ -3,6 +3,7 @@
 from . import files as files
 from ._device import Device, Graph, Queue, open_device
 from ._objects import Event, Kernel, Module, Node, Operation, gather
+from ._pipe import Pipe
 from ._trace import Trace
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Module",
     "Node",
     "Operation",
+    "Pipe",
     "Queue",
     "Trace",
     "gather",

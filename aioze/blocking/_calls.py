@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, cast
 from .._commands.host_task import HostTask
 from .._commands.submitter import Discarded
 from .._order.deadlocks import enclosing_tasks
+from .._order.operation import Unsubmitted
 from ._thread import loop_thread, on_loop_thread
 
 Finish: TypeAlias = Callable[[Any], Awaitable[Any]]
@@ -30,6 +31,8 @@ async def as_it_is(value: Any) -> Any:
 
 
 def when_done(value: Any) -> Awaitable[Any]:
+    if isinstance(value, Unsubmitted):  # Its queue is being recorded.
+        return as_it_is(value)
     awaitable: Awaitable[Any] = as_it_is(None) if isinstance(value, Discarded) else value
     return awaitable
 

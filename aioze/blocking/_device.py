@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, ParamSpec, Self, SupportsIndex, TypeVar, overload
 
-from .._commands import commands, queue
-from .._device import device, opening
+from .._commands import commands
+from .._device import device, opening, queue
 from .._discovery.info import DeviceInfo
 from .._graphs import graph as graphs
 from .._memory import budget
@@ -32,6 +32,7 @@ from ._mirrors import (
     waits_then,
 )
 from ._objects import Event, Module, Node, Operation
+from ._pipe import Pipe
 from ._reserving import Reservation
 from ._thread import loop_thread
 
@@ -95,18 +96,29 @@ class Queue(_Commands[queue.Queue]):
     @property
     def idle(self) -> bool:
         """Whether all of its operations are done."""
-        return self.last is None
+        idle: bool = on_loop(lambda: self._inner.idle)
+        return idle
 
     @property
     def last(self) -> Operation[Any] | None:
         """The latest of its operations that is not done, or None."""
-        last = on_loop(lambda: self._inner.last)
-        return None if last is None else _as_operation(last)
+        last: Operation[Any] | None = on_loop(lambda: self._inner.last)
+        return last if last is None or isinstance(last, Node) else _as_operation(last)
 
     @property
     def ordered(self) -> bool:
         """Whether it runs its commands in the order given."""
         return self._inner.ordered
+
+    @contextmanager
+    @like(queue.Queue.record)
+    def record(self) -> Iterator[Graph]:
+        recording, graph = on_loop(partial(self._inner._begin_recording, Node))
+        try:
+            with recording.binding():  # Each call runs in a copy of this thread's context.
+                yield Graph(graph)
+        finally:
+            loop_thread().post(self._inner._end_recording)
 
 
 def _records(command: Callable[..., Any]) -> Callable[..., Node]:
@@ -148,6 +160,7 @@ class Device(_Commands[device.Device]):
     zeros = waits(device.Device.zeros)
     from_host = waits(device.Device.from_host)
     pin = waits(device.Device.pin)
+    pipe = waits_then(device.Device.pipe, Pipe)
     buffer_at = runs(device.Device.buffer_at)
     trim = waits(device.Device.trim)
     compile = waits_then(device.Device.compile, recast(Module))

@@ -32,6 +32,18 @@ typedef struct {
     int flags;
 } cuda_access;
 
+typedef struct {
+    int id;
+    _Alignas(8) unsigned value[16];
+} cuda_launch_attribute;
+
+typedef struct {
+    unsigned groups[3], group[3], shared;
+    void *stream;
+    cuda_launch_attribute *attributes;
+    unsigned attribute_count;
+} cuda_launch;
+
 /* X(name after "cu", suffix of the symbol, parameters) */
 #define CUDA_FUNCTIONS(X)                                                                          \
     X(Init, "", (unsigned))                                                                        \
@@ -111,6 +123,8 @@ typedef struct {
     X(FuncSetCacheConfig, "", (void *, int))                                                       \
     X(ModuleGetGlobal, "_v2", (void **, size_t *, void *, const char *))                           \
     X(OccupancyMaxActiveBlocksPerMultiprocessor, "", (int *, void *, int, size_t))                 \
+    X(OccupancyMaxPotentialClusterSize, "", (int *, void *, const cuda_launch *))                  \
+    X(LaunchKernelEx, "", (const cuda_launch *, void *, void **, void **))                         \
     X(LaunchCooperativeKernel, "",                                                                 \
       (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,       \
        void **))                                                                                   \

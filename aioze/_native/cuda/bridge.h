@@ -18,6 +18,7 @@ struct gpu {
     void *base; /* an event that has fired, at `base_ticks` on the device's clock */
     uint64_t base_ticks;
     void *probe, *probe_stream; /* for reading that clock */
+    int holds, draining_calls;  /* see holds.c */
 };
 
 /* ---- threads.c ---- */
@@ -51,6 +52,15 @@ ze_result_t translate(struct gpu *gpu, CUresult result, const char *call);
 struct gpu *gpu_of(ze_device_handle_t device);
 /* Starts the device on first use. A null device stands for any that has been started. */
 ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out);
+
+/* ---- holds.c ---- */
+
+struct gpu *begin_draining_call(struct gpu *gpu);
+void end_draining_call(struct gpu **gpu);
+
+/* For a block with a CUDA call that waits for all of the GPU's kernels. Such blocks do not nest. */
+#define DRAINING(which)                                                                            \
+    __attribute__((cleanup(end_draining_call))) struct gpu *draining_ = begin_draining_call(which)
 
 /* ---- foreign.c ---- */
 
@@ -115,12 +125,13 @@ struct hint {
 struct launch {
     ze_kernel_handle_t kernel;
     uint32_t groups[3], group[3], shared, cache;
+    uint32_t cluster[3]; /* zeros if the launch names none */
     bool cooperative;
     void **arguments;
 };
 
 /* Call it with the GPU's context current, when a kernel that needs this much stack is created. */
-void reserve_stack(size_t bytes);
+void reserve_stack(struct gpu *gpu, size_t bytes);
 /* Gives the launch its own copy of the arguments, and takes that back. */
 ze_result_t keep_launch(struct launch *launch);
 void forget_launch(struct launch *launch);

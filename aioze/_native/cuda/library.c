@@ -22,6 +22,7 @@ enum {
     REGISTERED_AT_HOST_ADDRESS = 91,
     COOPERATIVE_LAUNCH = 95,
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+    CLUSTER_LAUNCH = 120,
 };
 
 /* Each list is a stream of its own, whatever its index. CUDA feeds a GPU from at most 32 queues. */
@@ -146,6 +147,8 @@ ze_result_t backend_start(void) {
         TRY(CU(NULL, DeviceGet, &gpus[i].ordinal, (int)i));
         TRY(describe(&the_driver.devices[i], &gpus[i]));
         if (gpus[i].pins && !has_extension(SYSMEM_EXTENSION)) add_extension(SYSMEM_EXTENSION);
+        if (attribute(&gpus[i], CLUSTER_LAUNCH) && !has_extension("AIOZE_clusters"))
+            add_extension("AIOZE_clusters");
     }
     return ZE_RESULT_SUCCESS;
 }

@@ -44,6 +44,8 @@ static ze_result_t list_kernels(ze_module_handle_t module) {
     for (unsigned i = 0; i < count && !result; i++) {
         const char *name;
         result = CU(module->gpu, FuncGetName, &name, functions[i]);
+        /* Else its first use would load it, and later launches would wait for all earlier ones. */
+        if (!result) result = CU(module->gpu, FuncLoad, functions[i]);
         if (!result) result = module_add_name(&module->module, name, strlen(name));
     }
     free(functions);
@@ -110,6 +112,7 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
     bool compiled = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
     ze_result_t result = compiled ? extend_image(module, first.data, first.size)
                                   : link_image(module, desc, count, link);
+    DRAINING(module->gpu);
     if (!result) {
         const char *mark = memmem(module->image, module->size, TEXT_MARK, sizeof TEXT_MARK - 1);
         module->text = mark ? mark + sizeof TEXT_MARK - 1 : "";
@@ -128,7 +131,10 @@ static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc,
 static void destroy_module(ze_module_handle_t module) {
     for (size_t i = 0; i < module->variable_count; i++) remove_variable(module->variables[i]);
     free(module->variables);
-    if (module->cuda) cu.ModuleUnload(module->cuda);
+    if (module->cuda) {
+        DRAINING(module->gpu);
+        cu.ModuleUnload(module->cuda);
+    }
     free(module->image);
     module_delete(&module->module);
 }
@@ -240,14 +246,13 @@ static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module,
     facts->device = module->module.device;
     ON(gpu);
     TRY(CU(gpu, ModuleGetFunction, &kernel->function, module->cuda, name));
-    TRY(CU(gpu, FuncLoad, kernel->function)); /* or the first launch would block to do it */
     int threads, shared, private;
     TRY(CU(gpu, FuncGetAttribute, &threads, FUNCTION_MAX_THREADS, kernel->function));
     TRY(CU(gpu, FuncGetAttribute, &shared, FUNCTION_STATIC_SHARED, kernel->function));
     TRY(CU(gpu, FuncGetAttribute, &private, FUNCTION_LOCAL_SIZE, kernel->function));
     TRY(CU(gpu, FuncSetAttribute, kernel->function, FUNCTION_MAX_DYNAMIC_SHARED,
            (int)facts->device->compute.maxSharedLocalMemory - shared));
-    reserve_stack((size_t)private);
+    reserve_stack(gpu, (size_t)private);
     facts->max_group = (uint32_t)threads;
     facts->subgroup = threads % 32 ? 1 : 32;
     facts->static_local = (uint32_t)shared;

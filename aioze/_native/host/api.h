@@ -79,6 +79,7 @@ ze_result_t append_list(struct aioze_ring *ring, ze_command_list_handle_t list);
 /* launch.c */
 ze_result_t append_launch(struct aioze_ring *ring, const struct aioze_phase *phase);
 bool launch_prints(const struct aioze_phase *phase);
+bool may_wait(const struct aioze_phase *phase);
 /* Equal for launches of one kernel and grid; and for those that also have the same numbers. */
 void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same);
 

@@ -96,6 +96,12 @@ struct aioze_file {
 /* The result of a step that its file has failed is this plus errno, or plus zero at its end. */
 enum { AIOZE_FILE_FAULT = 65536 };
 
+/* A launch has no host side, so it uses two of those bits for flags of its own. */
+enum aioze_launch_flag {
+    AIOZE_CLUSTERED = 2, /* After its values come the call that appends it, and the cluster. */
+    AIOZE_MAY_WAIT = 4   /* It may wait for the host, so nothing unrelated goes behind it. */
+};
+
 /* Appends a program of one piece to a ring that records. Returns the driver's result. */
 uint32_t aioze_record(struct aioze_ring *ring, const char *program);
 

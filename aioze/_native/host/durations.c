@@ -27,6 +27,7 @@ void predict(struct piece *piece) {
     else piece->alike = piece->same = bytes_of(&piece->box) * 16 + phase->kind;
     const struct duration *entry = known(piece, piece->same);
     piece->is_tiny = is_kernel(phase) ? entry && entry->is_tiny : bytes_of(&piece->box) <= 1 << 16;
+    if (may_wait(phase)) piece->is_tiny = false;
     piece->expected = piece->is_tiny             ? TINY / 10
                       : entry && entry->at_least ? most(entry->at_least, TINY)
                                                  : MILLISECOND;

@@ -27,6 +27,7 @@ static void count_piece(const struct piece *piece, int sign) {
     if (!piece->is_tiny) lane->not_tiny += sign;
     if (is_kernel(piece->phase)) {
         lane->kernels += sign;
+        if (may_wait(piece->phase)) lane->waiting_kernels += sign;
         if (lane != lane->route->lanes) device->beside_first[lane->route->priority] += sign;
     }
     if (piece->is_parked) {

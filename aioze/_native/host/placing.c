@@ -38,8 +38,14 @@ static bool takes_turns(const struct step *step) {
     return step->phase->flags & AIOZE_CROSSES_BUS && bytes_of(&box) > SMALL_COPY;
 }
 
+/* Some kernels can run on no lane but the first, so one that may wait for the host shuns it. */
+static bool shuns(const struct aioze_phase *phase, const struct lane *lane) {
+    return may_wait(phase) && lane == lane->route->lanes && !(phase->flags & AIOZE_FIRST_LANE);
+}
+
 static bool may_follow_on(const struct step *step, const struct lane *lane) {
     const struct aioze_phase *phase = step->phase;
+    if (shuns(phase, lane)) return false;
     if (lane->route == phase->route)
         return !(phase->flags & AIOZE_EXCLUSIVE) &&
                (!(phase->flags & AIOZE_FIRST_LANE) || lane == lane->route->lanes);
@@ -124,13 +130,13 @@ static struct piece *begin_on(struct step *step, struct lane *lane) {
 static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase *phase) {
     struct aioze_dispatcher *dispatcher = route->device->dispatcher;
     if (route->most_lanes == 1) return has_room(route->lanes, phase) ? route->lanes : NULL;
-    if (dispatcher->uncollected >= CROWD)
+    if (dispatcher->uncollected >= CROWD && !may_wait(phase))
         EACH_LANE(lane, route)
             if (!is_empty(lane) && !lane->not_tiny && lane->busy_at - lane->since < MILLISECOND)
                 return has_room(lane, phase) ? lane : NULL;
     bool any_free = false;
     EACH_LANE(lane, route) {
-        if (!is_empty(lane) || lane->is_owned) continue;
+        if (!is_empty(lane) || lane->is_owned || shuns(phase, lane)) continue;
         if (has_room(lane, phase)) return lane;
         any_free = true;
     }
@@ -142,6 +148,7 @@ static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase
     struct lane *best = NULL;
     uint64_t least = UINT64_MAX;
     EACH_LANE(lane, route) {
+        if (lane->waiting_kernels) continue;
         /* A piece that has run for long is likely to run for as long again. */
         uint64_t wait = lane->queued_time + (is_empty(lane) ? 0 : lane->busy_at - lane->since);
         if (wait < least && has_room(lane, phase)) best = lane, least = wait;

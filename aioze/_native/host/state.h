@@ -111,7 +111,7 @@ struct lane {
     uint64_t ring_head, ring_tail; /* the same in slots, of which a refused append takes two */
     uint64_t send_at;              /* when the open batch is due */
     uint64_t queued_time, bus_bytes;
-    uint32_t not_tiny, kernels, parked, patterns;
+    uint32_t not_tiny, kernels, waiting_kernels, parked, patterns;
 
     uintptr_t strip;
     uint64_t strip_size, strip_head, strip_tail;
