@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import intel_pipes
 import pytest
 import recording
 import test_intel_driver
@@ -118,6 +119,10 @@ def test_memory(machine):
 
 def test_sharing(machine):
     assert machine.run(test_intel_sharing.SCRIPT).splitlines()[-1] == "all is shared"
+
+
+def test_pipes_clusters_and_recorded_queues(machine):
+    assert machine.run(intel_pipes.SCRIPT).splitlines()[-1] == intel_pipes.EXPECTED
 
 
 def test_programs(machine):

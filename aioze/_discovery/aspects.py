@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .._native._binding import lib
 from .._ze import external
 from .._ze.hardware import INTEL, NVIDIA, Hardware
 from .partitions import sliced_group
@@ -10,6 +11,15 @@ from .partitions import sliced_group
 def _large_buffers(hardware: Hardware) -> bool:
     relaxed = hardware.relaxes_limit_for(hardware.total_memory)
     return (hardware.total_memory if relaxed else hardware.max_allocation) > 4 << 30
+
+
+def _live_pipes(hardware: Hardware) -> bool:
+    """Intel promises nothing of what a running kernel and the host see of each other's writes."""
+    return ASPECTS["item_progress"](hardware) or hardware.type == lib.ZE_DEVICE_TYPE_CPU
+
+
+def _clusters(hardware: Hardware) -> bool:
+    return "AIOZE_clusters" in hardware.extensions and hardware.device_id >= 90
 
 
 def _never(hardware: Hardware) -> bool:
@@ -47,10 +57,12 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "sharing": external.shares_memory,
     "external_memory": external.imports_memory,
     "external_semaphores": external.imports_semaphores,
+    "host_pipes": lambda h: h.has_host,
+    "live_pipes": _live_pipes,
+    "clusters": _clusters,
+    "cluster_launch": _clusters,
     "system_memory": _never,
     "images": _never,
-    "host_pipes": _never,
-    "cluster_launch": _never,
     "kernel_fusion": _never,
 }
 

@@ -24,6 +24,14 @@ from .._commands.submitter import Plan
 from .._memory.buffer import Buffer
 from .._order.command import Command
 
+
+def plan_wait(runtime: Runtime, outside: list[Command]) -> Command:
+    """For the operations that a recorded queue's command named in `after`."""
+    command = Nothing("wait")
+    command.needs = outside.copy()
+    return command
+
+
 _METHODS: dict[Plan, str] = {
     plan_memcpy: "memcpy",
     plan_to_host: "to_host",
@@ -40,6 +48,7 @@ _METHODS: dict[Plan, str] = {
     plan_native: "native",
     plan_wait_semaphore: "wait_semaphore",
     plan_signal_semaphore: "signal_semaphore",
+    plan_wait: "wait",
 }
 
 
