@@ -142,3 +142,23 @@ def test_a_gpu_that_another_process_has_to_itself(run):
             print(error)
     """)
     assert "CUDA device 0 is unavailable: its compute mode" in " ".join(printed)
+
+
+def test_a_free_that_stalls_the_driver_does_not_stall_the_loop(run):
+    assert run("""
+        import threading
+
+        async with aioze.open_device("cuda:0") as device:
+            x = await round_trip(device)
+            (await device.empty(64 << 20, "u1")).free()
+            flag("slow_frees").value = 1
+            trimming = asyncio.create_task(device.trim())
+            while not flag("freeing").value:
+                await asyncio.sleep(0)
+            download = device.to_host(x)
+            while not flag("stalled").value:
+                await asyncio.sleep(0)
+            print(flag("stalled").value == threading.get_native_id(), download.done())
+            flag("slow_frees").value = 0
+            print(*await download, await trimming >= 64 << 20)
+    """) == ["False", "False", "0", "1", "2", "3", "True"]

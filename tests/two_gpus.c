@@ -1,6 +1,7 @@
 /* Stands in for libcuda.so.1, with two GPUs whose work ends at once and whose kernels do nothing.
  * It keeps what CUDA keeps for each thread, and CUDA's rule on calls during a capture.
  * test_two_gpus.py adds the calls that need no effect here. */
+#define _GNU_SOURCE
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,8 @@ enum { NOT_READY = 600, RELAXED = 2, KERNEL_STACK = 4096 };
 int taken = -1; /* the GPU that another process has to itself */
 int like_wsl, capturing, spoiled, managed_allocations, resizes_in_launches;
 _Atomic int busy, waiters; /* No work ends while `busy` is set. `waiters` are blocked by that. */
+_Atomic int slow_frees, freeing; /* While `slow_frees` is set, a free stalls other calls. */
+_Atomic int stalled;             /* the latest thread that it stalled */
 
 static struct context {
     int ordinal;
@@ -65,9 +68,16 @@ int cuCtxSetLimit(int which, size_t bytes) {
     return which ? INVALID_VALUE : (current->stack = bytes, unsafe());
 }
 
+/* It gives up after ten seconds, so that a loop which it stalls fails its test and does not hang. */
+static void wait_for_free(void) {
+    if (freeing) stalled = gettid();
+    for (int i = 0; i < 10000 && freeing && slow_frees; i++) usleep(1000);
+}
+
 /* A stream or an event is the context that it was made in, and works in no other. */
 static int create(struct context **out) { return *out = current, current ? 0 : INVALID_CONTEXT; }
 static int query(struct context *owner) {
+    wait_for_free();
     return owner != current ? INVALID_CONTEXT : busy ? NOT_READY : unsafe();
 }
 static int synchronize(struct context *owner) {
@@ -82,7 +92,10 @@ int cuStreamQuery(struct context *stream) { return query(stream); }
 int cuStreamSynchronize(struct context *stream) { return synchronize(stream); }
 int cuEventQuery(struct context *event) { return query(event); }
 int cuEventSynchronize(struct context *event) { return synchronize(event); }
-int cuEventRecord(struct context *event) { return event == current ? 0 : INVALID_CONTEXT; }
+int cuEventRecord(struct context *event) {
+    wait_for_free();
+    return event == current ? 0 : INVALID_CONTEXT;
+}
 
 static int allocate(void **out, size_t size) {
     last_allocator = current;
@@ -92,7 +105,11 @@ static int allocate(void **out, size_t size) {
 int cuMemAlloc_v2(void **out, size_t size) { return allocate(out, size); }
 int cuMemHostAlloc(void **out, size_t size) { return allocate(out, size); }
 int cuMemAllocManaged(void **out, size_t size) { return managed_allocations++, allocate(out, size); }
-int cuMemFree_v2(void *address) { return free(address), unsafe(); }
+int cuMemFree_v2(void *address) {
+    for (freeing = slow_frees; slow_frees;) usleep(100);
+    freeing = 0;
+    return free(address), unsafe();
+}
 int cuMemFreeHost(void *address) { return free(address), unsafe(); }
 int cuMemAddressReserve(void) { return INVALID_VALUE; }
 int cuMemcpyAsync(void *dst, const void *src, size_t size) { return memcpy(dst, src, size), 0; }

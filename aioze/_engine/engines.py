@@ -15,6 +15,7 @@ from .._ze.hardware import INTEL, Hardware, QueueGroup
 from .._ze.library import text
 from .._ze.lists import Priority
 from .dispatcher import Dispatcher, Report
+from .holds import heed_gate
 from .resources import Lane, LaneMaker, Route, address_of, made
 from .timing import Clock
 
@@ -57,6 +58,8 @@ class Engines:
         self.runs_ahead = is_gpu and not (self.is_like_intel or settings.profile or settings.serial)
         """Whether `from_host` may return before its copy has ended. That needs a compute lane
         whose copies are as good as a copy lane's."""
+        if "AIOZE_driver_cuda" in hardware.extensions:
+            heed_gate()
         self.lanes: dict[int, Lane] = {}
         handles = context.api.table, hardware.driver, hardware.device, context.handle
         native = made(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))

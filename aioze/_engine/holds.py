@@ -1,4 +1,4 @@
-"""Keeps NVIDIA's driver from waiting for a kernel that waits for the host. See `cuda/holds.c`."""
+"""Deals with the calls of NVIDIA's driver that wait for every kernel. See `cuda/holds.c`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from .._discovery.drivers import bundled_path
 from .._loop.workers import Workers
+from .._native._binding import lib
 from .._ze.hardware import Hardware
 from .._ze.library import Library
 from .resources import Resource
@@ -19,6 +20,14 @@ def _bridge() -> tuple[Any, Any]:
     return (
         library.function("aiozeCudaHold", "int (*)(ze_device_handle_t, int)"),
         library.function("aiozeCudaAwaitHold", "void (*)(ze_device_handle_t)"),
+    )
+
+
+@cache
+def heed_gate() -> None:
+    """From now on, no loop calls a driver while one of those calls is under way."""
+    lib.aioze_heed_gate(
+        Library(bundled_path("cuda")).function("aiozeCudaGate", "void *(*)(void)")()
     )
 
 

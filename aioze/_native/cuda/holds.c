@@ -1,19 +1,28 @@
 /* Some of CUDA's calls, such as a free, wait for every running kernel, and stop all launches of the
- * process meanwhile. With a kernel that waits for the host, the thread that was to feed it would
- * stop too, for good. So a client holds those calls back for as long as such a kernel may run. */
+ * process meanwhile. A gate keeps event loops from being stopped with them.
+ *
+ * With a kernel that waits for the host, such a call could last for good. So a client holds those
+ * calls back for as long as such a kernel may run. */
+#include "../gate.h"
 #include "bridge.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct gate gate;
+
+EXPORT struct gate *aiozeCudaGate(void) { return &gate; }
 
 struct gpu *begin_draining_call(struct gpu *gpu) {
-    LOCKED(&mutex);
+    pthread_mutex_lock(&mutex);
     while (gpu->holds) pthread_cond_wait(&changed, &mutex);
     gpu->draining_calls++;
+    pthread_mutex_unlock(&mutex);
+    close_gate(&gate);
     return gpu;
 }
 
 void end_draining_call(struct gpu **gpu) {
+    open_gate(&gate);
     LOCKED(&mutex);
     if (!--(*gpu)->draining_calls) pthread_cond_broadcast(&changed);
 }

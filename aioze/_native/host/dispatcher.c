@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 
+#include "../gate.h"
 #include "state.h"
 
 /* The longest that the loop works here in one call, give or take one piece. */
@@ -157,6 +158,21 @@ static void *watch(void *argument) {
 
 /* ---- The loop ---- */
 
+static struct gate *_Atomic heeded;
+
+void aioze_heed_gate(void *gate) { heeded = gate; }
+
+/* Says whether the loop may call the drivers. Pass `gate` to end_calls() afterwards in any case. */
+static bool begin_calls(struct gate **gate) {
+    if (!(*gate = heeded) || enter_gate(*gate)) return true;
+    *gate = NULL;
+    return false;
+}
+
+static void end_calls(struct gate *gate) {
+    if (gate) leave_gate(gate);
+}
+
 /* Moves news out to Python, and unlocks. A step with a report stays until that is taken. */
 static int collect_and_leave(struct aioze_dispatcher *dispatcher) {
     struct step *unused[AIOZE_NEWS];
@@ -203,8 +219,10 @@ static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
 }
 
 int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience) {
+    struct gate *gate;
     lock(dispatcher);
-    advance(dispatcher, patience);
+    if (begin_calls(&gate)) advance(dispatcher, patience);
+    end_calls(gate);
     return collect_and_leave(dispatcher);
 }
 
@@ -234,12 +252,14 @@ int aioze_publish(struct aioze_device *device, uint32_t number, const char *prog
         return -1;
     }
     dispatcher->loop_sleeps = false;
-    if (!is_left_to_watcher(dispatcher, now) && dispatcher->may_append)
-        append_pieces(dispatcher, now + SLICE, false);
-    if (patience) {
-        advance(dispatcher, patience);
-        return collect_and_leave(dispatcher);
+    bool appends = !is_left_to_watcher(dispatcher, now) && dispatcher->may_append;
+    struct gate *gate = NULL;
+    if ((appends || patience) && begin_calls(&gate)) {
+        if (appends) append_pieces(dispatcher, now + SLICE, false);
+        if (patience) advance(dispatcher, patience);
     }
+    end_calls(gate);
+    if (patience) return collect_and_leave(dispatcher);
     pass_on(dispatcher, dispatcher->in_long_run ? 0 : 2 * NAP);
     unlock(dispatcher);
     return 0;

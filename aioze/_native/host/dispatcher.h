@@ -141,6 +141,8 @@ void aioze_await_arrival(struct aioze_device *device);
 int aioze_hand_over(struct aioze_dispatcher *dispatcher);
 /* Returns all of these steps, unless one of them has started. Says whether it did. */
 int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count);
+/* From now on, every loop leaves its work to its watcher while this gate of gate.h is closed. */
+void aioze_heed_gate(void *gate);
 /* While the sum of all changes is above zero, no dispatcher keeps kernels back from a list. */
 void aioze_fill_lists(int change);
 
