@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from .._engine.dispatcher import Report, Step
 from .._errors import Error
+from .._loop.exiting import delaying_exit
+from .._loop.poller import Poller
+from .._loop.workers import in_background
 from .._memory.allocation import Allocation
 from .._memory.region import Region
 from .._order import validity
@@ -11,7 +17,7 @@ from .._order.deadlocks import enclosing_tasks
 from .._order.hazards import Ledger
 from .._order.scheduler import Scheduler
 from .._ze.library import Handle
-from .events import watching
+from .events import Outside, watching
 
 _PENDING = (
     "commands on the buffer are pending, and an export cannot wait; "
@@ -53,6 +59,49 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: o
         ) from failure.root
 
 
+def _wait_in_thread(
+    poller: Poller, wait: Callable[[], None], ended: Callable[[Exception | None], None]
+) -> None:
+    """Each wait has a thread of its own, so that no host task and no other wait holds it up."""
+
+    def work() -> None:
+        outcome = partial(ended, None)
+        with delaying_exit():
+            try:
+                wait()
+            except Exception as error:
+                outcome = partial(ended, error)
+        poller.post(outcome)
+
+    if not in_background(work):
+        work()  # That blocks the loop, which would otherwise wait for ever.
+
+
+class AwaitedOnHost(Outside):
+    """It ends with another library's work, for which a function blocks."""
+
+    __slots__ = ("_wait",)
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._wait = wait
+
+    def begin(self) -> None:
+        _wait_in_thread(self.scheduler.poller, self._wait, self.end)
+
+
+def _hold(allocation: Allocation) -> None:
+    if allocation.ledger is None:
+        allocation.ledger = Ledger()
+    allocation.holds += 1
+
+
+def _let_go(allocation: Allocation) -> None:
+    allocation.holds -= 1
+    if allocation.dropped and not allocation.holds:
+        allocation.owner.release(allocation)
+
+
 class _Hold(Step):
     """Keeps memory from being reused until an event has fired. `owner` keeps that event."""
 
@@ -61,16 +110,11 @@ class _Hold(Step):
     ) -> None:
         super().__init__()
         self._allocation, self._owner = allocation, owner
-        if allocation.ledger is None:
-            allocation.ledger = Ledger()
-        allocation.holds += 1
+        _hold(allocation)
         scheduler.dispatcher.publish(self, scheduler.native, watching(event), [], False)
 
     def succeeded(self) -> None:
-        allocation = self._allocation
-        allocation.holds -= 1
-        if allocation.dropped and not allocation.holds:
-            allocation.owner.release(allocation)
+        _let_go(self._allocation)
 
     def reported(self, report: Report) -> None:
         # An error has ended the CUDA context, with all work in it. The next command reports that.
@@ -84,8 +128,11 @@ def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None
     """
     from .._memory.cuda import DEFAULT_STREAM, gpu_of  # Few programs need it.
 
-    gpu = gpu_of(allocation.owner.hardware)
-    assert gpu is not None
+    if (gpu := gpu_of(allocation.owner.hardware)) is None:
+        _hold(allocation)
+        wait = allocation.owner.context.outlast_sycl  # A new thread has the default stream.
+        _wait_in_thread(scheduler.poller, wait, lambda _: _let_go(allocation))
+        return
     try:
         mark = gpu.mark(DEFAULT_STREAM)
     except Error:

@@ -6,12 +6,13 @@ import warnings
 from types import FrameType
 
 from .._commands.copy.choose import SmallDownload
-from .._commands.events import Foreign
+from .._commands.events import Foreign, Outside
+from .._commands.exports import AwaitedOnHost
 from .._commands.runtime import Runtime
 from .._errors import outside_aioze
 from .._memory.allocation import Allocation, Block, Claim, Lease
 from .._memory.buffer import Buffer
-from .._memory.loans import Loan, kind_of
+from .._memory.loans import Loan
 from .._memory.offers import Offer
 from .._memory.region import Region
 from .._native._binding import lib
@@ -50,10 +51,15 @@ def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
 
 
 async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameType) -> None:
-    if offer.mark is None:
+    command: Outside
+    if offer.mark is not None:
+        command = Foreign(offer.mark.event, offer.mark)
+    elif offer.sycl_work is not None:
+        command = AwaitedOnHost(offer.sycl_work.wait)
+    else:
         await scheduler.poller.checkpoint()
         return
-    scheduler.adopt(command := Foreign(offer.mark.event, offer.mark), caller)
+    scheduler.adopt(command, caller)
     try:
         await Operation(command)
     finally:
@@ -70,7 +76,8 @@ async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
     elif (claim := _own_claim(lifetime, region)) is not None:
         lease = allocator.lease_again(claim)
     else:
-        _warn_if_only_imitated(allocator.hardware)
+        if offer.sycl_work is None:
+            _warn_if_only_imitated(allocator.hardware)
         await _forget_closed_buffer(lifetime.runtime, region)
         lease = await _borrow(lifetime.runtime, offer)
     assert lease.claim is not None
@@ -103,9 +110,10 @@ async def _forget_closed_buffer(runtime: Runtime, region: Region) -> None:
 
 async def _borrow(runtime: Runtime, offer: Offer) -> Lease:
     scheduler, allocator, region = runtime.scheduler, runtime.allocator, offer.region
-    block = Block(kind_of(allocator.hardware, offer), region.high - region.low, region.low)
+    loan = Loan(allocator.context, offer)
+    block = Block(loan.kind, region.high - region.low, region.low)
     allocation = Allocation(allocator, block, block.size)
-    allocation.pages = Loan(allocator.context, offer)
+    allocation.pages = loan
     # Two imports may overlap in any way, so their hazards are kept by address alone.
     allocation.ledger = scheduler.domain.host
     lease = allocator.loans.borrow(allocation, offer.owner)

@@ -114,6 +114,19 @@ def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: 
     return capsule
 
 
+def suit_sycl(capsule: object, start: int, region: Region) -> object:
+    """dpnp takes the pointer for the start of the memory, and crashes without strides, which NumPy
+    before 2.4 leaves out of a contiguous array. The result must live as long as the tensor."""
+    _, tensor = _open(capsule)
+    tensor.data, tensor.byte_offset = start, region.address - start if region.nbytes else 0
+    if not region.nbytes:  # Its array has no base that could keep strides alive.
+        tensor.strides = tensor.shape  # Any will do, since there is no element to reach.
+        return None
+    strides = (c_int64 * tensor.ndim)(*(s // region.dtype.itemsize for s in region.steps()))
+    tensor.strides = strides
+    return strides
+
+
 def _dtype_of(tensor: _Tensor) -> np.dtype[Any]:
     key = tensor.code, tensor.bits
     if tensor.lanes == 1 and key in _DTYPES:

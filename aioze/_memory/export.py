@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native._binding import lib
+from .._ze.context import Context
 from . import dlpack
 from .allocation import Allocation, Block, Claim
 from .arrays import Export, array_over
 from .cuda import gpu_of
 from .region import Region
+from .sycl import sharers_of
 
 _HOST = dlpack.CPU, 0
 
@@ -30,22 +32,28 @@ class Exportable(Protocol):
     def _open_region(self) -> Region: ...
 
 
+def _sycl_places(context: Context) -> list[tuple[int, int]]:
+    advice = "allocate with kind='shared' or kind='host', or await device.to_host(buffer)"
+    return [(dlpack.ONEAPI, each.number) for each in sharers_of(context, "exported", advice)]
+
+
+def is_only_for_sycl(allocation: Allocation) -> bool:
+    """Whether neither the host nor CUDA can use the memory."""
+    hardware = allocation.owner.hardware
+    is_hidden = allocation.kind == "device" and hardware.type != lib.ZE_DEVICE_TYPE_CPU
+    return is_hidden and gpu_of(hardware) is None
+
+
 def places(allocation: Allocation) -> list[tuple[int, int]]:
     """The DLPack devices that can use the memory where it lies. The first is its own."""
     hardware, kind = allocation.owner.hardware, allocation.kind
     if (gpu := gpu_of(hardware)) is not None:
         there, managed = (dlpack.CUDA, gpu.ordinal), (dlpack.CUDA_MANAGED, gpu.ordinal)
         return {"device": [there], "shared": [managed, there, _HOST], "host": [_HOST]}[kind]
-    if kind == "device" and hardware.type != lib.ZE_DEVICE_TYPE_CPU:
-        raise BufferError(
-            f"the device memory of {hardware.name} cannot be exported, because oneAPI libraries "
-            "take only that of SYCL's default context; allocate with kind='shared' or "
-            "kind='host', or await device.to_host(buffer)"
-        )
-    return [_HOST]
+    return _sycl_places(allocation.owner.context) if is_only_for_sycl(allocation) else [_HOST]
 
 
-def _export(buffer: Exportable, writes: bool) -> Export:
+def _export(buffer: Exportable, writes: bool, to_sycl: bool = False) -> Export:
     claim, allocation = buffer._claim(), buffer._allocation
     owner = allocation.owner
     peer, region = owner.peer, buffer._open_region()  # In this order: the loop may be closing it.
@@ -55,7 +63,9 @@ def _export(buffer: Exportable, writes: bool) -> Export:
         raise BufferError("a module's variable goes with its module; export a copy of it")
     if region.nbytes:
         peer.check_settled(region, writes)
-    if gpu_of(owner.hardware) is not None:
+    if to_sycl:
+        owner.context.exported_to_sycl = True
+    if to_sycl or gpu_of(owner.hardware) is not None:
         owner.note_export(allocation)
     elif allocation.kind == "device" and region.nbytes:
         owner.host_index.reveal(allocation)
@@ -72,6 +82,9 @@ def to_capsule(
     place = possible[0] if wanted is None else (int(wanted[0]), int(wanted[1]))
     if copy and wanted is None and _HOST in possible:
         place = _HOST
+    context, to_sycl = buffer._allocation.owner.context, place[0] == dlpack.ONEAPI
+    if to_sycl and possible == [_HOST]:  # Only a consumer that asks for SYCL starts it.
+        possible += _sycl_places(context)
     if place not in possible:
         raise BufferError(
             f"the buffer is on DLPack device {possible[0]}, and an export cannot wait for a copy "
@@ -81,8 +94,14 @@ def to_capsule(
         raise BufferError("an export cannot wait for a copy on the device; await device.memcpy()")
     versioned = max_version is not None and max_version[0] >= 1
     dlpack.check_exportable(region, buffer._readonly and not copy, versioned)
-    array: NDArray[Any] = array_over(_export(buffer, not (buffer._readonly or copy)), region)
-    return dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
+    export = _export(buffer, not (buffer._readonly or copy), to_sycl)
+    array: NDArray[Any] = array_over(export, region)
+    capsule = dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
+    if to_sycl:
+        # These libraries look every pointer up, even that of an empty array.
+        start = region.low if region.nbytes else context.some_address
+        vars(export)["strides"] = dlpack.suit_sycl(capsule, start, region)
+    return capsule
 
 
 def cuda_interface(buffer: Exportable) -> dict[str, Any]:

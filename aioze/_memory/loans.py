@@ -12,6 +12,7 @@ from .._ze.imports import Import, _lock, _made
 from .._ze.library import Handle, Library
 from .cuda import gpu_of
 from .offers import Offer
+from .sycl import locate_loan
 
 
 @cache
@@ -25,8 +26,7 @@ def _takes_pageable(hardware: Hardware) -> bool:
     return "AIOZE_driver_cpu" in hardware.extensions
 
 
-def kind_of(hardware: Hardware, offer: Offer) -> MemoryKind:
-    """What the memory is to the device. Raises if the device cannot use it where it lies."""
+def _kind_of(hardware: Hardware, offer: Offer) -> MemoryKind:
     if _takes_pageable(hardware):
         return "host"
     gpu = gpu_of(hardware)
@@ -45,12 +45,20 @@ def kind_of(hardware: Hardware, offer: Offer) -> MemoryKind:
 
 class Loan(Import):
     """It ends as an import does: when no command needs it, or when the context closes. But it
-    takes no pages, so it may overlap anything."""
+    pins no pages, so it may overlap any other loan."""
 
     def __init__(self, context: Context, offer: Offer) -> None:
+        """Raises if the device cannot use the memory where it lies."""
         super().__init__(context.api, context.handle, 0, 0, offer.owner)
         self._range = offer.region.low, offer.region.high
-        self._on_cpu = _takes_pageable(context.hardware)
+        self._on_cpu = offer.sycl_work is None and _takes_pageable(context.hardware)
+        self.kind: MemoryKind
+        """What the memory is to the device."""
+        if offer.sycl_work is None:
+            self.kind = _kind_of(context.hardware, offer)
+        else:  # `Context.lies_far` needs the bounds of the driver's allocation.
+            self.kind, _, bounds = locate_loan(context, offer.region)
+            self.start, self.end = bounds.start, bounds.stop
 
     def _tell(self, name: str) -> None:
         if self._on_cpu and (result := _cpu_function(self._api.path, name)(*self._range)):

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._errors import UnsupportedError
 from .._ze.hardware import Hardware
+from .._ze.sycl import QueuedWork, failure_of, neighbours_of
 from . import dlpack
 from .cuda import DEFAULT_STREAM, Gpu, Mark, gpu_of
 from .host import is_mapped
@@ -30,6 +31,8 @@ class Offer(NamedTuple):
     """Keeps the memory alive."""
     mark: Mark | None = None
     """For the producer's work so far."""
+    sycl_work: QueuedWork | None = None
+    """The same, from a producer that runs on SYCL. Only those have it."""
 
 
 def _capsule(array: Any, **options: object) -> object:
@@ -45,6 +48,16 @@ def _gpu(hardware: Hardware) -> Gpu:
     return gpu
 
 
+def _from_sycl(hardware: Hardware, array: Any) -> Offer:
+    if not neighbours_of(hardware):
+        raise UnsupportedError(
+            f"the array is in the memory of a SYCL context, which {hardware.name} cannot reach; "
+            "copy it through the host"
+        ) from failure_of(hardware)
+    capsule = _capsule(array)  # These producers order nothing themselves.
+    return Offer(*dlpack.unpack(capsule), False, capsule, None, QueuedWork(hardware, [array]))
+
+
 def _by_dlpack(hardware: Hardware, array: Any) -> Offer:
     kind, number = map(int, array.__dlpack_device__())
     if kind in (dlpack.CPU, dlpack.CUDA_HOST) or isinstance(array, np.ndarray):
@@ -52,10 +65,12 @@ def _by_dlpack(hardware: Hardware, array: Any) -> Offer:
         if isinstance(array, np.ndarray) and is_mapped(array):
             region = Region(region.address, region.shape, region.strides, region.dtype, slow=True)
         return Offer(region, readonly, True, capsule)
+    if kind == dlpack.ONEAPI:
+        return _from_sycl(hardware, array)
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        where = "the memory of a SYCL context" if kind == dlpack.ONEAPI else f"DLPack device {kind}"
         raise UnsupportedError(
-            f"the array is in {where}, which aioze cannot import; copy it through the host"
+            f"the array is in DLPack device {kind}, which aioze cannot import; "
+            "copy it through the host"
         )
     gpu = _gpu(hardware)
     if kind == dlpack.CUDA and number != gpu.ordinal:

@@ -3,18 +3,21 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, TypeAlias
 
 from .._errors import DeviceLostError, Error
 from .._native._binding import ffi, lib
+from .foreign import default_context
 from .hardware import Hardware
 from .imports import all_imports, imports_of
 from .library import Handle, structure
 from .lists import Lists
 from .modules import Modules
+from .sycl import QueuedWork, neighbours_of
 
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
@@ -22,8 +25,17 @@ ALIGNMENT = 128  # that of OpenCL's widest vector
 _FAR = 1 << 32
 
 
+def _common_context(hardware: Hardware) -> int:
+    """The handle of SYCL's default context, or of the one that SYCL may yet take for it, or zero.
+
+    SYCL's libraries take only memory of that context.
+    """
+    neighbours = neighbours_of(hardware)
+    return neighbours[0].context if neighbours else default_context(hardware)
+
+
 class Context:
-    """Safe to use from several threads."""
+    """Safe to use from several threads. Its handle may be SYCL's, or another `Context`'s, too."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.api = copy(hardware.api)  # Its own, for the sake of `on_lost`.
@@ -38,9 +50,13 @@ class Context:
         self._overdue: set[int] = set()
         """What would have been freed, had it not been lent."""
         self._borrowed: list[tuple[Context, int]] = []
-        self.handle = self.api.create(
-            "zeContextCreate", "context", hardware.driver, structure("context_desc")
-        )
+        self.exported_to_sycl = False
+        """Whether SYCL's queues may use memory that their library has let go of."""
+        self.handle: Handle = ffi.cast("ze_context_handle_t", _common_context(hardware))
+        self._owns_handle = not self.handle
+        if self._owns_handle:
+            desc = structure("context_desc")
+            self.handle = self.api.create("zeContextCreate", "context", hardware.driver, desc)
         self.lists = Lists(hardware, self.handle)
         self.modules = Modules(hardware, self.handle)
 
@@ -76,6 +92,11 @@ class Context:
             self._far[base] = range(base + _FAR, base + size)
         return base
 
+    @cached_property
+    def some_address(self) -> int:
+        """Of a byte of device memory that nothing uses. The first use blocks."""
+        return self.allocate("device", 1)
+
     def lies_far(self, address: int) -> bool:
         """Whether its offset in its allocation needs more than 32 bits."""
         in_own = any(address in beyond for beyond in tuple(self._far.values()))
@@ -90,11 +111,19 @@ class Context:
             base = self._addresses.pop(address)
         self._free(base)
 
+    def outlast_sycl(self) -> None:
+        """Block until the work that SYCL's libraries have queued is done with exported memory."""
+        if self.exported_to_sycl:
+            # Their queues have failed if this does, and the libraries report that themselves.
+            with suppress(Exception):
+                QueuedWork(self.hardware).wait()
+
     def wait_closed(self) -> None:
         self._closed.wait()
 
     def free_kept(self, address: int) -> None:
         """Free memory that `close` kept. The last of that ends the context."""
+        self.outlast_sycl()
         with self._lock:
             if address in self._addresses:
                 self._free(self._addresses.pop(address))
@@ -127,7 +156,7 @@ class Context:
         self.api.call("zeMemFree", self.handle, ffi.cast("void *", address))
 
     def _destroy_if_empty(self) -> None:
-        if not self._addresses:
+        if self._owns_handle and not self._addresses:
             self.api.call("zeContextDestroy", self.handle)
 
     def close(self, keep: Collection[int] = ()) -> list[Error]:
@@ -148,6 +177,7 @@ class Context:
             attempt(partial(lender._take_back, address))
         for pages in imports_of(self.handle):
             attempt(pages.undo)
+        self.outlast_sycl()
         with self._lock:
             self._closed.set()
             self._overdue |= self._addresses.keys() & self._lent.keys()

@@ -1,4 +1,4 @@
-/* The part of Level Zero that aioze never calls, and SYCL needs in order to run on this driver.
+/* The part of Level Zero that SYCL needs in order to run on this driver, and aioze to share with it.
  * tests/test_declarations.py compares it with the real headers. */
 #pragma once
 #include "../ze.h"
@@ -6,6 +6,7 @@
 enum {
     ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES = 0xb,
     ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES = 0x17,
+    ZE_STRUCTURE_TYPE_MODULE_PROPERTIES = 0x1c,
     ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS = 1,
     ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS = 1,
     ZE_MEMORY_TYPE_UNKNOWN = 0,
@@ -27,6 +28,16 @@ typedef struct {
     uint64_t id, pageSize;
 } ze_memory_allocation_properties_t;
 
+typedef struct {
+    ze_structure_type_t stype;
+    void *pNext;
+    uint32_t flags;
+} ze_module_properties_t;
+
+ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver);
+ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base,
+                                 size_t *size);
+ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out);
 ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
                                     ze_memory_allocation_properties_t *out,
                                     ze_device_handle_t *device);
@@ -41,6 +52,9 @@ ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle
                                      ze_device_p2p_properties_t *out);
 
 #define OUTSIDE_FUNCTIONS                                                                          \
+    FUNCTION(zeDriverGetDefaultContext, Driver, 8, 14)                                             \
+    FUNCTION(zeMemGetAddressRange, Mem, 5, 0)                                                      \
+    FUNCTION(zeModuleGetProperties, Module, 6, 0)                                                  \
     FUNCTION(zeMemGetAllocProperties, Mem, 4, 0)                                                   \
     FUNCTION(zeCommandListAppendSignalEvent, CommandList, 18, 0)                                   \
     FUNCTION(zeCommandListAppendWaitOnEvents, CommandList, 19, 0)                                  \
