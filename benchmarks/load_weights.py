@@ -16,6 +16,7 @@ import safetensors.numpy
 import aioze
 
 TICK = 0.001
+Load = Callable[[], Awaitable[Any]]
 
 
 def write_weights(path: Path, mebibytes: int, tensors: int) -> dict[str, np.ndarray]:
@@ -37,46 +38,89 @@ def their_loader(path: Path, device: aioze.Device) -> tuple[str, Callable[[], An
         torch.cuda.synchronize(device.info.id)
         return tensors
 
+    torch.zeros(1, device=device.info.id)  # Starting CUDA is no part of its first load.
     return "safetensors.torch.load_file", load
 
 
-async def timed(load: Callable[[], Awaitable[Any]], lags: list[float]) -> float:
-    """The seconds that a load takes. How late a ticking task wakes meanwhile goes into `lags`."""
-
-    async def tick() -> None:
-        while True:
-            due = perf_counter() + TICK
-            await asyncio.sleep(TICK)
-            lags.append(max(0, perf_counter() - due))
-
-    ticker, start = asyncio.create_task(tick()), perf_counter()
+async def timed(load: Load) -> float:
+    start = perf_counter()
     weights = await load()
     seconds = perf_counter() - start
-    ticker.cancel()
     del weights
     return seconds
 
 
-async def measure(path: Path, options: argparse.Namespace) -> None:
+async def turn_lags(load: Load) -> list[float]:
+    """How long a task that became ready would wait for its turn, every 100 µs of a load."""
+    turns, loading = [perf_counter()], asyncio.ensure_future(load())
+    while not loading.done():
+        await asyncio.sleep(0)
+        turns.append(perf_counter())
+    loading.result()
+    moments = np.arange(turns[0], turns[-1], 100e-6)
+    return list(np.take(turns, np.searchsorted(turns, moments)) - moments)
+
+
+async def sleep_lags(load: Load) -> list[float]:
+    """How late each sleep of 1 ms ends. Whenever anything wakes asyncio's loop, it rounds the rest
+    of a sleep up to a whole millisecond, so up to 1 ms of this is no time that the loop is busy."""
+    lags, loading = [], asyncio.ensure_future(load())
+    while not loading.done():
+        due = perf_counter() + TICK
+        await asyncio.sleep(TICK)
+        lags.append(perf_counter() - due)
+    loading.result()
+    return lags
+
+
+async def report(title: str, load: Load, nbytes: int, first: float, runs: int) -> None:
+    seconds = statistics.median([await timed(load) for _ in range(runs)])
+    line = f"{title:44} {seconds * 1e3:7.1f} ms {nbytes / seconds / 1e9:6.2f} GB/s"
+    line += f", first {first * 1e3:.0f} ms; p99"
+    for name, sample in ("loop lag", turn_lags), ("late sleep", sleep_lags):
+        lags = np.concatenate([await sample(load) for _ in range(runs)])
+        line += f" {name} {np.percentile(lags, 99) * 1e3:.2f} ms"
+    print(line, flush=True)
+
+
+async def measure_weights(device: aioze.Device, path: Path, options: argparse.Namespace) -> None:
     arrays = write_weights(path, options.mib, options.tensors)
+    print(f"{options.mib} MiB in {options.tensors} tensors, on {device.info.name}")
+    ours, nbytes = partial(aioze.files.load, device, path), path.stat().st_size
+    first = await timed(ours)
+    for name, buffer in (await ours()).items():
+        with buffer:
+            if not np.array_equal(await device.to_host(buffer), arrays.pop(name)):
+                raise SystemExit(f"aioze loaded {name} wrongly")
+    await report("aioze.files.load", ours, nbytes, first, options.runs)
+    title, load = their_loader(path, device)
+    theirs = partial(asyncio.to_thread, load)
+    await report(f"{title}, in a thread", theirs, nbytes, await timed(theirs), options.runs)
+
+
+async def measure_layouts(device: aioze.Device, folder: Path, options: argparse.Namespace) -> None:
+    array = np.random.default_rng(0).integers(0, 16, (options.mib << 6, 4096), np.int32)
+    np.save(folder / "plain.npy", array)
+    np.save(folder / "big-endian.npy", array.astype(">i4"))
+    np.save(folder / "fortran.npy", np.asfortranarray(array))
+    np.savez(folder / "stored.npz", array)
+    np.savez_compressed(folder / "compressed.npz", array)
+    print(f"{options.mib} MiB in one array, on {device.info.name}")
+    for path in sorted(folder.iterdir()):
+        load = partial(aioze.files.load, device, path)
+        first, loaded = await timed(load), await load()
+        with loaded["arr_0"] if path.suffix == ".npz" else loaded as buffer:
+            if not np.array_equal(await device.to_host(buffer), array):
+                raise SystemExit(f"aioze loaded {path.name} wrongly")
+        await report(path.name, load, array.nbytes, first, options.runs)
+
+
+async def measure(folder: Path, options: argparse.Namespace) -> None:
     async with aioze.open_device() as device:
-        for name, buffer in (await aioze.files.load(device, path)).items():
-            with buffer:
-                if not np.array_equal(await device.to_host(buffer), arrays.pop(name)):
-                    raise SystemExit(f"aioze loaded {name} wrongly")
-        title, theirs = their_loader(path, device)
-        theirs()
-        loaders: dict[str, Callable[[], Awaitable[Any]]] = {
-            "aioze.files.load": partial(aioze.files.load, device, path),
-            f"{title}, in a thread": partial(asyncio.to_thread, theirs),
-        }
-        print(f"{options.mib} MiB in {options.tensors} tensors, on {device.info.name}")
-        for title, load in loaders.items():
-            lags: list[float] = []
-            seconds = statistics.median([await timed(load, lags) for _ in range(options.runs)])
-            rate = path.stat().st_size / seconds / 1e9
-            lag = np.percentile(lags or [np.nan], 99) * 1e3
-            print(f"{title:42} {seconds * 1e3:7.1f} ms {rate:6.2f} GB/s, loop lag p99 {lag:.2f} ms")
+        if options.layouts:
+            await measure_layouts(device, folder, options)
+        else:
+            await measure_weights(device, folder / "weights.safetensors", options)
 
 
 def main() -> None:
@@ -85,9 +129,10 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, default=128)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--folder", help="where to write the file")
+    parser.add_argument("--layouts", action="store_true", help="time NumPy's kinds of file instead")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        asyncio.run(measure(Path(folder) / "weights.safetensors", options))
+        asyncio.run(measure(Path(folder), options))
 
 
 if __name__ == "__main__":

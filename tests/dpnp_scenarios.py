@@ -6,6 +6,7 @@ The driver holds the kernels of both, which is how dpnp's work is kept pending.
 import asyncio
 import ctypes
 import gc
+import os
 import sys
 import types
 import weakref
@@ -17,6 +18,7 @@ from support import BoomError, turns, until
 import aioze
 from aioze._cpu_controls import CpuControls
 from aioze._programs import toolchain
+from aioze._ze import sycl
 
 GRID = np.arange(24, dtype=np.int32).reshape(4, 6)
 ADD = "kernel void add(global int *x, int n) { x[get_global_id(0)] += n; }"
@@ -237,7 +239,8 @@ async def main_like_torch(path):
     import dpnp
 
     imitate_torch(path, dpnp.empty(1).sycl_queue)
-    sys.modules["dpctl"] = None  # aioze must find everything through PyTorch.
+    del os.environ["ONEAPI_DEVICE_SELECTOR"]  # SYCL has read it, and it hides aioze's "cpu".
+    del sycl._FINDERS["dpctl"]  # aioze must find the context through PyTorch.
     async with aioze.open_device() as device:
         await imports_share_memory(device, dpnp)
         await enqueue_orders_both_ways(device, dpnp)

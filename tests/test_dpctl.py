@@ -103,8 +103,8 @@ def behind_a_loader(shape, package):
     }
 
 
-def run_scenario(shape, *arguments):
-    variables = behind_a_loader(shape, "dpnp")
+def run_scenario(shape, *arguments, **changes):
+    variables = behind_a_loader(shape, "dpnp") | changes
     done = run_python(Path(__file__).with_name("dpnp_scenarios.py"), *arguments, **variables)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
 
@@ -138,7 +138,8 @@ def test_sycl_is_found_through_a_stand_in_for_pytorch_xpu(tmp_path):
     sycl, path = Path(spec.origin).with_name("libDPCTLSyclInterface.so"), tmp_path / "c10_xpu.so"
     command = ["cc", "-shared", "-fPIC", "-o", path, "-Wl,--no-as-needed", sycl, "-xc++", "-"]
     subprocess.run(command, input=LIKE_TORCH, text=True, check=True)
-    run_scenario("integrated", "like_torch", path)
+    # dpnp plays the tensors, and with no other devices it numbers this one as PyTorch does.
+    run_scenario("integrated", "like_torch", path, ONEAPI_DEVICE_SELECTOR="level_zero:*")
 
 
 @pytest.mark.parametrize(("shape", "immediate"), [("discrete", "0"), ("tiles", "1")])

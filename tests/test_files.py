@@ -20,11 +20,11 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support import MIB, PATIENCE, BoomError, Gate, until
+from support import MIB, PATIENCE, BoomError, Gate, boom, until
 from test_file_commands import opened_in
 
 import aioze
-from aioze.files import _job, _loading
+from aioze.files import _job, _loading, _reading
 
 once = pytest.mark.once
 in_asyncio = pytest.mark.asyncio
@@ -58,7 +58,7 @@ TENSORS = {
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    for module in _job, _loading:
+    for module in _job, _reading:
         monkeypatch.setattr(module, "SLAB", 1000)
     monkeypatch.setattr(_job, "STRETCH", 999)
 
@@ -104,6 +104,47 @@ async def test_numpys_single_arrays_in_every_version(device, tmp_path, small_par
         for version in [(1, 0), (2, 0), (3, 0)][2 * (name == "records") :]:
             path.write_bytes(written(np.lib.format.write_array, array, version))
             await assert_holds(device, {name: await aioze.files.load(device, path)}, {name: array})
+
+
+@once
+@in_asyncio
+async def test_no_thread_copies_swapped_or_fortran_arrays(tmp_path, monkeypatch):
+    """The records' size divides no chunk, and their numbers are unaligned."""
+    fields = [("a", "u1"), ("b", ">i2", 2), ("c", [("d", ">f8"), ("e", "<i4")]), ("f", ">U2")]
+    counting = np.arange(3 * 10_000)
+    records = np.zeros(counting.shape, fields)
+    records["a"], records["b"], records["f"] = counting, counting[:, None] - (0, 7), counting % 99
+    records["c"]["d"], records["c"]["e"] = counting / 7, -counting
+    arrays = [counting.astype(each) for each in (">u2", ">f4", ">c16", ">g")] + [records]
+    monkeypatch.setattr(_reading, "read_exactly", boom)
+    async with aioze.open_device(staging_chunk=256 << 10) as device:
+        for array in arrays + [each.reshape(-1, 3).T for each in arrays]:
+            np.save(tmp_path / "a.npy", array)
+            found = await device.to_host(await aioze.files.load(device, tmp_path / "a.npy"))
+            assert found.dtype == array.dtype.newbyteorder("=")
+            assert np.array_equal(found, array), array.dtype
+
+
+@once
+@in_asyncio
+async def test_arrays_that_need_the_thread_after_all(tmp_path):
+    """One has no room on the device to be transposed in, and one has elements beyond a chunk."""
+    arrays = np.asfortranarray(CUBE.repeat(100, 1)), np.array(["ab" * 40_000, "c"], ">U80000")
+    for array in arrays:
+        np.save(tmp_path / "a.npy", array)
+        async with aioze.open_device(memory_limit=MIB, staging_chunk=256 << 10) as device:
+            loaded = {"": await aioze.files.load(device, tmp_path / "a.npy")}
+            await assert_holds(device, loaded, {"": array})
+
+
+@once
+@in_asyncio
+async def test_the_small_floats_that_numpy_saves(device, tmp_path):
+    (path := tmp_path / "small.npz").write_bytes(written(np.savez, **TENSORS))
+    buffers = await aioze.files.load(device, path)
+    for name in "bfloat16", "float8_e4m3fn", "float8_e8m0fnu":
+        buffers[name] = buffers[name].view(name)
+    await assert_holds(device, buffers, TENSORS)
 
 
 @in_asyncio
@@ -195,6 +236,8 @@ async def test_a_bad_file_is_named_with_its_cause(device, tmp_path):
         ("npy", b"1,2,3\n4,5,6\n", ValueError, "does not begin as"),
         ("npz", written(np.savez, a=CUBE, b=objects), ValueError, "'b' holds pickled"),
         ("npz", stored[:-30], ValueError, "cut short"),
+        ("npz", stored[:-10] + bytes(4) + stored[-6:], ValueError, "lists 0 of 2 members"),
+        ("npz", archive_of(zipfile.ZipInfo(""), b"x"), ValueError, "not a NumPy array"),
         ("npz", flipped(stored, len(stored) - 500), ValueError, "Bad CRC-32 for file 'b.npy'"),
         ("npz", flipped(packed, len(packed) - 500), (ValueError, EOFError), ""),
         ("npz", archive_of("a.npy", npy_claiming((2**40,))), EOFError, "but 16 are there"),
@@ -364,7 +407,7 @@ async def test_what_cannot_be_saved_or_loaded(device, tmp_path, monkeypatch):
 @once
 @in_asyncio
 async def test_host_memory_stays_bounded(device, tmp_path, monkeypatch):
-    for module in _job, _loading:
+    for module in _job, _reading:
         monkeypatch.setattr(module, "SLAB", MIB // 2)
     np.savez_compressed(tmp_path / "packed.npz", a=np.zeros((2048, 2048), ">f4"))
     tracemalloc.start()

@@ -6,14 +6,18 @@ import fcntl
 import io
 import os
 import struct
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, SupportsIndex, TypeAlias
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from .._engine.dispatcher import Report
 from .._engine.phases import linear_tiling, pack_head
 from .._engine.resources import SMALL
 from .._loop.exiting import finalizer
+from .._memory.layout import element_parts
 from .._memory.region import Region
 from .._native._binding import lib
 from .._order.command import Command
@@ -83,14 +87,30 @@ def _absolute(path: FilePath) -> bytes:
     return encoded if encoded.startswith(b"/") else bytes(Path.cwd()) + b"/" + encoded
 
 
+def _swapping(stored: np.dtype[Any] | None) -> bytes:
+    """The `struct swapping` that turns elements of this dtype into native byte order."""
+    if stored is None:
+        return bytes(16)
+    parts = [part for part in element_parts(stored.newbyteorder("="), stored, False) if part[2] > 1]
+    return struct.pack(f"={2 + 3 * len(parts)}Q", stored.itemsize, len(parts), *chain(*parts))
+
+
 class FileCopy(Command):
     """One phase, staged if the memory is the device's, and else a host copy."""
 
     __slots__ = ("_fault", "_name", "_reach", "title", "track")
 
     def __init__(
-        self, runtime: Runtime, reads: bool, memory: Any, file: File, offset: SupportsIndex
+        self,
+        runtime: Runtime,
+        reads: bool,
+        memory: Any,
+        file: File,
+        offset: SupportsIndex,
+        swapped: np.dtype[Any] | None = None,
     ) -> None:
+        """`swapped` is the file's dtype, if its byte order is not native. That is only for a read
+        into device memory, of elements that fit a chunk."""
         self.title = "read_file" if reads else "write_file"
         self.track = "file reads" if reads else "file writes"
         """Its place in a trace."""
@@ -109,9 +129,12 @@ class FileCopy(Command):
         super().__init__(
             () if reads else regions, regions if reads else (), None, (owner, duplicate)
         )
-        self.program = self._phase(runtime, reads, region, start) + tail + b"\0"
+        phase = self._phase(
+            runtime, reads, region, start, 1 if swapped is None else swapped.itemsize
+        )
+        self.program = phase + tail + bytes(8 - len(tail) % 8) + _swapping(swapped)
 
-    def _phase(self, runtime: Runtime, reads: bool, region: Region, start: int) -> bytes:
+    def _phase(self, runtime: Runtime, reads: bool, region: Region, start: int, item: int) -> bytes:
         flags = lib.AIOZE_SLOW_MEMORY | (lib.AIOZE_READS_FILE if reads else lib.AIOZE_WRITES_FILE)
         dst, src = (region.address, start) if reads else (start, region.address)
         if not region.nbytes:  # Its path is opened all the same.
@@ -124,6 +147,7 @@ class FileCopy(Command):
             flags |= blocking_flag(region)
             self.resources = (staging,)
         piece = min(runtime.settings.staging_chunk, max(1, region.nbytes // (8 * SMALL)) * SMALL)
+        piece = max(1, piece // item) * item
         head = pack_head(kind, flags | lib.AIOZE_TILED, 0, route, dst, src, piece, other)
         return head + linear_tiling(region.nbytes)
 
@@ -153,6 +177,13 @@ def _check_memory(runtime: Runtime, region: Region, command: str) -> None:
 
 def plan_read_file(runtime: Runtime, dst: Any, file: File, offset: SupportsIndex) -> Command:
     return FileCopy(runtime, True, dst, file, offset)
+
+
+def plan_swapping_read(
+    runtime: Runtime, dst: Any, file: File, offset: int, stored: np.dtype[Any]
+) -> Command:
+    """A read that puts the file's elements into native byte order, while they are in a chunk."""
+    return FileCopy(runtime, True, dst, file, offset, None if stored == dst.dtype else stored)
 
 
 def plan_write_file(runtime: Runtime, file: File, src: Any, offset: SupportsIndex) -> Command:

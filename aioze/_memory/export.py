@@ -14,7 +14,7 @@ from .allocation import Allocation, Block, Claim
 from .arrays import Export, array_over
 from .cuda import gpu_of
 from .region import Region
-from .sycl import sharers_of
+from .sycl import sharer_of
 
 _HOST = dlpack.CPU, 0
 
@@ -34,7 +34,7 @@ class Exportable(Protocol):
 
 def _sycl_places(context: Context) -> list[tuple[int, int]]:
     advice = "allocate with kind='shared' or kind='host', or await device.to_host(buffer)"
-    return [(dlpack.ONEAPI, each.number) for each in sharers_of(context, "exported", advice)]
+    return [(dlpack.ONEAPI, sharer_of(context, "exported", advice).number)]
 
 
 def is_only_for_sycl(allocation: Allocation) -> bool:

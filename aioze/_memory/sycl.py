@@ -7,15 +7,16 @@ from .._ze.sycl import Neighbour, failure_of, neighbours_of
 from .region import Region
 
 
-def sharers_of(context: Context, refused: str, otherwise: str) -> list[Neighbour]:
-    """The libraries that work in the context. It raises `BufferError` if there is none.
+def sharer_of(context: Context, refused: str, otherwise: str) -> Neighbour:
+    """The first library that works in the context. It raises `BufferError` if there is none.
 
     Its message says that memory cannot be `refused`, and what the user can do `otherwise`.
     """
     hardware = context.hardware
     neighbours = neighbours_of(hardware)
-    if sharers := [each for each in neighbours if each.context == as_number(context.handle)]:
-        return sharers
+    for neighbour in neighbours:
+        if neighbour.context == as_number(context.handle):
+            return neighbour
     if neighbours:
         cause = (
             "the driver's default context is not SYCL's, and "
@@ -34,7 +35,7 @@ def sharers_of(context: Context, refused: str, otherwise: str) -> list[Neighbour
 def locate_loan(context: Context, region: Region) -> ForeignMemory:
     """The allocation that a library's array lies in. It raises if the device cannot use that."""
     hardware = context.hardware
-    family = sharers_of(context, "imported", "copy it through the host")[0].family
+    family = sharer_of(context, "imported", "copy it through the host").family
     if (memory := locate(hardware, context.handle, region.low)) is None:
         raise UnsupportedError(
             f"the array is in the memory of another SYCL context than that of {hardware.name}; "

@@ -11,13 +11,11 @@ from typing import Literal, TypeAlias
 
 from .._errors import DeviceLostError, Error
 from .._native._binding import ffi, lib
-from .foreign import default_context
 from .hardware import Hardware
 from .imports import all_imports, imports_of
 from .library import Handle, structure
 from .lists import Lists
 from .modules import Modules
-from .sycl import QueuedWork, neighbours_of
 
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
@@ -30,6 +28,9 @@ def _common_context(hardware: Hardware) -> int:
 
     SYCL's libraries take only memory of that context.
     """
+    from .foreign import default_context  # Not with aioze, whose import must stay quick.
+    from .sycl import neighbours_of
+
     neighbours = neighbours_of(hardware)
     return neighbours[0].context if neighbours else default_context(hardware)
 
@@ -114,6 +115,8 @@ class Context:
     def outlast_sycl(self) -> None:
         """Block until the work that SYCL's libraries have queued is done with exported memory."""
         if self.exported_to_sycl:
+            from .sycl import QueuedWork
+
             # Their queues have failed if this does, and the libraries report that themselves.
             with suppress(Exception):
                 QueuedWork(self.hardware).wait()

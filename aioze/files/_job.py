@@ -19,29 +19,30 @@ from .._order.operation import Operation, wait_for_all
 
 T = TypeVar("T")
 
-SLAB = 8 << 20
-"""The bytes that the thread decompresses, checks or converts at a time."""
+SLAB = 1 << 20
+"""The bytes that the thread decompresses, checks or converts at a time. Python holds the GIL while
+it joins them, so more would delay the loop."""
 STRETCH = 64 << 20
 """The bytes of one `read_file` or `write_file`. A cancelled job waits for those that have begun."""
 _MOST_PENDING = 16
 
 
-def slabs(buffer: Buffer) -> Iterator[Buffer]:
-    """Views of at most `SLAB` bytes, or of one element, that cover the buffer in C order."""
-    if buffer.nbytes <= SLAB or not buffer.shape:
+def cut(buffer: Buffer, limit: int) -> Iterator[Buffer]:
+    """Views of at most `limit` bytes, or of one element, that cover the buffer in C order."""
+    if buffer.nbytes <= limit or not buffer.shape:
         yield buffer
         return
-    rows = SLAB // (buffer.nbytes // buffer.shape[0])
+    rows = limit // (buffer.nbytes // buffer.shape[0])
     for at in range(0, buffer.shape[0], rows or 1):
-        yield from [buffer[at : at + rows]] if rows else slabs(buffer[at])
+        yield from [buffer[at : at + rows]] if rows else cut(buffer[at], limit)
 
 
-def stretches(buffer: Buffer) -> Iterator[tuple[int, Buffer]]:
-    """The bytes of a contiguous buffer in parts, each with its offset."""
-    if buffer.nbytes:
-        flat = buffer.reshape(-1).view("u1")
-        for at in range(0, buffer.nbytes, STRETCH):
-            yield at, flat[at : at + STRETCH]
+def slabs(buffer: Buffer) -> Iterator[Buffer]:
+    return cut(buffer, SLAB)
+
+
+def stretches(buffer: Buffer) -> Iterator[Buffer]:
+    return cut(buffer, STRETCH)
 
 
 class Job:

@@ -10,16 +10,14 @@ import zlib
 from contextlib import ExitStack
 from typing import IO, Any
 
-import numpy as np
-
-from .._commands.copy.choose import plan_memcpy
-from .._commands.files import FilePath, plan_read_file
+from .._commands.files import FilePath
 from .._device.device import Device
 from .._errors import Error
 from .._memory.buffer import Buffer
 from . import _npy, _safetensors
-from ._entry import Entry, read_exactly
-from ._job import SLAB, Job, slabs, stretches
+from ._entry import Entry
+from ._job import Job
+from ._reading import read_array
 
 _DAMAGE = ValueError, OverflowError, NotImplementedError, zipfile.BadZipFile, zlib.error
 
@@ -46,7 +44,7 @@ async def load(device: Device, path: FilePath) -> Any:
             for entry in entries:
                 buffer = await device.empty(entry.shape, entry.dtype.newbyteorder("="))
                 buffers[entry.name] = buffer
-                await _read(job, device, file, entry, buffer)
+                await read_array(job, device, file, entry, buffer)
             await job.settle()
     except BaseException as error:
         for buffer in buffers.values():
@@ -86,32 +84,3 @@ def _open(resources: ExitStack, path: str) -> tuple[IO[bytes], list[Entry], bool
     if start.startswith(b"\x80"):
         raise ValueError("it holds pickled Python objects, which aioze never loads")
     raise ValueError("it does not begin as a safetensors, .npy or .npz file does")
-
-
-async def _read(job: Job, device: Device, file: IO[bytes], entry: Entry, buffer: Buffer) -> None:
-    runtime, stream = device._runtime, file
-    if entry.member is not None:
-        stream = await job.off_loop(entry.member)
-    if entry.offset is not None and not entry.fortran and entry.dtype == buffer.dtype:
-        for at, part in stretches(buffer):
-            await job.submit(runtime, plan_read_file, part, file, entry.offset + at)
-    elif buffer.nbytes:
-        if stream is file:
-            await job.off_loop(file.seek, entry.offset)
-        # The copy to the device swaps the bytes, and turns the axes round.
-        for part in slabs(_transposed(buffer) if entry.fortran else buffer):
-            data = await job.off_loop(read_exactly, stream, part.nbytes, "an array")
-            await job.settle(1)
-            await job.submit(runtime, plan_memcpy, part, np.ndarray(part.shape, entry.dtype, data))
-    while stream is not file and await job.off_loop(_skip_slab, stream):
-        pass  # At a member's end, its checksum is verified.
-
-
-def _skip_slab(stream: IO[bytes]) -> bool:
-    return len(stream.read(SLAB)) == SLAB
-
-
-def _transposed(buffer: Buffer) -> Buffer:
-    region = buffer._open_region()
-    shape, strides = region.shape[::-1], region.steps()[::-1]
-    return buffer._derive(region.derive(region.address, shape, strides, region.dtype))

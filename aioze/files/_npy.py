@@ -18,6 +18,8 @@ _LONGEST_HEADER = 1 << 18
 _MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _MEMBER_HEAD = struct.Struct("<26xHH")
 """The lengths of the name and of the extra field, which come between it and a member's bytes."""
+_ARCHIVE_END = struct.Struct("<4s6xH10x")
+"""Its magic, and the number of members, which `zipfile` does not check."""
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -32,6 +34,8 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
     text = read_exactly(stream, length, "a header")
     if major == 3:
         text = text.decode().encode("latin-1", "backslashreplace")
+    # So np.save writes float8_e5m2, which alone of the small floats claims NumPy's kind "f".
+    text = text.replace(b"'descr': '<f1'", b"'descr': 'float8_e5m2'")
     for name in NAMES:
         if f"'descr': '{name}'".encode() in text:
             small_float(name)  # That teaches NumPy the name.
@@ -95,9 +99,15 @@ def read_archive(file: IO[bytes], size: int) -> list[Entry]:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
         raise ValueError(f"it is cut short, or is no .npz archive ({error})") from None
+    members = archive.infolist()
+    file.seek(size - len(archive.comment) - _ARCHIVE_END.size)
+    magic, count = _ARCHIVE_END.unpack(read_exactly(file, _ARCHIVE_END.size, "its directory"))
+    if magic == ARCHIVE_MAGICS[1] and count not in (len(members) & 0xFFFF, 0xFFFF):
+        raise ValueError(f"its directory is damaged: it lists {len(members)} of {count} members")
+    arrays = (each for each in members if each.file_size or not each.filename.endswith("/"))
+    entries = (_member_entry(file, size, archive, member) for member in arrays)
     # An archive that was added to may name a member twice, and then the later one counts.
-    members = {each.filename: each for each in archive.infolist() if not each.is_dir()}
-    return [_member_entry(file, size, archive, member) for member in members.values()]
+    return list({entry.name: entry for entry in entries}.values())
 
 
 class _Escaped:

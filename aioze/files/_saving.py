@@ -8,6 +8,7 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -86,7 +87,9 @@ class _Draft:
         if mode is not None and not stat.S_ISREG(mode):
             raise ValueError(f"cannot save {path}: it exists, and is not a regular file")
         self._path = self._target.with_name(f".aioze-{os.urandom(8).hex()}.tmp")
-        self.file = self._path.open("xb")
+        # Nobody who could not open the old file may open the new one, not even for a moment.
+        opener = partial(os.open, mode=0o666 if mode is None else 0o600)
+        self.file = open(self._path, "xb", opener=opener)  # noqa: SIM115
         resources.callback(self._discard)
         if mode is not None:
             with suppress(PermissionError):  # Some file systems have no modes.
@@ -139,13 +142,14 @@ async def _write_in_a_row(
     for buffer in buffers:
         if buffer._open_region().contiguous and (buffer.dtype.isnative or not as_little_endian):
             runtime = home_of(buffer._allocation)
-            for at, part in stretches(buffer):
-                await job.submit(runtime, plan_write_file, file, part, offset + at)
+            for part in stretches(buffer) if buffer.nbytes else ():
+                await job.submit(runtime, plan_write_file, file, part, offset)
+                offset += part.nbytes
         else:
             await job.off_loop(file.seek, offset)
             await _stream(job, file, buffer, as_little_endian)
             await job.off_loop(file.flush)
-        offset += buffer.nbytes
+            offset += buffer.nbytes
 
 
 def _open_archive(resources: ExitStack, file: IO[bytes]) -> zipfile.ZipFile:

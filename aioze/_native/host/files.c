@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <unistd.h>
 
 /* It lies in the step's own copy of the program. */
@@ -11,6 +12,49 @@ static struct aioze_file *file_of(const struct aioze_phase *phase) {
 }
 
 static const char *path_of(const struct aioze_file *file) { return (const char *)(file + 1); }
+
+/* It follows the path, at the next multiple of 8 bytes. A read with parts is staged, in pieces of
+ * whole items. Each part of an item holds numbers of `width` bytes, in the other byte order. */
+struct swapping {
+    uint64_t item_size, part_count;
+    struct swapped_part {
+        uint64_t offset, length, width;
+    } parts[];
+};
+
+static const struct swapping *swapping_of(const struct aioze_file *file) {
+    return (const struct swapping *)(const void *)(path_of(file) + (strlen(path_of(file)) | 7) + 1);
+}
+
+#define REVERSE_EACH(bits)                                                                         \
+    for (uint##bits##_t number; at < end; at += sizeof number) {                                   \
+        memcpy(&number, at, sizeof number);                                                        \
+        number = __builtin_bswap##bits(number);                                                    \
+        memcpy(at, &number, sizeof number);                                                        \
+    }
+
+static void reverse_numbers(char *at, size_t size, size_t width) {
+    const char *end = at + size;
+    if (width == 2) REVERSE_EACH(16)
+    if (width == 4) REVERSE_EACH(32)
+    if (width == 8) REVERSE_EACH(64)
+    for (; at < end; at += width)
+        for (char *low = at, *high = at + width - 1; low < high; low++, high--) {
+            char byte = *low;
+            *low = *high;
+            *high = byte;
+        }
+}
+
+static void swap_in_place(const struct swapping *swapping, char *memory, size_t size) {
+    const struct swapped_part *parts = swapping->parts;
+    if (swapping->part_count == 1 && parts->length == swapping->item_size)
+        reverse_numbers(memory, size, parts->width);
+    else if (swapping->part_count)
+        for (char *item = memory; item < memory + size; item += swapping->item_size)
+            for (uint64_t i = 0; i < swapping->part_count; i++)
+                reverse_numbers(item + parts[i].offset, parts[i].length, parts[i].width);
+}
 
 static struct failure fault(int number, const char *call) {
     return (struct failure){(ze_result_t)(AIOZE_FILE_FAULT + number), call, NULL};
@@ -51,6 +95,7 @@ static struct failure move_bytes(const struct piece *piece, int descriptor) {
         else if (!moved) return reads ? fault(0, "pread") : fault(ENOSPC, "pwrite");
         else if (errno != EINTR) return fault(errno, reads ? "pread" : "pwrite");
     }
+    swap_in_place(swapping_of(file_of(phase)), memory, piece->box.width);
     return (struct failure){0};
 }
 
