@@ -36,6 +36,7 @@ ARRAYS = {
     "fortran": np.asfortranarray(CUBE),
     "big": CUBE.astype(">f8"),
     "big/fortran": np.asfortranarray(CUBE.astype(">c8")),
+    "short/fortran": np.asfortranarray(CUBE[:, :9].astype(">i2")),
     "empty": np.zeros((3, 0), ">f4"),
     "scalar": np.array(2.5, ">f2"),
     "odd": np.arange(3, dtype=np.uint8),
@@ -61,6 +62,7 @@ def small_parts(monkeypatch):
     for module in _job, _reading:
         monkeypatch.setattr(module, "SLAB", 1000)
     monkeypatch.setattr(_job, "STRETCH", 999)
+    monkeypatch.setattr(_reading, "_SHORTEST_LINE", 200)  # Each way to transpose gets an array.
 
 
 def written(writer, *args, **options):
@@ -264,13 +266,16 @@ async def test_a_bad_file_is_named_with_its_cause(device, tmp_path):
 
 @once
 @in_asyncio
-@pytest.mark.parametrize("name", ["a.safetensors", "a.npy", "big.npy", "a.npz", "packed.npz"])
+@pytest.mark.parametrize(
+    "name", ["a.safetensors", "a.npy", "big.npy", "fortran.npy", "a.npz", "packed.npz"]
+)
 async def test_a_file_that_shrinks_once_its_header_is_read(device, tmp_path, monkeypatch, name):
     array, path = np.random.default_rng(2).random(MIB // 8), tmp_path / name
     contents = {
         "a.safetensors": lambda: safetensors.numpy.save({"a": array, "b": array}),
         "a.npy": lambda: written(np.save, array),
         "big.npy": lambda: written(np.save, array.astype(">f8")),
+        "fortran.npy": lambda: written(np.save, array.reshape(-1, 4).T),
         "a.npz": lambda: written(np.savez, a=array),
         "packed.npz": lambda: written(np.savez_compressed, a=array),
     }

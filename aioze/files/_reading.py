@@ -15,6 +15,10 @@ from .._memory.buffer import Buffer
 from ._entry import Entry, read_exactly
 from ._job import SLAB, Job, slabs, stretches
 
+_SHORTEST_LINE = 8 << 10
+"""A device transposes with one append for each line along the longest axis. With lines of fewer
+bytes than this, the host does it faster."""
+
 
 class _Elements:
     """An array's elements, in the file's order. Each read takes those that come next."""
@@ -56,9 +60,10 @@ async def _read_transposed(
     job: Job, device: Device, elements: _Elements, transposed: Buffer
 ) -> None:
     """Each stretch arrives in spare device memory as it is, and the device turns its axes round."""
-    spare = None
-    with suppress(OutOfMemoryError):
-        spare = await device.empty(next(stretches(transposed)).size, transposed.dtype)
+    first, spare = next(stretches(transposed)), None
+    if max(first.shape, default=1) * first.dtype.itemsize >= _SHORTEST_LINE:
+        with suppress(OutOfMemoryError):
+            spare = await device.empty(first.size, first.dtype)
     if spare is None:
         await elements.read_through_thread(transposed)
         return

@@ -3,50 +3,14 @@
 
 #include <unistd.h>
 
-#include "lenient.h"
 #include "opencl.h"
+#include "lenient.h"
 
 enum { KERNEL_FUNCTION_NAME = 0x1190 };
 
 #define FUNCTION TABLE_ENTRY
 const struct table_entry backend_entries[] = {OUTSIDE_FUNCTIONS{0}};
 #undef FUNCTION
-
-static ze_context_handle_t default_context;
-
-static void make_default_context(void) {
-    const ze_context_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
-    if (zeContextCreate(&the_driver, &desc, &default_context)) default_context = NULL;
-}
-
-/* A strict driver has none: a hang ends a context for good, and each one's leaks are counted. */
-ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (driver != &the_driver || !lenient || the_driver.version < API(14)) return NULL;
-    pthread_once(&once, make_default_context);
-    return default_context;
-}
-
-ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base,
-                                 size_t *size) {
-    ENTER(context, CONTEXT);
-    POINTER(address);
-    LOCKED(&state);
-    const struct allocation *found = find_allocation(address);
-    REQUIRE(found && found->context == context, INVALID_ARGUMENT,
-            "%p is not in an allocation of this context", address);
-    if (base) *base = found->address;
-    if (size) *size = found->size;
-    return ZE_RESULT_SUCCESS;
-}
-
-/* A module with imports that are left open does not build here. */
-ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out) {
-    ENTER(module, MODULE);
-    STRUCTURE(out, MODULE_PROPERTIES);
-    out->flags = 0;
-    return ZE_RESULT_SUCCESS;
-}
 
 ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
                                     ze_memory_allocation_properties_t *out,
@@ -112,5 +76,41 @@ ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle
     uint8_t reaches;
     TRY(zeDeviceCanAccessPeer(device, peer, &reaches));
     out->flags = reaches ? ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS : 0;
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_context_handle_t default_context;
+
+static void make_default_context(void) {
+    const ze_context_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
+    if (zeContextCreate(&the_driver, &desc, &default_context)) default_context = NULL;
+}
+
+/* A strict driver has none: a hang ends a context for good, and each one's leaks are counted. */
+ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (driver != &the_driver || !lenient || the_driver.version < API(14)) return NULL;
+    pthread_once(&once, make_default_context);
+    return default_context;
+}
+
+ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base,
+                                 size_t *size) {
+    ENTER(context, CONTEXT);
+    POINTER(address);
+    LOCKED(&state);
+    const struct allocation *found = find_allocation(address);
+    REQUIRE(found && found->context == context, INVALID_ARGUMENT,
+            "%p is not in an allocation of this context", address);
+    if (base) *base = found->address;
+    if (size) *size = found->size;
+    return ZE_RESULT_SUCCESS;
+}
+
+/* A module with imports that are left open does not build here. */
+ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out) {
+    ENTER(module, MODULE);
+    STRUCTURE(out, MODULE_PROPERTIES);
+    out->flags = 0;
     return ZE_RESULT_SUCCESS;
 }

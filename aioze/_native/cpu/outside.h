@@ -4,9 +4,9 @@
 #include "../ze.h"
 
 enum {
+    ZE_STRUCTURE_TYPE_MODULE_PROPERTIES = 0x1c,
     ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES = 0xb,
     ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES = 0x17,
-    ZE_STRUCTURE_TYPE_MODULE_PROPERTIES = 0x1c,
     ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS = 1,
     ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS = 1,
     ZE_MEMORY_TYPE_UNKNOWN = 0,
@@ -14,6 +14,12 @@ enum {
     ZE_MEMORY_TYPE_DEVICE = 2,
     ZE_MEMORY_TYPE_SHARED = 3,
 };
+
+typedef struct {
+    ze_structure_type_t stype;
+    void *pNext;
+    uint32_t flags;
+} ze_module_properties_t;
 
 typedef struct {
     ze_structure_type_t stype;
@@ -28,16 +34,6 @@ typedef struct {
     uint64_t id, pageSize;
 } ze_memory_allocation_properties_t;
 
-typedef struct {
-    ze_structure_type_t stype;
-    void *pNext;
-    uint32_t flags;
-} ze_module_properties_t;
-
-ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver);
-ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base,
-                                 size_t *size);
-ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out);
 ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
                                     ze_memory_allocation_properties_t *out,
                                     ze_device_handle_t *device);
@@ -48,17 +44,21 @@ ze_result_t zeCommandQueueSynchronize(ze_command_queue_handle_t queue, uint64_t 
 ze_result_t zeKernelSuggestGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint32_t y, uint32_t z,
                                      uint32_t *group_x, uint32_t *group_y, uint32_t *group_z);
 ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *size, char *name);
+ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver);
+ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base,
+                                 size_t *size);
+ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out);
 ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle_t peer,
                                      ze_device_p2p_properties_t *out);
 
 #define OUTSIDE_FUNCTIONS                                                                          \
-    FUNCTION(zeDriverGetDefaultContext, Driver, 8, 14)                                             \
-    FUNCTION(zeMemGetAddressRange, Mem, 5, 0)                                                      \
-    FUNCTION(zeModuleGetProperties, Module, 6, 0)                                                  \
     FUNCTION(zeMemGetAllocProperties, Mem, 4, 0)                                                   \
     FUNCTION(zeCommandListAppendSignalEvent, CommandList, 18, 0)                                   \
     FUNCTION(zeCommandListAppendWaitOnEvents, CommandList, 19, 0)                                  \
     FUNCTION(zeCommandQueueSynchronize, CommandQueue, 3, 0)                                        \
     FUNCTION(zeKernelSuggestGroupSize, Kernel, 4, 0)                                               \
     FUNCTION(zeKernelGetName, Kernel, 11, 0)                                                       \
+    FUNCTION(zeDriverGetDefaultContext, Driver, 8, 14)                                             \
+    FUNCTION(zeMemGetAddressRange, Mem, 5, 0)                                                      \
+    FUNCTION(zeModuleGetProperties, Module, 6, 0)                                                  \
     FUNCTION(zeDeviceGetP2PProperties, Device, 11, 0)
