@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from .._engine.dispatcher import Report, Step
 from .._errors import Error
@@ -18,6 +19,9 @@ from .._order.hazards import Ledger
 from .._order.scheduler import Scheduler
 from .._ze.library import Handle
 from .events import Outside, watching
+
+if TYPE_CHECKING:
+    from .._ze.sycl import QueuedWork
 
 _PENDING = (
     "commands on the buffer are pending, and an export cannot wait; "
@@ -60,17 +64,18 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: o
 
 
 def _wait_in_thread(
-    poller: Poller, wait: Callable[[], None], ended: Callable[[Exception | None], None]
+    poller: Poller, find: Callable[[], QueuedWork], ended: Callable[[Exception | None], None]
 ) -> None:
     """Each wait has a thread of its own, so that no host task and no other wait holds it up."""
 
     def work() -> None:
         outcome = partial(ended, None)
-        with delaying_exit():
-            try:
-                wait()
-            except Exception as error:
-                outcome = partial(ended, error)
+        try:
+            with delaying_exit():
+                queued = find()
+            queued.wait(delaying_exit)  # An exit waits for one poll, and not for the work.
+        except Exception as error:
+            outcome = partial(ended, error)
         poller.post(outcome)
 
     if not in_background(work):
@@ -78,16 +83,16 @@ def _wait_in_thread(
 
 
 class AwaitedOnHost(Outside):
-    """It ends with another library's work, for which a function blocks."""
+    """It ends with the work of a library that runs on SYCL."""
 
-    __slots__ = ("_wait",)
+    __slots__ = ("_queued",)
 
-    def __init__(self, wait: Callable[[], None]) -> None:
+    def __init__(self, queued: QueuedWork) -> None:
         super().__init__()
-        self._wait = wait
+        self._queued = queued
 
     def begin(self) -> None:
-        _wait_in_thread(self.scheduler.poller, self._wait, self.end)
+        _wait_in_thread(self.scheduler.poller, lambda: self._queued, self.end)
 
 
 def _hold(allocation: Allocation) -> None:
@@ -126,12 +131,14 @@ def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None
 
     Only the default one can be waited for: any other may be destroyed by now.
     """
-    from .._memory.cuda import DEFAULT_STREAM, gpu_of  # Few programs need it.
+    from .._memory.cuda import DEFAULT_STREAM, gpu_of  # Few programs need these.
+    from .._ze.sycl import QueuedWork
 
     if (gpu := gpu_of(allocation.owner.hardware)) is None:
         _hold(allocation)
-        wait = allocation.owner.context.outlast_sycl  # A new thread has the default stream.
-        _wait_in_thread(scheduler.poller, wait, lambda _: _let_go(allocation))
+        # A new thread has the default stream. The libraries report their own queues' failures.
+        find = partial(QueuedWork, allocation.owner.hardware)
+        _wait_in_thread(scheduler.poller, find, lambda _: _let_go(allocation))
         return
     try:
         mark = gpu.mark(DEFAULT_STREAM)

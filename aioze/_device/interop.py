@@ -55,7 +55,7 @@ async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameTy
     if offer.mark is not None:
         command = Foreign(offer.mark.event, offer.mark)
     elif offer.sycl_work is not None:
-        command = AwaitedOnHost(offer.sycl_work.wait)
+        command = AwaitedOnHost(offer.sycl_work)
     else:
         await scheduler.poller.checkpoint()
         return

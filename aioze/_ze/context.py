@@ -112,7 +112,7 @@ class Context:
             base = self._addresses.pop(address)
         self._free(base)
 
-    def outlast_sycl(self) -> None:
+    def _outlast_sycl(self) -> None:
         """Block until the work that SYCL's libraries have queued is done with exported memory."""
         if self.exported_to_sycl:
             from .sycl import QueuedWork
@@ -126,7 +126,7 @@ class Context:
 
     def free_kept(self, address: int) -> None:
         """Free memory that `close` kept. The last of that ends the context."""
-        self.outlast_sycl()
+        self._outlast_sycl()
         with self._lock:
             if address in self._addresses:
                 self._free(self._addresses.pop(address))
@@ -180,7 +180,7 @@ class Context:
             attempt(partial(lender._take_back, address))
         for pages in imports_of(self.handle):
             attempt(pages.undo)
-        self.outlast_sycl()
+        self._outlast_sycl()
         with self._lock:
             self._closed.set()
             self._overdue |= self._addresses.keys() & self._lent.keys()

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from .foreign import as_number, is_behind_loader
@@ -162,14 +163,17 @@ class QueuedWork:
             queues += (each for each in given if isinstance(each, dpctl.SyclQueue))
         self._marks += map(_mark_queue, dict.fromkeys(queues))
 
-    def wait(self) -> None:
-        """Block until it has ended.
+    def wait(self, calling: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Block until it has ended. Each call into SYCL is made inside a `calling()`.
 
         This polls. SYCL's own waits hold a lock that the queue's next submission needs, and dpctl
         submits with the GIL held, so one of them would stop the whole program.
         """
         began = time.monotonic()
         for mark in self._marks:
-            while not mark.has_fired():
+            while True:
+                with calling():
+                    if mark.has_fired():
+                        mark.wait()  # It returns at once, or raises what went wrong.
+                        break
                 time.sleep(min((time.monotonic() - began) / 16, _LONGEST_PAUSE))
-            mark.wait()  # It returns at once, or raises what went wrong.
