@@ -34,7 +34,7 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 CHECKS := test-host test-installs test-tsan test-asan test-lowest test-current-loader \
 	test-system-loader test-uncompiled test-tiles test-legacy lint docs
 
-.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda torch dist
+.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda torch dpnp dist
 $(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
@@ -137,6 +137,10 @@ conda:
 # It is not in the test extra, since its usual build brings gigabytes of CUDA libraries along.
 torch: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
+
+# Nor is this, which brings 1.3 GB of oneMKL along.
+dpnp: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python 'dpnp==0.20.*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import recording
+import test_dpctl
 import test_intel_driver
 import test_intel_memory
 import test_intel_programs
@@ -113,6 +114,16 @@ def test_commands(machine, lists):
 
 def test_memory(machine):
     assert machine.run(test_intel_memory.SCRIPT).splitlines()[-1] == "True"
+
+
+@pytest.mark.parametrize("first", ["import dpnp", ""])
+def test_dpnp_shares_memory(machine, first):
+    script = test_dpctl.ON_INTELS_DRIVER.format(first)
+    printed = machine.run(
+        script, ZE_ENABLE_LOADER_INTERCEPT="1", ONEAPI_DEVICE_SELECTOR="level_zero:*"
+    )
+    shares = first or CHIPS[machine.chip][0] == "Xe2"  # There SYCL takes the default context.
+    assert printed.splitlines()[-1] == ("24 device" if shares else "refused")
 
 
 def test_programs(machine):

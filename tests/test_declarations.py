@@ -29,7 +29,7 @@ ENTRY = r"FUNCTION\((\w+), (\w+), (\d+), (\d+)\)"
 FUNCTIONS = re.findall(ENTRY, read("functions"))
 
 # Debian 12 has the headers of API 1.4. Only these may be missing from them.
-NEWER = {name for name, _, _, minor in FUNCTIONS if int(minor) > 4}
+NEWER = {name for name, _, _, minor in FUNCTIONS + re.findall(ENTRY, OUTSIDE) if int(minor) > 4}
 NEWER |= set(re.findall(r"^[ }]*(\w+).*/\* since ", OURS, re.M))
 
 

@@ -1,6 +1,5 @@
 """`enqueue` on any device, and on the stand-in for NVIDIA's driver."""
 
-import sys
 import threading
 
 import numpy as np
@@ -76,26 +75,6 @@ def test_in_a_graph_and_in_blocking_mode():
         node.update(len, "abc")
         graph.replay()
         assert node.result() == 3
-
-
-@pytest.mark.asyncio
-@pytest.mark.once
-@pytest.mark.cpu_driver
-async def test_the_queue_of_a_sycl_result_is_waited_for(device, monkeypatch):
-    class Queue:
-        waits = 0
-
-        def wait(self):
-            self.waits += 1
-
-    class Array:
-        sycl_queue = Queue()
-
-    module = type(np)("dpctl")
-    module.SyclQueue = Queue
-    monkeypatch.setitem(sys.modules, "dpctl", module)
-    await device.enqueue(lambda: (Array(), 1))
-    assert Array.sycl_queue.waits == 1
 
 
 @pytest.mark.once

@@ -70,7 +70,7 @@ def _queue(hardware: Hardware, work: Callable[[], Any]) -> tuple[Any, Mark | Non
     try:
         result = _call_inside(hardware, None, work)
     finally:
-        wait_for_sycl(result)
+        wait_for_sycl(result, hardware)
     return result, None
 
 

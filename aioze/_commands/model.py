@@ -86,16 +86,14 @@ def _read_only(value: object, role: str) -> Any:
 
 
 def _check_reachable(runtime: Runtime, buffer: Buffer) -> None:
-    from .._memory.export import places  # Few programs need it.
+    from .._memory.export import is_only_for_sycl  # Few programs need it.
 
     buffer._own_region(runtime.allocator, "apply")
-    try:
-        places(buffer._allocation)
-    except BufferError:
+    if is_only_for_sycl(buffer._allocation):
         raise UnsupportedError(
             f"a model cannot reach the device memory of {runtime.context.hardware.name}; "
             "give it arrays, or buffers of kind 'shared' or 'host'"
-        ) from None
+        )
 
 
 class Application(HostTask):

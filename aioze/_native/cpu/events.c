@@ -79,7 +79,7 @@ ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
 ze_result_t zeEventHostReset(ze_event_handle_t event) {
     ENTER(event, EVENT);
     EXCLUSIVE_EVENT(event);
-    HOST_VISIBLE(event);
+    if (!lenient) HOST_VISIBLE(event); /* SYCL recycles the events of its barriers so. */
     LOCKED(&state);
     UNUSED(event);
     event->signalled = event->stamped = false;
