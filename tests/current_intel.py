@@ -13,6 +13,7 @@ from pathlib import Path
 import intel_pipes
 import pytest
 import recording
+import test_dpctl
 import test_intel_driver
 import test_intel_memory
 import test_intel_programs
@@ -123,6 +124,16 @@ def test_sharing(machine):
 
 def test_pipes_clusters_and_recorded_queues(machine):
     assert machine.run(intel_pipes.SCRIPT).splitlines()[-1] == intel_pipes.EXPECTED
+
+
+@pytest.mark.parametrize("first", ["import dpnp", ""])
+def test_dpnp_shares_memory(machine, first):
+    script = test_dpctl.ON_INTELS_DRIVER.format(first)
+    printed = machine.run(
+        script, ZE_ENABLE_LOADER_INTERCEPT="1", ONEAPI_DEVICE_SELECTOR="level_zero:*"
+    )
+    shares = first or CHIPS[machine.chip][0] == "Xe2"  # There SYCL takes the default context.
+    assert printed.splitlines()[-1] == ("24 device" if shares else "refused")
 
 
 def test_programs(machine):

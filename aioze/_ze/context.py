@@ -3,9 +3,10 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, TypeAlias
 
 from .._errors import DeviceLostError, Error
@@ -22,8 +23,20 @@ ALIGNMENT = 128  # that of OpenCL's widest vector
 _FAR = 1 << 32
 
 
+def _common_context(hardware: Hardware) -> int:
+    """The handle of SYCL's default context, or of the one that SYCL may yet take for it, or zero.
+
+    SYCL's libraries take only memory of that context.
+    """
+    from .foreign import default_context  # Not with aioze, whose import must stay quick.
+    from .sycl import neighbours_of
+
+    neighbours = neighbours_of(hardware)
+    return neighbours[0].context if neighbours else default_context(hardware)
+
+
 class Context:
-    """Safe to use from several threads."""
+    """Safe to use from several threads. Its handle may be SYCL's, or another `Context`'s, too."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.api = copy(hardware.api)  # Its own, for the sake of `on_lost`.
@@ -38,9 +51,13 @@ class Context:
         self._overdue: set[int] = set()
         """What would have been freed, had it not been lent."""
         self._borrowed: list[tuple[Context, int]] = []
-        self.handle = self.api.create(
-            "zeContextCreate", "context", hardware.driver, structure("context_desc")
-        )
+        self.exported_to_sycl = False
+        """Whether SYCL's queues may use memory that their library has let go of."""
+        self.handle: Handle = ffi.cast("ze_context_handle_t", _common_context(hardware))
+        self._owns_handle = not self.handle
+        if self._owns_handle:
+            desc = structure("context_desc")
+            self.handle = self.api.create("zeContextCreate", "context", hardware.driver, desc)
         self.lists = Lists(hardware, self.handle)
         self.modules = Modules(hardware, self.handle)
 
@@ -84,6 +101,11 @@ class Context:
             self._far[base] = range(base + _FAR, base + size)
         return base
 
+    @cached_property
+    def some_address(self) -> int:
+        """Of a byte of device memory that nothing uses. The first use blocks."""
+        return self.allocate("device", 1)
+
     def lies_far(self, address: int) -> bool:
         """Whether its offset in its allocation needs more than 32 bits."""
         in_own = any(address in beyond for beyond in tuple(self._far.values()))
@@ -98,11 +120,21 @@ class Context:
             base = self._addresses.pop(address)
         self._free(base)
 
+    def _outlast_sycl(self) -> None:
+        """Block until the work that SYCL's libraries have queued is done with exported memory."""
+        if self.exported_to_sycl:
+            from .sycl import QueuedWork
+
+            # Their queues have failed if this does, and the libraries report that themselves.
+            with suppress(Exception):
+                QueuedWork(self.hardware).wait()
+
     def wait_closed(self) -> None:
         self._closed.wait()
 
     def free_kept(self, address: int) -> None:
         """Free memory that `close` kept. The last of that ends the context."""
+        self._outlast_sycl()
         with self._lock:
             if address in self._addresses:
                 self._free(self._addresses.pop(address))
@@ -135,7 +167,7 @@ class Context:
         self.api.call("zeMemFree", self.handle, ffi.cast("void *", address))
 
     def _destroy_if_empty(self) -> None:
-        if not self._addresses:
+        if self._owns_handle and not self._addresses:
             self.api.call("zeContextDestroy", self.handle)
 
     def close(self, keep: Collection[int] = ()) -> list[Error]:
@@ -156,6 +188,7 @@ class Context:
             attempt(partial(lender._take_back, address))
         for pages in imports_of(self.handle):
             attempt(pages.undo)
+        self._outlast_sycl()
         with self._lock:
             self._closed.set()
             self._overdue |= self._addresses.keys() & self._lent.keys()
