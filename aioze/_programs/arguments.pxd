@@ -22,6 +22,7 @@ cdef class Binder:
     cdef readonly object _kernel, _allocator, _local_room
     cdef readonly tuple _parameters, _reads, _writes
     cdef readonly bint _prints
+    cdef readonly dict _image_uses
     cdef tuple _checks
     cdef object _layout, _pack, _largest
     cdef bint _has_local, _capped
@@ -29,4 +30,5 @@ cdef class Binder:
     @cython.locals(check=_Check, index=Py_ssize_t)
     cpdef Bound bind(self, tuple args)
     cpdef reach(self, Bound bound, tuple buffers)
+    cdef _pass_image(self, Py_ssize_t index, value, Bound bound)
     cdef _point_at(self, Py_ssize_t index, View buffer, _Check check, Bound bound)

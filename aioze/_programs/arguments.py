@@ -12,20 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import UnsupportedError, outside_aioze
+from .._errors import outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
+from .._memory.image import Image, Texture
 from .._memory.region import Region
 from .._memory.small_floats import bits_of, is_small_float
 from .._native._binding import lib
 from .._ze.hardware import Hardware
-from . import layouts
+from . import image_arguments, layouts
 from .signature import Parameter, integers
 
 _CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _CODES |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
 _COMPLEX = {"f---" * 2: "=2f", "d-------" * 2: "=2d"}
-_NATIVE_KINDS = {"pointer": lib.AIOZE_ARGUMENT_POINTER, "local": lib.AIOZE_ARGUMENT_LOCAL}
+_NATIVE_KINDS = {
+    "pointer": lib.AIOZE_ARGUMENT_POINTER,
+    "described_image": lib.AIOZE_ARGUMENT_POINTER,
+    "local": lib.AIOZE_ARGUMENT_LOCAL,
+}
 _INDIRECT = {
     "host": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST,
     "device": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE,
@@ -62,6 +67,8 @@ def narrow_limit(hardware: Hardware) -> int | None:
 def _code(parameter: Parameter) -> str:
     if parameter.kind == "number":
         return _CODES[parameter.dtypes[0].str[1:]]
+    if parameter.kind == "sampler_bits":
+        return "I"
     return f"{parameter.size}s" if parameter.kind == "record" else "Q"
 
 
@@ -199,6 +206,11 @@ class Binder:
         self._has_local = any(parameter.kind == "local" for parameter in parameters)
         self._pack = struct.Struct("=" + "".join(map(_code, parameters))).pack
         self._checks = tuple(map(_Check, parameters))
+        self._image_uses = {
+            index: image_arguments.use_of(allocator, parameter)
+            for index, parameter in enumerate(parameters)
+            if parameter.kind in image_arguments.KINDS
+        }
         words = [prints, len(parameters)]
         for parameter in parameters:
             words += _NATIVE_KINDS.get(parameter.kind, lib.AIOZE_ARGUMENT_VALUE), parameter.size
@@ -223,7 +235,7 @@ class Binder:
         for index in range(len(args)):
             check = self._checks[index]
             if type(args[index]) is not check.plain:
-                values[index] = self._convert(index, args[index])
+                values[index] = self._convert(index, args[index], bound)
             elif check.pointer:
                 values[index] = self._point_at(index, args[index], check, bound)
         if self._has_local:
@@ -234,7 +246,7 @@ class Binder:
         except (struct.error, OverflowError):
             for index, check in enumerate(self._checks):
                 if check.plain in (int, float):
-                    values[index] = self._convert(index, args[index])
+                    values[index] = self._convert(index, args[index], bound)
             bound.values = self._pack(*values)
         return bound
 
@@ -272,7 +284,23 @@ class Binder:
             flags |= _INDIRECT[allocation.kind]
         return flags
 
-    def _convert(self, index: int, value: Any) -> object:
+    def _pass_image(self, index: int, value: Any, bound: Bound) -> int:
+        passed = None
+        if (type(value) is Image or type(value) is Texture) and value._pixels._lease.claim:
+            passed = value._passed.get(self._image_uses[index])
+        if passed is None:
+            facts = self._allocator, self._parameters[index], value, self._label(index)
+            passed = image_arguments.pass_image(*facts)
+        number, reads, writes = passed
+        bound.reads += reads
+        bound.writes += writes
+        if self._capped and self._parameters[index].kind == "described_image":
+            bound.wide |= value._pixels._allocation.block.size > self._largest
+        return number
+
+    def _convert(self, index: int, value: Any, bound: Bound) -> object:
+        if index in self._image_uses:
+            return self._pass_image(index, value, bound)
         parameter = self._parameters[index]
         if parameter.kind == "pointer":
             if value is None:
@@ -287,11 +315,11 @@ class Binder:
             raise TypeError(
                 f"{self._label(index)} takes aioze.Local(nbytes), not {type(value).__name__}"
             )
+        if parameter.kind in ("sampler", "sampler_bits"):
+            images = self._allocator.context.images
+            return image_arguments.pass_sampler(images, parameter, value, self._label(index))
         if parameter.kind == "object":
-            raise UnsupportedError(
-                f"{self._label(index)} is an image, a sampler, a pipe or a queue, and aioze has "
-                "none of those; let the kernel take a pointer to a buffer instead"
-            )
+            raise image_arguments.cannot_pass(self._label(index))
         convert = _number if parameter.kind == "number" else _record
         return convert(parameter, value, self._label(index))
 
@@ -361,6 +389,8 @@ class LooseBinder(Binder):
             return parameter
         if value is None or isinstance(value, Buffer):
             return parameter._replace(kind="pointer")
+        if kind := image_arguments.guess_kind(self._allocator.context.images, value):
+            return parameter._replace(kind=kind)
         if parameter.kind == "word":
             if isinstance(value, int | np.integer):
                 return parameter._replace(kind="number", dtypes=integers(8))

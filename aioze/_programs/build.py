@@ -16,6 +16,7 @@ from . import (
     compilers,
     declared,
     elf,
+    image_header,
     link_faults,
     ptx,
     saved,
@@ -48,7 +49,6 @@ def from_source(
     hardware = context.hardware
     _check_encoding(source)
     source = source.replace("\n\ufeff", "\n")  # Files that were joined bring their own marks.
-    finish = _keep if partial else create
     if language == "cuda":
         options = options + ["--relocatable-device-code=true"] * partial
         nvrtc = compilers.for_cuda(hardware)
@@ -56,8 +56,23 @@ def from_source(
             unit = nvrtc.build(source, options)
         except compilers.MissingCompilerError as error:
             raise UnsupportedError(f"{error}; {nvrtc.hint}") from None
-        return finish(context, [unit._replace(flags=for_back_end(options))])
-    source, options = move_macros(source, options)
+        return (_keep if partial else create)(context, [unit._replace(flags=for_back_end(options))])
+    if not image_header.is_needed(context, source, options):
+        return _from_opencl(context, *move_macros(source, options), partial)
+    try:
+        return _from_opencl(
+            context, *image_header.prepend(context.images, source, options), partial
+        )
+    except BuildError as error:
+        failure = error
+    try:  # It may use a type of image that the header lacks. Its other kernels can still run.
+        return _from_opencl(context, *move_macros(source, options), partial)
+    except (BuildError, UnsupportedError):
+        raise failure from None
+
+
+def _from_opencl(context: Context, source: str, options: list[str], partial: bool) -> Built:
+    hardware, finish = context.hardware, _keep if partial else create
     flags = for_back_end(with_standard(options))
     options = [*for_front_end(options), "-cl-kernel-arg-info"]
     sources, reasons = ((source, tuple(options)),), []

@@ -131,6 +131,18 @@ def link_options(units: list[tuple[str, list[str]]]) -> list[list[str]]:
     return [[*shared, *exact]] * bool(exact) + [shared] * bool(shared) + [[]]
 
 
+def renumber(log: bytes, source: str) -> bytes:
+    """NVIDIA's compiler ignores the `#line` that ends what aioze has put before a source."""
+    before, directive, _ = f"\n{source}".partition("\n#line 1\n")
+    added = before.count("\n") + 1 if directive else 0
+
+    def place(match: re.Match[bytes]) -> bytes:
+        line = int(match[1])
+        return b"<kernel>:%d" % (line - added) if line > added else b"<aioze>:%d" % line
+
+    return re.sub(rb"<kernel>:(\d+)", place, log)
+
+
 def build_opencl(
     call: Callable[..., Any], context: c_void_p, device: c_void_p, request: dict[str, Any]
 ) -> tuple[bytes | None, bytes]:
@@ -160,7 +172,7 @@ def build_opencl(
     def build(source: str, options: list[str]) -> tuple[bytes | None, bytes]:
         program, flags = create(source), c_char_p(command_line(options))
         failed = call(30, c_int, program, one, ref(device), flags, null, null)
-        log = log_of(program, failed)
+        log = renumber(log_of(program, failed), source)
         if failed and b"ptxas" in log and "-cl-kernel-arg-info" in options:
             # A macro made a kernel without parameters, whose description ptxas cannot parse.
             return build(source, [each for each in options if each != "-cl-kernel-arg-info"])
@@ -175,11 +187,12 @@ def build_opencl(
 
     def link(units: list[tuple[str, list[str]]]) -> tuple[bytes | None, bytes]:
         programs = [create(source) for source, _ in units]
-        for program, (_, options) in zip(programs, units, strict=True):
+        for program, (source, options) in zip(programs, units, strict=True):
             flags = c_char_p(command_line(options))
             if failed := call(98, c_int, program, one, ref(device), flags, c_uint(), *[null] * 4):
-                return None, log_of(program, failed)
-        warnings = b"".join(log_of(program, 0) for program in programs)
+                return None, renumber(log_of(program, failed), source)
+        logs = zip(programs, units, strict=True)
+        warnings = b"".join(renumber(log_of(program, 0), unit[0]) for program, unit in logs)
         if request["check_only"]:
             return b"", warnings
         inputs = (c_void_p * len(units))(*programs)

@@ -2,6 +2,8 @@ cimport cython
 
 from .arguments cimport Binder
 
+cdef bint _has_only_ints(value)
+
 @cython.final
 cdef class Entry:
     cdef readonly Binder binder

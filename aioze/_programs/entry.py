@@ -17,6 +17,15 @@ from .grid import TINY, Triple, as_triple, count_groups, pick_group
 _REMEMBERED_GRIDS = 1024
 
 
+def _has_only_ints(value: Any) -> bool:
+    if type(value) is not tuple:
+        return False
+    for each in value:  # noqa: SIM110 (Compiled, this is many times as fast as `all`.)
+        if type(each) is not int:
+            return False
+    return True
+
+
 class Resident:
     """A driver's module. Its entries and globals hold it, and pending commands hold those."""
 
@@ -60,11 +69,14 @@ class Entry:
 
     def grid(self, size: Any, group: Any) -> bytes:
         """The grid for a launch's program; empty if there are no work-items."""
-        if type(size) is not int or not (group is None or type(group) is int):
+        if type(size) is int and (group is None or type(group) is int):
+            key: object = size if group is None else (size, group)
+        else:
             # 8.0 equals 8 as a key, and must be refused all the same.
-            size = as_triple(size, "size")
-            group = None if group is None else as_triple(group, "group")
-        key = size if group is None else (size, group)
+            size = size if _has_only_ints(size) else as_triple(size, "size")
+            if not (group is None or _has_only_ints(group)):
+                group = as_triple(group, "group")
+            key = size, group
         grid = self.grids.get(key)
         if grid is None:
             if len(self.grids) >= _REMEMBERED_GRIDS:

@@ -40,7 +40,10 @@ class Kernel:
             len(signature.parameters) != native.argument_count and not refused
         ):
             signature = Signature((Parameter("", "unknown"),) * native.argument_count)
-        loose = any(each.kind in ("word", "unknown") for each in signature.parameters)
+        kinds = {each.kind for each in signature.parameters}
+        if not kinds.isdisjoint(("sampler", "unknown")):
+            loaded.home.context.images.make_samplers()
+        loose = not kinds.isdisjoint(("word", "unknown"))
         binder = (LooseBinder if loose else Binder)(
             name,
             signature.parameters,

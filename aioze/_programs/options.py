@@ -53,11 +53,11 @@ def normalize(options: Iterable[str]) -> list[str]:
     return flags
 
 
-def move_macros(source: str, flags: list[str]) -> tuple[str, list[str]]:
+def move_macros(source: str, flags: list[str], always: bool = False) -> tuple[str, list[str]]:
     """OpenCL takes its options as one string, and no two compilers unquote that alike. So if a
     macro has a space, a quote or a backslash, all macros go to the top of the source instead."""
     macros = [flag for flag in flags if flag[:2] in ("-D", "-U")]
-    if not any(re.search(r"""[\s"'\\]""", flag) for flag in macros):
+    if not (always or any(re.search(r"""[\s"'\\]""", flag) for flag in macros)):
         return source, flags
     lines = []
     for flag in macros:

@@ -227,6 +227,7 @@ def read(data: bytes) -> Binary:
     has_images = opencl and ptx_images.is_reference(text)
     if has_images:
         text = ptx_images.without_samplers(text)
+    has_objects = not opencl and ptx_images.uses_objects(text)
     dynamic = set(_DYNAMIC.findall(text))
     signatures, refused = {}, set()
 
@@ -236,6 +237,8 @@ def read(data: bytes) -> Binary:
         parameters = _describe(parameters, metadata.get(kernel, {}))
         if [parameter.name for parameter in parameters] == [PLACEHOLDER]:
             parameters, declarations = [], []
+        if has_objects:
+            parameters = ptx_images.name_objects(parameters, declarations, text, match.end())
         if opencl and any(parameter.kind == "object" for parameter in parameters):
             refused.add(kernel)
             declarations = [f"\n\t.param .u64 aioze_unused_{at}" for at in range(len(parameters))]
@@ -256,7 +259,9 @@ def read(data: bytes) -> Binary:
     linked = _LINKED.findall(text)
     text = _ENTRY.sub(read_entry, text)
     if has_images or refused:
-        text = ptx_images.without_code(text, refused)
+        text = ptx_images.without_code(text, refused, has_images)
+    if opencl and ptx_images.uses_objects(text):
+        text = ptx_images.unify(text)
     if opencl:
         text = _adapt_opencl(text)
     # CUDA refuses this attribute, and the bridge finds it just as well in a comment.

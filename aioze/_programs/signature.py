@@ -7,11 +7,25 @@ import numpy as np
 
 from . import layouts
 
-Kind: TypeAlias = Literal["pointer", "local", "number", "record", "word", "object", "unknown"]
-"""A record is a vector or a struct, passed by value. A word is a pointer or a 64-bit integer. An
-object is an image, a sampler, a pipe or a queue, none of which aioze makes."""
+Kind: TypeAlias = Literal[
+    "pointer",
+    "local",
+    "number",
+    "record",  # a vector or a struct, passed by value
+    "word",  # a pointer or a 64-bit integer
+    "image",
+    "sampler",
+    "described_image",  # With "sampler_bits", what `images.cl` has in place of those two.
+    "sampler_bits",
+    "bindless",  # a word that is given one of CUDA's texture or surface objects
+    "object",  # what aioze does not make, such as a queue or an array of images
+    "unknown",
+]
 
-_OBJECTS = re.compile(r"image[123]d\w*_t|sampler_t|queue_t|clk_event_t|reserve_id_t")
+TEXTURE, SURFACE = "cudaTextureObject_t", "cudaSurfaceObject_t"
+_OBJECTS = re.compile(r"image[123]d_\w+_t|queue_t|clk_event_t|reserve_id_t")
+_OTHER_IMAGE = re.compile(r"aioze_(image[12]d_\w+)\s*\*")
+_DESCRIBED_IMAGE = re.compile(r"aioze_(image[123]d)\s*\*")
 _SCALARS = {
     "char": "i1",
     "uchar": "u1",
@@ -86,10 +100,19 @@ def is_named_type(type_name: str) -> bool:
 def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> Parameter:
     """Add what the OpenCL C declaration says, which compilers keep as text beside the code."""
     type_name = type_name.strip()
+    if other := _OTHER_IMAGE.fullmatch(type_name):
+        return Parameter(parameter.name, "object", f"{other[1]}_t")
     if _OBJECTS.fullmatch(type_name):
         return Parameter(parameter.name, "object", type_name)
     if "pipe" in qualifiers.split():
         return Parameter(parameter.name, "object", f"pipe {type_name}")
+    if described := _DESCRIBED_IMAGE.fullmatch(type_name):
+        is_read = "volatile" not in qualifiers.split()
+        return Parameter(parameter.name, "described_image", f"{described[1]}_t", const=is_read)
+    if type_name == "aioze_sampler":
+        return Parameter(parameter.name, "sampler_bits", "sampler_t", size=4)
+    if parameter.kind in ("image", "sampler"):
+        return parameter._replace(type_name=parameter.type_name or type_name)
     const = parameter.kind == "pointer" and (parameter.const or "const" in qualifiers.split())
     parameter = parameter._replace(type_name=type_name, const=const)
     spelled = type_name.removesuffix("*").strip()
@@ -139,6 +162,10 @@ def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> 
     """A parameter that is known only by its OpenCL C declaration."""
     kinds: dict[str, Kind] = {"global": "pointer", "constant": "pointer", "local": "local"}
     bare = Parameter(name, kinds.get(space, "unknown"), const=space == "constant")
+    if space == "image":
+        bare = Parameter(name, "image", const="const" in qualifiers.split())
+    elif type_name == "sampler_t":
+        bare = Parameter(name, "sampler")
     return with_source_type(bare, type_name, qualifiers)
 
 

@@ -27,7 +27,8 @@ _SPEC_ID, _PACKED, _PARAMETER_ATTRIBUTE, _NO_WRITE = 1, 10, 38, 6
 _IN_CONSTANT, _IN_WORKGROUP, _IN_FUNCTION = 0, 4, 7
 _LOCAL_SIZE, _FLOAT64, _PRINTF = 17, 10, 184
 _OPENCL_64 = [2, 2]
-_OBJECTS = 25, 26, 27, 34, 35, 36, 37, 38  # images, samplers, events, queues and pipes
+_IMAGE, _SAMPLER, _VOLATILE = 25, 26, 21
+_OBJECTS = _IMAGE, 27, 34, 35, 36, 37, 38  # images, events, queues and pipes
 
 
 class _Type(NamedTuple):
@@ -77,6 +78,7 @@ class _Module:
         self.numbers = {operands[1]: operands[2] for operands in self.by_opcode[_CONSTANT]}
         self.pointers = {id_: (space, target) for id_, space, target in self.by_opcode[_POINTER]}
         self.objects = {each[0] for opcode in _OBJECTS for each in self.by_opcode[opcode]}
+        self.images = {id_: operands for id_, *operands in self.by_opcode[_IMAGE]}
         self.types: defaultdict[int, _Type] = defaultdict(_Type)
         for opcode, (id_, *operands) in self.declarations:
             facts = self._read_type(opcode, id_, operands)
@@ -137,6 +139,12 @@ class _Module:
 
     def parameter(self, type_id: int, id_: int) -> Parameter:
         name = self.names.get(id_, "")
+        if [type_id] in self.by_opcode[_SAMPLER]:
+            return Parameter(name, "sampler", "sampler_t")
+        if type_id in self.images:
+            _, dimension, is_depth, is_array, is_multisampled, _, _, *access = self.images[type_id]
+            if dimension <= 2 and not (is_depth or is_array or is_multisampled):
+                return Parameter(name, "image", f"image{dimension + 1}d_t", const=access == [0])
         if type_id in self.objects:
             return Parameter(name, "object")
         if type_id not in self.pointers:
@@ -175,8 +183,10 @@ class _Module:
             for i, (_, id_) in enumerate(declared):
                 if types:
                     qualifier = qualifiers[i] if qualifiers else ""
+                    qualifier += " volatile" * ((id_, _VOLATILE) in self.decorations)
                     parameters[i] = with_source_type(parameters[i], types[i], qualifier)
-                if not qualifiers and (id_, _PARAMETER_ATTRIBUTE, _NO_WRITE) in self.decorations:
+                unwritten = (id_, _PARAMETER_ATTRIBUTE, _NO_WRITE) in self.decorations
+                if not qualifiers and unwritten and parameters[i].kind == "pointer":
                     parameters[i] = parameters[i]._replace(const=True)
             found[kernel] = Signature(tuple(parameters), groups.get(function))
         return found

@@ -1,7 +1,7 @@
 /* Build logs, kernel names, and the state that a launch captures from its kernel. */
 #include <stdarg.h>
 
-#include "driver.h"
+#include "images.h"
 
 struct _ze_module_build_log_handle_t {
     struct handle handle;
@@ -164,6 +164,7 @@ ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, 
                 INVALID_KERNEL_ARGUMENT_SIZE, "argument %u is not %zu bytes long", index, size);
         REQUIRE(value || argument->kind == ARGUMENT_POINTER, INVALID_ARGUMENT,
                 "argument %u needs a value", index);
+        if (takes_handle(argument)) TRY(check_image_argument(self, index, value));
         if (value) memcpy(self->values + argument->offset, value, size);
         else memset(self->values + argument->offset, 0, size);
     }

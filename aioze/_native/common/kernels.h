@@ -1,14 +1,26 @@
 /* kernels.c: modules, kernels and build logs. Part of driver.h. */
 
-enum argument_kind { ARGUMENT_VALUE, ARGUMENT_POINTER, ARGUMENT_LOCAL };
+enum argument_kind {
+    ARGUMENT_VALUE,
+    ARGUMENT_POINTER,
+    ARGUMENT_LOCAL,
+    ARGUMENT_IMAGE,
+    ARGUMENT_SAMPLER
+};
 enum { MAX_ARGUMENTS = 256, MAX_UNSIZED_VALUE = 1024 };
 
 struct argument {
     enum argument_kind kind;
     uint32_t size;   /* zero: a value whose size the module does not tell */
     uint32_t offset; /* in the kernel's `values` */
+    uint8_t dimensions; /* of an image, if the module tells */
+    bool writes;        /* whether the kernel may write an image */
     size_t given;    /* the size that was last set; zero until then */
 };
+
+static inline bool takes_handle(const struct argument *argument) {
+    return argument->kind == ARGUMENT_IMAGE || argument->kind == ARGUMENT_SAMPLER;
+}
 
 /* The first member of a driver's module. */
 struct module {

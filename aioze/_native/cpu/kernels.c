@@ -17,36 +17,62 @@ static const char *address_space(void *kernel, uint32_t index) {
                                                      : "private";
 }
 
+static uint64_t type_qualifiers(void *kernel, uint32_t index) {
+    uint64_t all = 0;
+    cl.GetKernelArgInfo(kernel, index, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof all, &all, NULL);
+    return all;
+}
+
+/* Only an image has both an access qualifier and no "pipe". Zero for any other argument. */
+static uint32_t image_access(void *kernel, uint32_t index) {
+    uint32_t access = CL_KERNEL_ARG_ACCESS_NONE;
+    cl.GetKernelArgInfo(kernel, index, CL_KERNEL_ARG_ACCESS_QUALIFIER, sizeof access, &access,
+                        NULL);
+    bool is_pipe = type_qualifiers(kernel, index) & CL_KERNEL_ARG_TYPE_PIPE;
+    return access == CL_KERNEL_ARG_ACCESS_NONE || is_pipe ? 0 : access;
+}
+
 void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log) {
     int error;
     void *kernel = cl.CreateKernel(program, name, &error);
     if (!kernel) return;
     for (uint32_t i = 0; i < count_arguments(kernel); i++) {
         char parameter[256] = "", type[256] = "";
-        uint64_t qualifiers = 0;
+        uint64_t qualifiers = type_qualifiers(kernel, i);
+        uint32_t access = image_access(kernel, i);
         cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_NAME, sizeof parameter - 1, parameter, NULL);
         cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_NAME, sizeof type - 1, type, NULL);
-        cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_QUALIFIER, sizeof qualifiers, &qualifiers,
-                            NULL);
-        const char *qualifier = qualifiers & CL_KERNEL_ARG_TYPE_PIPE    ? "pipe"
-                                : qualifiers & CL_KERNEL_ARG_TYPE_CONST ? "const"
-                                                                        : "";
-        log_add(log, "@argument\t%s\t%s\t%s\t%s\t%s", name, parameter, type,
-                address_space(kernel, i), qualifier);
+        bool is_const = access ? access == CL_KERNEL_ARG_ACCESS_READ_ONLY
+                               : qualifiers & CL_KERNEL_ARG_TYPE_CONST;
+        log_add(log, "@argument\t%s\t%s\t%s\t%s\t%s%s%s", name, parameter, type,
+                access ? "image" : address_space(kernel, i), is_const ? "const " : "",
+                qualifiers & CL_KERNEL_ARG_TYPE_VOLATILE ? "volatile " : "",
+                qualifiers & CL_KERNEL_ARG_TYPE_PIPE ? "pipe" : "");
     }
     cl.ReleaseKernel(kernel);
+}
+
+static struct argument describe_source_argument(void *opencl, uint32_t index) {
+    const char *space = address_space(opencl, index);
+    char type[256] = "";
+    cl.GetKernelArgInfo(opencl, index, CL_KERNEL_ARG_TYPE_NAME, sizeof type - 1, type, NULL);
+    uint32_t access = image_access(opencl, index);
+    enum argument_kind kind = access                       ? ARGUMENT_IMAGE
+                              : !strcmp(type, "sampler_t") ? ARGUMENT_SAMPLER
+                              : !strcmp(space, "private")  ? ARGUMENT_VALUE
+                              : !strcmp(space, "local")    ? ARGUMENT_LOCAL
+                                                           : ARGUMENT_POINTER;
+    return (struct argument){.kind = kind,
+                             .size = kind == ARGUMENT_VALUE ? 0 : sizeof(void *),
+                             .writes = access && access != CL_KERNEL_ARG_ACCESS_READ_ONLY};
 }
 
 static ze_result_t describe_source_kernel(void *opencl, struct kernel *kernel) {
     kernel->argument_count = count_arguments(opencl);
     if (kernel->argument_count > MAX_ARGUMENTS)
         return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
-    for (uint32_t i = 0; i < kernel->argument_count; i++) {
-        const char *space = address_space(opencl, i);
-        if (!strcmp(space, "private")) continue;
-        kernel->arguments[i].kind = strcmp(space, "local") ? ARGUMENT_POINTER : ARGUMENT_LOCAL;
-        kernel->arguments[i].size = sizeof(void *);
-    }
+    for (uint32_t i = 0; i < kernel->argument_count; i++)
+        kernel->arguments[i] = describe_source_argument(opencl, i);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -12,6 +12,7 @@ static ze_result_t capture_arguments(struct command *command, const struct kerne
         char **pointer = (char **)(command->data + kernel->arguments[i].offset);
         if (kernel->arguments[i].kind == ARGUMENT_POINTER && *pointer)
             TRY(use_memory(command, pointer, 1, true));
+        if (takes_handle(&kernel->arguments[i])) TRY(capture_image_argument(command, kernel, i));
     }
     return ZE_RESULT_SUCCESS;
 }

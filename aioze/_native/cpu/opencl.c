@@ -75,12 +75,26 @@ static void read_path(const char *name, char *path, size_t room) {
     for (size_t n = strlen(path); n && strchr(" \t\r\n", path[n - 1]); n--) path[n - 1] = 0;
 }
 
+/* Both need `mutex` held. */
+static bool loaded_is_intels;
+
+static const char *runtime_path(char chosen[sizeof suggested]) {
+    read_path("AIOZE_OPENCL_RUNTIME", chosen, sizeof suggested);
+    return *chosen ? chosen : suggested;
+}
+
+bool is_intels_runtime(void) {
+    LOCKED(&mutex);
+    char chosen[sizeof suggested];
+    return cl.context ? loaded_is_intels : strstr(runtime_path(chosen), "intelocl") != NULL;
+}
+
 ze_result_t start_opencl(ze_module_build_log_handle_t log) {
     LOCKED(&mutex);
     if (cl.context) return ZE_RESULT_SUCCESS;
     char chosen[sizeof suggested];
-    read_path("AIOZE_OPENCL_RUNTIME", chosen, sizeof chosen);
-    const char *path = *chosen ? chosen : suggested;
+    const char *path = runtime_path(chosen);
+    loaded_is_intels = strstr(path, "intelocl");
     const char *reason = load(path);
     if (!reason) return ZE_RESULT_SUCCESS;
     log_add(log, "the OpenCL runtime %s is unusable: %s", path, reason);

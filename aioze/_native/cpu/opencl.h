@@ -9,6 +9,8 @@
     X(CreateContext, 4, void *, (void *, uint32_t, void **, void *, void *, int *))                \
     X(CreateCommandQueue, 9, void *, (void *, void *, uint64_t, int *))                            \
     X(ReleaseCommandQueue, 11, int, (void *))                                                      \
+    X(ReleaseMemObject, 18, int, (void *))                                                         \
+    X(CreateSampler, 22, void *, (void *, uint32_t, uint32_t, uint32_t, int *))                    \
     X(CreateProgramWithSource, 26, void *, (void *, uint32_t, const char **, size_t *, int *))     \
     X(CreateProgramWithBinary, 27, void *,                                                         \
       (void *, uint32_t, void **, const size_t *, const uint8_t **, int *, int *))                 \
@@ -25,6 +27,7 @@
     X(EnqueueNDRangeKernel, 59, int,                                                               \
       (void *, void *, uint32_t, const size_t *, const size_t *, const size_t *, uint32_t, void *, \
        void *))                                                                                    \
+    X(CreateImage, 96, void *, (void *, uint64_t, const void *, const void *, void *, int *))      \
     X(CompileProgram, 98, int,                                                                     \
       (void *, uint32_t, void **, const char *, uint32_t, void *, void *, void *, void *))         \
     X(LinkProgram, 99, void *,                                                                     \
@@ -45,13 +48,17 @@ enum {
     CL_PROGRAM_BUILD_LOG = 0x1183,
     CL_KERNEL_NUM_ARGS = 0x1191,
     CL_KERNEL_ARG_ADDRESS_QUALIFIER = 0x1196,
+    CL_KERNEL_ARG_ACCESS_QUALIFIER = 0x1197,
     CL_KERNEL_ARG_TYPE_NAME = 0x1198,
     CL_KERNEL_ARG_TYPE_QUALIFIER = 0x1199,
     CL_KERNEL_ARG_NAME = 0x119a,
     CL_KERNEL_ARG_ADDRESS_GLOBAL = 0x119b,
     CL_KERNEL_ARG_ADDRESS_LOCAL = 0x119c,
     CL_KERNEL_ARG_ADDRESS_CONSTANT = 0x119d,
+    CL_KERNEL_ARG_ACCESS_READ_ONLY = 0x11a0,
+    CL_KERNEL_ARG_ACCESS_NONE = 0x11a3,
     CL_KERNEL_ARG_TYPE_CONST = 1,
+    CL_KERNEL_ARG_TYPE_VOLATILE = 4,
     CL_KERNEL_ARG_TYPE_PIPE = 8,
     CL_KERNEL_WORK_GROUP_SIZE = 0x11b0,
     CL_KERNEL_COMPILE_WORK_GROUP_SIZE = 0x11b1,
@@ -71,6 +78,9 @@ extern struct opencl {
 
 /* Loads the runtime on first use, or writes to the log why there is none. */
 ze_result_t start_opencl(ze_module_build_log_handle_t log);
+
+/* Of the one that is loaded, or else would be. */
+bool is_intels_runtime(void);
 
 /* ---- programs.c ---- */
 
@@ -101,6 +111,13 @@ const char *assertion_support(ze_module_handle_t module);
 void find_assertion(ze_module_handle_t module);
 /* After a launch: fails if one of its work-items failed an assertion. */
 ze_result_t check_assertion(ze_module_handle_t module);
+
+/* ---- images.c ---- */
+
+/* Notes the use of an image, and puts the runtime's object in place of an image's or a sampler's
+ * handle in the command's values. Needs `state` held. */
+ze_result_t capture_image_argument(struct command *command, const struct kernel *kernel,
+                                   uint32_t index);
 
 /* ---- kernels.c ---- */
 

@@ -2,7 +2,8 @@
  *
  * The "native" format is that of binaries.c or, for runtimes that take no SPIR-V, OpenCL C source
  * after SOURCE_MARK. Level Zero has no call that describes arguments, so the build log of a module
- * from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address space<tab>qualifier". */
+ * from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address space<tab>qualifiers".
+ * An image's address space is given as "image", and it is "const" if it is read-only. */
 #include "opencl.h"
 
 #include <fcntl.h>

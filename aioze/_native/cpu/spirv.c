@@ -11,6 +11,8 @@ enum {
     OP_TYPE_INT = 21,
     OP_TYPE_FLOAT = 22,
     OP_TYPE_VECTOR = 23,
+    OP_TYPE_IMAGE = 25,
+    OP_TYPE_SAMPLER = 26,
     OP_TYPE_POINTER = 32,
     OP_SPEC_CONSTANT_TRUE = 48,
     OP_SPEC_CONSTANT = 50,
@@ -130,6 +132,13 @@ static struct argument describe_type(const struct spirv *module, const uint32_t 
         bool local = word(type, 2) == STORAGE_WORKGROUP;
         return (struct argument){.kind = local ? ARGUMENT_LOCAL : ARGUMENT_POINTER, .size = 8};
     }
+    if (type && opcode(type) == OP_TYPE_SAMPLER)
+        return (struct argument){.kind = ARGUMENT_SAMPLER, .size = 8};
+    if (type && opcode(type) == OP_TYPE_IMAGE) /* Word 3 counts from 1D, and 9 is the access. */
+        return (struct argument){.kind = ARGUMENT_IMAGE,
+                                 .size = 8,
+                                 .dimensions = (uint8_t)(word(type, 3) + 1),
+                                 .writes = word(type, 9)};
     uint32_t size = scalar_size(type);
     if (type && opcode(type) == OP_TYPE_VECTOR && word(type, 3) <= 16)
         size = scalar_size(find_type(module, word(type, 2))) *

@@ -43,6 +43,8 @@ static ze_result_t issue_work(struct gpu *gpu, void *stream, const struct comman
     case COPY_REGION:
         return copy_region(gpu, stream, &command->region.dst, &command->region.src,
                            &command->region.extent);
+    case COPY_IMAGE:
+        return issue_image_copy(gpu, stream, &command->image);
     case FILL:
         return fill(gpu, stream, command->fill.dst, command->fill.pattern,
                     command->fill.pattern_size, command->fill.size);

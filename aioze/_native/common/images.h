@@ -1,0 +1,40 @@
+/* images.c: the checks on images and their regions, and samplers. */
+#pragma once
+#include "driver.h"
+
+/* The first member of a driver's image. */
+struct image {
+    struct handle handle;
+    ze_context_handle_t context;
+    ze_device_handle_t device;
+    ze_image_format_type_t type;
+    uint32_t dimensions, size[3];
+    uint32_t channels, channel_size;
+    bool is_writable; /* by kernels */
+};
+
+struct _ze_sampler_handle_t {
+    struct handle handle;
+    ze_sampler_desc_t desc;
+};
+
+/* The longest side of an image with one, two and three dimensions; zero if there are none. */
+void backend_image_limits(ze_device_handle_t device, uint32_t out[3]);
+
+static inline size_t pixel_size(const struct image *image) {
+    return image->channels * image->channel_size;
+}
+
+/* Checks the descriptor, apart from its extensions, and fills in all of `out` but its handle. */
+ze_result_t describe_image(ze_context_handle_t context, ze_device_handle_t device,
+                           const ze_image_desc_t *desc, struct image *out);
+ze_result_t check_sampler(const ze_sampler_desc_t *desc);
+
+/* Whether a list may copy this region of the image. A null region stands for the whole. */
+ze_result_t check_image_region(const struct list *list, ze_image_handle_t image,
+                               const ze_image_region_t *region, ze_image_region_t *out);
+ze_result_t check_image_pair(ze_image_handle_t dst, const ze_image_region_t *to,
+                             ze_image_handle_t src, const ze_image_region_t *from);
+
+/* Whether the handle at `value` suits an argument that is an image or a sampler. */
+ze_result_t check_image_argument(const struct kernel *kernel, uint32_t index, const void *value);

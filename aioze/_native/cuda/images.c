@@ -1,0 +1,247 @@
+/* Images are CUDA arrays. A bindless view of one is a surface object or, if it has a sampler, a
+ * texture object, and that object is the view's "device offset". */
+#include "../common/images.h"
+#include "bridge.h"
+
+enum {
+    MAX_TEXTURE_1D = 21, /* Then come the two sides of 2D, and the three of 3D. */
+    MAX_SURFACE_1D = 55,
+    ARRAY_HAS_SURFACES = 2,
+    RESOURCE_IS_ARRAY = 0,
+    READ_AS_INTEGER = 1,
+    NORMALIZED_COORDINATES = 2,
+    MEMORY_TYPE_ARRAY = 3,
+    MEMORY_TYPE_UNIFIED = 4,
+};
+
+struct _ze_image_handle_t {
+    struct image image;
+    struct gpu *gpu;
+    void *array;
+    enum { OWNS_ARRAY, SURFACE, TEXTURE } role;
+    unsigned long long object; /* of a view */
+};
+
+struct cuda_array_desc {
+    size_t width, height, depth;
+    unsigned format, channels, flags;
+};
+
+struct cuda_resource {
+    int type;
+    union {
+        void *array;
+        int reserved[32];
+    };
+    unsigned flags;
+};
+
+struct cuda_texture_desc {
+    int address_modes[3], filter;
+    unsigned flags, max_anisotropy;
+    int mipmap_filter;
+    float mipmap_levels[3], border[4];
+    int reserved[12];
+};
+
+struct cuda_copy_side {
+    size_t x_bytes, y, z, level;
+    int memory_type;
+    const void *host, *address, *array, *reserved;
+    size_t pitch, height;
+};
+
+struct cuda_copy_3d {
+    struct cuda_copy_side src, dst;
+    size_t width_bytes, height, depth;
+};
+
+void backend_image_limits(ze_device_handle_t device, uint32_t out[3]) {
+    static const int dimensions_of[] = {0, 1, 1, 2, 2, 2};
+    static const int kinds[] = {MAX_TEXTURE_1D, MAX_SURFACE_1D};
+    out[0] = out[1] = out[2] = UINT32_MAX;
+    for (size_t kind = 0; kind < COUNT(kinds); kind++)
+        for (int side = 0; side < (int)COUNT(dimensions_of); side++) {
+            int most = 0;
+            cu.DeviceGetAttribute(&most, kinds[kind] + side, gpu_of(device)->ordinal);
+            uint32_t *limit = &out[dimensions_of[side]];
+            if ((uint32_t)most < *limit) *limit = (uint32_t)most;
+        }
+}
+
+/* An array holds plain integers. It is a texture that reads them as normalized. */
+static unsigned array_format(const struct image *image) {
+    unsigned wider = image->channel_size / 2;
+    if (image->type == ZE_IMAGE_FORMAT_TYPE_FLOAT) return 0x10 * wider;
+    bool is_signed =
+        image->type == ZE_IMAGE_FORMAT_TYPE_SINT || image->type == ZE_IMAGE_FORMAT_TYPE_SNORM;
+    return (is_signed ? 8 : 1) + wider;
+}
+
+static ze_result_t make_array(ze_image_handle_t image) {
+    const struct image *facts = &image->image;
+    TRY(start_gpu(facts->device, &image->gpu));
+    ON(image->gpu);
+    struct cuda_array_desc desc = {
+        .width = facts->size[0],
+        .height = facts->dimensions > 1 ? facts->size[1] : 0,
+        .depth = facts->dimensions > 2 ? facts->size[2] : 0,
+        .format = array_format(facts),
+        .channels = facts->channels,
+        .flags = ARRAY_HAS_SURFACES,
+    };
+    return CU(image->gpu, Array3DCreate, &image->array, &desc);
+}
+
+ze_result_t zeImageCreate(ze_context_handle_t context, ze_device_handle_t device,
+                          const ze_image_desc_t *desc, ze_image_handle_t *out) {
+    ENTER(context, CONTEXT);
+    STRUCTURE(desc, IMAGE_DESC);
+    POINTER(out);
+    ze_image_handle_t image = handle_new(sizeof *image, HANDLE_IMAGE, context);
+    HAVE(image);
+    ze_result_t result = describe_image(context, device, desc, &image->image);
+    if (!result) result = make_array(image);
+    if (result) handle_delete(image);
+    else *out = image;
+    return result;
+}
+
+static ze_result_t make_object(ze_image_handle_t view, const ze_sampler_desc_t *sampler) {
+    static const int modes[] = {
+        [ZE_SAMPLER_ADDRESS_MODE_REPEAT] = 0, [ZE_SAMPLER_ADDRESS_MODE_NONE] = 1,
+        [ZE_SAMPLER_ADDRESS_MODE_CLAMP] = 1,  [ZE_SAMPLER_ADDRESS_MODE_MIRROR] = 2,
+        [ZE_SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER] = 3,
+    };
+    struct cuda_resource resource = {.type = RESOURCE_IS_ARRAY, .reserved = {0}};
+    resource.array = view->array;
+    ON(view->gpu);
+    view->role = sampler ? TEXTURE : SURFACE;
+    if (!sampler) return CU(view->gpu, SurfObjectCreate, &view->object, &resource);
+    int mode = modes[sampler->addressMode], edge = modes[ZE_SAMPLER_ADDRESS_MODE_CLAMP];
+    uint32_t dimensions = view->image.dimensions;
+    bool has_integers = view->image.type <= ZE_IMAGE_FORMAT_TYPE_SINT;
+    struct cuda_texture_desc desc = {
+        /* The hardware would blend a lone row or slice with a border on either side of it. */
+        .address_modes = {mode, dimensions > 1 ? mode : edge, dimensions > 2 ? mode : edge},
+        .filter = (int)sampler->filterMode,
+        .flags = (has_integers ? READ_AS_INTEGER : 0) |
+                 (sampler->isNormalized ? NORMALIZED_COORDINATES : 0),
+    };
+    return CU(view->gpu, TexObjectCreate, &view->object, &resource, &desc, NULL);
+}
+
+ze_result_t zeImageViewCreateExp(ze_context_handle_t context, ze_device_handle_t device,
+                                 const ze_image_desc_t *desc, ze_image_handle_t image,
+                                 ze_image_handle_t *out) {
+    ENTER(context, CONTEXT);
+    HANDLE(image, IMAGE);
+    EXTENSIBLE(desc, IMAGE_DESC);
+    POINTER(out);
+    const ze_image_bindless_exp_desc_t *bindless = desc->pNext;
+    EXTENSIBLE(bindless, BINDLESS_IMAGE_EXP_DESC);
+    bool is_sampled = bindless->flags & ZE_IMAGE_BINDLESS_EXP_FLAG_SAMPLED_IMAGE;
+    if (is_sampled) TRY(check_sampler(bindless->pNext));
+    ze_image_handle_t view = handle_new(sizeof *view, HANDLE_IMAGE, image);
+    HAVE(view);
+    view->gpu = image->gpu;
+    view->array = image->array;
+    ze_result_t result = describe_image(context, device, desc, &view->image);
+    if (!result) result = make_object(view, is_sampled ? bindless->pNext : NULL);
+    if (result) handle_delete(view);
+    else *out = view;
+    return result;
+}
+
+ze_result_t zeImageGetDeviceOffsetExp(ze_image_handle_t image, uint64_t *out) {
+    ENTER(image, IMAGE);
+    POINTER(out);
+    REQUIRE(image->role != OWNS_ARRAY, INVALID_ARGUMENT, "the image is not bindless");
+    *out = image->object;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeImageDestroy(ze_image_handle_t image) {
+    ENTER(image, IMAGE);
+    CHILDLESS(image);
+    struct gpu *gpu = image->gpu;
+    ON(gpu);
+    ze_result_t result = image->role == TEXTURE   ? CU(gpu, TexObjectDestroy, image->object)
+                         : image->role == SURFACE ? CU(gpu, SurfObjectDestroy, image->object)
+                                                  : CU(gpu, ArrayDestroy, image->array);
+    handle_delete(image);
+    return gpu->lost ? ZE_RESULT_SUCCESS : result;
+}
+
+/* ---- Copies ---- */
+
+static struct cuda_copy_side side_of(const struct image_copy *copy, const struct image_side *side) {
+    size_t pixel = copy->pixel_size;
+    if (side->is_array)
+        return (struct cuda_copy_side){side->x * pixel, side->y, side->z,
+                                       .memory_type = MEMORY_TYPE_ARRAY, .array = side->place};
+    return (struct cuda_copy_side){.memory_type = MEMORY_TYPE_UNIFIED,
+                                   .address = side->place,
+                                   .pitch = copy->width * pixel,
+                                   .height = copy->height};
+}
+
+ze_result_t issue_image_copy(struct gpu *gpu, void *stream, const struct image_copy *copy) {
+    struct cuda_copy_3d whole = {side_of(copy, &copy->src), side_of(copy, &copy->dst),
+                                 (size_t)copy->width * copy->pixel_size, copy->height, copy->depth};
+    return CU(gpu, Memcpy3DAsync, &whole, stream);
+}
+
+/* Makes a region of the image into one side of the copy. */
+static void take_region(struct image_copy *copy, struct image_side *side, ze_image_handle_t image,
+                        const ze_image_region_t *region) {
+    *side = (struct image_side){image->array, region->originX, region->originY, region->originZ,
+                                .is_array = true};
+    copy->width = region->width;
+    copy->height = region->height;
+    copy->depth = region->depth;
+    copy->pixel_size = (uint32_t)pixel_size(&image->image);
+}
+
+ze_result_t zeCommandListAppendImageCopyRegion(ze_command_list_handle_t list, ze_image_handle_t dst,
+                                               ze_image_handle_t src,
+                                               const ze_image_region_t *dst_region,
+                                               const ze_image_region_t *src_region,
+                                               ze_event_handle_t signal, uint32_t wait_count,
+                                               ze_event_handle_t *waits) {
+    APPEND();
+    ze_image_region_t to, from;
+    TRY(check_image_region(&list->list, dst, dst_region, &to));
+    TRY(check_image_region(&list->list, src, src_region, &from));
+    TRY(check_image_pair(dst, &to, src, &from));
+    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.width = 0}};
+    take_region(&command.image, &command.image.dst, dst, &to);
+    take_region(&command.image, &command.image.src, src, &from);
+    return append(list, &command);
+}
+
+ze_result_t zeCommandListAppendImageCopyToMemory(ze_command_list_handle_t list, void *dst,
+                                                 ze_image_handle_t src,
+                                                 const ze_image_region_t *region,
+                                                 ze_event_handle_t signal, uint32_t wait_count,
+                                                 ze_event_handle_t *waits) {
+    APPEND();
+    ze_image_region_t from;
+    TRY(check_image_region(&list->list, src, region, &from));
+    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.dst.place = dst}};
+    take_region(&command.image, &command.image.src, src, &from);
+    return append(list, &command);
+}
+
+ze_result_t zeCommandListAppendImageCopyFromMemory(ze_command_list_handle_t list,
+                                                   ze_image_handle_t dst, const void *src,
+                                                   const ze_image_region_t *region,
+                                                   ze_event_handle_t signal, uint32_t wait_count,
+                                                   ze_event_handle_t *waits) {
+    APPEND();
+    ze_image_region_t to;
+    TRY(check_image_region(&list->list, dst, region, &to));
+    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.src.place = src}};
+    take_region(&command.image, &command.image.dst, dst, &to);
+    return append(list, &command);
+}

@@ -1,0 +1,97 @@
+"""Checks a launch's images and samplers, and finds the numbers that its kernel takes for them."""
+
+from .._errors import ClosedError, UnsupportedError
+from .._memory.descriptor import sampler_bits
+from .._memory.image import Image, Passed, Sampler, Texture, native_of
+from .._ze.images import Images
+from .signature import SURFACE, TEXTURE, Kind, Parameter
+
+KINDS = frozenset({"image", "described_image", "bindless"})
+_DIMENSIONS = {f"image{count}d_t": count for count in (1, 2, 3)}
+_DEFAULT = Sampler()
+
+
+def guess_kind(images: Images, value: object) -> Kind | None:
+    """The kind of a parameter that the binary does not describe, if it is given one of ours."""
+    if isinstance(value, Sampler):
+        return "sampler" if images.serves_opencl else None
+    if not isinstance(value, Image | Texture):
+        return None
+    if images.are_bindless:
+        return "bindless"
+    return "image" if images.serves_opencl else "described_image"
+
+
+def cannot_pass(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} cannot be passed. aioze has none of OpenCL's pipes and queues, and no images but "
+        "image1d_t, image2d_t and image3d_t. Where the driver has no images for OpenCL C, these "
+        "and samplers need compile(), and a source that builds with aioze's header for them"
+    )
+
+
+def pass_sampler(images: Images, parameter: Parameter, value: object, label: str) -> int:
+    if not isinstance(value, Sampler):
+        raise TypeError(f"{label} takes an aioze.Sampler, not {type(value).__name__}")
+    if parameter.kind == "sampler_bits":
+        return sampler_bits(value._sampling)
+    if not images.serves_opencl:
+        raise cannot_pass(label)
+    return images.samplers[value._sampling]
+
+
+def _checked(allocator: object, parameter: Parameter, image: object, label: str) -> Image:
+    if not isinstance(image, Image):
+        advice = "; OpenCL C takes the image and the sampler apart" * isinstance(image, Texture)
+        raise TypeError(f"{label} takes an Image, not {type(image).__name__}{advice}")
+    try:
+        region = image._open_pixels()._region
+    except ClosedError as error:
+        raise ClosedError(f"{label}: {error}") from None
+    if image._pixels._allocation.owner is not allocator:
+        raise ValueError(f"{label} is an image of another device")
+    if region.shape != image._format.shape:
+        raise ValueError(f"{label} takes a whole image, not a slice of one")
+    declared = _DIMENSIONS.get(parameter.type_name)
+    if declared and declared + 1 != len(region.shape):
+        raise TypeError(
+            f"{label} takes an image of {declared + 1} axes, counting the channels, "
+            f"not one of the shape {image.shape}"
+        )
+    return image
+
+
+def pass_image(allocator: object, parameter: Parameter, value: object, label: str) -> Passed:
+    """The answer holds for as long as the image is open, so the image or its texture keeps it."""
+    passed = _work_out(allocator, parameter, value, label)
+    assert isinstance(value, Image | Texture)
+    value._passed[use_of(allocator, parameter)] = passed
+    return passed
+
+
+def use_of(allocator: object, parameter: Parameter) -> tuple[object, ...]:
+    """All that the answer of `pass_image` depends on, beside the value."""
+    return id(allocator), parameter.kind, parameter.type_name, parameter.const
+
+
+def _work_out(allocator: object, parameter: Parameter, value: object, label: str) -> Passed:
+    sampler = _DEFAULT if parameter.type_name == TEXTURE else None
+    if parameter.kind == "bindless" and isinstance(value, Texture):
+        if parameter.type_name == SURFACE:
+            raise TypeError(f"{label} takes the image itself, not a texture of it")
+        sampler, value = value.sampler, value.image
+    image = _checked(allocator, parameter, value, label)
+    pixels = image._pixels._region_alone()
+    reads, writes = (pixels, ()) if parameter.const or sampler else ((), pixels)
+    if (native := native_of(pixels[0])) is None:
+        if parameter.kind != "described_image":
+            raise cannot_pass(label)
+        return image._pixels._allocation.block.address, reads, writes
+    if parameter.kind == "image":
+        return native.argument, reads, writes
+    if parameter.kind == "bindless":
+        return native.textures[sampler._sampling] if sampler else native.surface, reads, writes
+    if image._descriptor is None:
+        raise UnsupportedError(f"{label} was built for a device without images; compile() it")
+    descriptor = image._descriptor._region
+    return descriptor.address, (*reads, descriptor), writes
