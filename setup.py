@@ -53,6 +53,7 @@ def binding() -> Extension:
     ffi.cdef(
         "".join(map(declarations, ["host/host.h", "host/dispatcher.h", "floor/floor.h"])) + controls
     )
+    ffi.cdef(declarations("host/images.h"))
     ffi.set_source(
         "aioze._native._binding",
         '#include "host/api.h"\n#include "floor/floor.h"\n' + controls,

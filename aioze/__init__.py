@@ -27,6 +27,7 @@ from ._errors import (
 from ._fusion.plain import bincount, top_k
 from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
+from ._memory.image import Image, Sampler
 from ._order.operation import Operation, gather
 from ._programs.arguments import Local
 from ._programs.module import Kernel, Module
@@ -44,6 +45,7 @@ __all__ = [
     "Error",
     "Event",
     "Graph",
+    "Image",
     "Kernel",
     "Local",
     "Model",
@@ -53,6 +55,7 @@ __all__ = [
     "OutOfMemoryError",
     "OverloadedError",
     "Queue",
+    "Sampler",
     "Stats",
     "UnsupportedError",
     "WithdrawnError",

@@ -37,6 +37,8 @@ d.info.has(X); d.info.partition(by=X); d.info.partition(equally=X); d.info.parti
 d.empty(X, "i4"); d.empty(4, X); d.empty(4, "i4", kind=X); d.empty(4, "i4", alignment=X)
 d.empty(X, "i4", kind="host"); d.empty(X, "i4", kind="shared"); d.zeros(X, "i4"); d.from_host(X)
 viewed(d.empty(X, "i4", kind="host")); d.pin(X); d.buffer_at(X); entered(d.reserve(X)); d.settled(X)
+d.image(X, "u1"); d.image((2, 1), X); d.image((2, 1), "u1", normalized=X); d.to_host(image[X])
+d.memcpy(image, X); d.memcpy(X, image); image.texture(X); aioze.Sampler(X); aioze.Sampler(address=X)
 d.compile("", language=X); d.load(X); d.load(b"x", constants=X); d.load(b"x", options=X)
 d.link(X); d.link(module, X); d.event().fail(X)
 d.queue(priority=X); d.queue(on_error=X); d.queue(max_pending=X); d.queue(fallback=X)
@@ -118,6 +120,7 @@ async def main(foreign_device):
             recorded=d.graph(),  # A size that is legal may take days to run.
             x=await d.zeros(4, "i4", kind="host"),
             model=await d.capture(np.negative, np.zeros(4, "i4"), library="numpy"),
+            image=await d.image((4, 1), "i4"),
             v=np.zeros(4, "f4"),
             l=aioze.Local(4),
             closed=closed,

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import recording
 import test_intel_driver
+import test_intel_images
 import test_intel_memory
 import test_intel_programs
 from support import ROOT
@@ -32,6 +33,7 @@ CHIPS = {
 }
 # On these, an in-order list makes its events follow a counter, which the host cannot signal.
 COUNTING = "bmg", "pvc"
+BOUND_IMAGES = {"UseBindlessMode": "0"}
 WITHOUT_THE_EXTRA = """
 from aioze._programs import toolchain
 toolchain.wheel_file = lambda *args: None
@@ -118,6 +120,17 @@ def test_memory(machine):
 def test_programs(machine):
     printed = machine.run(test_intel_programs.SCRIPT)
     assert test_intel_programs.answers(printed) == test_intel_programs.EXPECTED
+
+
+@pytest.mark.parametrize("installed", [OPTIONAL, ("libigc2", "libigdfcl2")], ids=["ocloc", "clang"])
+@pytest.mark.parametrize("chip", CHIPS)
+def test_images(tmp_path, chip, installed):
+    expected = test_intel_images.IN_PLAIN_MEMORY if chip == "pvc" else test_intel_images.REAL
+    # Recording cannot have the driver's global heaps. Without them, a bindless kernel's images
+    # overflow the room that an immediate list reserves, and the driver aborts.
+    machine = Machine(tmp_path, chip, installed)
+    printed = machine.run(test_intel_images.SCRIPT, **({} if chip == "pvc" else BOUND_IMAGES))
+    assert printed.splitlines()[-1] == expected
 
 
 def test_fused_functions_build_and_launch(machine):

@@ -141,13 +141,13 @@ async def test_a_struct_that_is_only_declared_takes_anything(device):
 
 
 async def test_what_aioze_cannot_fill_is_refused_at_the_launch(device):
-    kinds = ["read_only image2d_t", "write_only image3d_t", "sampler_t"]
+    kinds = ["read_only image2d_array_t", "write_only image1d_buffer_t"]
     kinds += ["read_only pipe int", "queue_t"] * device.info.has("spirv")
     source = "".join(f"kernel void k{at}({kind} x) {{}}" for at, kind in enumerate(kinds))
     module = await device.compile(f"{source} kernel void fine(global float *x) {{ *x = 1; }}")
     for at in range(len(kinds)):
         for argument in (await device.zeros(4, "f4"), None, 0, np.int64(0)):
-            with pytest.raises(aioze.UnsupportedError, match=f"argument 0 .*of k{at} is an image"):
+            with pytest.raises(aioze.UnsupportedError, match=f"argument 0 .*of k{at} cannot be"):
                 device.launch(module[f"k{at}"], 1, argument)
     assert await run(device, module["fine"], out()) == 1
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from .._device.device import Device
 from .._device.opening import open_device
 from .._discovery.selectors import select
+from .._memory.image import Sampler
 from .._order.operation import gather
 from .._programs.arguments import Local
 from .._programs.module import Kernel, Module
@@ -34,6 +35,13 @@ kernel void total(global const uint *x, global uint *sum, local uint *tile) {
         if (i < width) tile[i] += tile[i + width];
     }
     if (!i) atomic_add(sum, tile[0]);
+}
+"""
+_BLEND = """
+kernel void blend(read_only image2d_t src, sampler_t sampler, write_only image2d_t dst) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    float2 between = (float2)(at.x, at.y + 0.5f) / convert_float2(get_image_dim(src));
+    write_imagef(dst, at, read_imagef(src, sampler, between));
 }
 """
 _DOUBLE = "kernel void third(global double *x) { x[get_global_id(0)] /= 3; }"
@@ -246,6 +254,23 @@ async def _double(s: Subject) -> None:
     x = await s.device.from_host(data * 3)
     await s.device.launch((await s.device.compile(_DOUBLE))["third"], x.size, x)
     _same(await s.device.to_host(x), data, "a division")
+
+
+@_check("images: copies, samplers", "images")
+async def _images(s: Subject) -> None:
+    device, pixels = s.device, s.data(40, 64, 4).astype(np.uint8) & 0xFE
+    src = await device.image(pixels.shape, np.uint8, normalized=True)
+    dst = await device.image(pixels.shape, np.uint8, normalized=True)
+    device.memcpy(src[:, :30], pixels[:, :30])
+    device.memcpy(src[:, 30:], (await device.from_host(pixels))[:, 30:])
+    _same(await device.to_host(src), pixels, "an image that was copied in two boxes")
+    kernel = (await device.compile(_BLEND))["blend"]
+    modes: Any = ("clamp_to_edge", "edge"), ("clamp", "constant"), ("repeat", "wrap")
+    for address, mode in modes:
+        device.launch(kernel, (64, 40), src, Sampler("linear", address, True), dst)
+        wide = np.pad(pixels // 2, ((0, 0), (1, 0), (0, 0)), mode)
+        error = await device.to_host(dst) - (wide[:, 1:] + wide[:, :-1].astype(int))
+        _same(error * (abs(error) > 1), np.zeros_like(error), f"the error with {address}")
 
 
 @_check("ordering: hazards")

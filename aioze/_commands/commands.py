@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypeVar, ov
 from numpy.typing import NDArray
 
 from .._memory.buffer import Buffer
+from .._memory.image import Image
 from .._order.operation import After, Operation
 from .._order.scheduler import Scheduler
 from .._programs.module import Kernel
@@ -51,16 +52,16 @@ class Commands:
     def memcpy(self, dst: Any, src: Any, *, after: After = None) -> Operation[None]:
         """Do `dst[...] = src`, without broadcasting or casting.
 
-        Each side is a `Buffer`, a NumPy array or an object with the buffer protocol. A host array
-        belongs to the operation until that is done. It raises `ValueError` if the shapes differ or
-        `dst` is read-only, and `TypeError` if the dtypes differ in more than byte order.
+        Each side is a `Buffer`, an `Image`, a NumPy array or an object with the buffer protocol. A
+        host array belongs to the operation until that is done. It raises `ValueError` if the shapes
+        differ or `dst` is read-only, and `TypeError` if the dtypes differ in more than byte order.
 
             await device.memcpy(x[:4], np.arange(4))
         """
         return self._target.submit(plan_memcpy, (dst, src), after, _getframe(_CALLER))
 
-    def to_host(self, buffer: Buffer, *, after: After = None) -> Operation[NDArray[Any]]:
-        """Copy a buffer to a new C-ordered array, which is the operation's result.
+    def to_host(self, buffer: Buffer | Image, *, after: After = None) -> Operation[NDArray[Any]]:
+        """Copy a buffer or an image to a new C-ordered array, which is the operation's result.
 
         Awaiting it raises `DependencyError` if a failed command left the buffer's bytes invalid.
         """

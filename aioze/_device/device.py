@@ -14,6 +14,7 @@ from .._engine.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
+from .._memory.image import Image
 from .._native._binding import ffi
 from .._order import failures
 from .._order.deadlocks import refuse_deadlock
@@ -168,6 +169,7 @@ class Device(Allocating, Building):
         """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
+        buffers_or_arrays = tuple(x._pixels if type(x) is Image else x for x in buffers_or_arrays)
         for each in buffers_or_arrays:
             if isinstance(each, Buffer) and each._allocation.owner.poller is not scheduler.poller:
                 raise RuntimeError("the buffer belongs to a device of another event loop")

@@ -16,6 +16,7 @@ from .._errors import DriverError, UnsupportedError
 from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, region_of
+from .._memory.image import Image
 from .._memory.region import Region, plain_dtype
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import wait_for_ends
@@ -138,6 +139,19 @@ class Allocating(DeviceBase):
             buffer.free()
             raise
         return buffer
+
+    async def image(self, shape: Extent, dtype: DTypeLike, *, normalized: bool = False) -> Image:
+        """Allocate an image of one to three dimensions, with any contents.
+
+        `shape` is NumPy's, and ends with 1, 2 or 4 channels. With `normalized`, kernels see
+        integers of 8 or 16 bits as 0 to 1, or as -1 to 1 if they have a sign.
+
+        It waits and raises as `empty` does. Cancelling it leaves nothing allocated.
+        """
+        from .images import create  # Few programs need it.
+
+        self._scheduler.poller.check_loop()
+        return await create(self._target, shape, dtype, normalized, sys._getframe(1))
 
     async def pin(self, array: Any) -> Buffer:
         """Pin a writable, contiguous array where it lies, and return a "host" buffer over it.

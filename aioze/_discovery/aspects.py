@@ -43,8 +43,8 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
     "tiles": lambda h: bool(h.tiles),
     "compute_slices": lambda h: sliced_group(h) is not None,
+    "images": lambda h: h.has_device,  # They are in plain memory where the driver has none.
     "system_memory": _never,
-    "images": _never,
     "external_semaphores": _never,
     "host_pipes": _never,
     "cluster_launch": _never,

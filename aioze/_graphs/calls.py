@@ -21,6 +21,7 @@ from .._commands.native import plan_native
 from .._commands.runtime import Runtime
 from .._commands.submitter import Plan
 from .._memory.buffer import Buffer
+from .._memory.image import Image, Texture
 from .._order.command import Command
 
 _METHODS: dict[Plan, str] = {
@@ -63,6 +64,10 @@ def _captured(value: Any) -> Any:
 def buffers_in(value: object) -> Iterator[Buffer]:
     if isinstance(value, Buffer):
         yield value
+    elif isinstance(value, Image):
+        yield from value._buffers()
+    elif isinstance(value, Texture):
+        yield from value.image._buffers()
     elif isinstance(value, tuple):
         for each in value:
             yield from buffers_in(each)

@@ -49,7 +49,9 @@ class Allocation:
     def __init__(self, owner: Owner, block: Block, nbytes: int) -> None:
         self.owner = owner
         self.block = block
-        self.kind = kind = block.kind
+        is_image = isinstance(block.kind, tuple)  # Its block's kind is its format.
+        kind: MemoryKind = "device" if is_image else block.kind
+        self.kind = kind
         self.nbytes = nbytes
         self.migrates = kind == "shared" and not owner.hardware.concurrent_shared
         """Whether it moves as a whole, inside the call or the page fault that touches it."""

@@ -1,6 +1,7 @@
 /* Every function of ze.h, as FUNCTION(name, dispatch table, slot, minor API version).
  * Define FUNCTION, then include this file. */
 #include "functions/devices.h"
+#include "functions/images.h"
 #include "functions/memory.h"
 #include "functions/programs.h"
 #include "functions/commands.h"

@@ -14,4 +14,5 @@
 #include "ze/memory.h"
 #include "ze/programs.h"
 #include "ze/commands.h"
+#include "ze/images.h"
 #pragma GCC visibility pop

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from .._errors import DeviceLostError, Error
 from .._native._binding import ffi, lib
 from .hardware import Hardware
+from .images import Format, Images
 from .imports import all_imports, imports_of
 from .library import Handle, structure
 from .lists import Lists
@@ -43,8 +44,11 @@ class Context:
         )
         self.lists = Lists(hardware, self.handle)
         self.modules = Modules(hardware, self.handle)
+        self.images = Images(hardware, self.handle)
 
-    def allocate(self, kind: MemoryKind, size: int, alignment: int = ALIGNMENT) -> int:
+    def allocate(self, kind: MemoryKind | Format, size: int, alignment: int = ALIGNMENT) -> int:
+        if isinstance(kind, Format):
+            return self.images.allocate(kind)
         base = self._allocate(kind, size, alignment)
         if base % alignment:  # Intel's older drivers ignore the argument.
             self._free(base)
@@ -83,6 +87,9 @@ class Context:
 
     def free(self, address: int) -> None:
         """Free memory that no command uses."""
+        if address in self.images.by_address:
+            self.images.free(address)
+            return
         with self._lock:
             if address in self._lent:
                 self._overdue.add(address)
@@ -143,6 +150,8 @@ class Context:
                 errors.append(error)
 
         for step in (*self.lists.closing_steps(), *self.modules.closing_steps()):
+            attempt(step)
+        for step in self.images.closing_steps():
             attempt(step)
         for lender, address in self._borrowed:
             attempt(partial(lender._take_back, address))

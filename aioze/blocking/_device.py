@@ -147,6 +147,7 @@ class Device(_Commands[device.Device]):
     empty = waits(device.Device.empty)
     zeros = waits(device.Device.zeros)
     from_host = waits(device.Device.from_host)
+    image = waits(device.Device.image)
     pin = waits(device.Device.pin)
     buffer_at = runs(device.Device.buffer_at)
     trim = waits(device.Device.trim)

@@ -12,12 +12,14 @@ from ..._engine.resources import LONE, SMALL
 from ..._memory import layout
 from ..._memory.buffer import Buffer
 from ..._memory.host import address_of, is_raw, region_of
+from ..._memory.image import Image, native_of
 from ..._memory.layout import Parts, element_parts, host_plan
 from ..._memory.region import Region, packed_strides
 from ..._native._binding import lib
 from ..._order.command import Command
 from ..barrier import Nothing
 from ..runtime import Runtime
+from .images import pixels_of, plan_image_copy
 from .peers import copy_between
 from .planner import BUS_PIECE, PAST_THE_CACHE, Planner, chunk_size
 from .sides import FITS_ANY_LANE, SHORT, blocking_flag, is_own, mover, on_host, route_for, side
@@ -118,6 +120,9 @@ def _shaped_like(raw: Region, other: Region) -> Region:
 
 
 def plan_memcpy(runtime: Runtime, destination: Any, source: Any) -> Command:
+    has_image = type(destination) is Image or type(source) is Image
+    if has_image:
+        destination, source = pixels_of(destination), pixels_of(source)
     dst, dst_owner = side(runtime, destination, "destination")
     src, src_owner = side(runtime, source, "source")
     raw_dst = dst_owner is not None and dst_owner is not destination and is_raw(destination)
@@ -134,12 +139,19 @@ def plan_memcpy(runtime: Runtime, destination: Any, source: Any) -> Command:
         raise ValueError(
             f"cannot copy shape {src.shape} to shape {dst.shape}: memcpy does not broadcast"
         )
+    if has_image and (native_of(dst) or native_of(src)):
+        return plan_image_copy(runtime, dst, src, parts, (dst_owner, src_owner))
     return choose(runtime, dst, src, parts, (dst_owner, src_owner))
 
 
-def plan_to_host(runtime: Runtime, buffer: Buffer) -> Command:
+def plan_to_host(runtime: Runtime, buffer: Buffer | Image) -> Command:
     if not isinstance(buffer, Buffer):
-        raise TypeError(f"to_host takes a Buffer, not {type(buffer).__name__}")
+        if type(buffer) is not Image:
+            raise TypeError(f"to_host takes a Buffer or an Image, not {type(buffer).__name__}")
+        array = _empty(buffer.shape, buffer.dtype)
+        command = plan_memcpy(runtime, array, buffer)
+        command.value = array
+        return command
     src, owner = side(runtime, buffer, "source")
     array = _empty(src.shape, src.dtype)
     dst = Region(address_of(array), src.shape, None, src.dtype)

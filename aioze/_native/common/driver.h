@@ -31,6 +31,8 @@ enum handle_kind {
     HANDLE_MODULE,
     HANDLE_LOG,
     HANDLE_KERNEL,
+    HANDLE_IMAGE,
+    HANDLE_SAMPLER,
 };
 
 /* The first member of every object that a ze_*_handle_t points to. */

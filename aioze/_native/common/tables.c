@@ -35,10 +35,10 @@ static ze_result_t fill_table(const char *name, uint32_t version, entry_point *t
 TABLE(CommandList) TABLE(Context) TABLE(Device) TABLE(Driver) TABLE(Event) TABLE(EventPool)
 TABLE(Global) TABLE(Kernel) TABLE(Mem) TABLE(Module) TABLE(ModuleBuildLog)
 TABLE(CommandListExp) TABLE(CommandQueue) TABLE(Fence) TABLE(KernelExp)
+TABLE(Image) TABLE(ImageExp) TABLE(Sampler)
 
 /* Old loaders drop a driver that lacks any of these. */
-EMPTY(zeGetDeviceExp) EMPTY(zeGetImage) EMPTY(zeGetImageExp)
-EMPTY(zeGetEventExp) EMPTY(zeGetSampler)
+EMPTY(zeGetDeviceExp) EMPTY(zeGetEventExp)
 EMPTY(zeGetPhysicalMem) EMPTY(zeGetVirtualMem) EMPTY(zeGetFabricVertexExp) EMPTY(zeGetFabricEdgeExp)
 EMPTY(zetGetDevice) EMPTY(zetGetContext) EMPTY(zetGetCommandList) EMPTY(zetGetModule)
 EMPTY(zetGetKernel) EMPTY(zetGetMetricGroup) EMPTY(zetGetMetricGroupExp) EMPTY(zetGetMetric)

@@ -94,6 +94,13 @@ typedef struct {
     X(MemsetD8Async, "", (void *, unsigned char, size_t, void *))                                  \
     X(MemsetD16Async, "", (void *, unsigned short, size_t, void *))                                \
     X(MemsetD32Async, "", (void *, unsigned, size_t, void *))                                      \
+    X(Memcpy3DAsync, "_v2", (const void *, void *))                                                \
+    X(Array3DCreate, "_v2", (void **, const void *))                                               \
+    X(ArrayDestroy, "", (void *))                                                                  \
+    X(TexObjectCreate, "", (unsigned long long *, const void *, const void *, const void *))       \
+    X(TexObjectDestroy, "", (unsigned long long))                                                  \
+    X(SurfObjectCreate, "", (unsigned long long *, const void *))                                  \
+    X(SurfObjectDestroy, "", (unsigned long long))                                                 \
     X(LinkCreate, "_v2", (unsigned, int *, void **, void **))                                      \
     X(LinkAddData, "_v2", (void *, int, void *, size_t, const char *, unsigned, int *, void **))   \
     X(LinkComplete, "", (void *, void **, size_t *))                                               \

@@ -110,6 +110,19 @@ struct hint {
     int advice;
 };
 
+/* ---- images.c ---- */
+
+struct image_copy {
+    struct image_side {
+        const void *place; /* a CUDA array, or the address of packed pixels */
+        uint32_t x, y, z;
+        bool is_array;
+    } dst, src;
+    uint32_t width, height, depth, pixel_size;
+};
+
+ze_result_t issue_image_copy(struct gpu *gpu, void *stream, const struct image_copy *copy);
+
 /* ---- launch.c ---- */
 
 struct launch {
@@ -128,7 +141,7 @@ ze_result_t issue_launch(const struct launch *launch, void *stream);
 
 /* ---- commands.c ---- */
 
-enum command_kind { BARRIER, COPY, COPY_REGION, FILL, LAUNCH, PREFETCH, ADVISE };
+enum command_kind { BARRIER, COPY, COPY_REGION, COPY_IMAGE, FILL, LAUNCH, PREFETCH, ADVISE };
 
 /* An append makes one on its stack. An immediate list issues it, and a regular one keeps a copy. */
 struct command {
@@ -151,6 +164,7 @@ struct command {
             size_t size, pattern_size;
             char pattern[16];
         } fill;
+        struct image_copy image;
         struct launch launch;
         struct hint hint;
     };

@@ -16,6 +16,7 @@ struct aioze_api {
 #include "host.h"
 
 #include "dispatcher.h"
+#include "images.h"
 
 /* Only the thread that owns the ring's lane touches it. */
 struct aioze_ring {

@@ -83,6 +83,8 @@ void copy_on_host(const struct piece *piece) {
 static ze_result_t append_copy(struct aioze_ring *ring, const struct piece *piece, void *dst,
                                const void *src) {
     const struct box *box = &piece->box;
+    if (piece->phase->flags & (AIOZE_TO_IMAGE | AIOZE_FROM_IMAGE))
+        return append_image_copy(ring, piece, dst, src);
     if (box->height == 1 && box->depth == 1) {
         APPEND(zeCommandListAppendMemoryCopy, dst, src, box->width);
         return ZE_RESULT_SUCCESS;

@@ -260,6 +260,9 @@ uint64_t count_pieces(const struct aioze_phase *phase);
 struct box box_of(const struct aioze_phase *phase, uint64_t index);
 /* Unlocked. */
 ze_result_t append_piece(struct aioze_ring *ring, const struct piece *piece);
+/* In images.c. Of `dst` and `src`, it uses the one that is not the image's side. */
+ze_result_t append_image_copy(struct aioze_ring *ring, const struct piece *piece, void *dst,
+                              const void *src);
 /* Unlocked. The host's part of a piece: packing, unpacking, or all of a host copy. */
 void copy_on_host(const struct piece *piece);
 
