@@ -50,8 +50,8 @@ def binding() -> Extension:
     )
     ffi = FFI()
     ffi.cdef(prototype.sub("", level_zero) + "struct aioze_api {" + fields + "...; };")
-    headers = "host/host.h", "host/dispatcher.h", "host/semaphores.h", "floor/floor.h"
-    ffi.cdef("".join(map(declarations, headers)) + controls)
+    headers = [f"host/{name}.h" for name in ("host", "dispatcher", "images", "semaphores")]
+    ffi.cdef("".join(map(declarations, [*headers, "floor/floor.h"])) + controls)
     ffi.set_source(
         "aioze._native._binding",
         '#include "host/api.h"\n#include "floor/floor.h"\n' + controls,

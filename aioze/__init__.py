@@ -30,6 +30,7 @@ from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
 from ._memory.handles import SharedHandle
 from ._memory.semaphores import Semaphore
+from ._memory.image import Image, Sampler
 from ._order.operation import Operation, gather
 from ._programs.arguments import Local
 from ._programs.module import Kernel, Module
@@ -47,6 +48,7 @@ __all__ = [
     "Error",
     "Event",
     "Graph",
+    "Image",
     "Kernel",
     "Local",
     "Model",
@@ -57,6 +59,7 @@ __all__ = [
     "OverloadedError",
     "Pipe",
     "Queue",
+    "Sampler",
     "Semaphore",
     "SharedHandle",
     "Stats",

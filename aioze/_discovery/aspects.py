@@ -54,6 +54,7 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
     "tiles": lambda h: bool(h.tiles),
     "compute_slices": lambda h: sliced_group(h) is not None,
+    "images": lambda h: h.has_device,  # They are in plain memory where the driver has none.
     "sharing": external.shares_memory,
     "external_memory": external.imports_memory,
     "external_semaphores": external.imports_semaphores,
@@ -62,7 +63,6 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     "clusters": _clusters,
     "cluster_launch": _clusters,
     "system_memory": _never,
-    "images": _never,
     "kernel_fusion": _never,
 }
 

@@ -22,6 +22,7 @@ from .._commands.runtime import Runtime
 from .._commands.semaphores import plan_signal_semaphore, plan_wait_semaphore
 from .._commands.submitter import Plan
 from .._memory.buffer import Buffer
+from .._memory.image import Image, Texture
 from .._order.command import Command
 
 
@@ -75,6 +76,10 @@ def _captured(value: Any) -> Any:
 def buffers_in(value: object) -> Iterator[Buffer]:
     if isinstance(value, Buffer):
         yield value
+    elif isinstance(value, Image):
+        yield from value._buffers()
+    elif isinstance(value, Texture):
+        yield from value.image._buffers()
     elif isinstance(value, tuple):
         for each in value:
             yield from buffers_in(each)

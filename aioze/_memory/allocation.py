@@ -49,7 +49,9 @@ class Allocation:
     def __init__(self, owner: Owner, block: Block, nbytes: int) -> None:
         self.owner = owner
         self.block = block
-        self.kind = kind = block.kind
+        is_image = isinstance(block.kind, tuple)  # Its block's kind is its format.
+        kind: MemoryKind = "device" if is_image else block.kind
+        self.kind = kind
         self.nbytes = nbytes
         self.charged = nbytes
         """The bytes that the budget counts: none for memory that another process or API made."""

@@ -15,4 +15,5 @@
 #include "ze/external.h"
 #include "ze/programs.h"
 #include "ze/commands.h"
+#include "ze/images.h"
 #pragma GCC visibility pop

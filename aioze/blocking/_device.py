@@ -163,6 +163,7 @@ class Device(_Commands[device.Device]):
     empty = waits(device.Device.empty)
     zeros = waits(device.Device.zeros)
     from_host = waits(device.Device.from_host)
+    image = waits(device.Device.image)
     pin = waits(device.Device.pin)
     pipe = waits_then(device.Device.pipe, Pipe)
     buffer_at = runs(device.Device.buffer_at)
