@@ -29,8 +29,8 @@ from ._fusion.plain import bincount, top_k
 from ._graphs.graph import Graph, Node
 from ._memory.buffer import Buffer
 from ._memory.handles import SharedHandle
-from ._memory.semaphores import Semaphore
 from ._memory.image import Image, Sampler
+from ._memory.semaphores import Semaphore
 from ._order.operation import Operation, gather
 from ._programs.arguments import Local
 from ._programs.module import Kernel, Module
