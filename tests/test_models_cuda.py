@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import PATIENCE, BoomError, until
+from support import PATIENCE, BoomError, until, wait_until
 from test_interop_cuda import SPIN, load
 
 import aioze
@@ -151,3 +151,95 @@ async def test_capturing_disturbs_no_request_in_flight(device):
     )
     await asyncio.gather(*map(client, range(8)))
     assert (await capturing).recorded
+
+
+async def test_a_function_is_called_while_its_dependencies_run(device, library, kernels):
+    x, flags = await device.zeros(4, np.int64), await device.zeros(3, np.int32, kind="host")
+    flag, streams = flags.numpy(), []
+
+    def push_two(x):
+        view = library.from_dlpack(x)
+        view *= 10
+        view += 2
+        streams.append(aioze.current_stream())
+
+    await device.enqueue(
+        push_two, x
+    )  # Loading a kernel for the first time may wait for the device.
+    held = device.launch(kernels["spin"], 1, flags, np.int64(1 << 24))
+    try:
+        pushing = device.launch(kernels["push"], 4, x, 1, after=[held])
+        device.enqueue(push_two, x)
+        last = device.enqueue(push_two, x)
+        with_host_memory = device.enqueue(lambda x, _: push_two(x), x, np.zeros(1))
+        await until(lambda: len(streams) == 3 and last._command.number >= 0)
+        assert not pushing.done() and not last.done() and streams[1] is streams[2]
+    finally:
+        flag[0] = 1
+    await with_host_memory
+    assert (await device.to_host(x)).tolist() == [21222] * 4
+
+
+async def test_triton_follows_the_stream(device, brake):
+    torch, triton, (hold, flag) = load("torch"), load("triton"), brake
+    globals()["tl"] = tl = load("triton.language")  # Triton looks names up in the module.
+
+    @triton.jit
+    def add_one(x, y, width: tl.constexpr):
+        at = tl.arange(0, width)
+        tl.store(y + at, tl.load(x + at) + 1)
+
+    def work(x, y):
+        add_one[(1,)](torch.from_dlpack(x), torch.from_dlpack(y), 8)
+
+    x, y = [await device.zeros(8, np.float32) for _ in range(2)]
+    await device.enqueue(work, x, y)
+    device.enqueue(lambda x: (hold(), torch.from_dlpack(x).fill_(5)), x)
+    adding = device.enqueue(work, x.readonly(), y)
+    await until(lambda: adding._command.number >= 0)
+    flag[0] = 1
+    assert (await device.to_host(y)).tolist() == [6] * 8
+    model = await device.capture(lambda x: (work(x, y := torch.empty_like(x)), y)[1], ROWS[:, 0])
+    assert model.recorded and (await device.apply(model, ROWS[:, 1]) == ROWS[:, 2]).all()
+
+
+async def test_a_library_that_must_be_told_the_stream(device):
+    cuda, x = load("cuda.bindings.driver"), await device.zeros(1 << 24, np.int32)
+
+    def fill(x):
+        stream = aioze.current_stream().__cuda_stream__()[1]
+        return cuda.cuMemsetD32Async(x.address, 7, x.size, stream)
+
+    device.fill(x, 1)
+    filling = device.enqueue(fill, x)
+    assert (await device.to_host(x) == 7).all() and filling.result() == (0,)
+
+
+async def test_a_replay_sees_weights_that_the_default_stream_is_changing(device, brake):
+    cupy, (hold, flag) = load("cupy"), brake
+    weights = cupy.zeros(3, np.float32)
+    weights.fill(1)
+    model = await device.capture(lambda x: x * weights, ROWS, library="cupy")
+    hold()
+    weights.fill(2)
+    applying = device.apply(model, ROWS)
+    await device.call(int)
+    assert not applying.done()
+    flag[0] = 1
+    assert (await applying == ROWS * 2).all()
+
+
+async def test_a_function_that_draws_random_numbers_is_called_each_time(device):
+    torch = load("torch")
+    with pytest.warns(RuntimeWarning, match="random numbers"):
+        model = await device.capture(torch.rand_like, ROWS)
+    assert (await device.apply(model, ROWS) != await device.apply(model, ROWS)).any()
+
+
+async def test_a_replay_needs_no_loop(device, library):
+    model = await device.capture(lambda x: x + 1, ROWS, library=library.__name__)
+    x, out = await device.empty(ROWS.shape, np.float32), np.zeros_like(ROWS)
+    device.memcpy(x, ROWS)
+    device.apply(model, x, out=x)
+    device.apply(model, x, out=out)
+    wait_until(lambda: (out == ROWS + 2).all())

@@ -6,17 +6,22 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from .._errors import UnsupportedError
-from .._order.command import Command
+from .._engine.dispatcher import Report
+from .._errors import Error, UnsupportedError
+from .._memory.buffer import Buffer
+from .._native._binding import ffi, lib
+from .._order.command import RUNNING, Command
 from .._ze.hardware import Hardware
+from .._ze.library import Handle
 from .events import watching
 from .host_task import HostTask, is_async
 from .runtime import Runtime
 
 if TYPE_CHECKING:
-    from .._interop.streams import Stream
+    from .._interop.streams import Stream, StreamPool
     from .._memory.cuda import Mark
 
 _NOT_ASYNC = "enqueue takes a plain function, which runs in a thread; give a coroutine to call"
@@ -56,29 +61,53 @@ def _call_inside(hardware: Hardware, stream: Stream | None, work: Callable[[], A
     return result
 
 
-def _queue(hardware: Hardware, work: Callable[[], Any]) -> tuple[Any, Mark | None]:
-    """The result, and the mark of the device work if that may still be running."""
-    # Few programs need these.
-    from .._interop.streams import streams_of
-    from .._interop.sycl import wait_for_sycl
-    from .._memory.cuda import gpu_of
+_pools: dict[Hardware, StreamPool] = {}
+"""The streams of each NVIDIA GPU that has run a function. Making them takes a thread."""
 
-    if (gpu := gpu_of(hardware)) is not None:
-        with streams_of(gpu).lend() as stream:
-            return stream.queue(partial(_call_inside, hardware, stream, work))
+
+def _queue(
+    hardware: Hardware, work: Callable[[], Any], stream: Stream | None
+) -> tuple[Any, Mark | None]:
+    """The result, and the mark of the device work if that may still be running."""
+    if (pool := _pools.get(hardware)) is None:
+        # Few programs need these.
+        from .._interop.streams import streams_of
+        from .._memory.cuda import gpu_of
+
+        if (gpu := gpu_of(hardware)) is None:
+            return _run_on_host(hardware, work), None
+        pool = _pools[hardware] = streams_of(gpu)
+    stream = stream or pool.take()
+    try:
+        return stream.queue(partial(_call_inside, hardware, stream, work))
+    finally:
+        pool.give_back(stream)
+
+
+def _run_on_host(hardware: Hardware, work: Callable[[], Any]) -> Any:
+    from .._interop.sycl import wait_for_sycl
+
     result = None
     try:
         result = _call_inside(hardware, None, work)
     finally:
         wait_for_sycl(result)
-    return result, None
+    return result
+
+
+def _is_device_memory(value: object) -> bool:
+    return isinstance(value, Buffer) and value.kind == "device"
 
 
 class Enqueue(HostTask):
     """Once its function has returned, the dispatcher watches the stream's work. Later commands are
-    published behind that, so they need no help from the loop."""
+    published behind that, so they need no help from the loop.
 
-    __slots__ = ("_hardware", "_mark")
+    A function that is given only a GPU's memory is called as soon as its stream can be made to wait
+    for the dependencies. Its empty program has `advance` ask about that once those are published.
+    """
+
+    __slots__ = ("_followed", "_hardware", "_mark", "_stream")
 
     title = "enqueue"
 
@@ -91,26 +120,81 @@ class Enqueue(HostTask):
         self.is_stamped = False
         self._hardware = runtime.context.hardware
         self._mark: Mark | None = None
+        self._stream: Stream | None = None
+        self._followed: list[Command] = []
+        """The dependencies that had not ended when the function was called."""
+        if args and self._hardware in _pools and all(map(_is_device_memory, args)):
+            self.program, self.is_instant = b"", True
+
+    def may_be_published(self) -> bool:
+        """Whether a stream now waits for all of its unfinished dependencies."""
+        scheduler, pool = self.scheduler, _pools[self._hardware]
+        if scheduler.one_at_a_time or self.turns.is_full():
+            return False
+        followed = [each for each in (*self.earlier, *(self.trusted or ())) if each.number >= 0]
+        marks = [each._mark for each in followed if isinstance(each, Enqueue) and each._mark]
+        events = [self._event_of(each) for each in followed]
+        if None in events or (stream := pool.take_to_wait(marks)) is None:
+            return False
+        try:
+            for event in filter(None, events):
+                pool.gpu.follow(stream.handle, event)
+        except Error:  # The context is lost, which those commands will report.
+            pool.give_back(stream)
+            return False
+        self._stream, self._followed = stream, followed
+        return True
+
+    def _event_of(self, other: Command) -> Handle | None:
+        """What fires at a published command's end: NULL if that has come, and None if nothing."""
+        if other.scheduler is not self.scheduler:
+            return None
+        if isinstance(other, Enqueue):
+            return other._mark and other._mark.event
+        event = ffi.new("ze_event_handle_t *")
+        is_known = lib.aioze_event_of(self.scheduler.dispatcher.native, other.number, event)
+        return event[0] if is_known else None
+
+    def publish(self, program: bytes, after: list[int]) -> None:
+        self.state = RUNNING
+        if self.times is not None:
+            self.times.append(monotonic())
+        self.begin()
 
     def work(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
-        return partial(_queue, self._hardware, partial(function, *args))
+        return partial(_queue, self._hardware, partial(function, *args), self._stream)
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
-        if error is None:
-            self.value, self._mark = value
-        if self._mark is None:
+        if error is not None:
             self.finish(error)
+            return
+        self.value, self._mark = value
+        self._watch([2 * each.number + 1 for each in self._followed if each.number >= 0])
+
+    def _watch(self, after: list[int]) -> None:
+        if self._mark is None and not after:
+            self.finish(None)
         elif self.scheduler.is_lost:
             self.finish(self.loss())
         else:
-            self.publish(watching(self._mark.event), [])
+            super().publish(watching(self._mark.event) if self._mark else b"", after)
+
+    def reported(self, report: Report) -> None:
+        if report.state == lib.AIOZE_RETURNED and not self.scheduler.is_lost:
+            self._watch([])  # A dependency has failed, but the stream's work may still be running.
+        else:
+            super().reported(report)
 
     def finish(self, error: BaseException | None) -> None:
-        self._mark = None
-        super().finish(error)
+        failures = tuple(each.failure for each in self._followed if each.failure is not None)
+        self._mark, self._stream, self._followed = None, None, []
+        if failures and error is None:
+            self.skip(failures)
+        else:
+            super().finish(error)
 
     def end_stray(self) -> None:
-        if self._mark is None:
+        if self._mark is None and self.number < 0:
             super().end_stray()
         else:  # Its function has returned.
             Command.end_stray(self)

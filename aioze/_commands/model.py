@@ -1,4 +1,4 @@
-"""`Model`, and the host task that applies one."""
+"""`Model`, and the host task that applies one which was not recorded."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from .._memory.buffer import Buffer
 from .._memory.host import as_array
 from .._order.command import Command
 from .apply import Applicable
+from .copy.sides import side
 from .host_task import HostTask
 from .runtime import Runtime
+from .slots import Batch, RecordedApplication, Slots
 
 if TYPE_CHECKING:
     from .._interop.signature import Signature
@@ -33,40 +35,66 @@ class Model(Applicable):
     It belongs to that device, and its memory goes back once nothing refers to it.
     """
 
-    __slots__ = ("__weakref__", "_name", "_recorded", "_run", "_runtime", "_share", "_signature")
+    __slots__ = ("__weakref__", "_name", "_run", "_runtime", "_share", "_signature")
 
     def __init__(
-        self, runtime: Runtime, name: str, signature: Signature, run: Runner, recorded: bool
+        self, runtime: Runtime, name: str, signature: Signature, run: Slots | Runner
     ) -> None:
-        self._runtime, self._name, self._signature = runtime, name, signature
-        self._run, self._recorded = run, recorded
+        self._runtime, self._name, self._signature, self._run = runtime, name, signature, run
         self._share = Share(runtime.task_threads, IN_FLIGHT)
 
     @property
     def recorded(self) -> bool:
         """Whether it is replayed as a CUDA graph. If not, its function is called each time."""
-        return self._recorded
+        return isinstance(self._run, Slots)
 
     def _plan(
         self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
     ) -> Command:
         if runtime is not self._runtime:
             raise ValueError("apply was given a model of another device")
-        sources = tuple(_read_only(each, f"input {at}") for at, each in enumerate(inputs))
+        sources = [
+            each if isinstance(each, Buffer) else as_array(each, f"input {at}")
+            for at, each in enumerate(inputs)
+        ]
         rows = self._signature.rows_of(sources)
         if outs is not None:
             self._signature.check_outs(outs, rows)
         for each in (*sources, *(outs or ())):
             if isinstance(each, Buffer) and each.kind == "device":
-                _check_reachable(runtime, each)
-        return Application(self, sources, outs, rows)
+                each._own_region(runtime.allocator, "apply")
+                if not self.recorded:
+                    _check_reachable(runtime, each)
+        if isinstance(self._run, Slots) and rows != 0:
+            return self._replay(self._run, sources, outs, rows)
+        return Application(self, tuple(map(_read_only, sources)), outs, rows)
+
+    def _new_results(self, rows: int | None) -> tuple[Any, ...]:
+        return tuple([np.empty(*form.with_rows(rows)) for form in self._signature.results])
+
+    def _replay(
+        self, slots: Slots, inputs: list[Any], outs: tuple[Any, ...] | None, rows: int | None
+    ) -> Command:
+        runtime, signature = self._runtime, self._signature
+        results = outs or self._new_results(rows)
+        sources, owners = zip(*[side(runtime, each, "source") for each in inputs], strict=True)
+        targets, keepers = zip(*[side(runtime, x, "destination") for x in results], strict=True)
+        batch = Batch(sources, targets, rows, signature.padded(rows))
+        command = RecordedApplication(runtime, self._name, slots, batch, (owners, keepers))
+        command.reads = tuple([each for each in sources if each.nbytes])
+        if outs is None:  # No other command can name the new arrays before this one ends.
+            command.writes, command.value = (), results if signature.gives_tuple else results[0]
+        else:
+            command.writes = tuple([each for each in targets if each.nbytes])
+        return command
 
     def _compute(self, rows: int | None, *operands: Any) -> Any:
         """In a worker thread. The operands are the inputs, and then the outs if there are any."""
         signature = self._signature
         inputs, given = operands[: len(signature.inputs)], operands[len(signature.inputs) :]
-        outs = given or tuple(np.empty(*form.with_rows(rows)) for form in signature.results)
+        outs = given or self._new_results(rows)
         if rows != 0:
+            assert not isinstance(self._run, Slots)
             self._run(inputs, outs, rows)
         return None if given else outs if signature.gives_tuple else outs[0]
 
@@ -74,13 +102,13 @@ class Model(Applicable):
         raise TypeError("a Model cannot be pickled or copied; capture its function again")
 
     def __repr__(self) -> str:
-        return f"<aioze.Model {self._name}, {'recorded' if self._recorded else 'called each time'}>"
+        return f"<aioze.Model {self._name}, {'recorded' if self.recorded else 'called each time'}>"
 
 
-def _read_only(value: object, role: str) -> Any:
+def _read_only(value: Any) -> Any:
     if isinstance(value, Buffer):
         return value.readonly()
-    view = as_array(value, role).view()
+    view = value.view()
     view.flags.writeable = False
     return view
 
@@ -88,7 +116,6 @@ def _read_only(value: object, role: str) -> Any:
 def _check_reachable(runtime: Runtime, buffer: Buffer) -> None:
     from .._memory.export import places  # Few programs need it.
 
-    buffer._own_region(runtime.allocator, "apply")
     try:
         places(buffer._allocation)
     except BufferError:

@@ -13,12 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._commands.host_task import is_async
-from .._commands.model import IN_FLIGHT, Model, Runner
+from .._commands.model import IN_FLIGHT, Model
+from .._commands.runtime import Runtime
+from .._commands.slots import Slot, SlotList, Slots
 from .._errors import ClosedError, DeviceLostError, outside_aioze
 from .._interop.calling import Caller, find_signature
-from .._interop.libraries import library_named
-from .._interop.replaying import Replayer, Staging
+from .._interop.libraries import Library, library_named
+from .._interop.recording import Graphs
 from .._interop.signature import Form, Signature
+from .._interop.streams import mark_default_stream
+from .._loop.workers import Workers
 from .._memory.buffer import Buffer
 from .._memory.cuda import gpu_of
 from .._memory.host import as_array
@@ -55,24 +59,44 @@ def _checked_example(example: object, role: str, is_batch: bool) -> NDArray[Any]
     return array
 
 
-async def _pinned(device: Allocating, forms: Sequence[Form], rows: int | None) -> list[Any]:
-    return [(await device.empty(*each.with_rows(rows), kind="host")).numpy() for each in forms]
+async def _in_thread(runtime: Runtime, threads: Workers, work: Callable[[], T]) -> T:
+    result = await threads.run(partial(contextvars.copy_context().run, work))
+    runtime.scheduler.check_usable()
+    return result
 
 
-async def _staging(device: Allocating, signature: Signature) -> Staging:
+async def _buffers(device: Allocating, forms: Sequence[Form], signature: Signature) -> list[Buffer]:
     rows = max(signature.batch_sizes, default=None)
-    inputs = await _pinned(device, signature.inputs, rows)
-    return Staging(inputs, await _pinned(device, signature.results, rows))
+    return [await device.empty(*each.with_rows(rows)) for each in forms]
 
 
-def _try_to_record(record: Callable[[], Replayer]) -> Replayer | str:
-    """Or else the reason. The exception ends here, since its traceback holds the GPU's memory."""
-    try:
-        return record()
-    except (ClosedError, DeviceLostError):
-        raise
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
+async def _record(
+    device: Allocating,
+    library: Library,
+    function: Callable[..., Any],
+    signature: Signature,
+    examples: Sequence[NDArray[Any]],
+) -> Slot:
+    runtime, gpu = device._runtime, library.gpu
+    assert gpu is not None
+    inputs = await _buffers(device, signature.inputs, signature)
+    results = await _buffers(device, signature.results, signature)
+
+    def record() -> Graphs:
+        graphs = Graphs(library, function, signature)
+        graphs.record(examples, inputs, results)
+        return graphs
+
+    graphs = await _in_thread(runtime, runtime.task_threads, record)
+
+    def as_list(graph: int) -> SlotList:
+        return SlotList(runtime, lambda native: gpu.close_as_graph(native.handle, graph))
+
+    def make_slot() -> Slot:
+        lists = {rows: as_list(each.handle) for rows, each in graphs.by_size.items()}
+        return Slot(runtime, inputs, results, lists, graphs)
+
+    return await _in_thread(runtime, runtime.threads, make_slot)  # Closing waits for these threads.
 
 
 async def capture(
@@ -82,7 +106,7 @@ async def capture(
     library_name: str,
     batch_sizes: Iterable[int] | None,
 ) -> Model:
-    runtime, context = device._runtime, contextvars.copy_context()
+    runtime = device._runtime
     runtime.poller.check_loop()
     runtime.scheduler.check_usable()
     if not callable(function) or is_async(function):
@@ -95,23 +119,25 @@ async def capture(
     name = str(getattr(function, "__name__", type(function).__name__))
 
     async def in_thread(work: Callable[[], T]) -> T:
-        result = await runtime.task_threads.run(partial(context.run, work))
-        runtime.scheduler.check_usable()
-        return result
+        return await _in_thread(runtime, runtime.task_threads, work)
 
     gpu = await in_thread(partial(gpu_of, runtime.context.hardware))
     library = await in_thread(partial(library_named(library_name, gpu is not None), gpu))
     signature = await in_thread(partial(find_signature, library, function, arrays, sizes))
-    run: Runner = Caller(library, function, signature)
     if gpu is not None:
-        stagings = [await _staging(device, signature) for _ in range(IN_FLIGHT)]
-        record = partial(Replayer, library, function, signature, arrays, stagings)
-        outcome = await in_thread(partial(_try_to_record, record))
-        if isinstance(outcome, Replayer):
-            return Model(runtime, name, signature, outcome, recorded=True)
+        record = partial(_record, device, library, function, signature, arrays)
+        try:
+            slots = Slots(
+                [await record() for _ in range(IN_FLIGHT)], partial(mark_default_stream, gpu)
+            )
+            return Model(runtime, name, signature, slots)
+        except (ClosedError, DeviceLostError):
+            raise
+        except Exception as error:  # It ends here, since its traceback holds the GPU's memory.
+            cause = f"{type(error).__name__}: {error}"
         warnings.warn(
-            f"{name} cannot be recorded as a CUDA graph, so it is called each time ({outcome})",
+            f"{name} cannot be recorded as a CUDA graph, so it is called each time ({cause})",
             RuntimeWarning,
             stacklevel=outside_aioze(),
         )
-    return Model(runtime, name, signature, run, recorded=False)
+    return Model(runtime, name, signature, Caller(library, function, signature))

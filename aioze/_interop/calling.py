@@ -81,12 +81,15 @@ def _running(library: Library) -> Iterator[None]:
         finally:
             wait_for_sycl(None)
         return
-    with streams_of(library.gpu).lend() as stream:
+    stream = (pool := streams_of(library.gpu)).take()
+    try:
+        with stream, library.inference():
+            yield
+    finally:
         try:
-            with stream.current(), library.inference():
-                yield
-        finally:
             stream.wait()
+        finally:
+            pool.give_back(stream)
 
 
 def find_signature(

@@ -55,8 +55,9 @@ class Library:
         """The array, or a copy whose bytes on the GPU are its elements in C order."""
         raise NotImplementedError
 
-    def address_of(self, array: Any) -> int:
-        raise NotImplementedError
+    def random_state(self) -> object:
+        """It changes whenever the library draws random numbers on the GPU."""
+        return None
 
     def recorder(self) -> Recorder:
         """For graphs that never run at the same time, so that they may share memory."""
@@ -108,8 +109,9 @@ class Torch(Library):
     def packed(self, array: Any) -> Any:
         return array.detach().to(self._device).resolve_conj().resolve_neg().contiguous()
 
-    def address_of(self, array: Any) -> int:
-        return int(array.data_ptr())
+    def random_state(self) -> object:
+        assert self.gpu is not None
+        return self.module.cuda.default_generators[self.gpu.ordinal].get_offset()
 
     def recorder(self) -> Recorder:
         return torch_recorder(self.module)
@@ -130,9 +132,6 @@ class CuPy(Library):
 
     def packed(self, array: Any) -> Any:
         return self.module.asarray(array, order="C")
-
-    def address_of(self, array: Any) -> int:
-        return int(array.data.ptr)
 
     def recorder(self) -> Recorder:
         return cupy_recorder(self.module)

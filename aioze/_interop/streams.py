@@ -1,12 +1,11 @@
-"""CUDA streams that PyTorch and CuPy queue their work on. Worker threads use them."""
+"""CUDA streams that PyTorch and CuPy queue their work on."""
 
 from __future__ import annotations
 
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,6 +14,8 @@ from .._memory.cuda import DEFAULT_STREAM, Gpu, Mark
 
 _FEW_STREAMS = 8
 """Past this many, a busy stream is used again: the libraries cache memory for each stream."""
+_MOST_WAITING = 4
+"""With this many busy, no stream is made to wait for a command. The rest are for other work."""
 
 
 def imported(name: str) -> Any:
@@ -22,20 +23,34 @@ def imported(name: str) -> Any:
     return None if sys.modules.get(name) is None else importlib.import_module(name)
 
 
-def _libraries() -> tuple[Any, Any]:
-    torch = imported("torch")
-    return torch if torch is not None and torch.cuda.is_available() else None, imported("cupy")
+def mark_default_stream(gpu: Gpu) -> Mark | None:
+    """For what the program has queued so far, such as new weights; or None if there is nothing."""
+    if gpu.is_idle(DEFAULT_STREAM):
+        return None
+    try:
+        return gpu.mark(DEFAULT_STREAM)
+    except DriverError as error:
+        # While a blocking stream is being captured, CUDA forbids any use of the default one.
+        if error.result != "ZE_RESULT_ERROR_INVALID_ARGUMENT":
+            raise
+        return None
 
 
 class Stream:
-    """A stream of aioze's. It is never destroyed, since PyTorch may use it to free a tensor."""
+    """A stream of aioze's. It is never destroyed, since PyTorch may use it to free a tensor.
+
+    Inside `with`, it is a worker thread's current stream for each library that is imported.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.handle = gpu.open_stream()
+        self.last_mark: Mark | None = None
+        """Of the latest function's work, unless that has ended or another function has begun."""
+        self._known: set[str] = set()
         # The libraries' wrappers are kept too: dropping one of CuPy's can destroy the stream.
-        self._of_torch: Any = None
-        self._of_cupy: Any = None
+        self._set_torch: Callable[[Any], None] | None = None
+        self._of_torch = self._torch_default = self._of_cupy = None
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -43,51 +58,61 @@ class Stream:
     def __repr__(self) -> str:
         return f"<aioze stream {self.handle:#x} of CUDA device {self.gpu.ordinal}>"
 
-    def follow_default_stream(self) -> None:
-        """Its later work waits for what the program has queued so far, such as new weights."""
+    def _follow_default_stream(self) -> None:
+        if (mark := mark_default_stream(self.gpu)) is not None:
+            self.gpu.follow(self.handle, mark.event)
+
+    def _new_libraries(self) -> set[str]:
+        return {name for name in ("torch", "cupy") if sys.modules.get(name)} - self._known
+
+    def _meet(self, name: str) -> None:
+        cuda, ordinal = imported(name).cuda, self.gpu.ordinal
+        if name == "torch":
+            if cuda.is_available():
+                self._of_torch = cuda.ExternalStream(self.handle, ordinal)
+                self._torch_default, self._set_torch = cuda.default_stream(ordinal), cuda.set_stream
+        elif hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
+            self._of_cupy = cuda.Stream.from_external(self)
+        else:
+            self._of_cupy = cuda.ExternalStream(self.handle, ordinal)
+        self._known.add(name)
+
+    def __enter__(self) -> None:
+        self._context = self.gpu.enter()
         try:
-            self.gpu.follow(self.handle, DEFAULT_STREAM)
-        except DriverError as error:
-            # While a blocking stream is being captured, CUDA forbids any use of the default one.
-            if error.result != "ZE_RESULT_ERROR_INVALID_ARGUMENT":
-                raise
+            for name in self._new_libraries():
+                self._meet(name)
+            self._follow_default_stream()
+        except BaseException:
+            self.gpu.leave(self._context)
+            raise
+        if self._set_torch is not None:
+            self._set_torch(self._of_torch)
+        if self._of_cupy is not None:
+            self._of_cupy.__enter__()
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make it this thread's stream, for each of the libraries that is imported."""
-        torch, cupy = libraries = _libraries()
-        with self.gpu.current(), ExitStack() as stack:
-            if torch is not None:
-                if self._of_torch is None:
-                    self._of_torch = torch.cuda.ExternalStream(self.handle, self.gpu.ordinal)
-                stack.enter_context(torch.cuda.stream(self._of_torch))
-            if cupy is not None:
-                if self._of_cupy is None:
-                    self._of_cupy = self._wrap_for(cupy)
-                stack.enter_context(self._of_cupy)
-            self.follow_default_stream()
-            try:
-                yield
-            finally:
-                if (
-                    _libraries() != libraries
-                ):  # One that came meanwhile has used the default stream.
-                    self.follow_default_stream()
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._of_cupy is not None:
+                self._of_cupy.__exit__(None, None, None)
+            if self._set_torch is not None:
+                self._set_torch(self._torch_default)
+            if self._new_libraries():  # One that came meanwhile has used the default stream.
+                self._follow_default_stream()
+        finally:
+            self.gpu.leave(self._context)
 
-    def _wrap_for(self, cupy: Any) -> Any:
-        if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
-            return cupy.cuda.Stream.from_external(self)
-        return cupy.cuda.ExternalStream(self.handle, self.gpu.ordinal)
+    def queue(self, work: Callable[[], Any]) -> tuple[Any, Mark | None]:
+        """The result of `work`, and a mark for all that is in the stream, unless that has ended.
 
-    def queue(self, work: Callable[[], Any]) -> tuple[Any, Mark]:
-        """The result of `work`, and a mark for all that it has queued.
-
-        An exception comes only once that has ended, since the caller then lets go of the memory.
+        An exception comes only once it has ended, since the caller then lets go of the memory.
         """
         try:
-            with self.current():
+            with self:
                 result = work()
-            return result, self.gpu.mark(self.handle)
+            if not self.gpu.is_idle(self.handle):
+                self.last_mark = self.gpu.mark(self.handle)
+            return result, self.last_mark
         except BaseException:
             self.wait()
             raise
@@ -98,34 +123,54 @@ class Stream:
 
 
 class StreamPool:
+    """A stream that is taken is the taker's alone, until it is given back. Any thread may ask."""
+
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._lock = threading.Lock()
         self._count = 0
         self._free: list[Stream] = []
-        """Those that no function has, the one used last at the end. They may still have work."""
+        """Those that nobody has, the one used last at the end. They may still have work."""
 
-    @contextmanager
-    def lend(self) -> Iterator[Stream]:
-        """A stream that is the caller's alone during the block."""
+    def take(self) -> Stream:
         with self._lock:
-            stream = self._take()
-        try:
-            yield stream
-        finally:
-            with self._lock:
-                self._free.append(stream)
+            free = self._free
+            for at in reversed(range(len(free))):
+                if self.gpu.is_idle(free[at].handle):
+                    return self._take(at)
+            if free and self._count >= _FEW_STREAMS:
+                return self._take(0)
+            stream = Stream(self.gpu)
+            self._count += 1
+            return stream
 
-    def _take(self) -> Stream:
-        free = self._free
-        for at in reversed(range(len(free))):
-            if self._gpu.is_idle(free[at].handle):
-                return free.pop(at)
-        if free and self._count >= _FEW_STREAMS:
-            return free.pop(0)
-        stream = Stream(self._gpu)
-        self._count += 1
+    def take_to_wait(self, marks: list[Mark]) -> Stream | None:
+        """For work that has to wait: the stream that ends with one of the marks, or an idle one.
+
+        It gives None, and does not block, if that would leave other work too few streams.
+        """
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            free = self._free
+            for at, stream in enumerate(free):
+                if stream.last_mark in marks:
+                    return self._take(at)
+            idle = [at for at, stream in enumerate(free) if self.gpu.is_idle(stream.handle)]
+            if not idle or self._count - len(idle) >= _MOST_WAITING:
+                return None
+            return self._take(idle[-1])
+        finally:
+            self._lock.release()
+
+    def _take(self, at: int) -> Stream:
+        stream = self._free.pop(at)
+        stream.last_mark = None
         return stream
+
+    def give_back(self, stream: Stream) -> None:
+        with self._lock:
+            self._free.append(stream)
 
 
 @cache

@@ -38,17 +38,24 @@ EXPORT ze_result_t aiozeCudaOpenStream(ze_device_handle_t device, uintptr_t *out
     return ZE_RESULT_SUCCESS;
 }
 
+static ze_result_t refuse_capture(void) {
+    return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
+                  "a CUDA graph is being captured, so the work has not been submitted");
+}
+
+/* Any other use of such a stream would spoil the capture. */
+static bool is_captured(uintptr_t stream) {
+    int capturing = 0;
+    CUresult result = cu.StreamIsCapturing((void *)stream, &capturing);
+    return result == CAPTURE_IMPLICIT || (!result && capturing);
+}
+
 /* Answers NOT_READY while the stream has work. */
 EXPORT ze_result_t aiozeCudaQueryStream(ze_device_handle_t device, uintptr_t stream) {
     ENTER(device, DEVICE);
     struct gpu *gpu = gpu_of(device);
     ON(gpu);
-    return CU(gpu, StreamQuery, (void *)stream);
-}
-
-static ze_result_t refuse_capture(void) {
-    return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
-                  "a CUDA graph is being captured, so the work has not been submitted");
+    return is_captured(stream) ? refuse_capture() : CU(gpu, StreamQuery, (void *)stream);
 }
 
 /* Makes the stream wait for what the CUDA event stands for now, whatever becomes of that later. */
@@ -68,10 +75,8 @@ EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream
     ENTER(event, EVENT);
     struct gpu *gpu = event->gpu;
     ON(gpu);
-    int capturing = 0;
-    CUresult result = cu.StreamIsCapturing((void *)stream, &capturing);
-    if (result == CAPTURE_IMPLICIT || (!result && capturing)) return refuse_capture();
-    if (!result) result = cu.EventRecord(event->cuda, (void *)stream);
+    if (is_captured(stream)) return refuse_capture();
+    CUresult result = cu.EventRecord(event->cuda, (void *)stream);
     if (result == INVALID_HANDLE)
         return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "the stream is of another GPU or context");
     TRY(translate(gpu, result, "cuEventRecord"));
@@ -79,7 +84,7 @@ EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream
     return ZE_RESULT_SUCCESS;
 }
 
-/* Makes the stream wait for what aiozeCudaMarkStream has last let the event stand for. */
+/* Makes the stream wait for the mark or the append that has last been given the event. */
 EXPORT ze_result_t aiozeCudaFollowMark(ze_event_handle_t event, uintptr_t stream) {
     ENTER(event, EVENT);
     struct gpu *gpu = event->gpu;
@@ -93,12 +98,4 @@ EXPORT ze_result_t aiozeCudaWaitForStream(ze_device_handle_t device, uintptr_t s
     struct gpu *gpu = gpu_of(device);
     ON(gpu);
     return CU(gpu, StreamSynchronize, (void *)stream);
-}
-
-EXPORT ze_result_t aiozeCudaCopyOnStream(ze_device_handle_t device, uintptr_t stream, uintptr_t dst,
-                                         uintptr_t src, size_t size) {
-    ENTER(device, DEVICE);
-    struct gpu *gpu = gpu_of(device);
-    ON(gpu);
-    return CU(gpu, MemcpyAsync, (void *)dst, (const void *)src, size, (void *)stream);
 }

@@ -1,0 +1,101 @@
+"""Records a model's function as CUDA graphs between fixed buffers. All of this blocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .._loop.exiting import delaying_exit, finalizer
+from .._loop.workers import in_background
+from .._memory.buffer import Buffer
+from .._memory.cuda import Gpu
+from .calling import results_of, sample
+from .cuda_graphs import Recorded, one_at_a_time
+from .libraries import Library
+from .signature import Signature
+from .streams import Stream
+
+_TRIALS = 3
+
+_spare_streams: defaultdict[Gpu, deque[Stream]] = defaultdict(deque)
+"""Those of graphs that are gone."""
+
+
+def _head(array: Any, rows: int | None) -> Any:
+    return array if rows is None else array[:rows]
+
+
+def _destroy(graphs: dict[int | None, Recorded], stream: Stream) -> None:
+    with one_at_a_time, delaying_exit():
+        graphs.clear()  # First, since PyTorch frees the stream's workspace with a graph.
+    _spare_streams[stream.gpu].append(stream)
+
+
+class Graphs:
+    """A graph for each batch size. They share their memory, so only one may run at a time.
+
+    No other graph is recorded on their stream, because PyTorch keeps cuBLAS's workspace by stream.
+    """
+
+    def __init__(
+        self, library: Library, function: Callable[..., Any], signature: Signature
+    ) -> None:
+        assert library.gpu is not None
+        self._library, self._signature = library, signature
+        self._function = function  # The graphs read its weights.
+        self.by_size: dict[int | None, Recorded] = {}
+        try:
+            self._stream = _spare_streams[library.gpu].pop()
+        except IndexError:
+            self._stream = Stream(library.gpu)
+
+    @finalizer
+    def __del__(self) -> None:
+        if hasattr(self, "_stream"):  # Destroying takes milliseconds, and this may be the loop.
+            in_background(partial(_destroy, self.by_size, self._stream))
+
+    def record(
+        self, examples: Sequence[NDArray[Any]], inputs: Sequence[Buffer], results: Sequence[Buffer]
+    ) -> None:
+        """The buffers hold the largest batch. It raises whatever keeps it from recording."""
+        try:
+            with self._stream, self._library.inference():
+                view = self._library.module.from_dlpack
+                self._record(examples, list(map(view, inputs)), list(map(view, results)))
+        finally:
+            self._stream.wait()
+
+    def _record(
+        self, examples: Sequence[NDArray[Any]], inputs: list[Any], results: list[Any]
+    ) -> None:
+        library = self._library
+        # The largest comes first, so that the others fit into its memory.
+        sizes: Sequence[int | None] = self._signature.batch_sizes[::-1] or (None,)
+        originals = [library.from_numpy(sample(each, sizes[0])) for each in examples]
+        recorder = library.recorder()
+        for rows in sizes:
+            work = partial(self._call, inputs, results, rows)
+            # Whatever the function builds, tunes or caches must not end up in the graph, so it is
+            # called first. Another thread may draw random numbers too, but hardly every time.
+            for _ in range(_TRIALS):
+                for own, original in zip(inputs, originals, strict=True):
+                    own[...] = original
+                state = library.random_state()
+                work()
+                if library.random_state() == state:
+                    break
+            else:
+                raise RuntimeError("it draws random numbers, and a replay would repeat them")
+            self._stream.wait()
+            self.by_size[rows] = recorder(work)
+
+    def _call(self, inputs: list[Any], results: list[Any], rows: int | None) -> None:
+        returned = self._function(*(_head(each, rows) for each in inputs))
+        arrays, forms = results_of(self._library, returned)
+        self._signature.check_results(forms, rows)
+        for own, array in zip(results, arrays, strict=True):
+            _head(own, rows)[...] = array
