@@ -130,3 +130,30 @@ def test_on_nvidia_it_ends_with_the_work_of_its_stream(run, fails):  # noqa: F81
     """) == ["0", "True", "1", "False", "False", "False"] + (
         ["KeyError", "DependencyError"] if fails else ["str", "ndarray"]
     )
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.unsanitized
+def test_on_nvidia_only_device_memory_lets_it_run_ahead(run):  # noqa: F811
+    assert run("""
+        streams = []
+
+        def work(*args):
+            streams.append(aioze.current_stream())
+
+        async with aioze.open_device("cuda") as device:
+            x, pinned = await round_trip(device), await round_trip(device, "host")
+            await device.enqueue(int)
+            flag("busy").value = 1
+            filling = device.fill(x, 0)
+            waiting = [device.enqueue(work, *args, after=[filling]) for args in ([], [pinned])]
+            chain = [device.enqueue(work, x) for _ in range(3)]
+            while chain[-1]._command.number < 0:
+                await asyncio.sleep(0.001)
+            print(len(streams), len(set(streams)), any(each.done() for each in (filling, *chain)))
+            print(chain[0].withdraw(), waiting.pop().withdraw())
+            flag("busy").value = 0
+            await aioze.gather(*chain, *waiting)
+            print(len(streams))
+    """) == ["3", "1", "False", "False", "True", "4"]

@@ -47,6 +47,7 @@ class Stream:
         self.handle = gpu.open_stream()
         self.last_mark: Mark | None = None
         """Of the latest function's work, unless that has ended or another function has begun."""
+        self._context, self._was_idle = 0, True
         self._known: set[str] = set()
         # The libraries' wrappers are kept too: dropping one of CuPy's can destroy the stream.
         self._set_torch: Callable[[Any], None] | None = None
@@ -78,13 +79,14 @@ class Stream:
         self._known.add(name)
 
     def __enter__(self) -> None:
-        self._context = self.gpu.enter()
+        self._context, default_is_idle = self.gpu.begin_work()
         try:
             for name in self._new_libraries():
                 self._meet(name)
-            self._follow_default_stream()
+            if not default_is_idle:
+                self._follow_default_stream()
         except BaseException:
-            self.gpu.leave(self._context)
+            self.gpu.end_work(self._context, self.handle)
             raise
         if self._set_torch is not None:
             self._set_torch(self._of_torch)
@@ -100,7 +102,7 @@ class Stream:
             if self._new_libraries():  # One that came meanwhile has used the default stream.
                 self._follow_default_stream()
         finally:
-            self.gpu.leave(self._context)
+            self._was_idle = self.gpu.end_work(self._context, self.handle)
 
     def queue(self, work: Callable[[], Any]) -> tuple[Any, Mark | None]:
         """The result of `work`, and a mark for all that is in the stream, unless that has ended.
@@ -110,12 +112,16 @@ class Stream:
         try:
             with self:
                 result = work()
-            if not self.gpu.is_idle(self.handle):
+            if not self._was_idle:
                 self.last_mark = self.gpu.mark(self.handle)
             return result, self.last_mark
         except BaseException:
             self.wait()
             raise
+
+    def is_idle(self) -> bool:
+        """Of one that nobody has."""
+        return self.last_mark is None or self.gpu.is_idle(self.handle)
 
     def wait(self) -> None:
         """Block until its work has ended."""
@@ -136,7 +142,7 @@ class StreamPool:
         with self._lock:
             free = self._free
             for at in reversed(range(len(free))):
-                if self.gpu.is_idle(free[at].handle):
+                if free[at].is_idle():
                     return self._take(at)
             if free and self._count >= _FEW_STREAMS:
                 return self._take(0)
@@ -156,7 +162,7 @@ class StreamPool:
             for at, stream in enumerate(free):
                 if stream.last_mark in marks:
                     return self._take(at)
-            idle = [at for at, stream in enumerate(free) if self.gpu.is_idle(stream.handle)]
+            idle = [at for at, stream in enumerate(free) if stream.is_idle()]
             if not idle or self._count - len(idle) >= _MOST_WAITING:
                 return None
             return self._take(idle[-1])

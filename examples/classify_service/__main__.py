@@ -7,6 +7,7 @@ curl --data-binary @cat.jpg http://127.0.0.1:8000/classify
 
 import argparse
 import asyncio
+import gc
 import io
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import AutoModelForImageClassification, ImageProcessingMixin
@@ -59,7 +61,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:  # A viewer shows white there, whatever colour is stored.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def middle(edge: int, shorter: int, side: int, crop: float) -> tuple[float, float]:
@@ -108,6 +110,7 @@ def lifespan_of(args: argparse.Namespace) -> Callable[[FastAPI], Any]:
                 max_pending=args.max_pending,
                 max_in_flight=1 if where == "cpu" else 4,  # One batch takes all of a CPU's cores.
             ) as batcher:
+                gc.freeze()  # A full collection of PyTorch's objects would stall the loop.
                 yield {"classifier": classifier, "batcher": batcher}
 
     return lifespan
@@ -117,14 +120,14 @@ def create_app(args: argparse.Namespace) -> FastAPI:
     app = FastAPI(title="Image classification", lifespan=lifespan_of(args))
     places = asyncio.Semaphore(args.max_pending)  # This bounds the memory of bodies too.
 
-    async def labels_of(body: bytes, state: Any) -> list[dict[str, Any]]:
+    async def labels_of(body: bytes, state: Any) -> JSONResponse:
         side, crop, labels = state.classifier.side, state.classifier.crop, state.classifier.labels
         pixels = await asyncio.to_thread(decode, body, side, crop, args.max_pixels)
-        scores, classes = await state.batcher(pixels)
-        return [{"label": labels[c], "score": s} for s, c in zip(scores, classes, strict=True)]
+        best = zip(*await state.batcher(pixels), strict=True)
+        return JSONResponse([{"label": labels[number], "score": score} for score, number in best])
 
     @app.post("/classify")
-    async def classify(request: Request) -> list[dict[str, Any]]:
+    async def classify(request: Request) -> JSONResponse:
         if places.locked():
             raise HTTPException(503, "the service is overloaded", {"Retry-After": "1"})
         receive = request.receive
@@ -152,7 +155,7 @@ def positive(text: str) -> int:
     return number
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__.partition("\n")[0],
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -166,7 +169,11 @@ def main() -> None:
     add("--max-pixels", type=positive, default=64_000_000, help="of an image; more gets 413")
     add("--max-pending", type=positive, default=256, help="requests at once; more get 503")
     add("--timeout", type=positive, default=60, help="seconds for a request; longer gets 504")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
     uvicorn.run(create_app(args), host=args.host, port=args.port, lifespan="on", access_log=False)
 
 

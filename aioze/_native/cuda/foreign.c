@@ -3,7 +3,7 @@
 #include "bridge.h"
 
 enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, IN_HOST = 1, IN_DEVICE = 2 };
-enum { INVALID_HANDLE = 400, CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907 };
+enum { INVALID_HANDLE = 400, CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907, DEFAULT_STREAM = 1 };
 
 EXPORT int aiozeCudaOrdinal(ze_device_handle_t device) { return gpu_of(device)->ordinal; }
 
@@ -56,6 +56,26 @@ EXPORT ze_result_t aiozeCudaQueryStream(ze_device_handle_t device, uintptr_t str
     struct gpu *gpu = gpu_of(device);
     ON(gpu);
     return is_captured(stream) ? refuse_capture() : CU(gpu, StreamQuery, (void *)stream);
+}
+
+/* Between these two calls, other libraries take the device for this thread's current GPU. Each also
+ * asks about a stream: beside other Python threads, every further call costs a turn at the GIL. */
+EXPORT ze_result_t aiozeCudaBeginWork(ze_device_handle_t device, uintptr_t *previous,
+                                      int *default_is_idle) {
+    ENTER(device, DEVICE);
+    struct gpu *gpu = gpu_of(device);
+    void *context = NULL;
+    TRY(CU(gpu, CtxGetCurrent, &context));
+    TRY(CU(gpu, CtxSetCurrent, gpu->context));
+    *previous = (uintptr_t)context;
+    *default_is_idle = !aiozeCudaQueryStream(device, DEFAULT_STREAM);
+    return ZE_RESULT_SUCCESS;
+}
+
+EXPORT ze_result_t aiozeCudaEndWork(ze_device_handle_t device, uintptr_t previous,
+                                    uintptr_t stream, int *is_idle) {
+    *is_idle = !aiozeCudaQueryStream(device, stream);
+    return CU(NULL, CtxSetCurrent, (void *)previous);
 }
 
 /* Makes the stream wait for what the CUDA event stands for now, whatever becomes of that later. */

@@ -1,0 +1,103 @@
+"""examples/classify_service without aioze's device: `classify_peer.py KIND [its options]`.
+
+A KIND that is a number calls eager PyTorch through `asyncio.to_thread`, with that many batches in
+flight. The KIND `ray` also puts Ray Serve and `serve.batch` in place of uvicorn and the batcher.
+"""
+
+import argparse
+import asyncio
+import gc
+import os
+import runpy
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import uvicorn
+from fastapi.responses import JSONResponse
+
+from aioze import serving
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "classify_service" / "__main__.py"
+WHERE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def eager(classifier: Any, images: list[Any]) -> list[Any]:
+    with torch.inference_mode():
+        scores, classes = classifier.forward(torch.from_numpy(np.stack(images)).to(WHERE))
+        return list(zip(scores.tolist(), classes.tolist(), strict=True))
+
+
+def lifespan_of(example: dict[str, Any], args: argparse.Namespace, in_flight: int) -> Any:
+    @asynccontextmanager
+    async def lifespan(app: object) -> AsyncIterator[dict[str, Any]]:
+        classifier, largest = example["Classifier"](args.model, WHERE), max(example["BATCH_SIZES"])
+        blank = np.zeros((classifier.side, classifier.side, 3), np.uint8)
+        for size in range(1, largest + 1) if WHERE == "cuda" else ():  # cuDNN plans for each.
+            eager(classifier, [blank] * size)
+
+        async def run_batch(images: list[Any]) -> list[Any]:
+            return await asyncio.to_thread(eager, classifier, images)
+
+        async with serving.Batcher(run_batch, max_size=largest, max_in_flight=in_flight) as batcher:
+            gc.freeze()
+            yield {"classifier": classifier, "batcher": batcher}
+
+    return lifespan
+
+
+def serve_with_ray(largest: int, args: argparse.Namespace) -> None:
+    if "RAY_ADDRESS" not in os.environ or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("run this through classification.py, whose cluster reaches nothing outside")
+    import ray
+    from ray import serve
+
+    class Service:
+        def __init__(self) -> None:
+            example = runpy.run_path(str(EXAMPLE))
+            self.classifier, self.decode = (
+                example["Classifier"](args.model, WHERE),
+                example["decode"],
+            )
+
+            gc.freeze()
+
+        async def run_batch(self, images: list[Any]) -> list[Any]:
+            return await asyncio.to_thread(eager, self.classifier, images)
+
+        batched = serve.batch(max_batch_size=largest, batch_wait_timeout_s=0)(run_batch)
+
+        async def __call__(self, request: Any) -> JSONResponse:
+            net, body = self.classifier, await request.body()
+            pixels = await asyncio.to_thread(self.decode, body, net.side, net.crop, args.max_pixels)
+            best = zip(*await self.batched(pixels), strict=True)
+            return JSONResponse([{"label": net.labels[c], "score": s} for s, c in best])
+
+    ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False)
+    deployment = serve.deployment(
+        ray_actor_options={"num_cpus": os.cpu_count(), "num_gpus": 1},
+        max_ongoing_requests=args.max_pending,
+        logging_config={"enable_access_log": False},
+    )(Service)
+    serve.start(http_options={"host": args.host, "port": args.port})
+    serve.run(deployment.bind(), blocking=True)
+
+
+def main() -> None:
+    kind, example = sys.argv.pop(1), runpy.run_path(str(EXAMPLE))
+    args = example["parse_arguments"]()
+    if kind == "ray":
+        serve_with_ray(max(example["BATCH_SIZES"]), args)
+        return
+    app = example["create_app"](args)
+    app.router.lifespan_context = lifespan_of(example, args, int(kind))
+    uvicorn.run(app, host=args.host, port=args.port, lifespan="on", access_log=False)
+
+
+if __name__ == "__main__":
+    main()
