@@ -28,6 +28,7 @@ PEERS = {
     "2": "eager, 2 threads",
     "4": "eager, 4 threads",
     "ray": "Ray Serve",
+    "none": "no model",
 }
 
 
@@ -59,7 +60,7 @@ def first_answers(
     while process.poll() is None and time.monotonic() < deadline:
         try:
             bodies = asyncio.run(load.fetch_all(port, messages))
-        except (OSError, EOFError, RuntimeError) as error:
+        except (OSError, EOFError, RuntimeError, ValueError) as error:  # Ray's 404 has no length.
             cause = f": {error}"
             time.sleep(0.2)
         else:
@@ -70,8 +71,8 @@ def first_answers(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="by default, ResNet-50 with random weights")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["1", "2", "4"])
-    parser.add_argument("--clients", nargs="+", type=int, default=[1, 16, 64])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["1", "4", "none"])
+    parser.add_argument("--clients", nargs="+", type=int, default=[4, 16, 64])
     parser.add_argument("--size", nargs=2, type=int, default=[500, 375], help="of the images")
     parser.add_argument("--seconds", type=float, default=4, help="for each figure")
     args = parser.parse_args()
@@ -93,7 +94,7 @@ def main() -> None:
             servers[name] = stack.enter_context(running(*command, *options))
         scores = {name: first_answers(name, servers[name], ports[name], messages) for name in ports}
         for name, each in scores.items():
-            if not np.allclose(each, scores["aioze"], rtol=0, atol=0.05):
+            if name != PEERS["none"] and not np.allclose(each, scores["aioze"], rtol=0, atol=0.05):
                 sys.exit(f"{name} and aioze disagree")
         gc.freeze()
         for clients in args.clients:

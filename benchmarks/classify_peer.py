@@ -1,7 +1,8 @@
 """examples/classify_service without aioze's device: `classify_peer.py KIND [its options]`.
 
-A KIND that is a number calls eager PyTorch through `asyncio.to_thread`, with that many batches in
-flight. The KIND `ray` also puts Ray Serve and `serve.batch` in place of uvicorn and the batcher.
+A KIND that is a number calls eager PyTorch in that many threads, with as many batches in flight.
+`ray` also puts Ray Serve and `serve.batch` in place of uvicorn and the batcher. `none`
+runs no model at all, which shows what HTTP and decoding cost.
 """
 
 import argparse
@@ -11,7 +12,9 @@ import os
 import runpy
 import socket
 import sys
+import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -33,16 +36,31 @@ def eager(classifier: Any, images: list[Any]) -> list[Any]:
         return list(zip(scores.tolist(), classes.tolist(), strict=True))
 
 
-def lifespan_of(example: dict[str, Any], args: argparse.Namespace, in_flight: int) -> Any:
+def warm_threads(classifier: Any, count: int, largest: int) -> ThreadPoolExecutor:
+    """cuDNN makes a plan for each size of batch in each thread, so `to_thread` would be slower."""
+    blank = np.zeros((classifier.side, classifier.side, 3), np.uint8)
+    threads, meeting = ThreadPoolExecutor(count), threading.Barrier(count)
+
+    def warm(_: int) -> None:
+        meeting.wait()
+        for size in range(1, largest + 1) if WHERE == "cuda" else ():
+            eager(classifier, [blank] * size)
+
+    list(threads.map(warm, range(count)))
+    return threads
+
+
+def lifespan_of(example: dict[str, Any], args: argparse.Namespace, kind: str) -> Any:
     @asynccontextmanager
     async def lifespan(app: object) -> AsyncIterator[dict[str, Any]]:
         classifier, largest = example["Classifier"](args.model, WHERE), max(example["BATCH_SIZES"])
-        blank = np.zeros((classifier.side, classifier.side, 3), np.uint8)
-        for size in range(1, largest + 1) if WHERE == "cuda" else ():  # cuDNN plans for each.
-            eager(classifier, [blank] * size)
+        in_flight = 1 if kind == "none" else int(kind)
+        threads, loop = warm_threads(classifier, in_flight, largest), asyncio.get_running_loop()
 
         async def run_batch(images: list[Any]) -> list[Any]:
-            return await asyncio.to_thread(eager, classifier, images)
+            if kind == "none":
+                return [([0.2] * 5, range(5))] * len(images)
+            return await loop.run_in_executor(threads, eager, classifier, images)
 
         async with serving.Batcher(run_batch, max_size=largest, max_in_flight=in_flight) as batcher:
             gc.freeze()
@@ -67,18 +85,17 @@ def serve_with_ray(largest: int, args: argparse.Namespace) -> None:
 
             gc.freeze()
 
+        @serve.batch(max_batch_size=largest, batch_wait_timeout_s=0)  # type: ignore[untyped-decorator]
         async def run_batch(self, images: list[Any]) -> list[Any]:
             return await asyncio.to_thread(eager, self.classifier, images)
-
-        batched = serve.batch(max_batch_size=largest, batch_wait_timeout_s=0)(run_batch)
 
         async def __call__(self, request: Any) -> JSONResponse:
             net, body = self.classifier, await request.body()
             pixels = await asyncio.to_thread(self.decode, body, net.side, net.crop, args.max_pixels)
-            best = zip(*await self.batched(pixels), strict=True)
+            best = zip(*await self.run_batch(pixels), strict=True)
             return JSONResponse([{"label": net.labels[c], "score": s} for s, c in best])
 
-    ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False)
+    ray.init(os.environ["RAY_ADDRESS"])
     deployment = serve.deployment(
         ray_actor_options={"num_cpus": os.cpu_count(), "num_gpus": 1},
         max_ongoing_requests=args.max_pending,
@@ -95,7 +112,7 @@ def main() -> None:
         serve_with_ray(max(example["BATCH_SIZES"]), args)
         return
     app = example["create_app"](args)
-    app.router.lifespan_context = lifespan_of(example, args, int(kind))
+    app.router.lifespan_context = lifespan_of(example, args, kind)
     uvicorn.run(app, host=args.host, port=args.port, lifespan="on", access_log=False)
 
 

@@ -243,3 +243,16 @@ async def test_a_replay_needs_no_loop(device, library):
     device.apply(model, x, out=x)
     device.apply(model, x, out=out)
     wait_until(lambda: (out == ROWS + 2).all())
+
+
+async def test_replays_hold_up_no_unrelated_download(device, brake):
+    (hold, flag), x = brake, await device.from_host(ROWS)
+    flag[0] = 1
+    model = await device.capture(lambda x: (hold(), x + 1)[1], ROWS, library="cupy")
+    flag[0] = 0
+    replays = [device.apply(model, ROWS * n) for n in range(4)]
+    assert (await device.to_host(x) == ROWS).all()
+    assert not any(each.done() for each in replays)
+    flag[0] = 1
+    for n, result in enumerate(await aioze.gather(*replays)):
+        assert (result == ROWS * n + 1).all()

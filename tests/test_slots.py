@@ -6,26 +6,29 @@ import random
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import BoomError, Gate, turns, until, wait_until
+from support import BoomError, Gate, require, turns, until, wait_until
 
 import aioze
 from aioze._commands.launch import plan_launch
 from aioze._commands.model import IN_FLIGHT, Model
 from aioze._commands.slots import Slot, SlotList, Slots
+from aioze._engine.engines import _appends_lists
 from aioze._interop.signature import Form, Signature
 from aioze._native._binding import lib
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
-SIZES, WIDTH, SPINS = (1, 4, 64), 2048, 1 << 33
+SIZES, WIDTH = (1, 4, 64), 2048
 FORM = Form((1, WIDTH), np.dtype(np.float32))
 
 
 class Brake:
     """Kernels that run until they are released."""
 
-    def __init__(self, kernel, flags):
-        self.call = kernel, 1, flags, np.int64(SPINS)
+    def __init__(self, device, kernel, flags):
+        # Either bound is some seconds: a GPU reads the flag over the bus.
+        bound = 1 << (23 if device.info.id.startswith("cuda") else 33)
+        self.call = kernel, 1, flags, np.int64(bound)
         self._flags = flags.numpy()
 
     def release(self):
@@ -34,7 +37,7 @@ class Brake:
 
 @pytest_asyncio.fixture
 async def brake(device, kernels):
-    brake = Brake(kernels["spin"], await device.zeros(3, np.int32, kind="host"))
+    brake = Brake(device, kernels["spin"], await device.zeros(3, np.int32, kind="host"))
     yield brake
     brake.release()
     await device.drain()
@@ -43,6 +46,7 @@ async def brake(device, kernels):
 
 async def doubler(device, kernels, brake=None):
     runtime, slots = device._runtime, []
+    require(_appends_lists(runtime.context.hardware), "immediate lists that run regular ones")
 
     def recorded(x, y, rows):
         calls = [(kernels["scale"], rows * WIDTH, x, y, 2.0), *([brake.call] if brake else [])]
@@ -115,7 +119,7 @@ async def test_replays_that_wait_hold_up_no_other(device, kernels, brake):
     model, data = await doubler(device, kernels), batch(1)
     held = device.launch(*brake.call)
     waiting = [device.apply(model, data * n, after=[held]) for n in range(2 * IN_FLIGHT)]
-    if device.info.type == "gpu":  # On the CPU, the brake may have the only free core.
+    if device.info.id.startswith("cuda"):  # Elsewhere the brake may have the only engine.
         assert (await device.apply(model, data) == data * 2).all()
     assert not model._run.slots[0].users and not any(each.done() for each in waiting)
     brake.release()
@@ -184,3 +188,27 @@ async def test_a_dropped_model_gives_back_its_memory_and_lanes(device, kernels):
     assert len(spare) == IN_FLIGHT
     routes = set(spare)
     assert {slot.route for slot in (await doubler(device, kernels))._run.slots} == routes
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.parametrize("ending", ["loss", "cancelled close"])
+async def test_a_backlog_ends_with_its_device(device, kernels, driver, ending):
+    model, x = await doubler(device, kernels), await device.from_host(batch(1))
+    driver.hold("fill", "launch")
+    filling = device.fill(x, 1)
+    operations = [device.apply(model, each) for each in [batch(1), x] * 2 * IN_FLIGHT]
+    if ending == "loss":
+        driver.fail("zeEventQueryStatus", "DEVICE_LOST")
+    else:
+        closing = asyncio.create_task(device.aclose())
+        await turns()
+        closing.cancel()
+    await until(operations[-1].done)
+    driver.reset()
+    waits = [each.wait() for each in (filling, *operations)]
+    outcomes = {type(each) for each in await asyncio.gather(*waits, return_exceptions=True)}
+    if ending == "loss":
+        assert outcomes == {aioze.DeviceLostError}
+    else:
+        assert outcomes == {type(None), np.ndarray, aioze.WithdrawnError}
+        await asyncio.wait([closing])

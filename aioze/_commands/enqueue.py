@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from .._order.command import RUNNING, Command
 from .._ze.hardware import Hardware
 from .._ze.library import Handle
 from .events import watching
-from .host_task import HostTask, is_async
+from .host_task import HostTask
 from .runtime import Runtime
 
 if TYPE_CHECKING:
@@ -115,13 +115,13 @@ class Enqueue(HostTask):
         self, function: Callable[..., Any], args: tuple[Any, ...], runtime: Runtime
     ) -> None:
         super().__init__(function, args, runtime)
-        if is_async(function):
+        if self.is_async:
             raise TypeError(_NOT_ASYNC)
         self.is_stamped = False
         self._hardware = runtime.context.hardware
         self._mark: Mark | None = None
         self._stream: Stream | None = None
-        self._followed: list[Command] = []
+        self._followed: Sequence[Command] = ()
         """The dependencies that had not ended when the function was called."""
         if args and self._hardware in _pools and all(map(_is_device_memory, args)):
             self.program, self.is_instant = b"", True
@@ -165,11 +165,13 @@ class Enqueue(HostTask):
         return partial(_queue, self._hardware, partial(function, *args), self._stream)
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
-        if error is not None:
-            self.finish(error)
-            return
-        self.value, self._mark = value
-        self._watch([2 * each.number + 1 for each in self._followed if each.number >= 0])
+        if error is None:
+            self.value, self._mark = value
+        if error is None and (self._mark or self._followed):
+            self._watch([2 * each.number + 1 for each in self._followed if each.number >= 0])
+        else:
+            self._stream, self._followed = None, ()
+            Command.finish(self, error)
 
     def _watch(self, after: list[int]) -> None:
         if self._mark is None and not after:
@@ -187,7 +189,7 @@ class Enqueue(HostTask):
 
     def finish(self, error: BaseException | None) -> None:
         failures = tuple(each.failure for each in self._followed if each.failure is not None)
-        self._mark, self._stream, self._followed = None, None, []
+        self._mark, self._stream, self._followed = None, None, ()
         if failures and error is None:
             self.skip(failures)
         else:

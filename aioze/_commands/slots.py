@@ -65,6 +65,8 @@ class Slot:
 
 
 class Slots(NamedTuple):
+    """A model's slots. A replay is early if it is published before its dependencies have ended."""
+
     slots: Sequence[Slot]
     mark_weights: Callable[[], Any]
     """It gives a `Mark` if work outside aioze, which may change the weights, is under way."""
@@ -85,6 +87,8 @@ class Slots(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The user's side of one replay. The rows are None for a model that takes no batches."""
+
     sources: Sequence[Region]
     targets: Sequence[Region]
     rows: int | None
@@ -181,14 +185,14 @@ class RecordedApplication(Transfer):
     def publish(self, program: bytes, after: list[int]) -> None:
         slots: Slots = self.keep_alive[0]
         self.is_early = bool(after)
-        slot = self._slot = (self.is_early and slots.for_early()) or slots.for_ready()
+        slot = (self.is_early and slots.for_early()) or slots.for_ready()
         if slot is not self._planned_for:
             self._planned_for = slot
             self._write(planner := Planner(self._answers))
             self.program = program = planner.program()
         if slot.users:
             after.append(2 * next(reversed(slot.users)).number + 1)
-        slot.users[self] = None
+        slot.users[self], self._slot = None, slot
         super().publish(program, after + self._follow_weights(slots))
 
     def _follow_weights(self, slots: Slots) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,7 +32,9 @@ def _head(array: Any, rows: int | None) -> Any:
 
 def _destroy(graphs: dict[int | None, Recorded], stream: Stream) -> None:
     with one_at_a_time, delaying_exit():
-        graphs.clear()  # First, since PyTorch frees the stream's workspace with a graph.
+        while graphs:  # First, since PyTorch frees the stream's workspace with a graph.
+            graphs.popitem()
+            time.sleep(0)  # The libraries hold the GIL meanwhile, so the loop gets a turn now.
     _spare_streams[stream.gpu].append(stream)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._errors import DriverError
 from .._memory.cuda import DEFAULT_STREAM, Gpu, Mark
+from .._native._binding import ffi
 
 _FEW_STREAMS = 8
 """Past this many, a busy stream is used again: the libraries cache memory for each stream."""
@@ -47,8 +48,9 @@ class Stream:
         self.handle = gpu.open_stream()
         self.last_mark: Mark | None = None
         """Of the latest function's work, unless that has ended or another function has begun."""
-        self._context, self._was_idle = 0, True
-        self._known: set[str] = set()
+        self._begin_work, self._end_work = gpu.work_calls()
+        self._previous_context, self._was_idle = ffi.new("uintptr_t *"), True
+        self._unmet = ["torch", "cupy"]
         # The libraries' wrappers are kept too: dropping one of CuPy's can destroy the stream.
         self._set_torch: Callable[[Any], None] | None = None
         self._of_torch = self._torch_default = self._of_cupy = None
@@ -63,8 +65,11 @@ class Stream:
         if (mark := mark_default_stream(self.gpu)) is not None:
             self.gpu.follow(self.handle, mark.event)
 
-    def _new_libraries(self) -> set[str]:
-        return {name for name in ("torch", "cupy") if sys.modules.get(name)} - self._known
+    def _new_library(self) -> str | None:
+        for name in self._unmet:
+            if sys.modules.get(name):
+                return name
+        return None
 
     def _meet(self, name: str) -> None:
         cuda, ordinal = imported(name).cuda, self.gpu.ordinal
@@ -76,17 +81,17 @@ class Stream:
             self._of_cupy = cuda.Stream.from_external(self)
         else:
             self._of_cupy = cuda.ExternalStream(self.handle, ordinal)
-        self._known.add(name)
+        self._unmet.remove(name)
 
     def __enter__(self) -> None:
-        self._context, default_is_idle = self.gpu.begin_work()
+        default_is_idle = self._begin_work(self._previous_context)
         try:
-            for name in self._new_libraries():
+            while name := self._new_library():
                 self._meet(name)
             if not default_is_idle:
                 self._follow_default_stream()
         except BaseException:
-            self.gpu.end_work(self._context, self.handle)
+            self._end_work(self._previous_context, self.handle)
             raise
         if self._set_torch is not None:
             self._set_torch(self._of_torch)
@@ -99,10 +104,10 @@ class Stream:
                 self._of_cupy.__exit__(None, None, None)
             if self._set_torch is not None:
                 self._set_torch(self._torch_default)
-            if self._new_libraries():  # One that came meanwhile has used the default stream.
+            if self._new_library():  # One that came meanwhile has used the default stream.
                 self._follow_default_stream()
         finally:
-            self._was_idle = self.gpu.end_work(self._context, self.handle)
+            self._was_idle = bool(self._end_work(self._previous_context, self.handle))
 
     def queue(self, work: Callable[[], Any]) -> tuple[Any, Mark | None]:
         """The result of `work`, and a mark for all that is in the stream, unless that has ended.
@@ -141,6 +146,8 @@ class StreamPool:
     def take(self) -> Stream:
         with self._lock:
             free = self._free
+            if free and free[-1].last_mark is None:
+                return free.pop()
             for at in reversed(range(len(free))):
                 if free[at].is_idle():
                     return self._take(at)

@@ -59,23 +59,20 @@ EXPORT ze_result_t aiozeCudaQueryStream(ze_device_handle_t device, uintptr_t str
 }
 
 /* Between these two calls, other libraries take the device for this thread's current GPU. Each also
- * asks about a stream: beside other Python threads, every further call costs a turn at the GIL. */
-EXPORT ze_result_t aiozeCudaBeginWork(ze_device_handle_t device, uintptr_t *previous,
-                                      int *default_is_idle) {
-    ENTER(device, DEVICE);
-    struct gpu *gpu = gpu_of(device);
+ * says whether a stream is idle, since every further call would cost Python a turn at the GIL: the
+ * first of the default stream. After a failure neither is idle, and marking it gives the error. */
+EXPORT int aiozeCudaBeginWork(ze_device_handle_t device, uintptr_t *previous) {
     void *context = NULL;
-    TRY(CU(gpu, CtxGetCurrent, &context));
-    TRY(CU(gpu, CtxSetCurrent, gpu->context));
+    cu.CtxGetCurrent(&context);
     *previous = (uintptr_t)context;
-    *default_is_idle = !aiozeCudaQueryStream(device, DEFAULT_STREAM);
-    return ZE_RESULT_SUCCESS;
+    return !cu.CtxSetCurrent(gpu_of(device)->context) &&
+           !aiozeCudaQueryStream(device, DEFAULT_STREAM);
 }
 
-EXPORT ze_result_t aiozeCudaEndWork(ze_device_handle_t device, uintptr_t previous,
-                                    uintptr_t stream, int *is_idle) {
-    *is_idle = !aiozeCudaQueryStream(device, stream);
-    return CU(NULL, CtxSetCurrent, (void *)previous);
+EXPORT int aiozeCudaEndWork(ze_device_handle_t device, const uintptr_t *previous,
+                            uintptr_t stream) {
+    bool is_idle = !aiozeCudaQueryStream(device, stream);
+    return !cu.CtxSetCurrent((void *)*previous) && is_idle;
 }
 
 /* Makes the stream wait for what the CUDA event stands for now, whatever becomes of that later. */
