@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import statistics
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -151,6 +152,8 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     args = parser.parse_args()
+    # cuDNN plans anew in each thread. With these few, checking the results warms them all.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(IN_FLIGHT))
     async with aioze.open_device("cuda:0") as device:
         print(f"{device.info.name}, PyTorch {torch.__version__}")
         await resnet(device, args.seconds)

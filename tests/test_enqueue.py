@@ -142,7 +142,7 @@ def test_on_nvidia_only_device_memory_lets_it_run_ahead(run):  # noqa: F811
         def work(*args):
             streams.append(aioze.current_stream())
 
-        async with aioze.open_device("cuda") as device:
+        async with aioze.open_device("cuda", lists="immediate") as device:
             x, pinned = await round_trip(device), await round_trip(device, "host")
             await device.enqueue(int)
             flag("busy").value = 1

@@ -193,7 +193,9 @@ async def test_triton_follows_the_stream(device, brake):
         add_one[(1,)](torch.from_dlpack(x), torch.from_dlpack(y), 8)
 
     x, y = [await device.zeros(8, np.float32) for _ in range(2)]
+    # Loading a kernel for the first time may wait for the device.
     await device.enqueue(work, x, y)
+    await device.enqueue(lambda x: torch.from_dlpack(x).fill_(0), x)
     device.enqueue(lambda x: (hold(), torch.from_dlpack(x).fill_(5)), x)
     adding = device.enqueue(work, x.readonly(), y)
     await until(lambda: adding._command.number >= 0)
