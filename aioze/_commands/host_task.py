@@ -97,7 +97,7 @@ class _Turn:
 class HostTask(Command):
     """A function that runs in a thread or as a task, once the commands before it have ended."""
 
-    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "threads", "turns")
+    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "is_async", "threads", "turns")
 
     title = "call"
 
@@ -119,7 +119,7 @@ class HostTask(Command):
         borrows: list[Borrow] = []
         keep = function, args, contextvars.copy_context(), pinned, borrows
         super().__init__(tuple(reads), tuple(writes), None, keep)
-        self.overwrites = False
+        self.overwrites, self.is_async = False, is_async(function)
         self._cancel: Callable[[], object] | None = None
         self._cancelled = self._has_borrowed = False
         self._turn: _Turn | None = None
@@ -142,7 +142,7 @@ class HostTask(Command):
         if borrows:
             context.run(lend_to_caller, borrows)
         self.scheduler.domain.host_tasks += 1
-        if is_async(function):
+        if self.is_async:
             self._spawn(_call_async(function, args))
             return
         call: Callable[[], Any] = partial(context.run, self.work(function, args))

@@ -3,6 +3,7 @@
 from .._order.command import Command
 from .host_task import HostTask
 from .launch import Launch
+from .slots import RecordedApplication
 
 
 def printable(text: object) -> str:
@@ -16,6 +17,8 @@ def label(command: Command) -> str:
         detail = getattr(function, "__name__", type(function).__name__)
     elif isinstance(command, Launch):
         detail = getattr(command.keep_alive, "name", "")
+    elif isinstance(command, RecordedApplication):
+        detail = command.name
     else:
         nbytes = sum(region.nbytes for region in command.writes or command.reads)
         detail = f"{nbytes} bytes" if nbytes else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from .._errors import DeviceLostError, Error, UnsupportedError
@@ -75,6 +75,8 @@ class Engines:
         )
         self._computing: dict[tuple[Priority, bool], Route] = {}
         self.compute = self.computing("normal")
+        self.spare_routes: list[Route] = []
+        """Those of `private_route` that have been given back."""
         self.up, self.down, self.across = self._copy_routes(groups)
         for route in dict.fromkeys((self.compute, self.up, self.down, self.across)):
             route.open_lane()
@@ -106,6 +108,18 @@ class Engines:
             route = Route(self.maker, group, indices, priority, batches)
             self._computing[priority, batches] = route
         return self._computing[priority, batches]
+
+    def private_route(self) -> Route:
+        """A compute route of one lane, for the caller alone. This blocks."""
+        with suppress(IndexError):
+            return self.spare_routes.pop()
+        group = self._compute_group
+        route = Route(
+            self.maker, group, range(group.first_index, group.first_index + 1), "normal", False
+        )
+        route.open_lane()
+        route.is_ready = True
+        return route
 
     def attach(self) -> None:
         """Join the dispatcher, once the device has opened. Call it on the loop."""

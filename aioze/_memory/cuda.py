@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from .._discovery.drivers import bundled_path
@@ -32,7 +32,9 @@ _PROTOTYPES = {
     "MarkStream": "ze_result_t (*)(ze_event_handle_t, uintptr_t)",
     "FollowMark": "ze_result_t (*)(ze_event_handle_t, uintptr_t)",
     "WaitForStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t)",
-    "CopyOnStream": "ze_result_t (*)(ze_device_handle_t, uintptr_t, uintptr_t, uintptr_t, size_t)",
+    "BeginWork": "int (*)(ze_device_handle_t, uintptr_t *)",
+    "EndWork": "int (*)(ze_device_handle_t, uintptr_t *, uintptr_t)",
+    "CloseAsGraph": "ze_result_t (*)(ze_command_list_handle_t, uintptr_t)",
 }
 
 
@@ -99,19 +101,22 @@ class Gpu:
         result: int = self._functions["QueryStream"](self._hardware.device, stream)
         return bool(result == lib.ZE_RESULT_SUCCESS)
 
-    def follow(self, stream: int, other: int) -> None:
-        """Make the stream's later work wait for the work that is in the other one now."""
-        mark = self.mark(other)
-        self._call("FollowMark", mark.event, stream)
+    def follow(self, stream: int, event: Handle) -> None:
+        """Make the stream's later work wait for the work that the event stands for now."""
+        self._call("FollowMark", event, stream)
 
     def wait(self, stream: int) -> None:
         """Block until the stream's work has ended."""
         self._call("WaitForStream", self._hardware.device, stream)
 
-    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        """Queue a copy between addresses in device or pinned memory."""
-        if nbytes:
-            self._call("CopyOnStream", self._hardware.device, stream, dst, src, nbytes)
+    def work_calls(self) -> tuple[Callable[..., int], Callable[..., int]]:
+        """`aiozeCudaBeginWork` and `aiozeCudaEndWork` for this GPU."""
+        begin, end = self._functions["BeginWork"], self._functions["EndWork"]
+        return partial(begin, self._hardware.device), partial(end, self._hardware.device)
+
+    def close_as_graph(self, regular_list: Handle, graph: int) -> None:
+        """Close an empty list, so that executing it runs another library's CUDA graph."""
+        self._call("CloseAsGraph", regular_list, graph)
 
     @contextmanager
     def idle_stream(self) -> Iterator[int]:

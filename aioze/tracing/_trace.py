@@ -10,6 +10,7 @@ from .._commands.copy.choose import SmallDownload
 from .._commands.files import FileCopy
 from .._commands.host_task import HostTask
 from .._commands.labels import label, printable
+from .._commands.slots import RecordedApplication
 from .._device.device import Device
 from .._order.command import Command
 from .._settings import count
@@ -21,6 +22,8 @@ def _host_track(command: Command) -> str:
     """The track of a command that is not one append."""
     if isinstance(command, HostTask):
         return "host tasks"
+    if isinstance(command, RecordedApplication):
+        return "models"
     if isinstance(command, FileCopy):
         return command.track
     if isinstance(command, SmallDownload):

@@ -265,6 +265,18 @@ void aioze_await_arrival(struct aioze_device *device) {
     leave(dispatcher);
 }
 
+int aioze_event_of(struct aioze_dispatcher *dispatcher, uint32_t number, ze_event_handle_t *event) {
+    lock(dispatcher);
+    const struct step *step = dispatcher->steps[number];
+    bool has_succeeded = !step || step->state == AIOZE_SUCCEEDED;
+    bool is_sent = step && step->state == AIOZE_STARTED && step->position &&
+                   step->position <= step->lane->sent &&
+                   step->program->kind != AIOZE_DO_SMALL_DOWNLOAD;
+    *event = is_sent ? piece_at(step->lane, step->position - 1)->event : NULL;
+    unlock(dispatcher);
+    return has_succeeded || is_sent;
+}
+
 int aioze_hand_over(struct aioze_dispatcher *dispatcher) {
     lock(dispatcher);
     bool sleeps = dispatcher->loop_sleeps = !has_use_for_loop(dispatcher);

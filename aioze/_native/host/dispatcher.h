@@ -129,6 +129,9 @@ int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience);
  * it is, it becomes the device's arrival, which any thread can spin for with the next call. */
 int aioze_run_ahead(struct aioze_device *device, uint32_t number);
 void aioze_await_arrival(struct aioze_device *device);
+/* Says whether work outside the lists can be queued behind this step. Then `event` is null if the
+ * step has succeeded, and else fires at its end. The event is good only for the moment. */
+int aioze_event_of(struct aioze_dispatcher *dispatcher, uint32_t number, ze_event_handle_t *event);
 /* The loop stops polling, and the descriptor is written when there is news or a step is about to
  * end. Returns false, and changes nothing, if that is so already. */
 int aioze_hand_over(struct aioze_dispatcher *dispatcher);

@@ -104,6 +104,10 @@ static bool has_room(struct lane *lane, const struct aioze_phase *phase) {
     return lane->has_batch_room;
 }
 
+static bool may_park(const struct lane *lane) {
+    return lane->parked || lane->route->device->parking_lanes < PARKING_LANES;
+}
+
 static struct piece *begin_on(struct step *step, struct lane *lane) {
     struct piece *piece = begin_piece(step, lane);
     if (!piece) return NULL;
@@ -159,12 +163,11 @@ static struct piece *choose_ready(struct aioze_route *route) {
 
 /* Anything between a follower and its predecessor would be unrelated work to wait for. */
 static struct piece *choose_follower(struct lane *lane) {
-    const struct aioze_device *device = lane->route->device;
     for (struct step *step; (step = list_first(&lane->followers));) {
         bool is_guest = step->phase->route != lane->route;
         bool parks = is_guest && lane->kernels;
         bool in_place = follows_last(step, lane) || (!is_guest && !lane->not_tiny);
-        if (!in_place || (parks && !lane->parked && device->parking_lanes >= PARKING_LANES)) {
+        if (!in_place || (parks && !may_park(lane))) {
             wait_for_end(step);
             continue;
         }
@@ -185,6 +188,12 @@ static bool may_take_chunk(const struct aioze_phase *phase, const struct lane *l
     return staging->free_count > (may_wait ? (staging->chunks + 1) / 2 : 0);
 }
 
+/* Whether its next piece would be a copy behind a kernel of its own. */
+static bool parks_behind_itself(const struct step *step, const struct lane *lane) {
+    return step->phase->flags & AIOZE_IN_LIST_ORDER && step->in_flight && lane->kernels &&
+           !is_kernel(step->phase);
+}
+
 static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *step,
                       struct lane *lane) {
     const struct aioze_phase *phase = step->phase;
@@ -193,6 +202,7 @@ static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *st
         return may_take_chunk(phase, lane) &&
                (phase->kind == AIOZE_DO_UPLOAD || has_room(lane, phase));
     if (phase->flags & AIOZE_CROSSES_BUS && lane->bus_bytes > BUS_WINDOW) return false;
+    if (parks_behind_itself(step, lane) && !may_park(lane)) return false;
     return step->in_flight < PIECES_IN_FLIGHT && has_room(lane, phase);
 }
 
@@ -203,8 +213,10 @@ static struct piece *choose_transfer(struct aioze_dispatcher *dispatcher,
         struct step *step = list_first(&route->transfers[route->turn]);
         if (!step) route->used_lines &= ~(1u << route->turn);
         if (!step || !may_go_on(dispatcher, step, route->lanes)) continue;
+        bool parks = route->lanes && parks_behind_itself(step, route->lanes);
         struct piece *piece = begin_on(step, route->lanes);
         if (!piece) continue;
+        piece->is_parked = parks;
         if (piece->lane && piece->phase->kind != AIOZE_DO_UPLOAD) return piece;
         dispatcher->host_pieces += !piece->lane;
         give_to_workers(&dispatcher->copies, piece);
