@@ -18,12 +18,14 @@ static const struct shape {
     bool discrete, concurrent_shared, small_allocations, cooperative;
     uint32_t compute_engines, main_engines, link_engines;
     size_t copy_pattern;
+    bool doubles;
 } shapes[] = {
-    {"host", 14, 0, 1, 1, false, true, false, true, 4, 1, 2, 16},
-    {"integrated", 6, IP(20, 4, 4), 1, 1, false, false, false, true, 1, 0, 0, 0},
-    {"discrete", 14, IP(20, 1, 0), 1, 1, true, false, false, true, 1, 1, 0, 1},
-    {"tiles", 14, IP(12, 60, 7), MAX_ROOTS, 2, true, true, false, true, 4, 1, 4, 1},
-    {"legacy", 5, IP(12, 10, 0), 1, 1, true, false, true, false, 1, 1, 0, 16},
+    {"host", 14, 0, 1, 1, false, true, false, true, 4, 1, 2, 16, true},
+    {"integrated", 6, IP(20, 4, 4), 1, 1, false, false, false, true, 1, 0, 0, 0, true},
+    {"discrete", 14, IP(20, 1, 0), 1, 1, true, false, false, true, 1, 1, 0, 1, true},
+    {"tiles", 14, IP(12, 60, 7), MAX_ROOTS, 2, true, true, false, true, 4, 1, 4, 1, true},
+    {"legacy", 5, IP(12, 10, 0), 1, 1, true, false, true, false, 1, 1, 0, 16, true},
+    {"alchemist", 14, IP(12, 55, 8), 1, 1, true, false, true, false, 1, 1, 0, 1, false},
 };
 
 static void read_processor_name(char *name, size_t size) {
@@ -97,8 +99,8 @@ static void describe(ze_device_handle_t device, const struct shape *shape, uint3
     };
     device->modules = (ze_device_module_properties_t){
         .spirvVersionSupported = 0x10004,
-        .flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_FP64 |
-                 ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS,
+        .flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS |
+                 (shape->doubles ? ZE_DEVICE_MODULE_FLAG_FP64 : 0),
         .maxArgumentsSize = 2048,
         .printfBufferSize = 1 << 20,
     };
@@ -182,7 +184,8 @@ ze_result_t backend_start(void) {
         if (says(wanted, shapes[i].name)) shape = &shapes[i];
     if (!shape)
         return refuse(ZE_RESULT_ERROR_UNINITIALIZED,
-                      "AIOZE_CPU_SHAPE is '%s', not host, integrated, discrete, tiles or legacy",
+                      "AIOZE_CPU_SHAPE is '%s', not host, integrated, discrete, tiles, legacy "
+                      "or alchemist",
                       wanted);
     imitating = shape != shapes;
     lenient = is_on(getenv("AIOZE_CPU_LENIENT"));
