@@ -35,7 +35,7 @@ class Fused(Applicable):
         """The OpenCL C for inputs of these dtypes and ranks. It raises what `apply` would."""
         from .fusing import described
 
-        return self._traces.program(list(map(described, examples))).source
+        return self._traces.program(list(map(described, examples)), on_cpu=False).source
 
     def _plan(
         self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
@@ -44,7 +44,7 @@ class Fused(Applicable):
             from .fusing import Fusions
 
             runtime.fusions = Fusions(runtime)
-        command: Command = runtime.fusions.plan(self._traces, inputs, outs)
+        command: Command = runtime.fusions.repeats.plan(self._traces, inputs, outs)
         return command
 
     def __repr__(self) -> str:

@@ -3,42 +3,41 @@
 from __future__ import annotations
 
 import struct
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextvars import Context
-from functools import partial
+from collections.abc import Sequence
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from .._engine.phases import Phase, program_of
 from .._engine.resources import Resource, Route
-from .._errors import DeviceLostError, OutOfMemoryError, UnsupportedError, copy_of
-from .._fusion.function import Traces, constants_of, remember, words_of
+from .._errors import DeviceLostError, UnsupportedError
+from .._fusion.function import Traces, constants_of, numbers_of, remember
 from .._fusion.numbers import PLAIN_NUMBERS
 from .._fusion.planner import Program
-from .._fusion.schedule import Schedule
-from .._loop.adapter import Finished
-from .._memory.allocation import Allocation
+from .._fusion.schedule import Launch, Schedule
 from .._memory.buffer import Buffer
 from .._memory.host import as_array
 from .._memory.layout import element_parts
 from .._memory.region import Region
 from .._native._binding import lib
 from .._order.command import Command
-from .._order.operation import wait_for_ends
+from .._order.failures import Failure
 from .._programs.arguments import narrow_limit
 from .._programs.module import Module
 from .._programs.program import WIDE
 from .._ze.context import ALIGNMENT
 from .apply import FusedLaunch
-from .copy.planner import Planner
-from .copy.sides import side
+from .copy.planner import Planner, UnansweredError
+from .copy.sides import SHORT, side
 from .copy.transfer import Transfer
 from .copy.within import copy_within
+from .repeating import Repeats
 from .runtime import Runtime
+from .temporaries import Lender, Temporary
 
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+_ON_THE_LIST = lib.AIOZE_DO_LAUNCH, lib.AIOZE_DO_SMALL_UPLOAD, lib.AIOZE_DO_SMALL_DOWNLOAD
 
 
 def described(value: Any) -> Any:
@@ -50,6 +49,25 @@ def described(value: Any) -> Any:
     return Region(0, array.shape, None, dtype)
 
 
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def _is_short_array(region: Region) -> bool:
+    is_plain = region.contiguous and region.dtype.isnative and not region.slow
+    return is_plain and region.allocation is None and region.nbytes <= SHORT
+
+
+def _chained(phases: list[Phase]) -> list[Phase]:
+    """Lets each phase on the kernels' list be appended before the one ahead of it has ended."""
+    return phases[:1] + [
+        phase._replace(flags=lib.AIOZE_IN_LIST_ORDER)
+        if ahead.kind in _ON_THE_LIST and phase.kind in _ON_THE_LIST
+        else phase
+        for ahead, phase in pairwise(phases)
+    ]
+
+
 class _Build(Resource):
     """One program's module on one device."""
 
@@ -59,6 +77,7 @@ class _Build(Resource):
         super().__init__()
         self._runtime, self._source = runtime, source
         self._options = [_EXACT_DIVISION, *[WIDE] * wide]
+        self._bound: dict[int, tuple[Launch, int, bytes, bytes]] = {}
 
     def _make(self) -> None:
         self._runtime.home.builders.submit(self._compile, self._compiled)
@@ -77,40 +96,69 @@ class _Build(Resource):
             self.module = module
         self._answer(error, self._runtime.poller.soon)
 
-    def launches(
-        self, schedule: Schedule, words: list[list[int]], slots: list[int], route: Route
-    ) -> list[Phase]:
-        """`slots` are the addresses of the inputs, the results and the temporaries."""
+    def bind(self, launch: Launch) -> tuple[int, bytes, bytes]:
+        """The kernel's address, and its phase's bytes before and after the pointers and numbers."""
+        if (found := self._bound.get(id(launch))) is None:
+            entry, (x, y) = self.module[launch.name]._open()[0], launch.group
+            blanks = *[None] * len(launch.pointers), *[0] * len(launch.numbers)
+            bound = entry.binder.bind((*blanks, *launch.sizes))
+            before = entry.grid((launch.groups * x, y), (x, y)) + bound.layout
+            found = launch, entry.address, before, bound.values[8 * len(blanks) :]
+            remember(self._bound, id(launch), found)
+        return found[1:]
+
+
+class _Launches:
+    """A schedule's launches at given addresses. It holds no memory, so it may be kept for long."""
+
+    def __init__(
+        self, schedule: Schedule, build: _Build, addresses: list[int], scratch: list[int]
+    ) -> None:
+        """`scratch` has the bytes that each slot takes of the temporary memory."""
+        self.schedule, self.build, self.scratch = schedule, build, scratch
+        self.nbytes = sum(map(_padded, scratch))
+        self._addresses = addresses
+        self._latest: tuple[object, bytes] = None, b""
+
+    def slots(self, temporary: int) -> list[int]:
+        slots = self._addresses + [0] * len(self.schedule.temporaries)
+        for slot, nbytes in enumerate(self.scratch):
+            if nbytes:
+                slots[slot], temporary = temporary, temporary + _padded(nbytes)
+        return slots
+
+    def phases(self, numbers: list[int], temporary: int, route: Route) -> list[Phase]:
         phases: list[Phase] = []
-        for launch, relative in zip(schedule.launches, words, strict=True):
-            entry, values = self.module[launch.name]._open()[0], relative.copy()
-            for at, slot in launch.pointers:
-                values[at] = (values[at] + slots[slot]) % (1 << 64)
-            grid = entry.grid(launch.groups * launch.group, launch.group)
-            tail = grid + launch.layout + struct.pack(f"={len(values)}Q", *values)
-            flags = lib.AIOZE_IN_LIST_ORDER if phases else 0
-            phases.append(
-                Phase(lib.AIOZE_DO_LAUNCH, flags, route.address, entry.address, 0, 0, 0, tail)
-            )
+        slots, unused = self.slots(temporary), iter(numbers)
+        for launch in self.schedule.launches:
+            kernel, before, after = self.build.bind(launch)
+            words = [0 if each is None else slots[each[0]] + each[1] for each in launch.pointers]
+            words += islice(unused, len(launch.numbers))
+            tail = before + struct.pack(f"={len(words)}Q", *words) + after
+            phases.append(Phase(lib.AIOZE_DO_LAUNCH, 0, route.address, kernel, 0, 0, 0, tail))
         return phases
+
+    def program(self, numbers: list[int], temporary: int, route: Route) -> bytes:
+        if self._latest[0] != (key := (numbers, temporary, route)):
+            self._latest = key, program_of(*_chained(self.phases(*key)))
+        return self._latest[1]
 
 
 class Fusions:
-    """One device's modules for fused functions, and the line for their temporary memory."""
+    """One device's side of fused functions."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        self.runtime, self.lender = runtime, Lender(runtime)
         self._hardware = hardware = runtime.context.hardware
         self._on_cpu = hardware.type == lib.ZE_DEVICE_TYPE_CPU
         self._narrow_limit = narrow_limit(hardware)
         self._builds: dict[tuple[str, bool], _Build] = {}
-        self._holders = 0
-        self._line: deque[tuple[int, Finished]] = deque()
-        self._is_asking = False
+        self.repeats = Repeats(runtime, self._plan, self._command)
 
-    def plan(
-        self, traces: Traces, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
+    def _plan(
+        self, traces: Traces, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None, key: object
     ) -> Command:
+        """`key` stands for all calls like this one, if it is between buffers of device memory."""
         arguments, sources, owners = [], [], []
         for value in inputs:
             if not isinstance(value, PLAIN_NUMBERS):
@@ -119,13 +167,13 @@ class Fusions:
                 owners.append(owner)
                 value = region if self._is_reachable(region) else described(region)
             arguments.append(value)
-        program, schedule = traces.schedule(arguments, self._on_cpu)
+        schedule = traces.schedule(arguments, self._on_cpu)
+        program, result = schedule.program, None
         if program.uses_doubles and not self._hardware.has_fp64:
             raise UnsupportedError(
                 f"in NumPy this function computes in float64, and {self._hardware.name} has no "
                 "fp64; convert integers with astype(np.float32) first"
             )
-        words, result = words_of(schedule, arguments), None
         if outs is None:
             outs = tuple(np.empty(*each) for each in schedule.results)
             result = outs if program.trace.gives_tuple else outs[0]
@@ -137,17 +185,34 @@ class Fusions:
         detours += [not self._is_direct(at, targets, reads, program) for at in range(len(targets))]
         operands = [*sources, *targets]
         scratch = [each.nbytes * far for each, far in zip(operands, detours, strict=True)]
+        is_direct = not any(scratch) and result is None
         scratch += schedule.temporaries
         build = self._build(program, operands, sum(map(_padded, scratch)))
-        if build.is_ready and len(schedule.launches) == 1 and not any(scratch) and result is None:
-            slots = [each.address for each in operands]
-            launches = build.launches(schedule, words, slots, self.runtime.engines.compute)
-            return FusedLaunch(reads, writes, program_of(*launches), (build, owners, keepers))
-        launches_for = partial(build.launches, schedule, words)
-        keep = build, program, owners, keepers
-        command = _Application(self, build, launches_for, sources, targets, scratch, keep)
-        command.reads, command.writes, command.value = reads, writes, result
+        launches = _Launches(schedule, build, [each.address for each in operands], scratch)
+        if is_direct and build.is_ready:
+            command = self._command(launches, inputs, reads, writes)
+            has_numbers = any(isinstance(each, PLAIN_NUMBERS) for each in inputs)
+            if key is not None and not (has_numbers and program.trace.has_reshape):
+                is_fixed = type(command) is FusedLaunch and not has_numbers
+                self.repeats.note(key, command.program if is_fixed else None, launches)
+            return command
+        command = _Application(self, launches, inputs, reads, writes, operands)
+        command.keep_alive, command.value = (owners, keepers), result
         return command
+
+    def _command(
+        self,
+        launches: _Launches,
+        inputs: tuple[Any, ...],
+        reads: tuple[Region, ...],
+        writes: tuple[Region, ...],
+    ) -> Command:
+        """For kernels that have been built, and that reach all operands where they lie."""
+        if launches.nbytes or len(launches.schedule.launches) != 1:
+            return _Application(self, launches, inputs, reads, writes, ())
+        numbers = numbers_of(launches.schedule, inputs)
+        program = launches.program(numbers, 0, self.runtime.engines.compute)
+        return FusedLaunch(reads, writes, program, launches)
 
     def _operand(self, value: Any, role: str) -> tuple[Region, object]:
         if isinstance(value, Buffer):
@@ -202,140 +267,101 @@ class Fusions:
         key = program.source, wide
         return self._builds.get(key) or remember(self._builds, key, _Build(self.runtime, *key))
 
-    # An application takes all of its temporary memory at once, when nothing else holds it up. So
-    # one that waits here waits only for commands that are running, and no two wait for each other.
-
-    def borrow(self, nbytes: int, finished: Finished) -> None:
-        self._line.append((nbytes, finished))
-        self._serve()
-
-    def give_back(self) -> None:
-        self._holders -= 1
-        self.runtime.poller.soon(self._serve)
-
-    def _serve(self) -> None:
-        if self._line and not self._is_asking:
-            self._is_asking, allocator = True, self.runtime.allocator
-            allocator.collect()
-            answered = partial(self._answered, self._holders, allocator.budget.in_use)
-            allocator.take_scratch(self._line[0][0], answered, is_optional=False)
-
-    def _answered(
-        self, holders: int, in_use: int, memory: Allocation | None, error: BaseException | None
-    ) -> None:
-        """`holders` and `in_use` are as they were when it asked."""
-        self._is_asking, runtime = False, self.runtime
-        if memory is not None:
-            self._holders += 1
-        elif runtime.scheduler.is_lost:
-            error = runtime.scheduler.loss()
-        elif error is None:
-            if self._holders < holders or runtime.allocator.budget.in_use < in_use:
-                self._serve()
-                return
-            if self._holders or self._awaits_freed_buffers():
-                return
-            error = OutOfMemoryError(
-                f"apply needs {self._line[0][0]} bytes of temporary device memory, "
-                "and that much is not free"
-            )
-        self._line.popleft()[1](memory, error)
-        self._serve()
-
-    def _awaits_freed_buffers(self) -> bool:
-        """Only for commands that the dispatcher has, since none of those waits for this line."""
-        for command in self.runtime.scheduler.pending:
-            regions = (*command.reads, *command.writes) if command.number >= 0 else ()
-            if any(each.allocation is not None and each.allocation.dropped for each in regions):
-                ended = wait_for_ends([command])
-                self.runtime.poller.loop.spawn(ended, Context(), lambda *_: self._serve())
-                return True
-        return False
-
-
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
-
 
 class _Application(Transfer):
-    """A fused function that needs a build, temporary memory or several launches."""
+    """A fused function that needs a build, copies, temporary memory or several launches.
 
-    __slots__ = ("_build", "_fusions", "_has_asked", "_holds_memory", "_route")
+    It waits for the first three as for any resource, so it can be withdrawn meanwhile. Its program
+    is written when it has them.
+    """
+
+    __slots__ = ("_launches", "_numbers", "_operands", "_route", "_temporary", "_wants_build")
 
     def __init__(
         self,
         fusions: Fusions,
-        build: _Build,
-        launches_for: Callable[[list[int], Route], list[Phase]],
-        sources: Sequence[Region],
-        targets: Sequence[Region],
-        scratch: list[int],
-        keep_alive: object,
+        launches: _Launches,
+        inputs: tuple[Any, ...],
+        reads: tuple[Region, ...],
+        writes: tuple[Region, ...],
+        operands: Sequence[Region],
     ) -> None:
-        """`scratch` has the bytes that each slot takes of the temporary memory."""
-        runtime = fusions.runtime
-        self._fusions, self._build = fusions, build
-        self._has_asked = self._holds_memory = False
-        self._route = runtime.engines.compute
-
-        def plan(planner: Planner) -> None:
-            if not build.is_ready:
-                planner.learn(self._await_build)
-            total = sum(map(_padded, scratch))
-            memory = planner.answer(partial(self._borrow, total)) if total else None
-            slots, address = [], memory.block.address if memory else 0
-            operands = [*sources, *targets]
-            for slot, nbytes in enumerate(scratch):
-                slots.append(
-                    operands[slot].address if slot < len(operands) and not nbytes else address
-                )
-                address += _padded(nbytes)
-
-            def packed(slot: int) -> Region:
-                like = described(operands[slot])
-                return Region(slots[slot], like.shape, None, like.dtype, memory)
-
-            def copy(dst: Region, src: Region) -> None:
-                copy_within(runtime, dst, src, element_parts(dst.dtype, src.dtype, False), planner)
-
-            for slot, source in enumerate(sources):
-                if scratch[slot]:
-                    copy(packed(slot), source)
-            planner.phases += launches_for(slots, self._route)
-            planner.resources[self._route] = None
-            for slot, target in enumerate(targets, len(sources)):
-                if scratch[slot]:
-                    copy(target, packed(slot))
-
-        super().__init__(runtime, "apply", (), targets[0], plan, (plan, keep_alive))
+        """`operands` has the sources and the results, if some of them may need a copy."""
+        Command.__init__(self, reads, writes, b"", None)
+        self.title, self.hosts, self._runtime = "apply", (), fusions.runtime
+        self._answers, self._plan = [], None
+        self._launches, self._operands = launches, operands
+        self._numbers = numbers_of(launches.schedule, inputs)
+        self._route = fusions.runtime.engines.compute
+        self._temporary = Temporary(fusions.lender, launches.nbytes)
+        self._wants_build = not launches.build.is_ready
 
     def take_priority(self, route: Route) -> None:
         self._route = route
-        if self.program:
-            plan, _ = self.keep_alive
-            plan(planner := Planner([]))
-            self.program, self.resources = planner.program(), tuple(planner.resources)
 
     def advance(self) -> None:
         # The first call is the submission. The build goes on while this waits for other commands,
-        # and if it fails, `begin` asks again and gets the error.
-        if not self._has_asked and not self._build.is_ready:
-            self._build.request(lambda *_: None)
-        self._has_asked = True
+        # and if it fails, it is asked for again and gives the error then.
+        if self._wants_build:
+            self._wants_build = False
+            if not self._launches.build.is_ready:
+                self._launches.build.request(lambda *_: None)
         super().advance()
 
-    def _await_build(self, finished: Finished) -> None:
-        self._build.request(lambda _, error: finished(None, error and copy_of(error)))
+    def may_be_published(self) -> bool:
+        launches, temporary = self._launches, self._temporary
+        if self.program:
+            pass
+        elif not launches.build.is_ready:
+            self.resources = (launches.build,)
+        elif launches.nbytes and not temporary.take_cached(self):
+            self.resources = (temporary,)
+        elif launches.schedule.launches and not self._operands:
+            self.program = launches.program(self._numbers, self._address(), self._route)
+            self.resources = (self._route,)
+        else:
+            try:
+                self._write_with_copies(planner := Planner([]))
+            except (UnansweredError, ValueError):  # `begin` gets the answer, or reports the error.
+                self._plan = self._write_with_copies
+                return False
+            self.program, self.resources = planner.program(), tuple(planner.resources)
+            return bool(self.program)
+        return True
 
-    def _borrow(self, nbytes: int, finished: Finished) -> None:
-        def borrowed(memory: Allocation | None, error: BaseException | None) -> None:
-            self._holds_memory = memory is not None
-            finished(memory, error)
+    def _address(self) -> int:
+        memory = self._temporary.memory
+        return 0 if memory is None else memory.block.address
 
-        self._fusions.borrow(nbytes, borrowed)
+    def _write_with_copies(self, planner: Planner) -> None:
+        launches, memory, route = self._launches, self._temporary.memory, self._route
+        slots, phases = launches.slots(self._address()), planner.phases
+        first_result = len(self._operands) - len(launches.schedule.results)
+        planner.resources[route] = None
+        for slot, operand in enumerate(self._operands):
+            if slot == first_result:
+                phases += launches.phases(self._numbers, self._address(), route)
+            if not launches.scratch[slot]:
+                continue
+            packed = Region(slots[slot], operand.shape, None, described(operand).dtype, memory)
+            dst, src = (packed, operand) if slot < first_result else (operand, packed)
+            if _is_short_array(operand):  # It goes by the kernels' own list.
+                kind = lib.AIOZE_DO_SMALL_UPLOAD if dst is packed else lib.AIOZE_DO_SMALL_DOWNLOAD
+                phases.append(Phase(kind, 0, route.address, dst.address, src.address, dst.nbytes))
+            else:
+                parts = element_parts(dst.dtype, src.dtype, False)
+                copy_within(self._runtime, dst, src, parts, planner)
+        planner.phases = _chained(phases)
+
+    def abort(self, failure: Failure) -> None:
+        self._operands = ()
+        self._temporary.give_back()
+        super().abort(failure)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._holds_memory:
-            self._holds_memory = False
-            self._fusions.give_back()
-        super().finish(error)
+        self._temporary.give_back()
+        if self._operands:
+            self._operands = ()
+            super().finish(error)
+        else:  # It had no copies, and this is quicker.
+            Command.finish(self, error)

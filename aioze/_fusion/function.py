@@ -31,32 +31,33 @@ class Traces:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._programs: dict[object, Program] = {}
-        self._schedules: dict[object, tuple[Program, Schedule]] = {}
-        self._numbers_shape = False
+        self._traces: dict[object, tuple[Trace, dict[bool, Program]]] = {}
+        self._schedules: dict[object, Schedule] = {}
+        self.numbers_shape = False
         """Whether a number may decide a shape, as it does in a reshape."""
 
-    def program(self, arguments: Sequence[Any]) -> Program:
+    def program(self, arguments: Sequence[Any], on_cpu: bool) -> Program:
         key = tuple((x.dtype, len(x.shape)) if type(x) is Region else type(x) for x in arguments)
-        program = self._programs.get(key)
-        if program is None or not _has_its_lengths(program.trace, arguments):
-            program = self._programs[key] = Program(Trace(self._function, arguments))
-            self._numbers_shape |= program.trace.has_reshape
-        return program
+        found = self._traces.get(key)
+        if found is None or not _has_its_lengths(found[0], arguments):
+            found = self._traces[key] = Trace(self._function, arguments), {}
+        trace, programs = found
+        self.numbers_shape |= trace.has_reshape
+        return programs.get(on_cpu) or programs.setdefault(on_cpu, Program(trace, on_cpu))
 
-    def schedule(self, arguments: Sequence[Any], on_cpu: bool) -> tuple[Program, Schedule]:
+    def schedule(self, arguments: Sequence[Any], on_cpu: bool) -> Schedule:
         if found := self._schedules.get(self._key(arguments, on_cpu)):
             return found
-        program = self.program(arguments)
+        program = self.program(arguments, on_cpu)
         inputs = _inputs(program.trace, arguments)
-        schedule = Schedule(program, _call(program.trace, arguments), inputs, on_cpu)
-        return remember(self._schedules, self._key(arguments, on_cpu), (program, schedule))
+        schedule = Schedule(program, _call(program.trace, arguments), inputs)
+        return remember(self._schedules, self._key(arguments, on_cpu), schedule)
 
     def _key(self, arguments: Sequence[Any], on_cpu: bool) -> object:
         return on_cpu, *[
             (x.dtype, x.shape, x.strides)
             if type(x) is Region
-            else (type(x), x if self._numbers_shape else None)
+            else (type(x), x if self.numbers_shape else None)
             for x in arguments
         ]
 
@@ -79,14 +80,12 @@ def _has_its_lengths(trace: Trace, arguments: Sequence[Any]) -> bool:
     return all(call.shape(node)[0] == length for node, length in trace.lengths.items())
 
 
-def words_of(schedule: Schedule, arguments: Sequence[Any]) -> list[list[int]]:
-    """Each launch's arguments, with this call's numbers, and as if every slot began at zero."""
-    call, launches = Call(arguments, schedule.shapes), []
-    for launch in schedule.launches:
-        launches.append(words := launch.words.copy())
-        for at, node in launch.numbers:
-            words[at] = _bits(node, call)
-    return launches
+def numbers_of(schedule: Schedule, arguments: Sequence[Any]) -> list[int]:
+    """The bits of the schedule's numbers in this call."""
+    if not schedule.numbers:
+        return []
+    call = Call(arguments, schedule.shapes)
+    return [_bits(node, call) for node in schedule.numbers]
 
 
 def _bits(node: Node, call: Call) -> int:

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from . import scalars
-from .nodes import Node
 from .numbers import computed, is_number, sample_of
 from .refusals import refusal
 from .scalars import Dtype
-from .tracer import BOOL, FUNCTIONS, INT64, Traced, checked, mapped, promoting_as, traced
+from .tracer import BOOL, FUNCTIONS, Traced, checked, mapped, promoting_as, traced
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -114,7 +113,7 @@ def _widened(a: Traced) -> Traced:
 
 
 def _reduced(reduction: str, a: Traced, axes: tuple[int, ...]) -> Traced:
-    return a.derive("reduce", a.ndim, reduction, axes)
+    return a.derive("reduce", a.ndim, reduction, axes) if axes else a
 
 
 def _result_type(original: Callable[..., Any], a: Traced, dtype: Any) -> Dtype:
@@ -139,12 +138,13 @@ def _truth(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = Fals
 
 
 def _place(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    """The least position at which the extreme value is. If any value is NaN, that one is."""
-    axes = _axes(a, axis if axis is None else normalize_axis_index(axis, a.ndim))
-    position = Traced(Node("position", (a.node,), INT64, a.ndim, None, axes))
-    choice = "{0} == {1} || {0} != {0} ? {2} : LONG_MAX"
-    places = mapped(choice, INT64, a, _reduced(reduction, a, axes), position)
-    return _finished(_reduced("min", places, axes), axes, keepdims)
+    """The first place of the extreme value. If any value is NaN, that one is."""
+    if reduction == "min":
+        a = -a if scalars.is_float(a.dtype) else ~a
+    if axis is None:
+        return a.ravel().largest(1, 0)[1].reshape((1,) * (a.ndim * keepdims))
+    axis = normalize_axis_index(axis, a.ndim)
+    return _finished(a.largest(1, axis)[1], (axis,), keepdims)
 
 
 def _average(a: Traced, axes: tuple[int, ...], ddof: Any = 0) -> Traced:

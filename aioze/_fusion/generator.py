@@ -1,351 +1,234 @@
-"""Writes one kernel in OpenCL C. It takes every extent and stride as an argument.
-
-A kernel divides the axes of its arrays in two. The `axes` make a ROW, and the others number the
-rows. A few work-items, the LANES, share a row, or a PART of a long one. A LOOP takes them along it.
-Views never reach the code: they are in the strides of each ACCESS to memory.
-"""
+"""Writes each kind of kernel in OpenCL C. `kernel.py` explains the words."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
-
 from . import scalars
-from .nodes import VIEWS, Node
-from .numbers import Number
-from .refusals import refusal
+from .kernel import BARRIER, GROUP, Kernel
+from .nodes import VIEWS, Node, nodes_under
 from .scalars import value_type
+from .tracer import INT64
 
-GROUP = 256
-"""The most work-items in a group."""
-ELEMENTS_EACH = 4
-"""How many elements a work-item of an element-wise kernel computes."""
 _LOCAL_BINS = 4096
-_MOST_PARAMETERS = 240  # Intel's GPUs take 2 KiB of arguments.
-
-HELPERS = {
-    "take_index": """/* Takes the index of the innermost axis off a position. */
-long take_index(long *position, long extent) {
-    if (extent == 1) return 0;
-    long whole = *position;
-    *position = (whole | extent) >> 32 ? whole / extent : (long)((uint)whole / (uint)extent);
-    return whole - *position * extent;
-}""",
-    "count_up": """/* Not every device has atomics of 64 bits. */
-void count_up(volatile global uint *halves, uint more) {
-    if (atomic_add(halves, more) + more < more) atomic_inc(halves + 1);
-}""",
-}
-
-_PLACE = """uint me = get_local_id(0), lanes = 1u << lane_bits;
-uint seats = get_local_size(0) >> lane_bits;
-uint gap = across ? seats : 1, lane = across ? me / seats : me & (lanes - 1);
-long block = get_group_id(0), part = take_index(&block, parts);
-long row = block * seats + (across ? me & (seats - 1) : me >> lane_bits);
-bool live = row < rows;"""
-_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
-
-
-class Access(NamedTuple):
-    node: Node
-    """An array in memory, or a `position`, whose offsets are its values."""
-    views: tuple[Node, ...]
-    """From the outermost in."""
-    loop: int
-
-
-class Kernel:
-    """One of the `write_` methods gives it its code."""
-
-    def __init__(self, target: Node, ndim: int, axes: tuple[int, ...], inlines: bool) -> None:
-        """If it `inlines`, it computes the reductions along its axes itself. Else it reads them."""
-        self.target, self.ndim, self.axes, self._inlines = target, ndim, axes, inlines
-        self.loops: list[Node] = []
-        """For each, a node that has its extents along the axes. The first also has the rows'."""
-        self.accesses: list[Access] = []
-        self.numbers: list[Node] = []
-        self.written: list[Node] = []
-        self.parameters = {"rows": "long "}
-        """Each name, with its type. All are eight bytes long."""
-        self.is_element_wise = False
-        self.parted: Node | None = None
-        """The node that decides into how many parts a row is cut."""
-        self.passes_constants = False
-        self._locals: list[str] = []
-        self._lines: list[str] = []
-        self._values: dict[tuple[Node, tuple[Node, ...]], str] = {}
-        self._reductions: dict[Node, str] = {}
-        self._is_dense = False
-        self._names = self._depth = self._loop = 0
-
-    def source(self) -> str:
-        """All that follows the kernel's name."""
-        parameters = ", ".join(kind + name for name, kind in self.parameters.items())
-        body = "".join(f"    {line}\n" for line in (*self._locals, *self._lines))
-        return f"({parameters}) {{\n{body}}}\n"
-
-    # Pieces of code
-
-    def _add(self, code: str) -> None:
-        self._lines += ("    " * self._depth + line for line in code.split("\n"))
-
-    @contextmanager
-    def _block(self, head: str) -> Iterator[None]:
-        self._add(f"{head} {{")
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self._add("}")
-
-    def _define(self, kind: str, value: str) -> str:
-        self._names += 1
-        self._add(f"{kind} v{self._names} = {value};")
-        return f"v{self._names}"
-
-    def _parameter(self, name: str, kind: str = "long ") -> str:
-        self.parameters[name] = kind
-        if len(self.parameters) > _MOST_PARAMETERS:
-            raise refusal("so many arrays, views and numbers in one kernel", "split the function")
-        return name
-
-    def _unravel(self, position: str, index: str, extent: str, count: int) -> None:
-        if count:
-            self._add(f"long {index}0 = {position};")
-        for axis in range(count - 1, 0, -1):
-            self._add(
-                f"long {index}{axis} = take_index(&{index}0, {self._parameter(f'{extent}{axis}')});"
-            )
-
-    def _start_rows(self, shaped: Node) -> None:
-        self.loops.append(shaped)
-        self.parameters |= dict.fromkeys(("lane_bits", "across", "parts", "part_length"), "long ")
-        self._locals.append(f"local ulong cells[{GROUP}];")
-        self._add(_PLACE)
-        self._unravel("row", "r", "row_extent", self.ndim - len(self.axes))
-
-    def _cut_into_parts(self, node: Node) -> None:
-        self.parted = node
-        last = f"part == parts - 1 ? {self._length(self.loops[0])}"
-        self._add(f"long begin = part * part_length, end = {last} : begin + part_length;")
-
-    def _length(self, shaped: Node) -> str:
-        if shaped not in self.loops:
-            self.loops.append(shaped)
-        return self._parameter(f"length{self.loops.index(shaped)}")
-
-    def _enter(self, shaped: Node, column: str = "column") -> None:
-        """The code that follows is for one element of the row."""
-        self._length(shaped)
-        self._loop, self._values = self.loops.index(shaped), {}
-        self._unravel(column, "c", f"loop{self._loop}_extent", len(self.axes))
-
-    @contextmanager
-    def _along(self, shaped: Node, begin: str = "0", end: str = "") -> Iterator[None]:
-        last = end or self._length(shaped)
-        with self._block(
-            f"for (long column = {begin} + lane; live && column < {last}; column += lanes)"
-        ):
-            self._enter(shaped)
-            yield
-
-    def _element(self, node: Node, views: tuple[Node, ...] = ()) -> str:
-        access = Access(node, views, self._loop)
-        if access not in self.accesses:
-            self.accesses.append(access)
-        name = f"a{self.accesses.index(access)}"
-        indices = [f"r{axis}" for axis in range(self.ndim - len(self.axes))]
-        indices += (f"c{axis}" for axis in range(len(self.axes)))
-        if node.kind != "position":
-            self._parameter(name, f"global {scalars.stored_type(node.dtype)} *")
-        offset = " + ".join(f"{at} * {self._parameter(f'{name}_{at}')}" for at in indices) or "0"
-        offset = "row" if self._is_dense else offset
-        return offset if node.kind == "position" else f"{name}[{offset}]"
-
-    def _store(self, node: Node, value: str) -> None:
-        self.written.append(node)
-        self._add(f"{self._element(node)} = {scalars.to_store(node.dtype, value)};")
-
-    def _value(self, node: Node, views: tuple[Node, ...] = ()) -> str:
-        if node.kind in VIEWS:
-            return self._value(node.operands[0], (*views, node))
-        if not views and node in self._reductions:
-            return self._reductions[node]
-        if (node, views) not in self._values:
-            if node.kind == "map":
-                operands = [self._value(each, views) for each in node.operands]
-                value = scalars.rounded(node.dtype, node.detail.format(*operands))
-            elif node.kind == "number":
-                value = scalars.from_bits(node.dtype, self._bits(node))
-            else:
-                value = scalars.loaded(node.dtype, self._element(node, views))
-            self._values[node, views] = self._define(value_type(node.dtype), value)
-        return self._values[node, views]
-
-    def _bits(self, node: Node) -> str:
-        if not (isinstance(node.detail, Number) or self.passes_constants):
-            return f"{scalars.bits_of(node.detail, node.dtype):#x}ul"
-        if node not in self.numbers:
-            self.numbers.append(node)
-        return self._parameter(f"number{self.numbers.index(node)}", "ulong ")
-
-    def _reduce(self, reduction: str, operand: Node, begin: str = "0", end: str = "") -> str:
-        """Every lane gets the result. The order of the additions depends on the shape alone."""
-        dtype, kind = operand.dtype, value_type(operand.dtype)
-        combine = scalars.combination(reduction, dtype).format
-        total = self._define(kind, scalars.identity(reduction, dtype))
-        lost = self._define(kind, "0") if reduction == "sum" and scalars.is_float(dtype) else None
-        with self._along(operand, begin, end):
-            value = self._value(operand)
-            if lost is None:
-                self._add(f"{total} = {combine(total, value)};")
-            else:  # Kahan's summation
-                self._add(f"{kind} term = {value} - {lost}, next = {total} + term;")
-                self._add(
-                    f"{lost} = isfinite(next) ? (next - {total}) - term : 0;\n{total} = next;"
-                )
-        cells = self._define(f"local {kind} *", f"(local {kind} *)cells")
-        with self._block("for (uint reach = lanes >> 1; reach; reach >>= 1)"):
-            self._add(f"{cells}[me] = {total};\n{_BARRIER}")
-            self._add(f"{kind} other = {cells}[me ^ (reach * gap)];\n{_BARRIER}")
-            # Both lanes combine in the same order, so that they agree on the sign of a zero.
-            upper, lower = combine("other", total), combine(total, "other")
-            self._add(f"{total} = lane & reach ? ({upper}) : ({lower});")
-        return total
-
-    def _compute_reductions(self, root: Node) -> None:
-        for node in reductions_under(root) if self._inlines else ():
-            if (node.ndim, node.axes) == (self.ndim, self.axes) and node not in self._reductions:
-                self._compute_reductions(node.operands[0])
-                self._reductions[node] = self._reduce(node.detail, node.operands[0])
-
-    # Whole kernels
-
-    def write_element_wise(self, root: Node) -> None:
-        self.is_element_wise = True
-        self.loops.append(self.target)
-        first = f"get_group_id(0) * get_local_size(0) * {ELEMENTS_EACH} + get_local_id(0)"
-        more, step = f"turn < {ELEMENTS_EACH}", "turn++, row += get_local_size(0)"
-        turns = f"for (long turn = 0, row = {first}; {more}; {step})"
-        # Where all arrays lie side by side, a compiler that knows so reads many elements at once.
-        for is_dense, head in (True, f"if ({self._parameter('dense')})"), (False, "else"):
-            with self._block(head), self._block(turns), self._block("if (row < rows)"):
-                self._values, self._is_dense = {}, is_dense
-                self._unravel("row", "r", "row_extent", 0 if self._is_dense else self.ndim)
-                self._store(self.target, self._value(root))
-
-    def write_rows(self, root: Node) -> None:
-        """Reductions of a row, and then element-wise work that uses them."""
-        self._start_rows(self.target)
-        self._compute_reductions(root)
-        with self._along(self.target):
-            self._store(self.target, self._value(root))
-
-    def write_reduction(self, operand: Node) -> None:
-        """A result for each part of a row."""
-        self._start_rows(operand)
-        self._cut_into_parts(self.target)
-        total = self._reduce(self.target.detail, operand, "begin", "end")
-        with self._block("if (live && lane == 0)"):
-            self._enter(self.target, "part")
-            self._store(self.target, total)
-
-    def write_scan(self, sums: Node | None) -> None:
-        """`sums` has the sum of each part, if rows are cut."""
-        operand, kind = self.target.operands[0], value_type(self.target.dtype)
-        add = scalars.combination("sum", self.target.dtype).format
-        self._start_rows(operand)
-        self._compute_reductions(operand)
-        self._cut_into_parts(sums or self.target)
-        carry = self._define(kind, "0") if sums is None else self._reduce("sum", sums, "0", "part")
-        self._add(f"local {kind} *sums = (local {kind} *)cells;")
-        with self._block("for (long column = begin + lane; column - lane < end; column += lanes)"):
-            self._add(f"{kind} sum = 0;\nbool inside = live && column < end;")
-            self._enter(operand)
-            with self._block("if (inside)"):
-                self._add(f"sum = {self._value(operand)};")
-            with self._block("for (uint reach = 1; reach < lanes; reach <<= 1)"):
-                self._add(f"sums[me] = sum;\n{_BARRIER}")
-                self._add(f"if (lane >= reach) sum = {add('sums[me - reach * gap]', 'sum')};")
-                self._add(_BARRIER)
-            self._add(f"sum = {add(carry, 'sum')};")
-            with self._block("if (inside)"):
-                self._store(self.target, "sum")
-            self._add(f"sums[me] = sum;\n{_BARRIER}")
-            self._add(f"{carry} = sums[me + (lanes - 1 - lane) * gap];\n{_BARRIER}")
-
-    def write_top(self, operand: Node, places: Node, labels: Node | None) -> None:
-        """Each lane offers its best value, and the lane that wins looks for its next best.
-
-        `labels` has the indices to give, where those are not the columns themselves.
-        """
-        kind, k = value_type(operand.dtype), self.target.detail
-
-        def precedes(x: str, x_at: str, y: str, y_at: str) -> str:
-            above = f"{x} > {y} || ({x} != {x} && {y} == {y})"
-            return f"({above} || (({x} == {y} || {x} != {x}) && {x_at} < {y_at}))"
-
-        self._start_rows(operand)
-        self._locals.append(f"local long columns[{GROUP}];")
-        self._compute_reductions(operand)
-        self._cut_into_parts(self.target)
-        self._add(f"local {kind} *offers = (local {kind} *)cells;")
-        self._add(f"{kind} mine = 0, best = 0;\nlong mine_at = -1, best_at = -1;")
-        with self._block(f"for (long rank = 0; rank < {k}; rank++)"):
-            with self._block("if (mine_at == best_at)"):
-                self._add("mine_at = -1;")
-                with self._along(operand, "begin", "end"):
-                    value = self._value(operand)
-                    is_left = f"(rank == 0 || {precedes('best', 'best_at', value, 'column')})"
-                    is_better = f"(mine_at < 0 || {precedes(value, 'column', 'mine', 'mine_at')})"
-                    self._add(f"if ({is_better} && {is_left}) mine = {value}, mine_at = column;")
-            self._add("best = mine, best_at = mine_at;")
-            with self._block("for (uint reach = lanes >> 1; reach; reach >>= 1)"):
-                self._add(f"offers[me] = best, columns[me] = best_at;\n{_BARRIER}")
-                self._add(f"{kind} other = offers[me ^ (reach * gap)];")
-                self._add(f"long other_at = columns[me ^ (reach * gap)];\n{_BARRIER}")
-                wins = f"best_at < 0 || {precedes('other', 'other_at', 'best', 'best_at')}"
-                self._add(f"if (other_at >= 0 && ({wins})) best = other, best_at = other_at;")
-            with self._block("if (live && lane == 0)"):
-                self._add("long label = best_at;")
-                if labels is not None:
-                    with self._block("if (label >= 0)"):
-                        self._enter(operand, "best_at")
-                        self._add(f"label = {self._value(labels)};")
-                self._enter(self.target, f"part * {k} + rank")
-                self._store(self.target, "best")
-                self._store(places, "label")
-
-    def write_bincount(self, parted: Node) -> None:
-        """It adds to counts that are zero. A group counts in local memory first, if that fits."""
-        operand, length = self.target.operands[0], self.target.detail
-        counts = self._parameter("counts", "global uint *")
-        each_bin = f"for (uint bin = me; bin < {length}; bin += lanes)"
-        self.written.append(self.target)
-        self._start_rows(operand)
-        self._cut_into_parts(parted)
-        if is_local := 0 < length <= _LOCAL_BINS:
-            self._locals.append(f"local uint bins[{length}];")
-            self._add(f"{each_bin} bins[bin] = 0;\n{_BARRIER}")
-        with self._along(operand, "begin", "end"):
-            self._add(f"ulong bin = (ulong)(long){self._value(operand)};")
-            count = "atomic_inc(bins + bin)" if is_local else f"count_up({counts} + 2 * bin, 1)"
-            self._add(f"if (bin < {length}ul) {count};")
-        if is_local:
-            self._add(
-                f"{_BARRIER}\n{each_bin} if (bins[bin]) count_up({counts} + 2 * bin, bins[bin]);"
-            )
 
 
 def reductions_under(root: Node) -> list[Node]:
-    """Those that only element-wise work separates from the root."""
-    found, seen, ahead = [], {root}, [root]
-    while ahead:
-        node = ahead.pop()
-        if node.kind == "reduce":
-            found.append(node)
-        elif node.kind == "map":
-            fresh = [each for each in dict.fromkeys(node.operands) if each not in seen]
-            seen.update(fresh)
-            ahead += fresh
-    return found
+    """Those of its own rank that only element-wise work separates from the root."""
+    nodes = nodes_under([root], through={"map"})
+    return [each for each in nodes if each.kind == "reduce" and each.ndim == root.ndim]
+
+
+class Fusing(Kernel):
+    """It computes the elements of `operand` where it needs them, and walks along `axes`."""
+
+    TURNS, ROW_TURNS = 8, 16
+    """The second is for a kernel that computes reductions on the way."""
+    MOST_WORK = 400
+    """Operations times turns. Beyond that, builds get slow and a GPU runs out of registers."""
+
+    def __init__(
+        self,
+        target: Node,
+        operand: Node,
+        axes: tuple[int, ...],
+        inlines: bool,
+        passes_constants: bool,
+    ) -> None:
+        """If it `inlines`, it computes the reductions along its axes too. Else it reads them."""
+        self.target, self.operand, self.axes = target, operand, axes
+        self.inlines = inlines and any(each.axes == axes for each in reductions_under(operand))
+        work = nodes_under([operand], through={"map", *VIEWS, *["reduce"] * self.inlines})
+        turns = self.ROW_TURNS if self.inlines else self.TURNS
+        while turns > 1 and turns * len(work) > self.MOST_WORK:
+            turns //= 2
+        super().__init__(operand.ndim, turns, passes_constants)
+        self._write_group()
+
+    def _write_group(self) -> None:
+        with self._seats():
+            if self.inlines:
+                self._add("const int done = 0;")
+                self._start_tile()
+                self._compute_reductions(self.operand)
+            self._write()
+
+    def _write(self) -> None:
+        raise NotImplementedError
+
+    def _compute_reductions(self, root: Node) -> None:
+        for node in reductions_under(root):
+            if node.axes == self.axes and node not in self.reductions:
+                self._compute_reductions(node.operands[0])
+                total = self._define(value_type(node.dtype), self._tile_total(node))
+                self._join_lanes(node, total)
+                self.reductions[node] = total
+
+    def _tile_total(self, node: Node) -> str:
+        """A lane's own reduction of its turns, in pairs."""
+        kind, identity = value_type(node.dtype), scalars.identity(node.detail, node.dtype)
+        with self._turns():
+            value = self._value(node.operands[0])
+            term = self._for_each_turn(kind, f"t < turns ? {value} : {identity}")
+        combine = scalars.combination(node.detail, node.dtype).format
+        terms = [term.replace("[t]", f"[{turn}]") for turn in range(self.turns)]
+        while len(terms) > 1:
+            terms = [self._define(kind, both) for both in map(combine, terms[::2], terms[1::2])]
+        return terms[0]
+
+    def _accumulate(self, node: Node, total: str, value: str, lost: str) -> None:
+        """A sum of floats keeps what rounding has `lost` for the next term, as Kahan's does."""
+        if node.detail == "sum" and scalars.is_float(node.dtype):
+            self._add(f"{value_type(node.dtype)} term = {value} - {lost}, next = {total} + term;")
+            self._add(f"{lost} = next - next == 0 ? (next - {total}) - term : 0;\n{total} = next;")
+        else:
+            combine = scalars.combination(node.detail, node.dtype).format
+            self._add(f"{total} = {combine(total, value)};")
+
+    def _join_lanes(self, node: Node, total: str) -> None:
+        combined = scalars.combination(node.detail, node.dtype).format(total, "{0}")
+        self._agree({total: value_type(node.dtype)}, f"{total} = {combined};")
+
+
+class ElementWise(Fusing):
+    """After reductions, the result may have one column, or all of them."""
+
+    def _write(self) -> None:
+        with self._block("") if self.reductions else self._tiles():
+            with self._turns():
+                value = self._value(self.operand)
+            with self._block(""):
+                if self.reductions:
+                    self._start_tile(self._size("out_length"))
+                self._store("out", self.target.dtype, value)
+
+
+class Reduction(Fusing):
+    """A result for each part of a row. The order of the additions depends on the layout alone."""
+
+    TURNS = 16
+
+    def _write(self) -> None:
+        node, kind = self.target, value_type(self.target.dtype)
+        self._add(f"{kind} total = {scalars.identity(node.detail, node.dtype)}, lost = 0;")
+        with self._tiles():
+            self._accumulate(node, "total", self._tile_total(node), "lost")
+        self._join_lanes(node, "total")
+        out = self._element("out", node.dtype, "part")
+        self._add(f"if (live && lane == 0) {out} = {scalars.to_store(node.dtype, 'total')};")
+
+
+class Scan(Fusing):
+    """`carries` has the running sums of the parts, if there are several."""
+
+    ROW_TURNS = 8  # A tile lies in local memory.
+
+    def _write(self) -> None:
+        dtype = self.target.dtype
+        kind = value_type(dtype)
+        carried = self._element("carries", dtype, "part - 1")
+        self._add(f"{kind} carry = live && part ? {carried} : 0;")
+        with self._tiles():
+            with self._turns():
+                sums = self._for_each_turn(kind, f"t < turns ? {self._value(self.operand)} : 0")
+            self._scan_tile(sums)
+            self._store("out", dtype, sums)
+
+    def _sum(self, earlier: str, later: str) -> str:
+        return scalars.combination("sum", self.target.dtype).format(earlier, later)
+
+    def _scan_tile(self, sums: str) -> None:
+        """Through local memory, each lane trades its turns for a run of neighbouring columns."""
+        kind, turns, add = value_type(self.target.dtype), self.turns, self._sum
+        # One spare cell after each run keeps the lanes on different banks.
+        cells = self._local(kind, "cells", GROUP * (turns + 1))
+        totals = self._local(kind, "totals", 2 * GROUP)
+        self._add(f"int first = across ? seat : seat * lanes * {turns + 1}, side = 0;")
+        column = "(uint)(lane + t * lanes)"
+        by_turn = f"{cells}[first + ({column} + {column} / {turns}) * gap]"
+        by_run = f"{cells}[first + (lane * {turns + 1} + t) * gap]"
+        self._add(f"{self._each(f'{by_turn} = {sums};')}\n{BARRIER}\n{kind} sum = 0;")
+        self._add(self._each(f"{sums} = sum = {add('sum', by_run)};"))
+        self._add(f"{totals}[me] = sum;\n{BARRIER}")
+        with self._block("for (int reach = 1; reach < lanes; reach <<= 1)"):
+            earlier = f"{totals}[side + me - reach * gap]"
+            self._add(f"if (lane >= reach) sum = {add(earlier, 'sum')};")
+            self._add(f"side ^= {GROUP};\n{totals}[side + me] = sum;\n{BARRIER}")
+        self._add(f"sum = lane ? {add('carry', f'{totals}[side + me - gap]')} : carry;")
+        self._add(f"carry = {add('carry', f'{totals}[side + me + (lanes - 1 - lane) * gap]')};")
+        self._add(self._each(f"{by_run} = {add('sum', sums)};\n{BARRIER}"))
+        self._add(self._each(f"{sums} = {by_turn};"))
+
+
+class Top(Fusing):
+    """The best of each part. Each lane offers the best of its columns, and when one has won, all
+    lanes search its columns for the next best.
+
+    If it `has_labels`, those are the indices to give. Else the columns are.
+    """
+
+    def _write(self) -> None:
+        kind, lowest = scalars.key_type(self.operand.dtype)
+        self._add(f"{kind} mine = {lowest};\nint mine_at = lane < count ? lane : INT_MAX;")
+        with self._tiles(), self._turns():
+            self._add(f"{kind} key = {self._key()};")
+            self._add("if (t < turns && key > mine) mine = key, mine_at = done + lane + t * lanes;")
+        if self.target.detail == 1:
+            self._choose("mine", kind)
+            with self._block(""):
+                self._give("mine_at", "part", "live && lane == 0")
+            return
+        self._add("int won_at = 0;")
+        with self._block(f"for (int rank = 0; rank < {self._size('k')}; rank++)"):
+            self._add(f"{kind} best = mine, next = {lowest};")
+            self._add("int best_at = mine_at, next_at = INT_MAX, keeper = rank & (lanes - 1);")
+            self._choose("best", kind)
+            self._add("int winner = best_at & (lanes - 1);\nif (lane == keeper) won_at = best_at;")
+            with self._block("if (keeper == lanes - 1 || rank == k - 1)"):
+                self._give("won_at", "part * k + rank - keeper + lane", "live && lane <= keeper")
+            with self._block("for (int c = winner + lane * lanes; c < count; c += lanes * lanes)"):
+                self._start_element("c")
+                with self._turns():
+                    self._add(f"{kind} key = {self._key()};")
+                    is_left = "(key < best || (key == best && c > best_at))"
+                    is_better = "(key > next || next_at == INT_MAX)"
+                    self._add(f"if ({is_left} && {is_better}) next = key, next_at = c;")
+            self._choose("next", kind)
+            self._add("if (lane == winner) mine = next, mine_at = next_at;")
+
+    def _key(self) -> str:
+        return scalars.key(self.operand.dtype, self._value(self.operand))
+
+    def _choose(self, key: str, kind: str) -> None:
+        at = f"{key}_at"
+        wins = f"{{0}} > {key} || ({{0}} == {key} && {{1}} < {at})"
+        self._agree({key: kind, at: "int"}, f"if ({wins}) {key} = {{0}}, {at} = {{1}};")
+
+    def _give(self, column: str, rank: str, condition: str) -> None:
+        dtype, label = self.target.dtype, self._element("labels", INT64, f"begin + {column}")
+        place = f"{self._size('has_labels')} ? {label} : begin + {column}"
+        self._add(f"if ({condition}) {self._element('places', INT64, rank)} = {place};")
+        self._start_element(column, f"{condition} && {self._size('gives_values')}")
+        with self._turns():
+            value = scalars.to_store(dtype, self._value(self.operand))
+            self._add(f"if (turns) {self._element('out', dtype, rank)} = {value};")
+
+
+class Bincount(Fusing):
+    """It adds to counts that are zero. A group counts in local memory first, if that fits."""
+
+    TURNS = 16
+    COUNT = "atomic_inc({} + bin)"
+
+    def _write_group(self) -> None:
+        length = self.target.detail
+        counts = f"(global uint *)({self._array('out', INT64)} + bin)"
+        items = "get_local_size(0) * get_local_size(1)"
+        each_bin = f"for (int bin = me; bin < {length}; bin += {items})"
+        count = f"count_up({counts}, 1)"
+        if is_local := 0 < length <= _LOCAL_BINS:
+            count = self.COUNT.format(bins := self._local("uint", "bins", length))
+            self._add(f"{each_bin} {bins}[bin] = 0;\n{BARRIER}")
+        with self._seats(), self._tiles(), self._turns():
+            self._add(f"ulong bin = (long){self._value(self.operand)};")
+            self._add(f"if (t < turns && bin < {length}ul) {count};")
+        if is_local:
+            self._add(f"{BARRIER}\n{each_bin} if ({bins}[bin]) count_up({counts}, {bins}[bin]);")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,6 @@ import numpy as np
 from .._memory.region import Region, Shape
 
 VIEWS = frozenset(("transpose", "index", "reshape", "squeeze"))
-_MOST_PARTS = 1024
-_SHORTEST_PART = 4096
-_ENOUGH_PIECES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,10 +25,9 @@ class Node:
     index       a basic index
     reshape     the extents, which are ints or `Number`s
     squeeze     none; `axes` are dropped
-    position    none; it counts in C order along `axes` of its operand
     reduce      "sum", "prod", "min" or "max" along `axes`, which stay, with an extent of one
     scan        none; the running sum along the one axis in `axes`
-    top         `k`; the largest values along the last axis
+    top         `k`; the largest values along the one axis in `axes`
     places      none; the indices of its operand, which is a `top`
     bincount    the length
     """
@@ -43,21 +38,18 @@ class Node:
     ndim: int
     detail: Any = None
     axes: tuple[int, ...] = ()
-    in_parts: bool = False
-    """A `reduce` or a `top` may give a result for each part of a row, side by side."""
 
 
-def rows_and_length(shape: Shape, axes: tuple[int, ...]) -> tuple[int, int]:
-    """A row is the elements that differ only along the axes."""
-    rows = math.prod(extent for axis, extent in enumerate(shape) if axis not in axes)
-    return rows, math.prod(shape[axis] for axis in axes)
-
-
-def count_parts(shape: Shape, axes: tuple[int, ...], least: int = 1) -> int:
-    """Into how many parts a row is cut. None is shorter than `least`, unless the row is."""
-    rows, length = rows_and_length(shape, axes)
-    most = min(_MOST_PARTS, _ENOUGH_PIECES // max(rows, 1))
-    return max(1, min(most, length // max(_SHORTEST_PART, 4 * least)))
+def nodes_under(roots: list[Node], through: Container[str] | None = None) -> list[Node]:
+    """The roots and all that they need, nearest first. It looks only `through` those kinds."""
+    nodes = list(dict.fromkeys(roots))
+    seen = set(nodes)
+    for node in nodes:
+        if through is None or node.kind in through:
+            fresh = [each for each in dict.fromkeys(node.operands) if each not in seen]
+            seen.update(fresh)
+            nodes += fresh
+    return nodes
 
 
 class Call:
@@ -72,10 +64,6 @@ class Call:
         if node not in self.shapes:
             self.shapes[node] = self._infer(node, [self.shape(each) for each in node.operands])
         return self.shapes[node]
-
-    def parts(self, node: Node) -> int:
-        least = node.detail if node.kind == "top" else 1
-        return count_parts(self.shape(node.operands[0]), node.axes, least) if node.in_parts else 1
 
     def view(self, node: Node, region: Region) -> Region:
         """Apply a view to a region that has the shape of the view's operand."""
@@ -104,17 +92,11 @@ class Call:
             return np.broadcast_to(False, shape).reshape(self._extents(node)).shape
         if node.kind in VIEWS:
             return self.view(node, Region(0, shape, None, node.dtype)).shape
-        if node.kind == "position":
-            return tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))
-        if node.kind == "reduce":
-            if node.detail in ("min", "max") and not rows_and_length(shape, axes)[1]:
+        if node.kind == "top" and node.detail > (length := shape[axes[0]]) and node.detail != 1:
+            raise ValueError(f"k is {node.detail}, and the last axis has {length} values")
+        if node.kind in ("reduce", "top"):
+            if node.detail in ("min", "max", 1) and not all(shape[axis] for axis in axes):
                 raise ValueError(f"an empty axis has no smallest or largest value: shape {shape}")
-            kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
-            if node.in_parts:
-                kept[axes[0]] = self.parts(node)
-            return tuple(kept)
-        if node.kind == "top":
-            if node.detail > shape[-1]:
-                raise ValueError(f"k is {node.detail}, and the last axis has {shape[-1]} values")
-            return (*shape[:-1], node.detail * self.parts(node))
+            kept = node.detail if node.kind == "top" else 1
+            return tuple(kept if axis in axes else extent for axis, extent in enumerate(shape))
         return (node.detail,) if node.kind == "bincount" else shape

@@ -7,149 +7,111 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import generator, scalars
-from .generator import Kernel, reductions_under
-from .nodes import Node
-from .scalars import Dtype
+from . import generator, scalars, serial
+from .generator import Fusing, reductions_under
+from .kernel import HELPERS
+from .nodes import Node, nodes_under
 from .tracer import INT64, Trace
 
-_OWN_KERNEL = frozenset(("reduce", "scan", "top", "places", "bincount"))
+_KERNELS: dict[str, tuple[type[Fusing], type[Fusing]]] = {
+    "reduce": (generator.Reduction, serial.SerialReduction),
+    "scan": (generator.Scan, serial.SerialScan),
+    "top": (generator.Top, serial.SerialTop),
+    "bincount": (generator.Bincount, serial.SerialBincount),
+}
+"""What a node of each kind needs on a GPU, and on a CPU. All others are element-wise."""
 
 
-class Plan:
-    """Kernels in the order in which they run.
-
-    With `whole_rows`, a group of work-items takes whole rows, so that a reduction and its further
-    use are one kernel. Without, long rows are cut into parts, to keep a device busy with few rows.
-    """
-
-    def __init__(self, trace: Trace, whole_rows: bool) -> None:
-        self.kernels: list[Kernel] = []
-        self.results: list[Node] = []
-        """For each of the trace's, the array that has its elements in C order."""
-        self._whole_rows, self._passes_constants = whole_rows, bool(trace.lengths)
-        self._computed: set[Node] = set(trace.inputs)
-        self._places = {
-            top: each
-            for each in _nodes_under(trace.results)
-            if each.kind == "places"
-            for top in each.operands
-        }
-        for node in trace.results:
-            while node.kind in ("reshape", "squeeze"):
-                (node,) = node.operands
-            if node.kind not in _OWN_KERNEL or node in self.results:
-                node = Node("map", (node,), node.dtype, node.ndim, "{0}")
-            self.results.append(node)
-            self._compute(node)
-
-    def _kernel(self, target: Node, ndim: int, axes: tuple[int, ...]) -> Kernel:
-        kernel = Kernel(target, ndim, axes, self._whole_rows)
-        kernel.passes_constants = self._passes_constants
-        return kernel
-
-    def _add(self, kernel: Kernel) -> None:
-        self._computed.update(kernel.written)
-        for access in kernel.accesses:
-            self._compute(access.node)
-        self.kernels.append(kernel)
-
-    def _compute(self, node: Node) -> None:
-        if node in self._computed or node.kind == "position":
-            return
-        if node.kind == "places":
-            self._compute(node.operands[0])
-        elif node.kind == "top":
-            self._top(node)
-        elif node.kind == "scan":
-            kernel = self._kernel(node, node.ndim, node.axes)
-            kernel.write_scan(None if self._whole_rows else _sums_of_parts(node))
-            self._add(kernel)
-        elif node.kind == "bincount":
-            self._bincount(node)
-        elif node.kind == "reduce" and not self._whole_rows:
-            kernel = self._kernel(node, node.ndim, node.axes)
-            is_last = node.in_parts or not node.axes
-            kernel.write_reduction(node.operands[0] if is_last else replace(node, in_parts=True))
-            self._add(kernel)
-        else:
-            self._element_wise(node)
-
-    def _element_wise(self, node: Node) -> None:
-        reductions = reductions_under(node) if self._whole_rows else []
-        first = next((each for each in reductions if each.ndim == node.ndim), None)
-        kernel = self._kernel(node, node.ndim, () if first is None else first.axes)
-        (kernel.write_element_wise if first is None else kernel.write_rows)(node)
-        self._add(kernel)
-
-    def _top(self, node: Node) -> None:
-        operand, labels = node.operands[0], None
-        if not (self._whole_rows or node.in_parts):
-            operand = replace(node, in_parts=True)
-            labels = self._places_of(operand)
-        kernel = self._kernel(node, node.ndim, node.axes)
-        kernel.write_top(operand, self._places_of(node), labels)
-        self._add(kernel)
-
-    def _places_of(self, top: Node) -> Node:
-        return self._places.setdefault(top, Node("places", (top,), INT64, top.ndim))
-
-    def _bincount(self, node: Node) -> None:
-        zeros = self._kernel(node, 1, ())
-        zeros.write_element_wise(Node("number", (), INT64, 0, np.zeros((), INT64)))
-        self._add(zeros)
-        kernel = self._kernel(node, node.operands[0].ndim, node.axes)
-        kernel.write_bincount(_sums_of_parts(node))
-        self._add(kernel)
-
-
-def _sums_of_parts(node: Node) -> Node:
-    operand = node.operands[0]
-    return Node("reduce", (operand,), operand.dtype, operand.ndim, "sum", node.axes, in_parts=True)
-
-
-def _nodes_under(roots: list[Node]) -> list[Node]:
-    nodes = list(dict.fromkeys(roots))
-    seen = set(nodes)
-    for node in nodes:
-        fresh = [each for each in dict.fromkeys(node.operands) if each not in seen]
-        seen.update(fresh)
-        nodes += fresh
-    return nodes
-
-
-def _packing(dtype: Dtype, ndim: int) -> Kernel:
-    source = Node("input", (), np.dtype(f"u{dtype.itemsize}"), ndim)
-    kernel = Kernel(Node("map", (source,), source.dtype, ndim, "{0}"), ndim, (), False)
-    kernel.write_element_wise(source)
-    return kernel
+def _copy_of(node: Node) -> Node:
+    return Node("map", (node,), node.dtype, node.ndim, "{0}")
 
 
 class Program:
-    """Both plans of a trace in one source, so that no new shape needs a build."""
+    """Two plans of a trace, and all that helps them, in one source. So no shape needs a build.
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.for_short_rows = self.for_long_rows = Plan(trace, whole_rows=True)
-        nodes = _nodes_under(trace.results)
-        if any(each.kind in ("reduce", "scan", "top") for each in nodes):
-            self.for_long_rows = Plan(trace, whole_rows=False)
+    A plan is kernels in the order in which they run. In that `for_short_rows`, a reduction and its
+    further use are one kernel.
+    """
+
+    def __init__(self, trace: Trace, on_cpu: bool) -> None:
+        self.trace, self._on_cpu = trace, on_cpu
+        self.results: list[Node] = []
+        """For each of the trace's, the array that has its elements in C order."""
+        for node in trace.results:
+            while node.kind in ("reshape", "squeeze"):
+                (node,) = node.operands
+            is_own = node.kind in (*_KERNELS, "places") and node not in self.results
+            self.results.append(node if is_own else _copy_of(node))
+        nodes = nodes_under(self.results)
         self.uses_doubles = any(each.dtype == np.float64 for each in nodes)
-        kernels = [*self.for_short_rows.kernels, *self.for_long_rows.kernels]
+        self.places = {each.operands[0]: each for each in nodes if each.kind == "places"}
+        """By their `top`, if they are used."""
+        self.used = {*self.results, *(x for n in nodes if n.kind != "places" for x in n.operands)}
+        """The nodes whose values are needed."""
+        self.for_short_rows, self.for_any_rows = self._plan(True), self._plan(False)
+        kernels = [*self.for_short_rows, *self.for_any_rows]
         self.packings = {
-            (access.node.dtype.itemsize, ndim): _packing(access.node.dtype, ndim)
+            (access.node.dtype.itemsize, ndim): self._packing(access.node.dtype.itemsize, ndim)
             for kernel in kernels
-            for access in kernel.accesses
+            for access in kernel.reads
             for ndim in (view.operands[0].ndim for view in access.views if view.kind == "reshape")
+            if ndim > 1
         }
         """By item size and rank: copies into C order, for a reshape that strides cannot express."""
-        by_source: dict[str, str] = {}
+        self.openers: dict[Node, Fusing] = {}
+        """By node: what sums a scan's parts, or clears a bincount's counts."""
+        self.joiners: dict[Node, Fusing] = {}
+        """By node: the same work on an array in memory, which joins the results of the parts."""
+        for kernel in self.for_any_rows:
+            self._add_helpers(kernel.target)
+        kernels += (*self.packings.values(), *self.openers.values(), *self.joiners.values())
+        by_source: dict[str, tuple[str, Fusing]] = {}
         self.names = {
-            kernel: by_source.setdefault(kernel.source(), f"fused{len(by_source)}")
-            for kernel in (*kernels, *self.packings.values())
+            kernel: by_source.setdefault(kernel.source(""), (f"fused{len(by_source)}", kernel))[0]
+            for kernel in kernels
         }
-        code = "\n".join(f"kernel void {name}{source}" for source, name in by_source.items())
-        helpers = scalars.HELPERS | generator.HELPERS
+        code = "\n".join(kernel.source(name) for name, kernel in by_source.values())
+        helpers = scalars.HELPERS | HELPERS
+        for kernel in kernels:
+            helpers |= kernel.helpers
         used = [text for name, text in helpers.items() if re.search(rf"\b{name}\(", code)]
         # NumPy rounds a product before it adds to it.
         self.source = "\n\n".join(("#pragma OPENCL FP_CONTRACT OFF", *used, code))
+
+    def _kernel(self, node: Node, inlines: bool = False) -> Fusing:
+        passes_constants = bool(self.trace.lengths)
+        if node.kind in _KERNELS and not (inlines and node.kind == "reduce"):
+            inlines &= node.kind != "bincount"
+            kind = _KERNELS[node.kind][self._on_cpu]
+            return kind(node, node.operands[0], node.axes, inlines, passes_constants)
+        reductions = reductions_under(node) if inlines else []
+        axes = reductions[0].axes if reductions else tuple(range(node.ndim))
+        kind = serial.SerialElementWise if self._on_cpu else generator.ElementWise
+        return kind(node, node, axes, inlines, passes_constants)
+
+    def _plan(self, inlines: bool) -> list[Fusing]:
+        kernels: dict[Node, Fusing] = {}
+
+        def compute(node: Node) -> None:
+            node = node.operands[0] if node.kind == "places" else node
+            if node.kind != "input" and node not in kernels:
+                kernel = self._kernel(node, inlines)
+                for access in kernel.reads:
+                    compute(access.node)
+                kernels[node] = kernel
+
+        for node in self.results:
+            compute(node)
+        return list(kernels.values())
+
+    def _packing(self, itemsize: int, ndim: int) -> Fusing:
+        return self._kernel(_copy_of(Node("input", (), np.dtype(f"u{itemsize}"), ndim)))
+
+    def _add_helpers(self, node: Node) -> None:
+        if node.kind == "bincount":
+            self.openers[node] = self._kernel(Node("map", (), INT64, 1, "0"))
+        elif node.kind in _KERNELS:
+            in_memory = Node("input", (), node.dtype, node.ndim)
+            self.joiners[node] = self._kernel(replace(node, operands=(in_memory,)))
+        if node.kind == "scan":
+            self.openers[node] = self._kernel(replace(node, kind="reduce", detail="sum"))

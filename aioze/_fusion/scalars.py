@@ -42,7 +42,12 @@ float to_odd(double x) {
     return result;
 }""",
 }
-for _type in ("float", "double"):
+for _type, _whole in ("float", "int"), ("double", "long"):
+    HELPERS[f"{_type}_key"] = f"""/* NaN ranks largest, and the two zeros are equal. */
+{_whole} {_type}_key({_type} x) {{
+    {_whole} bits = as_{_whole}(x);
+    return x != x ? {_whole.upper()}_MAX : bits < 0 ? {_whole.upper()}_MIN - bits : bits;
+}}"""
     HELPERS[f"{_type}_remainder"] = f"""{_type} {_type}_remainder({_type} a, {_type} b) {{
     {_type} rest = fmod(a, b);
     if (rest == 0) return copysign(rest, b);
@@ -131,8 +136,8 @@ _FLOAT = {
     "sign": "isnan({0}) ? {0} : ({T})(({0} > 0) - ({0} < 0))",
     "power": "pow({0}, {1})",
     "arctan2": "atan2({0}, {1})",
-    "maximum": "{0} > {1} || isnan({0}) ? {0} : {1}",
-    "minimum": "{0} < {1} || isnan({0}) ? {0} : {1}",
+    "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+    "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
     "floor_divide": "{T}_quotient({0}, {1})",
     "remainder": "{T}_remainder({0}, {1})",
     "logaddexp": "{0} == {1} ? {0} + log(({T})2) : fmax({0}, {1}) + log1p(exp(-fabs({0} - {1})))",
@@ -202,8 +207,9 @@ def expression(ufunc: str, dtypes: tuple[Dtype, ...]) -> str | None:
 
 
 def conversion(source: Dtype, target: Dtype) -> str:
-    if is_float(source) and target.kind in "iu":  # As on x86-64, a narrow integer wraps.
-        return "{0} < 0 ? (ulong)(long){0} : (ulong){0}"
+    if is_float(source) and target.kind in "iu":
+        # As on x86-64, a narrow integer wraps. A cast to ulong may crash Intel's CPU compiler.
+        return "(long)({0} < 0x1p63f ? {0} : {0} - 0x1p64f)" if target == np.uint64 else "(long){0}"
     if source == np.float64 and target == np.float16:
         return "to_odd({0})"
     return "(float){0}" if is_narrow_float(target) else "{0}"
@@ -225,3 +231,13 @@ def combination(reduction: str, dtype: Dtype) -> str:
     combined = expression(ufunc, (dtype, dtype))
     assert combined is not None
     return combined
+
+
+def key_type(dtype: Dtype) -> tuple[str, str]:
+    """The type of the integers that rank as the values do, and the lowest of them."""
+    whole = np.dtype(f"i{max(dtype.itemsize, 4)}") if is_float(dtype) else dtype
+    return value_type(whole), identity("max", whole)
+
+
+def key(dtype: Dtype, value: str) -> str:
+    return f"{value_type(dtype)}_key({value})" if is_float(dtype) else value

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import struct
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from .._memory.region import Region, Shape
-from .._native._binding import lib
-from .generator import ELEMENTS_EACH, GROUP, Access, Kernel
-from .nodes import Call, Node, rows_and_length
-from .planner import Plan, Program
-
-_LONG_ROW, _MANY_ROWS = 16384, 4096
-_COLUMNS_EACH = 4
-_ROWS_SIDE_BY_SIDE = 32
-_CPU_GROUP = 16
+from .generator import Bincount, ElementWise, Fusing, Reduction, Scan, Top
+from .kernel import Access
+from .nodes import Call, Node
+from .planner import Program
+from .scalars import Dtype
+from .serial import Serial
+from .tiling import FEW_ELEMENTS, Tiling, tile
+from .tracer import INT64
 
 
 class Place(NamedTuple):
@@ -23,201 +22,231 @@ class Place(NamedTuple):
     region: Region
     """Its address counts from the slot's."""
 
+    def shaped(self, shape: Shape, strides: Shape | None = None) -> Place:
+        return Place(self.slot, Region(self.region.address, shape, strides, self.region.dtype))
+
 
 class Launch(NamedTuple):
+    """A kernel takes its pointers, then its numbers, and then its sizes."""
+
     name: str
-    group: int
+    group: tuple[int, int]
     groups: int
-    words: list[int]
-    """The kernel's arguments."""
-    layout: bytes
-    """Their kinds and sizes, as the dispatcher reads those."""
-    pointers: list[tuple[int, int]]
-    """The index of a word, and the slot whose address is added to it."""
-    numbers: list[tuple[int, Node]]
-    """The index of a word, and the number whose bits go there."""
+    pointers: list[tuple[int, int] | None]
+    """A slot, and an offset from its address."""
+    numbers: list[Node]
+    sizes: list[int]
+
+
+class _Work(NamedTuple):
+    """What a kernel walks through."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    """Those along which it may walk."""
+    reads: list[Place]
+
+    def tiled(self, kernel: Fusing, in_parts: bool = True) -> Tiling:
+        return tile(kernel, self.shape, self.axes, [x.region for x in self.reads], in_parts)
+
+    def shape_with(self, tiling: Tiling, columns: int) -> Shape:
+        return tuple(columns if a == tiling.order[0] else n for a, n in enumerate(self.shape))
+
+
+class _RowsDoNotFitError(Exception):
+    """A kernel that computes reductions on the way cannot take these shapes."""
 
 
 def _broadcast(region: Region, shape: Shape) -> Region:
-    own = [
-        stride if extent > 1 else 0
-        for extent, stride in zip(region.shape, region.steps(), strict=True)
-    ]
-    return region.derive(
-        region.address, shape, (*[0] * (len(shape) - len(own)), *own), region.dtype
-    )
+    own = [stride * (n > 1) for n, stride in zip(region.shape, region.steps(), strict=True)]
+    return Region(region.address, shape, (*[0] * (len(shape) - len(own)), *own), region.dtype)
 
 
-def _merged(extents: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-    """As few axes as all accesses allow, since each costs a division; then axes of one element."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis, extent in enumerate(extents):
+def _merged(shape: Shape, axes: tuple[int, ...], reads: list[Place]) -> _Work:
+    """The same work with as few axes as the reads allow. What is written is in C order."""
+    strides = [each.region.steps() for each in reads]
+    if 0 in shape:  # The rows are empty, and one axis can say so.
+        shape = tuple(int(axis != axes[0]) if axis in axes else n for axis, n in enumerate(shape))
+    runs: list[tuple[int, bool, list[int]]] = []
+    for axis, extent in enumerate(shape):
         steps = [each[axis] for each in strides]
-        if extent > 1 and axes and axes[-1][1] == [extent * step for step in steps]:
-            axes[-1] = axes[-1][0] * extent, steps
-        elif extent > 1:
-            axes.append((extent, steps))
-    axes += [(1, [0] * len(strides))] * (len(extents) - len(axes))
-    return [n for n, _ in axes], [[steps[at] for _, steps in axes] for at in range(len(strides))]
-
-
-def _power_of_two(at_least: int, most: int) -> int:
-    return min(most, 1 << max(at_least - 1, 0).bit_length())
+        if extent != 1:
+            continues = runs and runs[-1][1:] == (axis in axes, [extent * step for step in steps])
+            runs.append((extent * (runs.pop()[0] if continues else 1), axis in axes, steps))
+    if not any(is_column for _, is_column, _ in runs):
+        runs.append((1, True, [0] * len(reads)))
+    extents = tuple(run[0] for run in runs)
+    reads = [x.shaped(extents, tuple(run[2][at] for run in runs)) for at, x in enumerate(reads)]
+    return _Work(extents, tuple(axis for axis, run in enumerate(runs) if run[1]), reads)
 
 
 class Schedule:
-    def __init__(self, program: Program, call: Call, inputs: list[Region], on_cpu: bool) -> None:
+    def __init__(self, program: Program, call: Call, inputs: list[Region]) -> None:
         """The inputs give their layouts. It raises what NumPy would for shapes that do not fit."""
-        self._program, self._call, self._on_cpu = program, call, on_cpu
-        trace = program.trace
-        self.shapes = call.shapes
-        self.results = [(call.shape(each), each.dtype) for each in trace.results]
+        self.program, self._call, self.shapes = program, call, call.shapes
+        self.results = [(call.shape(each), each.dtype) for each in program.trace.results]
+        try:
+            self._run(program.for_short_rows, inputs)
+        except _RowsDoNotFitError:
+            self._run(program.for_any_rows, inputs)
+        self.numbers = [node for launch in self.launches for node in launch.numbers]
+        del self._call, self._places
+
+    def _run(self, plan: list[Fusing], inputs: list[Region]) -> None:
         self.launches: list[Launch] = []
         self.temporaries: list[int] = []
         """The bytes of each."""
+        nodes = *self.program.trace.inputs, *self.program.results
+        strides = [each.strides for each in inputs] + [None] * len(self.results)
+        self._first_temporary = len(nodes)
         self._places = {
-            node: Place(slot, Region(0, region.shape, region.strides, node.dtype))
-            for slot, (node, region) in enumerate(zip(trace.inputs, inputs, strict=True))
+            node: Place(slot, Region(0, self._call.shape(node), strides[slot], node.dtype))
+            for slot, node in enumerate(nodes)
         }
-        plan = program.for_long_rows if self._has_long_rows() else program.for_short_rows
-        for slot, node in enumerate(plan.results, len(inputs)):
-            self._places[node] = Place(slot, Region(0, call.shape(node), None, node.dtype))
-        self._first_temporary = len(inputs) + len(plan.results)
-        self._run(plan)
-        del self._call, self._places
+        for kernel in plan:
+            node = kernel.target
+            if not math.prod(self._call.shape(node)):
+                continue
+            work = self._work(kernel)
+            if isinstance(kernel, ElementWise):
+                self._element_wise(kernel, work, self._place(node))
+            elif isinstance(kernel, Reduction):
+                self._reduce(kernel, work, node)
+            elif isinstance(kernel, Scan):
+                self._scan(kernel, work, node)
+            elif isinstance(kernel, Top):
+                self._top(kernel, work, node, None)
+            elif isinstance(kernel, Bincount):
+                self._bincount(kernel, work, node)
 
-    def _has_long_rows(self) -> bool:
-        for kernel in self._program.for_short_rows.kernels:
-            rows = rows_and_length(self._call.shape(kernel.loops[0]), kernel.axes)[0]
-            if (
-                rows < _MANY_ROWS
-                and kernel.target.kind != "bincount"
-                and self._longest(kernel) > _LONG_ROW
-            ):
-                return True
-        return False
+    # Where things lie
 
-    def _longest(self, kernel: Kernel) -> int:
-        return max(rows_and_length(self._call.shape(each), kernel.axes)[1] for each in kernel.loops)
+    def _place(self, node: Node) -> Place:
+        if node not in self._places:
+            self._places[node] = self._temporary(self._call.shape(node), node.dtype)
+        return self._places[node]
 
-    def _run(self, plan: Plan) -> None:
-        for kernel in plan.kernels:
-            for node in kernel.written:
-                if node not in self._places:
-                    self._places[node] = self._temporary(
-                        Region(0, self._call.shape(node), None, node.dtype)
-                    )
-            if self._places[kernel.target].region.nbytes:
-                shapes = [self._loop_shape(kernel, each) for each in kernel.loops]
-                places = [self._follow(each, shapes[each.loop]) for each in kernel.accesses]
-                self._launch(kernel, shapes, places)
+    def _temporary(self, shape: Shape, dtype: Dtype) -> Place:
+        region = Region(0, shape, None, dtype)
+        self.temporaries.append(region.nbytes)
+        return Place(self._first_temporary + len(self.temporaries) - 1, region)
 
-    def _temporary(self, like: Region) -> Place:
-        self.temporaries.append(like.nbytes)
-        slot = self._first_temporary + len(self.temporaries) - 1
-        return Place(slot, Region(0, like.shape, None, like.dtype))
-
-    def _loop_shape(self, kernel: Kernel, shaped: Node) -> Shape:
-        rows, own = self._call.shape(kernel.loops[0]), self._call.shape(shaped)
-        return tuple((own if axis in kernel.axes else rows)[axis] for axis in range(kernel.ndim))
+    def _work(self, kernel: Fusing) -> _Work:
+        shape, axes = self._call.shape(kernel.operand), kernel.axes
+        if not kernel.reductions:
+            return _merged(shape, axes, [self._follow(each, shape) for each in kernel.reads])
+        # All reductions must be over the same columns, and the result must have those or one.
+        own = [shape[axis] for axis in axes]
+        rows = [self._call.shape(each.operands[0]) for each in kernel.reductions]
+        columns = {tuple(each[axis] for axis in axes) for each in rows}
+        if not (isinstance(kernel, ElementWise) and set(own) == {1}):
+            columns.add(tuple(own))
+        shape = tuple(rows[0][axis] if axis in axes else n for axis, n in enumerate(shape))
+        if len(columns) > 1 or 0 in shape:
+            raise _RowsDoNotFitError
+        work = _merged(shape, axes, [self._follow(each, shape) for each in kernel.reads])
+        if len(work.axes) > 1 or not work.tiled(kernel).holds_rows:
+            raise _RowsDoNotFitError
+        return work
 
     def _follow(self, access: Access, shape: Shape) -> Place:
-        """Where an access finds the elements of a loop with this shape."""
-        call, node = self._call, access.node
-        if node.kind == "position":
-            return Place(-1, _broadcast(Region(0, call.shape(node), None, node.dtype), shape))
-        slot, region = self._places[node]
+        """Where an access finds the elements of work with this shape."""
+        call = self._call
+        slot, region = self._place(access.node)
         for view in reversed(access.views):
             region = _broadcast(region, call.shape(view.operands[0]))
             try:
                 region = call.view(view, region)
             except ValueError:  # The shapes were checked, so only the strides can be in the way.
-                packed = self._temporary(region)
-                kernel = self._program.packings[region.dtype.itemsize, len(region.shape)]
-                self._launch(kernel, [region.shape], [Place(slot, region), packed])
+                packed, ndim = self._temporary(region.shape, region.dtype), len(region.shape)
+                work = _merged(region.shape, tuple(range(ndim)), [Place(slot, region)])
+                self._element_wise(self.program.packings[region.dtype.itemsize, ndim], work, packed)
                 slot, region = packed.slot, call.view(view, packed.region)
         return Place(slot, _broadcast(region, shape))
 
-    def _launch(self, kernel: Kernel, shapes: list[Shape], places: list[Place]) -> None:
-        rows, length = rows_and_length(shapes[0], kernel.axes)
-        values = {"rows": rows} | _indexing(kernel, shapes, places)
-        slots = {f"a{at}": each.slot for at, each in enumerate(places) if each.region.nbytes}
-        values |= {
-            f"a{at}": each.region.address if each.region.nbytes else 0
-            for at, each in enumerate(places)
-        }
-        if "counts" in kernel.parameters:
-            slots["counts"], values["counts"] = self._places[kernel.target].slot, 0
-        if kernel.is_element_wise:
-            values["dense"] = all(each.region.contiguous for each in places)
-            group = _power_of_two(-(-rows // ELEMENTS_EACH), GROUP)
-            groups = -(-rows // (group * ELEMENTS_EACH))
+    # Each kind of kernel
+
+    def _element_wise(self, kernel: Fusing, work: _Work, out: Place) -> None:
+        tiling = work.tiled(kernel)
+        is_reduced = math.prod(out.region.shape) < math.prod(work.shape)
+        length = 1 if is_reduced else work.shape[tiling.order[0]]
+        out = out.shaped(work.shape_with(tiling, length))
+        self._launch(kernel, work, tiling, out=out, out_length=length)
+
+    def _reduce(self, kernel: Fusing, work: _Work, node: Node) -> None:
+        """One axis, or the parts of one, at a time."""
+        tiling = work.tiled(kernel)
+        shape = work.shape_with(tiling, tiling.parts)
+        if all(shape[axis] == 1 for axis in work.axes):
+            self._launch(kernel, work, tiling, out=self._place(node).shaped(shape))
         else:
-            parts = 1 if kernel.parted is None else self._call.parts(kernel.parted)
-            lanes, seats, across = self._share_rows(kernel, rows, parts, places)
-            values |= {"lane_bits": lanes.bit_length() - 1, "across": across}
-            values |= {"parts": parts, "part_length": length // parts}
-            group, groups = lanes * seats, -(-rows // seats) * parts
-        names = {name: at for at, name in enumerate(kernel.parameters)}
-        pointers = [(names[name], slot) for name, slot in slots.items() if name in names]
-        numbers = [(names[f"number{at}"], node) for at, node in enumerate(kernel.numbers)]
-        values |= {f"number{at}": 0 for at in range(len(numbers))}
-        words = [values[name] % (1 << 64) for name in names]  # Some are negative.
-        self.launches.append(
-            Launch(
-                self._program.names[kernel],
-                group,
-                groups,
-                words,
-                _layout(kernel),
-                pointers,
-                numbers,
-            )
+            self._launch(kernel, work, tiling, out=(out := self._temporary(shape, node.dtype)))
+            self._reduce(self.program.joiners[node], _merged(shape, work.axes, [out]), node)
+
+    def _scan(self, kernel: Fusing, work: _Work, node: Node) -> None:
+        tiling, carries = work.tiled(kernel), None
+        if tiling.parts > 1:
+            opener, joiner = self.program.openers[node], self.program.joiners[node]
+            carries = self._temporary(work.shape_with(tiling, tiling.parts), node.dtype)
+            self._launch(opener, work, tiling, out=carries)
+            sums = _Work(carries.region.shape, work.axes, [carries])
+            self._launch(joiner, sums, sums.tiled(joiner, in_parts=False), out=carries)
+        self._launch(
+            kernel, work, tiling, out=self._place(node).shaped(work.shape), carries=carries
         )
 
-    def _share_rows(
-        self, kernel: Kernel, rows: int, parts: int, places: list[Place]
-    ) -> tuple[int, int, bool]:
-        """The lanes of a row, the rows of a group, and whether neighbours take different rows."""
-        if self._on_cpu:  # A core is fastest when it walks along a row alone.
-            return 1, _power_of_two(rows, _CPU_GROUP), False
-        # Neighbouring work-items should read neighbouring elements.
-        region = next(
-            (each.region for each in places if each.slot >= 0), places[0].region if places else None
+    def _top(self, kernel: Fusing, work: _Work, node: Node, labels: Place | None) -> None:
+        # Each stage takes k rounds, so the second is the last unless it is very long.
+        in_parts = labels is None or work.shape[work.axes[0]] > FEW_ELEMENTS
+        tiling, program = work.tiled(kernel, in_parts), self.program
+        shape = work.shape_with(tiling, tiling.parts * node.detail)
+        is_last = tiling.parts == 1
+
+        def result(wanted: Node | None, dtype: Dtype) -> Place:
+            if is_last and wanted is not None:
+                return self._place(wanted).shaped(shape)
+            return self._temporary(shape, dtype)
+
+        out = result(node, node.dtype) if node in program.used or not is_last else None
+        places = result(program.places.get(node), INT64)
+        flags = {
+            "k": node.detail,
+            "has_labels": labels is not None,
+            "gives_values": out is not None,
+        }
+        self._launch(kernel, work, tiling, out=out, places=places, labels=labels, **flags)
+        if out is not None and not is_last:
+            self._top(program.joiners[node], _Work(shape, work.axes, [out]), node, places)
+
+    def _bincount(self, kernel: Fusing, work: _Work, node: Node) -> None:
+        counts = self._place(node)
+        self._element_wise(self.program.openers[node], _Work((node.detail,), (0,), []), counts)
+        if 0 not in work.shape:
+            everywhere = counts.shaped(work.shape, (0,) * len(work.shape))
+            self._launch(kernel, work, work.tiled(kernel), out=everywhere)
+
+    def _launch(self, kernel: Fusing, work: _Work, tiling: Tiling, **named: Any) -> None:
+        """`named` has the further arrays and sizes, by the names that the kernel gives them."""
+        order, lanes, seats, across, parts, part_length, _ = tiling
+        named |= zip(kernel.reads.values(), work.reads, strict=True)
+        length, rows, *extents = [work.shape[axis] for axis in order] + [1] * kernel.ndim
+        blocks = -(-rows // seats)
+        sizes = dict.fromkeys(kernel.sizes, 0) | named
+        sizes |= {"length": length, "rows": rows, "part_length": part_length, "seats": seats}
+        sizes |= {"lane_bits": lanes.bit_length() - 1, "across": across}
+        sizes["blocks_x"], sizes["blocks_y"] = (blocks, parts) if across else (parts, blocks)
+        sizes |= {f"extent{axis}": extent for axis, extent in enumerate(extents, 2)}
+        pointers: list[tuple[int, int] | None] = []
+        for name in kernel.pointers:
+            if (place := named.get(name)) is None or not place.region.nbytes:
+                pointers.append(None)
+                continue
+            steps, size = place.region.steps(), place.region.dtype.itemsize
+            sizes |= {f"{name}_{at}": steps[axis] // size for at, axis in enumerate(order)}
+            pointers.append((place.slot, place.region.address))
+        group = (
+            (1, 1) if isinstance(kernel, Serial) else (seats, lanes) if across else (lanes, seats)
         )
-        steps = [] if region is None else list(zip(region.shape, region.steps(), strict=True))
-        moving = [
-            (abs(step), axis) for axis, (extent, step) in enumerate(steps) if extent > 1 and step
-        ]
-        across = bool(moving) and min(moving)[1] not in kernel.axes
-        most = GROUP // _power_of_two(rows, _ROWS_SIDE_BY_SIDE) if across else GROUP
-        lanes = _power_of_two(self._longest(kernel) // (parts * _COLUMNS_EACH), most)
-        return lanes, _power_of_two(rows, GROUP // lanes), across
-
-
-def _indexing(kernel: Kernel, shapes: list[Shape], places: list[Place]) -> dict[str, int]:
-    """The extents, and the strides in elements, by the names that the kernel gives them."""
-    values: dict[str, int] = {}
-
-    def merge(shape: Shape, axes: list[int], accesses: list[int], extent: str, index: str) -> None:
-        regions = [places[at].region for at in accesses]
-        strides = [[each.steps()[axis] // each.dtype.itemsize for axis in axes] for each in regions]
-        extents, strides = _merged([shape[axis] for axis in axes], strides)
-        values.update({f"{extent}{axis}": n for axis, n in enumerate(extents)})
-        for at, steps in zip(accesses, strides, strict=True):
-            values.update({f"a{at}_{index}{axis}": step for axis, step in enumerate(steps)})
-
-    others = [axis for axis in range(kernel.ndim) if axis not in kernel.axes]
-    merge(shapes[0], others, list(range(len(places))), "row_extent", "r")
-    for loop, shape in enumerate(shapes):
-        inside = [at for at, access in enumerate(kernel.accesses) if access.loop == loop]
-        merge(shape, list(kernel.axes), inside, f"loop{loop}_extent", "c")
-        values[f"length{loop}"] = rows_and_length(shape, kernel.axes)[1]
-    return values
-
-
-def _layout(kernel: Kernel) -> bytes:
-    words = [False, len(kernel.parameters)]  # It does not print.
-    for kind in kernel.parameters.values():
-        words += lib.AIOZE_ARGUMENT_POINTER if "*" in kind else lib.AIOZE_ARGUMENT_VALUE, 8
-    return struct.pack(f"={len(words)}I", *words)
+        groups, values = blocks * parts * math.prod(extents), [int(sizes[n]) for n in kernel.sizes]
+        name = self.program.names[kernel]
+        self.launches.append(Launch(name, group, groups, pointers, kernel.numbers, values))

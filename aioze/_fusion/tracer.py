@@ -205,7 +205,7 @@ class Traced(NDArrayOperatorsMixin):
         """A node of the same dtype, with this one as its operand."""
         trace = _current()
         trace.has_views = True
-        trace.has_reshape |= kind == "reshape"
+        trace.has_reshape |= kind == "reshape" and any(type(n) is Number for n in detail)
         return Traced(Node(kind, (self.node,), self.dtype, ndim, detail, axes))
 
     @property
@@ -298,7 +298,10 @@ class Traced(NDArrayOperatorsMixin):
     def _top_k(self, k: int) -> tuple[Traced, Traced]:
         if k > MOST_K:
             raise refusal(f"top_k with a k over {MOST_K}", "sort with another library")
-        top = self.derive("top", self.ndim, k, (self.ndim - 1,))
+        return self.largest(k, self.ndim - 1)
+
+    def largest(self, k: int, axis: int) -> tuple[Traced, Traced]:
+        top = self.derive("top", self.ndim, k, (axis,))
         return top, Traced(Node("places", (top.node,), INT64, self.ndim))
 
     def _bincount(self, length: int) -> Traced:
