@@ -1,8 +1,10 @@
-"""Times fused functions, from and to device buffers, beside the same functions in other libraries.
+"""Times fused functions, from and to device buffers, beside the same work in other libraries.
 
-    python benchmarks/fusion.py [--elements N]
+    python benchmarks/fusion.py [--elements N ...] [--rounds N]
 
-The peers are CuPy on an NVIDIA GPU, and otherwise NumPy and numexpr, as far as they are installed.
+The peers are CuPy and PyTorch on an NVIDIA GPU, and otherwise NumPy and numexpr, as far as they are
+installed. A time is the median from the call until its work has ended. In brackets is the time
+for each of ten calls that are waited for together. Every result is checked.
 """
 
 import argparse
@@ -11,16 +13,27 @@ import importlib
 import importlib.util
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import aioze
 
-ROUNDS = 7
-ROW = 1024
+ROW, TOP_ROWS, K = 1024, 64, 10
+RUN, SMALL = 10, 1 << 16
+NVIDIA = 0x10DE
+Calls: TypeAlias = dict[str, Callable[[], Any]]
+
+
+def blend(a: Any, b: Any) -> Any:
+    return np.tanh(a * 2 + b) * 0.5 + a
+
+
+def planar(pixels: Any, mean: Any, deviation: Any) -> Any:
+    return ((pixels.astype(np.float32) - mean) / deviation).astype(np.float16).transpose(0, 3, 1, 2)
 
 
 def softmax(x: Any) -> Any:
@@ -28,68 +41,210 @@ def softmax(x: Any) -> Any:
     return grown / grown.sum(-1, keepdims=True)
 
 
-def blend(a: Any, b: Any) -> Any:
-    return np.tanh(a * 2 + b) * 0.5 + a
+class Times(NamedTuple):
+    alone: float
+    in_a_row: float
+
+    def __str__(self) -> str:
+        return f"{self.alone:.1f} ({self.in_a_row:.1f})"
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "tanh(a * 2 + b) * 0.5 + a": blend,
-    "sum": lambda x: x.sum(),
-    "sum of columns": lambda x: x.sum(0),
-    "argmax of rows": lambda x: x.argmax(1),
-    "softmax of rows": softmax,
-    "cumsum": lambda x: x.cumsum(),
+class Work(NamedTuple):
+    function: Callable[..., Any]
+    inputs: tuple[str, ...]
+
+
+WORKS = {
+    "blend": Work(blend, ("a", "b")),
+    "planar": Work(planar, ("pixels", "mean", "deviation")),
+    "sum": Work(lambda a: a.sum(), ("a",)),
+    "sum of columns": Work(lambda a: a.sum(0), ("a",)),
+    "argmax of rows": Work(lambda a: a.argmax(1), ("a",)),
+    "softmax of rows": Work(softmax, ("a",)),
+    "cumsum": Work(lambda a: a.cumsum(), ("a",)),
+    "top 10": Work(lambda scores: aioze.top_k(scores, K), ("scores",)),
+    "bincount": Work(lambda pixels: aioze.bincount(pixels, 256), ("pixels",)),
 }
 
 
-def peers(
-    on_nvidia: bool, function: Callable[..., Any], arrays: list[Any]
-) -> dict[str, Callable[[], object]]:
-    """Each blocks until its work has ended."""
-    if on_nvidia and importlib.util.find_spec("cupy"):
-        cupy = importlib.import_module("cupy")
-        own = [cupy.asarray(each) for each in arrays]
-        if function is blend:
-            function = cupy.fuse(lambda a, b: cupy.tanh(a * 2 + b) * 0.5 + a)
-        return {"CuPy": lambda: (function(*own), cupy.cuda.Stream.null.synchronize())}
-    found: dict[str, Callable[[], object]] = {"NumPy": partial(function, *arrays)}
-    if function is blend and importlib.util.find_spec("numexpr"):
-        names = {"a": arrays[0], "b": arrays[1], "half": np.float32(0.5)}
-        evaluate = importlib.import_module("numexpr").evaluate
-        found["numexpr"] = partial(
-            evaluate, "tanh(a * 2 + b) * half + a", names, out=np.empty_like(arrays[0])
-        )
-    return found
+def make_arrays(elements: int) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    a, b = random.random((2, elements // ROW, ROW), np.float32)
+    images = min(64, elements // ROW)
+    return {
+        "a": a,
+        "b": b,
+        "scores": a.reshape(TOP_ROWS, -1),
+        "pixels": random.integers(0, 256, (images, elements // images // ROW, 256, 4), np.uint8),
+        "mean": np.array([124, 116, 104, 128], np.float32),
+        "deviation": np.array([58, 57, 57, 64], np.float32),
+    }
 
 
-async def main(elements: int) -> None:
-    data = list(np.random.default_rng(0).random((2, elements // ROW, ROW), np.float32))
+def in_torch(arrays: dict[str, Any]) -> Calls:
+    torch = importlib.import_module("torch")
+    a, b, pixels, mean, deviation = (
+        torch.from_numpy(arrays[name]).cuda() for name in ("a", "b", "pixels", "mean", "deviation")
+    )
+    out, planes = torch.empty_like(a), pixels.permute(0, 3, 1, 2).half().contiguous()
+    flat, scores, values = a.view(-1), a.view(TOP_ROWS, -1), pixels.view(-1)
+    into = planes.permute(0, 2, 3, 1)
+
+    def normalised() -> Any:
+        torch.div(pixels - mean, deviation, out=into)
+        return planes
+
+    return {
+        "blend": lambda: torch.add(
+            a, torch.add(b, a, alpha=2, out=out).tanh_(), alpha=0.5, out=out
+        ),
+        "planar": normalised,
+        "sum": a.sum,
+        "sum of columns": lambda: a.sum(0),
+        "argmax of rows": lambda: a.argmax(1),
+        "softmax of rows": lambda: a.softmax(1),
+        "cumsum": lambda: flat.cumsum(0),
+        "top 10": lambda: scores.topk(K)[0],
+        "bincount": lambda: values.bincount(minlength=256),
+    }
+
+
+def in_cupy(arrays: dict[str, Any]) -> Calls:
+    cupy = importlib.import_module("cupy")
+    a, b, pixels, mean, deviation = (
+        cupy.asarray(arrays[name]) for name in ("a", "b", "pixels", "mean", "deviation")
+    )
+
+    def blended(a: Any, b: Any) -> Any:
+        return cupy.tanh(a * 2 + b) * 0.5 + a
+
+    def normalised(pixels: Any, mean: Any, deviation: Any) -> Any:
+        return ((pixels.astype(cupy.float32) - mean) / deviation).astype(cupy.float16)
+
+    turned = pixels.transpose(0, 3, 1, 2), mean[:, None, None], deviation[:, None, None]
+    return {
+        "blend": partial(cupy.fuse(blended), a, b),
+        "planar": partial(cupy.fuse(normalised), *turned),
+        "sum": a.sum,
+        "sum of columns": lambda: a.sum(0),
+        "argmax of rows": lambda: a.argmax(1),
+        "cumsum": a.cumsum,
+        "bincount": partial(cupy.bincount, pixels.ravel(), minlength=256),
+    }
+
+
+def in_numpy(arrays: dict[str, Any]) -> Calls:
+    calls: Calls = {
+        title: partial(work.function, *(arrays[name] for name in work.inputs))
+        for title, work in WORKS.items()
+    }
+    return calls | {
+        "planar": lambda: np.ascontiguousarray(planar(*map(arrays.get, WORKS["planar"].inputs))),
+        "top 10": lambda: largest(arrays["scores"]),
+        "bincount": lambda: np.bincount(arrays["pixels"].ravel(), minlength=256),
+    }
+
+
+def in_numexpr(arrays: dict[str, Any]) -> Calls:
+    evaluate = importlib.import_module("numexpr").evaluate
+    names, out = arrays | {"half": np.float32(0.5)}, np.empty_like(arrays["a"])
+    return {"blend": partial(evaluate, "tanh(a * 2 + b) * half + a", names, out=out)}
+
+
+def largest(scores: Any) -> Any:
+    return np.sort(np.partition(scores, -K)[:, -K:])[:, ::-1]
+
+
+def expected(title: str, arrays: dict[str, Any]) -> Any:
+    inputs = [arrays[name] for name in WORKS[title].inputs]
+    if title == "top 10":
+        return largest(*inputs)
+    if "sum" in title:
+        inputs = [each.astype(np.float64) for each in inputs]
+    return WORKS[title].function(*inputs)
+
+
+def check(found: Any, wanted: Any, who: str) -> None:
+    """Of a large result, it takes a hundred thousand elements from all over."""
+    step = np.size(wanted) // 100_000 | 1
+    sample = found.reshape(-1)[::step]
+    sample = sample.cpu() if hasattr(sample, "cpu") else sample
+    sample = sample.get() if hasattr(sample, "get") else np.asarray(sample)
+    tolerance = {"float16": 1e-3, "float32": 1e-4}.get(sample.dtype.name, 0)
+    if who != "NumPy":  # It adds a long run of float32 in order, which loses too much.
+        np.testing.assert_allclose(sample, np.asarray(wanted).flat[::step], tolerance, err_msg=who)
+
+
+async def median(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> float:
+    """In microseconds. Without `wait`, the call gives something to await."""
+    samples = []
+    for _ in range(rounds + rounds // 4 + 1):
+        start = time.perf_counter()
+        if wait is None:
+            await call()
+        else:
+            call(), wait()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples[-rounds:]) * 1e6
+
+
+async def in_a_row(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> float:
+    """The same for each of many calls that are waited for together. That hides the wait's cost."""
+    return (
+        await median(lambda: deque((call() for _ in range(RUN)), 1)[0], rounds // 4 + 1, wait) / RUN
+    )
+
+
+async def timed(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> Times:
+    return Times(await median(call, rounds, wait), await in_a_row(call, rounds, wait))
+
+
+async def compare(device: aioze.Device, elements: int, rounds: int) -> None:
+    arrays, wait = make_arrays(elements), lambda: None
+    makers = {"NumPy": in_numpy, "numexpr": in_numexpr}
+    if device.info.vendor_id == NVIDIA:
+        makers = {"torch": in_torch, "cupy": in_cupy}
+    peers = {n: make(arrays) for n, make in makers.items() if importlib.util.find_spec(n.lower())}
+    if "torch" in peers:
+        wait = importlib.import_module("torch").cuda.synchronize
+    if "cupy" in peers:  # It is the quicker of the two, and both use this stream.
+        wait = importlib.import_module("cupy").cuda.Stream.null.synchronize
+    buffers = {name: await device.from_host(each) for name, each in arrays.items()}
+    nothing = (await device.compile("kernel void nothing(int unused) {}"))["nothing"]
+    spare = await device.empty(arrays["a"].shape, np.float32)
+    copy = await timed(partial(device.memcpy, spare, buffers["a"]), rounds, None)
+    print(f"\n{elements:,} elements, in microseconds; a device copy takes {copy}")
+    for title, (function, names) in WORKS.items():
+        fused, inputs = aioze.fuse(function), [buffers[name] for name in names]
+        wanted, first = expected(title, arrays), await device.apply(fused, *inputs)
+        results = first if isinstance(first, tuple) else (first,)
+        out = tuple([await device.zeros(each.shape, each.dtype) for each in results])
+        empty = await median(partial(device.launch, nothing, 1, 0), rounds, None)
+        mine = await timed(partial(device.apply, fused, *inputs, out=out), rounds, None)
+        check(await device.to_host(out[0]), wanted, "aioze")
+        line = f"{title:>16}: aioze {mine}"
+        for name, calls in peers.items():
+            if title in calls:
+                check(calls[title](), wanted, name)
+                line += f", {name} {await timed(calls[title], rounds, wait)}"
+        if elements <= SMALL:
+            line += f"; {mine.alone / empty:.2f} empty kernels of {empty:.1f}"
+        elif title == "blend":
+            line += f"; {1.5 * copy.in_a_row / mine.in_a_row:.0%} of the copy's bandwidth"
+        print(line, flush=True)
+
+
+async def main(sizes: list[int] | None, rounds: int | None) -> None:
     async with aioze.open_device() as device:
-        print(f"{device.info.name}, {data[0].size:,} elements; medians of {ROUNDS} rounds")
-        buffers = [await device.from_host(each) for each in data]
-        for title, function in FUNCTIONS.items():
-            count, fused = function.__code__.co_argcount, aioze.fuse(function)
-            exact = function(*(each.astype(np.float64) for each in data[:count]))
-            others = peers(device.info.vendor_id == 0x10DE, function, data[:count])
-            times: dict[str, list[float]] = {name: [] for name in ("aioze", *others)}
-            dtype = np.float32 if exact.dtype.kind == "f" else exact.dtype
-            with await device.empty(exact.shape, dtype) as out:
-                for _ in range(1 + ROUNDS):  # The first round builds and warms up.
-                    for name, samples in times.items():
-                        start = time.perf_counter()
-                        if name == "aioze":
-                            await device.apply(fused, *buffers[:count], out=out)
-                        else:
-                            others[name]()
-                        samples.append(time.perf_counter() - start)
-                np.testing.assert_allclose(await device.to_host(out), exact, rtol=1e-3)
-            medians = (
-                f"{n} {statistics.median(each[1:]) * 1e3:.3f} ms" for n, each in times.items()
-            )
-            print(f"{title:>26}: {', '.join(medians)}")
+        print(device.info.name)
+        large, usual = (1 << 26, 100) if device.info.discrete else (1 << 22, 9)
+        for elements in sizes or (large, 4096):
+            await compare(device, elements, rounds or (usual if elements > SMALL else 1000))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--elements", type=int, default=1 << 24, help="a multiple of 1,024")
-    asyncio.run(main(parser.parse_args().elements))
+    parser.add_argument("--elements", type=int, nargs="+", help="powers of two, from 4,096")
+    parser.add_argument("--rounds", type=int, help="for each median")
+    options = parser.parse_args()
+    asyncio.run(main(options.elements, options.rounds))

@@ -1,18 +1,25 @@
 """Random functions, dtypes, shapes and layouts, fused and compared with NumPy.
 
-`python tests/random_fusions.py 500` is a long run. Values are small whole numbers and no step
-rounds, so every result must be exact, in whatever order a device adds.
+`python tests/random_fusions.py 0 500` is a long run, over those seeds.
+
+An even seed draws small whole numbers and steps that do not round, so every result must be exact,
+in whatever order a device adds. An odd seed draws real numbers and steps that round. Its results
+are compared with the same function in `np.longdouble`. They may be off by ERROR_EACH machine
+epsilons of the coarser input for each step, times the largest result if that is above one.
 """
 
 import asyncio
 import random
 import sys
 
+import ml_dtypes
 import numpy as np
 
 import aioze
 from aioze._commands.fusing import Fusions
 
+ERROR_EACH = 4
+FLOATS = ["float16", "bfloat16", "float32", "float32", "float64"]
 DTYPES = ["bool", "int8", "uint8", "int16", "uint32", "int64", "float32", "float64"]
 # In these, y is the result so far, b is the second input, n is a number, and AXIS is one of y's.
 STEPS = (
@@ -45,54 +52,115 @@ ENDINGS = (
     "aioze.top_k(y.ravel(), 1)",
     "aioze.bincount(y.astype(np.int16), 7)",
 )
+# None of these magnifies the error of an earlier one by much.
+REAL_STEPS = (
+    "np.tanh(y * b) + y / n",
+    "np.sqrt(y * y + n)",
+    "np.log1p(np.abs(y)) - np.sin(b)",
+    "np.clip(y, -1, n) / (b * b + 1)",
+    "y - y.mean(AXIS, keepdims=True)",
+    "y / (1 + y.std(AXIS, keepdims=True))",
+    "np.tanh(y) + np.tanh(y).var()",
+    "(e := np.exp(y - y.max(AXIS, keepdims=True))) / e.sum(AXIS, keepdims=True)",
+    "np.tanh(y).cumsum(AXIS) / y.shape[AXIS]",
+    "np.maximum(y[..., ::-1], y.min(0))",
+    "y.T.reshape(y.shape)",
+)
+REAL_ENDINGS = (
+    "y",
+    "y.T",
+    "np.abs(np.tanh(y)).sum(AXIS)",
+    "y.mean(), y.std(AXIS)",
+    "aioze.top_k(y, 1)[0]",
+)
 
 
-def draw_function(draw, ndim):
-    steps = [f"y = {step}" for step in draw.choices(STEPS, k=draw.randint(1, 4))]
-    lines = ["def function(y, b, n):", *steps, f"return {draw.choice(ENDINGS)}"]
+def draw_function(draw, ndim, is_real):
+    steps = draw.choices(REAL_STEPS if is_real else STEPS, k=draw.randint(1, 4))
+    ending = draw.choice(REAL_ENDINGS if is_real else ENDINGS)
+    lines = ["def function(y, b, n):", *(f"y = {step}" for step in steps), f"return {ending}"]
     text = "\n    ".join(line.replace("AXIS", str(draw.randrange(ndim))) for line in lines)
     names = {"np": np, "aioze": aioze}
     exec(text, names)
     return text, aioze.fuse(names["function"])
 
 
-async def draw_input(draw, device, shape, dtype):
+async def draw_input(draw, device, shape, dtype, is_real):
     """An array, and the same values as an array or a buffer in a random layout."""
-    steps = [draw.choice((1, 1, 2, -1)) for _ in shape]
-    whole = [extent * abs(step) for extent, step in zip(shape, steps, strict=True)]
-    data = np.random.default_rng(draw.getrandbits(32)).integers(0, 6, whole).astype(dtype)
-    index = tuple(slice(None, None, step) for step in steps)
-    return data[index], (await device.from_host(data) if draw.random() < 0.7 else data)[index]
+    steps = [draw.choice((1, 1, 1, 2, -1)) for _ in shape]
+    order = list(range(len(shape)))
+    if draw.random() < 0.3:
+        draw.shuffle(order)
+    whole = [shape[axis] * abs(steps[axis]) for axis in order]
+    source = np.random.default_rng(draw.getrandbits(32))
+    data = (source.uniform(-2, 2, whole) if is_real else source.integers(0, 6, whole)).astype(dtype)
+    given = await device.from_host(data) if draw.random() < 0.7 else data
+    index, back = tuple(slice(None, None, step) for step in steps), np.argsort(order).tolist()
+    array = data.transpose(back)
+    if given is data:
+        return array[index], array[index]
+    turned = given._region.derive(given._region.address, array.shape, array.strides, array.dtype)
+    return array[index], given._derive(turned)[index]
+
+
+def takes_cpu_kernels(device):
+    """A GPU takes only its own kind of kernels, and the CPU driver takes both."""
+    return "AIOZE_driver_cpu" in device.info._hardware.extensions
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
 
 
 async def check(device, seed):
-    draw = random.Random(seed)
-    ndim, dtypes = draw.randint(1, 3), draw.choices(DTYPES, k=2)
-    text, function = draw_function(draw, ndim)
+    """Return the largest error, as a part of the allowed one."""
+    draw, is_real, worst = random.Random(seed), bool(seed % 2), 0
+    choices = [
+        x for x in (FLOATS if is_real else DTYPES) if device.info.has("fp64") or x != "float64"
+    ]
+    ndim, dtypes = draw.randint(1, 4), draw.choices(choices, k=2)
+    if set(dtypes) == {"float16", "bfloat16"}:  # NumPy has no type that holds both.
+        dtypes[1] = "float32"
+    text, function = draw_function(draw, ndim, is_real)
     device._runtime.fusions = fusions = device._runtime.fusions or Fusions(device._runtime)
-    for turn in range(6):
-        fusions._on_cpu = bool(turn % 2)
-        shape = draw.choices((1, 2, 3, 8, 33), k=ndim)
-        if turn >= 4:
-            shape = draw.choices((1, 2, 3), k=ndim)
-            shape[draw.randrange(ndim)] = draw.randint(16_000, 20_000)
-        a, given_a = await draw_input(draw, device, shape, dtypes[0])
-        b, given_b = await draw_input(draw, device, [draw.choice((1, n)) for n in shape], dtypes[1])
+    fusions._on_cpu = takes_cpu_kernels(device) and seed % 4 < 2
+    for turn in range(8):
+        shape = draw.choices((1, 2, 3, 8, 33) if turn < 3 else (1, 2, 3), k=ndim)
+        if turn >= 3:
+            shape[draw.randrange(ndim)] = draw.randint(
+                *((16_000, 20_000) if turn > 5 else (50, 5000))
+            )
+        if turn == 5:
+            shape = [min(extent, 300) for extent in shape]
+            shape[draw.randrange(ndim)] = draw.choice((32, 64, 100))
+        a, given_a = await draw_input(draw, device, shape, dtypes[0], is_real)
+        broadcast = [draw.choice((1, extent)) for extent in shape]
+        b, given_b = await draw_input(draw, device, broadcast, dtypes[1], is_real)
         n = draw.randint(1, 4)
-        expected, found = function(a, b, n), await device.apply(function, given_a, given_b, n)
-        if not isinstance(expected, tuple):
-            expected, found = (expected,), (found,)
-        for mine, theirs in zip(found, expected, strict=True):
-            story = f"seed {seed}, turn {turn}, {dtypes}, {a.shape} and {b.shape}\n{text}"
-            np.testing.assert_array_equal(mine, np.asarray(theirs), story, strict=True)
+        found = as_tuple(await device.apply(function, given_a, given_b, n))
+        with np.errstate(all="ignore"):
+            expected = tuple(map(np.asarray, as_tuple(function(a, b, n))))
+        story = f"seed {seed}, turn {turn}, {dtypes}, {a.shape} and {b.shape}\n{text}"
+        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], story
+        if not is_real:
+            for mine, theirs in zip(found, expected, strict=True):
+                np.testing.assert_array_equal(mine, theirs, story)
+            continue
+        exact = function(*(x.astype(np.float64).astype(np.longdouble) for x in (a, b)), n)
+        allowed = ERROR_EACH * text.count("\n") * max(float(ml_dtypes.finfo(x).eps) for x in dtypes)
+        for mine, theirs in zip(found, as_tuple(exact), strict=True):
+            error = np.abs(mine.astype(np.float64) - theirs).max() / max(np.abs(theirs).max(), 1)
+            assert error <= allowed, f"an error of {error} is over {allowed}: {story}"
+            worst = max(worst, error / allowed)
+    return worst
 
 
-async def main(count):
+async def main(first, last):
     async with aioze.open_device() as device:
-        for seed in range(count):
-            await check(device, seed)
-    print(f"{count} functions matched NumPy")
+        for seed in range(first, last):
+            print(f"seed {seed}: {await check(device, seed):.0%} of the allowed error", flush=True)
+    print(f"{last - first} functions matched NumPy")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    asyncio.run(main(*map(int, sys.argv[1:])))

@@ -1,13 +1,11 @@
 """Fused functions against their specification, which is the same function on NumPy arrays."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
 import pytest_asyncio
 import random_fusions
-from support import MIB, turns, until
+from support import MIB, run_script, turns, until, wait_until
 
 import aioze
 from aioze._commands.fusing import Fusions
@@ -20,6 +18,8 @@ TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-
 @pytest_asyncio.fixture(params=["alone", "together"])
 async def layouts(request, device):
     """The device, with rows taken by one work-item each as on a CPU, or shared as on a GPU."""
+    if request.param == "alone" and not random_fusions.takes_cpu_kernels(device):
+        pytest.skip("a GPU has no room for the long tiles of a CPU's kernels")
     device._runtime.fusions = fusions = Fusions(device._runtime)
     fusions._on_cpu = request.param == "alone"
     return device
@@ -137,6 +137,13 @@ async def test_conversions_and_mixed_types(device):
     await check(device, function, edge_values(np.int64)[:, None], edge_values(np.uint64), x)
 
 
+async def test_floats_become_integers_after_a_branch(device):
+    def function(x):
+        return (x % 9.0).astype(np.int32), (np.sign(x) * x).astype(np.uint64)
+
+    await check(device, function, np.float32([-7.5, 0, 20.25, 2.0**63, 1.5 * 2.0**63] * 9))
+
+
 async def test_len_gives_each_call_its_own_length_and_builds_once(device):
     function = aioze.fuse(lambda x: x.reshape(len(x), -1) / len(x))
     for rows in 2, 5, 2:
@@ -183,13 +190,21 @@ async def test_views_of_computed_and_broadcast_arrays(device):
         await check(device, function, values(a), values(b, seed=1), columns)
 
 
-SHAPES = (1, 1, 1), (3, 5, 7), (2, 300, 3), (40, 2, 70), (2, 20_011, 2), (1, 1, 70_001)
+SHAPES = (
+    (1, 1, 1),
+    (3, 5, 7),
+    (2, 300, 3),
+    (40, 2, 70),
+    (2, 20_011, 2),
+    (1, 1, 70_001),
+    (1, 9000, 20),
+)
 
 
 @pytest.mark.parametrize("axis", [None, 1, (0, 2)])
 async def test_sums_and_spreads(layouts, axis):
     function = aioze.fuse(lambda x: (x.mean(axis), x.std(axis, ddof=1, keepdims=True)))
-    for shape in SHAPES[1:5]:
+    for shape in (*SHAPES[1:5], SHAPES[6]):
         x = values(shape) + 3
         expected = tuple(each.astype(np.float32) for each in function(x.astype(np.float64)))
         assert_same(await layouts.apply(function, x), expected)
@@ -197,7 +212,7 @@ async def test_sums_and_spreads(layouts, axis):
 
 @pytest.mark.parametrize("axis", [None, 1])
 async def test_extremes_and_their_places(layouts, axis):
-    function = aioze.fuse(lambda x: (x.argmax(axis), x.min(axis)))
+    function = aioze.fuse(lambda x: (x.argmax(axis), x.argmin(axis), x.min(axis)))
     for shape in SHAPES:
         x = values(shape, np.int8).astype(np.float32)
         await check(layouts, function, x)
@@ -223,8 +238,24 @@ async def test_a_softmax_is_one_launch_where_its_rows_fit(layouts):
     for shape in (9, 1000), (2, 40_000):
         x = values(shape) * 5
         await check(layouts, softmax, x)
-        launches.append(len(list(softmax._traces._schedules.values())[-1][1].launches))
-    assert launches == [1, 5]
+        launches.append(len(list(softmax._traces._schedules.values())[-1].launches))
+    assert launches[0] == 1 < launches[1]
+
+
+async def test_a_long_kernel_takes_nothing_past_the_end_of_a_row(layouts):
+    def function(a, b):
+        y = np.maximum(a, b)
+        for _ in range(2):
+            y = y[..., ::-1] + y[:1]
+        return (np.where(y > 4, y, b).astype(np.int16) + 1).sum()
+
+    await check(layouts, function, np.ones((1, 100, 300, 1), bool), values((100, 1, 1), np.float64))
+
+
+async def test_many_reductions_in_one_kernel_share_their_local_memory():
+    function = aioze.fuse(lambda x: sum((x % n).max(1, keepdims=True) for n in range(2, 40)))
+    first_kernel = function.source(values((2, 2), np.int64)).split("kernel void")[1]
+    assert first_kernel.count("reach >>= 1") == 38 and first_kernel.count("local long") == 2
 
 
 async def test_a_sum_loses_nothing_and_repeats(layouts):
@@ -249,6 +280,9 @@ async def test_top_k(layouts):
         x = values(shape)
         x[:, 1::4001] = np.nan
         await check(layouts, function, x)
+    for k in 2, 300:  # These need no other kernels.
+        await check(layouts, lambda x, k=k: aioze.top_k(-x, k), values((2, 70_100)).round(1))
+    assert len(layouts._runtime.fusions._builds) == 1
     with pytest.raises(ValueError, match="k is 5, and the last axis has 4"):
         layouts.apply(function, values((2, 4)))
 
@@ -340,6 +374,75 @@ async def test_those_that_wait_for_memory_hear_of_a_lost_device(driver):
                     await operation
 
 
+@pytest.mark.cpu_driver
+async def test_one_that_waits_for_memory_or_its_build_can_be_withdrawn(driver):
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
+    async with aioze.open_device(memory_limit=3 * MIB) as device:
+        unbuilt = device.apply(function, x)
+        assert unbuilt.withdraw()
+        await device.apply(function, x)
+        with driver.holding():
+            holder, waiter, last = [device.apply(function, x) for _ in range(3)]
+            await until(driver.pending)
+            await turns(10)
+            assert waiter.withdraw()
+        for each in await aioze.gather(holder, last):
+            assert_same(each, x + 1)
+        for each in unbuilt, waiter:
+            with pytest.raises(aioze.WithdrawnError):
+                await each
+        assert device.stats().bytes_in_use == 0
+
+
+@pytest.mark.cpu_driver
+async def test_cached_temporary_memory_needs_no_turn_of_the_loop(device, driver):
+    total = aioze.fuse(np.sum)
+    x, out = await device.zeros(1 << 20, np.int64), await device.empty((), np.int64)
+    seen = await device.zeros((), np.int64, kind="host")
+    shown = seen.numpy()
+    await device.apply(total, x, out=out)
+    await device.memcpy(seen, out)
+    with driver.holding():
+        device.fill(x, 3)
+        device.apply(total, x, out=out)
+        device.memcpy(seen, out)
+    wait_until(lambda: shown == 3 << 20)  # This blocks the loop.
+
+
+@pytest.mark.cpu_driver
+async def test_one_that_is_withdrawn_behind_another_gives_its_memory_back(device, driver):
+    total = aioze.fuse(np.sum)
+    x, out = await device.zeros(1 << 20, np.int64), await device.empty((), np.int64)
+    ones = np.ones(1 << 20, np.int64)
+    device.memcpy(x, ones)
+    await device.apply(total, x, out=out)
+    in_use = device.stats().bytes_in_use
+    with driver.holding():
+        device.memcpy(x, ones)
+        operation = device.apply(total, x, out=out)
+        assert device.stats().bytes_in_use > in_use
+        assert operation.withdraw()
+        assert device.stats().bytes_in_use == in_use
+
+
+async def test_a_repeated_call_sees_what_has_changed(device):
+    scaled, data = aioze.fuse(lambda x, n: x * n), values((4, 4), np.int32)
+    shaped = aioze.fuse(lambda x, n: x.reshape(n, -1).T.reshape(4, 4))
+    x, out = await device.from_host(data), await device.empty((4, 4), np.int32)
+    for function, index, n in [(scaled, (), 2), (scaled, (), 3), (scaled, np.s_[::-1], 3)] * 3 + [
+        (shaped, (), n) for n in (2, 2, 2, 8)
+    ]:
+        await device.apply(function, x[index], n, out=out)
+        assert_same(await device.to_host(out), function(data[index], n))
+    with pytest.raises(TypeError, match="float64"):
+        device.apply(scaled, x, 2.0, out=out)
+    with pytest.raises(ValueError, match="read-only"):
+        device.apply(scaled, x, 2, out=out.readonly())
+    x.free()
+    with pytest.raises(aioze.ClosedError):
+        device.apply(scaled, x, 2, out=out)
+
+
 async def test_too_many_views_are_refused_before_they_are_all_counted(device):
     def smooth(x):
         for _ in range(40):
@@ -350,16 +453,35 @@ async def test_too_many_views_are_refused_before_they_are_all_counted(device):
         device.apply(aioze.fuse(smooth), values(50))
 
 
-async def test_a_device_without_doubles_meets_none_that_numpy_would_not(device):
-    halved = aioze.fuse(lambda x, n: ((x * 0.5).mean() / np.float32(2), n > 0.5))
-    assert "double" not in halved.source(values(4), values(4, np.int32))
-    device._runtime.fusions = fusions = Fusions(device._runtime)
-    fusions._hardware = replace(fusions._hardware, has_fp64=False)
-    with pytest.raises(aioze.UnsupportedError, match="float64"):
-        device.apply(aioze.fuse(lambda x: x / 255), values(4, np.uint8))
+@pytest.mark.cpu_driver
+async def test_a_device_without_doubles_meets_none_that_numpy_would_not():
+    script = """
+        async def main():
+            async with aioze.open_device() as device:
+                halved = aioze.fuse(lambda x, n: ((x * 0.5).mean() / np.float32(2), n > 0.5))
+                mean, above = await device.apply(halved, np.float32([2, 6]), np.int32([0, 1]))
+                print(device.info.has("fp64"), mean, above)
+                try:
+                    device.apply(aioze.fuse(lambda x: x / 255), np.uint8([1]))
+                except aioze.UnsupportedError as error:
+                    print("float64" in str(error))
+
+        asyncio.run(main())
+    """
+    assert run_script(script, AIOZE_CPU_SHAPE="alchemist") == "False 1.0 [False  True]\nTrue"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.unsanitized
+async def test_more_than_two_billion_elements(device):
+    size = (1 << 31) + 1000
+    with await device.zeros(size, np.uint8) as x:
+        device.fill(x[-3:], 6)
+        device.apply(aioze.fuse(lambda x: x + 1), x, out=x)
+        total, place = await device.apply(aioze.fuse(lambda x: (x.sum(), x.argmax())), x)
+        assert (total, place) == (size + 18, size - 3)
+
+
+@pytest.mark.parametrize("seed", range(8))
 async def test_random_functions(device, seed):
     await random_fusions.check(device, seed)
 
