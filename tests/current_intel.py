@@ -159,7 +159,7 @@ def test_fused_functions_build_and_launch(machine):
         @aioze.fuse
         def sample(x, n):
             y = np.exp(x - x.max(1, keepdims=True)).astype(np.float16)
-            places = aioze.top_k(y, 3)[1]
+            places = aioze.top_k(y, 3)[1] + x.argmin()
             return y.T.reshape(-1) // 2, y.std(0), x.cumsum(1), aioze.bincount(places // n, 9)
 
         async def main():

@@ -13,7 +13,7 @@ from .._native._binding import ffi, lib
 from .._settings import count as checked
 from ._copies import copy_for
 
-SHAPES = ("host", "integrated", "discrete", "tiles", "legacy")
+SHAPES = ("host", "integrated", "discrete", "tiles", "legacy", "alchemist")
 
 _APPENDS = {
     "copy": "zeCommandListAppendMemoryCopy",
