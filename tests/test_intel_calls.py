@@ -16,6 +16,8 @@ SCRIPT = """
     from aioze._native._binding import ffi, lib
     from aioze._ze.library import Library, result_name
 
+    os.dup2(os.open("memory", os.O_RDWR | os.O_CREAT), 0)  # That mode exports the descriptor 0.
+    os.ftruncate(0, 1 << 20)
     drivers.LOADER = os.path.abspath("spy.so")
     SOURCE = '''
     global int total = 5;
@@ -25,6 +27,9 @@ SCRIPT = """
         tile[x[0]] = given[x[1]] = 1;
         barrier(CLK_LOCAL_MEM_FENCE);
         x[2] = tile[x[3]] + given[x[4]];
+    }
+    kernel void look(global float4 *x, read_only image2d_t image, sampler_t sampler) {
+        *x = read_imagef(image, sampler, (float2)0);
     }'''
 
     async def memory(device, other):
@@ -61,6 +66,18 @@ SCRIPT = """
                 await device.launch(module["own"], 1, x, aioze.Local(nbytes))
                 break
         assert nbytes == 63 << 10
+        await images(device, module["look"])
+
+    async def images(device, look):
+        a, b = [await device.image((8, 8, 4), "f4") for _ in range(2)]
+        x = await device.empty((8, 8, 4), "f4", shareable=True)
+        x.share().close()
+        await aioze.gather(
+            device.memcpy(a, x),
+            device.memcpy(b, a),
+            device.memcpy(x, b),
+            device.launch(look, 1, x, a, aioze.Sampler()),
+        )
 
     async def watchdog(device):
         context = device._lifetime.context
@@ -107,6 +124,9 @@ DECLINED = {
     "zeDeviceGetGlobalTimestamps": "ZE_RESULT_ERROR_DEVICE_LOST",  # There is no clock.
     "zeDevicePciGetPropertiesExt": "ZE_RESULT_ERROR_UNINITIALIZED",  # There is no bus.
 }
+SUCCESS = "ZE_RESULT_SUCCESS"
+FOR_NVIDIA = ["zeImageViewCreateExp"]
+"""aioze makes views for CUDA's texture and surface objects alone."""
 
 
 def test_every_call_is_made_or_too_new(tmp_path):
@@ -114,6 +134,6 @@ def test_every_call_is_made_or_too_new(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "spy.so", source], check=True)
     results = json.loads(run_recorded(SCRIPT, tmp_path, "dg1").splitlines()[-1])
     assert len(results) > 70
-    assert [name for name, result in results.items() if result is None] == []
-    failed = {name: result for name, result in results.items() if result != "ZE_RESULT_SUCCESS"}
+    assert [name for name, result in results.items() if result is None] == FOR_NVIDIA
+    failed = {name: result for name, result in results.items() if result not in (SUCCESS, None)}
     assert dict(failed.items() - DECLINED.items()) == {}

@@ -10,6 +10,7 @@ import pytest
 from support import ROOT, require
 
 from aioze._bench.contender import OPENCL
+from aioze._programs import headers
 
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
@@ -48,6 +49,7 @@ def files():
     return [
         (path.read_text(), each)
         for path in shipped("*.cl")
+        if path.name != "images.cl"  # It is a header, which test_intel_images.py builds.
         for each in options.get(path.name, [[]])
     ]
 
@@ -57,7 +59,7 @@ def build(source, options, target, folder):
     require(shutil.which("ocloc"), "Intel's offline compiler (intel-opencl-icd)")
     (folder / "source.cl").write_text(source)
     command = ["ocloc", "compile", "-file", "source.cl", "-device", target, "-output_no_suffix"]
-    command += ["-options", " ".join(["-cl-std=CL2.0", *options])]
+    command += ["-options", " ".join(["-cl-std=CL2.0", f"-I{headers.FOLDER}", *options])]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return next(each for each in map(folder.joinpath, ["source", "source.bin"]) if each.exists())

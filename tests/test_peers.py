@@ -83,8 +83,8 @@ async def test_elements_larger_than_a_chunk(device, other, path, order):
 @pytest.mark.cpu_driver
 async def test_the_appends_of_each_path(device, other, driver, path):
     x, y = await device.from_host(noise((512, 512))), await other.zeros((512, 512), "i4")
-    # Packed, pulled and unpacked; or down and up, in chunks of 256 KiB.
-    expected = {"direct": (1, 3), "staged": (8, 4)}[path]
+    # Packed, pulled and unpacked; or down and up, in chunks of 128 KiB.
+    expected = {"direct": (1, 3), "staged": (16, 8)}[path]
     for view, appends in zip(np.s_[:, (slice(None), slice(256))], expected, strict=True):
         before = driver.counts().appended
         await device.memcpy(y[view], x[view])

@@ -32,7 +32,7 @@ async def test_alignment(device, kind):
 
 async def test_alignment_on_a_driver_that_ignores_it(device, monkeypatch):
     allocate = Context._allocate
-    monkeypatch.setattr(Context, "_allocate", lambda *args: allocate(*args[:3], 0))
+    monkeypatch.setattr(Context, "_allocate", lambda *args: allocate(*args[:3], 0, *args[4:]))
     x = await device.from_host(np.arange(64), alignment=16 * MIB)
     assert (x.address % (16 * MIB), (await device.to_host(x)).sum()) == (0, 2016)
 
