@@ -136,3 +136,65 @@ def test_on_nvidia_only_device_memory_lets_it_run_ahead(run):  # noqa: F811
             await aioze.gather(*chain, *waiting)
             print(len(streams))
     """) == ["3", "1", "False", "False", "True", "4"]
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.unsanitized
+def test_running_ahead_makes_a_consumers_own_stream_wait(run):  # noqa: F811
+    assert run("""
+        from aioze._memory.cuda import Gpu
+
+        def export(x):
+            own, follow, waiting = aioze.current_stream().__cuda_stream__()[1], Gpu.follow, []
+            Gpu.follow = lambda gpu, stream, event: waiting.append(stream)
+            for stream in own, -1, None, 4096:
+                x.__dlpack__(stream=stream)
+            Gpu.follow = follow
+            print(*waiting, {own: "own", None: "none"}[x.__cuda_array_interface__["stream"]])
+            flag("busy").value = 0
+
+        async with aioze.open_device("cuda", lists="immediate") as device:
+            x = await round_trip(device)
+            await device.enqueue(export, x)
+            flag("busy").value = 1
+            device.fill(x, 0)
+            await device.enqueue(export, x)
+    """) == ["none", "1", "4096", "own"]
+
+
+@pytest.mark.once
+@pytest.mark.cpu_driver
+@pytest.mark.unsanitized
+def test_it_does_not_run_ahead_of_another_device_or_into_a_stalled_driver(run):  # noqa: F811
+    assert run("""
+        import threading
+
+        def runs_ahead(*args, **options):
+            return device.enqueue(id, *args, **options)._command.state.name == "RUNNING"
+
+        async with (
+            aioze.open_device("cuda:0", lists="immediate") as device,
+            aioze.open_device("cuda:1", lists="immediate") as other,
+        ):
+            x, theirs, more = [await round_trip(each) for each in (device, other, other)]
+            await device.memcpy(theirs, more)
+            fill, copy = lambda: device.fill(x, 0), lambda: device.memcpy(theirs, more)
+            for argument, dependency in (x, fill), (theirs, fill), (x, copy):
+                await device.enqueue(int)
+                flag("busy").value = 1
+                print(runs_ahead(argument, after=[dependency()]))
+                flag("busy").value = 0
+                await device.drain()
+
+            (await device.empty(64 << 20, "u1")).free()
+            flag("slow_frees").value = 1
+            trimming = asyncio.create_task(device.trim())
+            flag("busy").value = 1
+            device.fill(x, 0)
+            while not flag("freeing").value:
+                await asyncio.sleep(0)
+            print(runs_ahead(x), flag("stalled").value == threading.get_native_id())
+            flag("slow_frees").value = flag("busy").value = 0
+            await trimming
+    """) == ["True", "False", "False", "False", "False"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ async def doubler(device, kernels, brake=None):
         lists = {rows: recorded(x, y, rows) for rows in SIZES}
         slots.append(Slot(runtime, [x], [y], lists, kernels))
     signature = Signature((FORM,), (FORM,), False, SIZES)
-    return Model(runtime, "doubler", signature, Slots(slots, lambda: None))
+    return Model(runtime, "doubler", signature, Slots(slots, lambda: None, lambda: False))
 
 
 def batch(rows, seed=0):
@@ -141,6 +142,20 @@ async def test_one_behind_a_withdrawn_replay_still_runs(device, kernels, brake):
         assert operation in withdrawn or (await operation == data * n * 2).all()
     assert (await last == data[:, ::-1] * 2).all()
     assert not any(slot.users for slot in model._run.slots)
+
+
+async def test_the_loop_does_not_ask_a_stalled_driver_about_the_weights(device, kernels):
+    model, data, askers = await doubler(device, kernels), batch(40), []
+    model._run = model._run._replace(
+        mark_weights=lambda: askers.append(threading.current_thread()), is_stalled=lambda: True
+    )
+    x = await device.from_host(data)
+    device.apply(model, x, out=x)
+    inputs = [x, x[:, ::-1], *(data * n for n in range(2 * IN_FLIGHT))]
+    values = [data * 2, data[:, ::-1] * 2, *inputs[2:]]
+    results = await aioze.gather(*(device.apply(model, each) for each in inputs))
+    np.testing.assert_array_equal(results, np.multiply(values, 2))
+    assert len(askers) == len(inputs) + 1 and threading.current_thread() not in askers
 
 
 async def test_a_failed_dependency_skips_it(device, kernels):

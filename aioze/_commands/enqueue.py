@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .._engine.dispatcher import Report
+from .._engine.holds import is_stalled
 from .._errors import Error, UnsupportedError
 from .._memory.buffer import Buffer
 from .._native._binding import ffi, lib
@@ -84,6 +85,16 @@ def _queue(
         pool.give_back(stream)
 
 
+def _queue_ahead(
+    hardware: Hardware, work: Callable[[], Any], stream: Stream
+) -> tuple[Any, Mark | None]:
+    """The stream is still waiting for the dependencies. This runs in the command's own context."""
+    from .._memory.unready import waiting_stream
+
+    waiting_stream.set((hardware, stream.handle))
+    return _queue(hardware, work, stream)
+
+
 def _run_on_host(hardware: Hardware, work: Callable[[], Any]) -> Any:
     from .._interop.sycl import wait_for_sycl
 
@@ -95,16 +106,19 @@ def _run_on_host(hardware: Hardware, work: Callable[[], Any]) -> Any:
     return result
 
 
-def _is_device_memory(value: object) -> bool:
-    return isinstance(value, Buffer) and value.kind == "device"
+def _is_own_device_memory(runtime: Runtime, value: object) -> bool:
+    if not isinstance(value, Buffer):
+        return False
+    return value.kind == "device" and value._allocation.owner is runtime.allocator
 
 
 class Enqueue(HostTask):
     """Once its function has returned, the dispatcher watches the stream's work. Later commands are
     published behind that, so they need no help from the loop.
 
-    A function that is given only a GPU's memory is called as soon as its stream can be made to wait
-    for the dependencies. Its empty program has `advance` ask about that once those are published.
+    A function that is given only this GPU's memory is called as soon as its stream can be made to
+    wait for the dependencies. Its empty program has `advance` ask about that once those are
+    published.
     """
 
     __slots__ = ("_followed", "_hardware", "_mark", "_stream")
@@ -123,13 +137,14 @@ class Enqueue(HostTask):
         self._stream: Stream | None = None
         self._followed: Sequence[Command] = ()
         """The dependencies that had not ended when the function was called."""
-        if args and self._hardware in _pools and all(map(_is_device_memory, args)):
+        is_own = partial(_is_own_device_memory, runtime)
+        if args and self._hardware in _pools and all(map(is_own, args)):
             self.program, self.is_instant = b"", True
 
     def may_be_published(self) -> bool:
         """Whether a stream now waits for all of its unfinished dependencies."""
         scheduler, pool = self.scheduler, _pools[self._hardware]
-        if scheduler.one_at_a_time or self.turns.is_full():
+        if scheduler.one_at_a_time or self.turns.is_full() or is_stalled():
             return False
         followed = [each for each in (*self.earlier, *(self.trusted or ())) if each.number >= 0]
         marks = [each._mark for each in followed if isinstance(each, Enqueue) and each._mark]
@@ -162,7 +177,9 @@ class Enqueue(HostTask):
         self.begin()
 
     def work(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
-        return partial(_queue, self._hardware, partial(function, *args), self._stream)
+        if self._stream is None:
+            return partial(_queue, self._hardware, partial(function, *args), None)
+        return partial(_queue_ahead, self._hardware, partial(function, *args), self._stream)
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         if error is None:

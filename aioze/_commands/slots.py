@@ -7,6 +7,7 @@ out of them. Neither Python nor a thread of Python's takes part once it is publi
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._engine.dispatcher import Report, Step
@@ -70,6 +71,14 @@ class Slots(NamedTuple):
     slots: Sequence[Slot]
     mark_weights: Callable[[], Any]
     """It gives a `Mark` if work outside aioze, which may change the weights, is under way."""
+    is_stalled: Callable[[], bool]
+    """Whether `mark_weights` might now block for as long as the running kernels take."""
+
+    def try_marking_weights(self) -> Any:
+        try:
+            return self.mark_weights()
+        except Error:  # The context is lost, which the appends will report.
+            return None
 
     def for_ready(self) -> Slot:
         """The least busy one that does not wait for a command of the user's."""
@@ -167,8 +176,12 @@ class RecordedApplication(Transfer):
     # Its slot
 
     def may_be_published(self) -> bool:
+        slots: Slots = self.keep_alive[0]
+        if slots.is_stalled():  # It is planned again once it may run, and `publish` takes a thread.
+            self._plan = self._write
+            return False
         others = (*self.earlier, *(self.trusted or ()))
-        if any(other.number >= 0 for other in others) and not self.keep_alive[0].for_early():
+        if any(other.number >= 0 for other in others) and not slots.for_early():
             self._deferred = self.program
             return False
         return True
@@ -184,6 +197,21 @@ class RecordedApplication(Transfer):
 
     def publish(self, program: bytes, after: list[int]) -> None:
         slots: Slots = self.keep_alive[0]
+        if self.state is RUNNING and slots.is_stalled():
+            self._runtime.threads.submit(slots.try_marking_weights, partial(self._marked, program))
+        else:
+            self._publish_in_slot(program, after, slots.try_marking_weights())
+
+    def _marked(self, program: bytes, mark: Any, error: BaseException | None) -> None:
+        if self.scheduler.engines.interrupted:
+            return  # It is ended along with the other strays.
+        if error is None:
+            self._publish_in_slot(program, [], mark)
+        else:
+            self.finish(error)
+
+    def _publish_in_slot(self, program: bytes, after: list[int], weights_mark: Any) -> None:
+        slots: Slots = self.keep_alive[0]
         self.is_early = bool(after)
         slot = (self.is_early and slots.for_early()) or slots.for_ready()
         if slot is not self._planned_for:
@@ -193,13 +221,9 @@ class RecordedApplication(Transfer):
         if slot.users:
             after.append(2 * next(reversed(slot.users)).number + 1)
         slot.users[self], self._slot = None, slot
-        super().publish(program, after + self._follow_weights(slots))
+        super().publish(program, after + self._follow(weights_mark))
 
-    def _follow_weights(self, slots: Slots) -> list[int]:
-        try:
-            mark = slots.mark_weights()
-        except Error:  # The context is lost, which the appends will report.
-            return []
+    def _follow(self, mark: Any) -> list[int]:
         if mark is None:
             return []
         scheduler, watch = self.scheduler, _Watch(mark)

@@ -16,6 +16,7 @@ from .._commands.host_task import is_async
 from .._commands.model import IN_FLIGHT, Model
 from .._commands.runtime import Runtime
 from .._commands.slots import Slot, SlotList, Slots
+from .._engine.holds import is_stalled
 from .._errors import ClosedError, DeviceLostError, outside_aioze
 from .._interop.calling import Caller, find_signature
 from .._interop.libraries import Library, library_named
@@ -127,9 +128,8 @@ async def capture(
     if gpu is not None:
         record = partial(_record, device, library, function, signature, arrays)
         try:
-            slots = Slots(
-                [await record() for _ in range(IN_FLIGHT)], partial(mark_default_stream, gpu)
-            )
+            mark_weights = partial(mark_default_stream, gpu)
+            slots = Slots([await record() for _ in range(IN_FLIGHT)], mark_weights, is_stalled)
             return Model(runtime, name, signature, slots)
         except (ClosedError, DeviceLostError):
             raise
