@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 from importlib import metadata
@@ -72,8 +73,12 @@ async def check_awkward_photographs(url):
     sideways[0x0112] = 6
     hidden, blank = cat.convert("RGBA"), Image.new("RGB", cat.size, "white")
     hidden.putalpha(0)
+    # After the orientation comes a resolution that is text, where a fraction belongs.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    faulty = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     pairs = [
         (cat, encoded(cat.transpose(Image.Transpose.ROTATE_90), "PNG", exif=sideways)),
+        (cat, encoded(cat.transpose(Image.Transpose.ROTATE_90), "PNG", exif=faulty)),
         (cat, encoded(cat.convert("RGBA"), "PNG")),
         (grey, encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), "PNG")),
         (blank, encoded(hidden, "PNG")),
@@ -97,6 +102,7 @@ async def check_refusals(url):
         bytes(MAX_BYTES + 1): 413,
         encoded(Image.new("1", (MAX_PIXELS // 1000 + 1, 1000)), "PNG"): 413,
         encoded(Image.new("L", (60_000, 1)), "PNG"): 200,
+        encoded(Image.new("L", (1, 70_000)), "PNG"): 413,
     }
     assert [x.status_code for x in await post_all(url, statuses)] == list(statuses.values())
 

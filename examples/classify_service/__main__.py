@@ -10,7 +10,7 @@ import asyncio
 import gc
 import io
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ Pixels = NDArray[np.uint8]
 
 TOP = 5
 BATCH_SIZES = 1, 4, 16, 32
+LONGEST_EDGE = 65_535  # It is JPEG's limit. A PNG of millions of thin rows would take gigabytes.
 Image.MAX_IMAGE_PIXELS = None  # `decode` has a limit of its own.
 
 
@@ -56,7 +57,9 @@ class Classifier:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with suppress(Exception):  # Cameras write faulty tags, which Pillow trips over after turning.
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:  # A viewer shows white there, whatever colour is stored.
@@ -77,6 +80,8 @@ def decode(data: bytes, side: int, crop: float, max_pixels: int) -> Pixels:
         with Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as file:
             if file.width * file.height > max_pixels:
                 raise HTTPException(413, f"the image has more than {max_pixels} pixels")
+            if max(file.size) > LONGEST_EDGE:
+                raise HTTPException(413, f"an edge has more than {LONGEST_EDGE} pixels")
             file.draft(None, (4 * side, 4 * side))  # A large JPEG is decoded at a smaller scale.
             image = upright_rgb(file)
     except HTTPException:
