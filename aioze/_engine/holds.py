@@ -24,11 +24,19 @@ def _bridge() -> tuple[Any, Any]:
 
 
 @cache
+def _gate() -> Any:
+    """A `struct gate`, which begins with the number of those calls that are under way."""
+    return Library(bundled_path("cuda")).function("aiozeCudaGate", "int *(*)(void)")()
+
+
 def heed_gate() -> None:
     """From now on, no loop calls a driver while one of those calls is under way."""
-    lib.aioze_heed_gate(
-        Library(bundled_path("cuda")).function("aiozeCudaGate", "void *(*)(void)")()
-    )
+    lib.aioze_heed_gate(_gate())
+
+
+def is_stalled() -> bool:
+    """Whether a call to NVIDIA's driver might now block until every running kernel has ended."""
+    return bool(_gate()[0])
 
 
 class Hold(Resource):

@@ -154,12 +154,12 @@ class Buffer(View):
     ) -> Any:
         """The memory, for another library's `from_dlpack`, which then keeps it alive too.
 
-        It raises `BufferError` while commands on the buffer are pending, so no stream has to wait.
-        For a read-only view or a copy, only those that write count.
+        It raises `BufferError` while commands on the buffer are pending. For a read-only view or a
+        copy, only those that write count. Inside `enqueue`, `stream` waits for its dependencies.
         """
         from .export import to_capsule
 
-        return to_capsule(self, max_version, dl_device, copy)
+        return to_capsule(self, max_version, dl_device, copy, stream)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         from .export import places

@@ -15,6 +15,7 @@ from .arrays import Export, array_over
 from .cuda import gpu_of
 from .region import Region
 from .sycl import sharer_of
+from .unready import order_consumer, stream_to_follow
 
 _HOST = dlpack.CPU, 0
 
@@ -77,6 +78,7 @@ def to_capsule(
     max_version: tuple[int, int] | None,
     wanted: tuple[int, int] | None,
     copy: bool | None,
+    stream: Any = None,
 ) -> Any:
     region, possible = buffer._open_region(), places(buffer._allocation)
     place = possible[0] if wanted is None else (int(wanted[0]), int(wanted[1]))
@@ -95,6 +97,8 @@ def to_capsule(
     versioned = max_version is not None and max_version[0] >= 1
     dlpack.check_exportable(region, buffer._readonly and not copy, versioned)
     export = _export(buffer, not (buffer._readonly or copy), to_sycl)
+    if place[0] == dlpack.CUDA:
+        order_consumer(context.hardware, stream)
     array: NDArray[Any] = array_over(export, region)
     capsule = dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
     if to_sycl:
@@ -120,5 +124,5 @@ def cuda_interface(buffer: Exportable) -> dict[str, Any]:
         "typestr": dtype.str,
         "descr": dtype.descr,
         "data": (region.address if region.nbytes else 0, buffer._readonly),
-        "stream": None,
+        "stream": stream_to_follow(buffer._allocation.owner.hardware),
     }

@@ -290,6 +290,7 @@ int aioze_event_of(struct aioze_dispatcher *dispatcher, uint32_t number, ze_even
     bool has_succeeded = !step || step->state == AIOZE_SUCCEEDED;
     bool is_sent = step && step->state == AIOZE_STARTED && step->position &&
                    step->position <= step->lane->sent &&
+                   step->lane->route->device == step->device && /* or its driver may differ */
                    step->program->kind != AIOZE_DO_SMALL_DOWNLOAD;
     *event = is_sent ? piece_at(step->lane, step->position - 1)->event : NULL;
     unlock(dispatcher);
