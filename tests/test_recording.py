@@ -202,3 +202,52 @@ async def test_in_blocking_mode_it_binds_the_calling_thread():
             return result.result().tolist()
 
     assert await asyncio.to_thread(main) == [2, 2]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("tie", ["after", "hazard", "update"])
+async def test_a_wait_holds_up_no_launch_that_merely_lies_beside_one_behind_it(
+    device, kernels, tie
+):
+    """The answer that the wait needs is given only once the unrelated launches have run."""
+    asked, answered, add = await device.semaphore(), await device.semaphore(), kernels["add"]
+    x, y, z = [await device.zeros(4, np.int32) for _ in range(3)]
+    queue = device.queue(ordered=False)
+    with queue.record() as graph:
+        wait = queue.wait_semaphore(answered, 0)
+        queue.to_host(y, after=[wait])
+        first = [queue.launch(add, 4, x, 1) for _ in range(2)]
+        held = queue.launch(add, 4, y if tie == "hazard" else z, 1, after=[wait] * (tie == "after"))
+        signal = queue.signal_semaphore(asked, 0, after=first)
+    if tie == "update":
+        await graph.replay()
+        held.update(add, 4, y, 1)
+    for turn in range(1, 5):
+        wait.update(answered, turn)
+        signal.update(asked, turn)
+        device.signal_semaphore(answered, turn, after=[device.wait_semaphore(asked, turn)])
+        await asyncio.wait_for(graph.replay(), 15)
+    assert (await device.to_host(z if tie == "after" else y)).tolist() == [4] * 4
+    assert [(run.is_ready, len(run.templates)) for run in graph._program._runs] == [(True, 2)]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("withdraws", [False, True])
+async def test_the_replays_of_an_ordered_queue_follow_each_other(device, withdraws):
+    """The wait at the end of one replay guards the memory that the next one writes."""
+    queue, read, out = device.queue(), await device.semaphore(), np.zeros(1)
+    with queue.record() as graph:
+        filling = queue.fill(out, 1)
+        queue.wait_semaphore(read, 1)
+    graph.replay()
+    await device.settled(out)
+    filling.update(out, 2)
+    if withdraws:
+        assert graph.replay().withdraw()
+    last = graph.replay()
+    await device.fill(np.zeros(1), 0)
+    await turns()
+    assert out[0] == 1
+    device.signal_semaphore(read, 1)
+    await last
+    assert out[0] == 2

@@ -16,7 +16,7 @@ from .._commands.files import plan_read_file, plan_write_file
 from .._commands.fill import EngineFill, plan_fill
 from .._commands.hints import plan_advise, plan_prefetch
 from .._commands.host_task import plan_call
-from .._commands.launch import Launch, plan_launch, plan_special_launch
+from .._commands.launch import Launch, PipeLaunch, plan_launch, plan_special_launch
 from .._commands.native import plan_native
 from .._commands.runtime import Runtime
 from .._commands.semaphores import plan_signal_semaphore, plan_wait_semaphore
@@ -100,6 +100,8 @@ class Call:
         """The calls that close the subgraphs which it came from, outermost first."""
         self.results: list[Any] = []
         """Its result in the latest replay that succeeded, if there was one."""
+        self.behind = 0
+        """The open-ended waits that must end before it can. See `Waits`."""
         self.set(runtime, plan, arguments)
 
     def set(self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...]) -> None:
@@ -114,6 +116,18 @@ class Call:
         self.plan, self.arguments = plan, arguments
         self.template = command if _is_recordable(command) else None
         """A command that is never submitted, for a call that can go into a regular list."""
+        self.is_open_ended = name in ("wait", "wait_semaphore") or isinstance(command, PipeLaunch)
+        """Whether it waits for something outside the graph."""
+        makes_array = name == "to_host" or (name == "apply" and arguments[2] is None)
+        self._reads, self._writes = command.reads, () if makes_array else command.writes
+
+    def accesses(self) -> list[tuple[object, int, int, bool]]:
+        """For each region: its allocation, its bounds, and whether it counts as written."""
+        return [
+            (each.allocation, each.low, each.high, writes or each.exclusive)
+            for regions, writes in ((self._writes, True), (self._reads, False))
+            for each in regions
+        ]
 
 
 def _is_recordable(command: Command) -> bool:

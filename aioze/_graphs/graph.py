@@ -16,6 +16,7 @@ from .._order.scheduler import Place
 from .calls import Call, Site, plan_nothing, plan_wait
 from .dot import to_dot
 from .replay import BLOCK, Block, Program
+from .waits import Waits
 
 
 class _Recorder(Submitter):
@@ -28,6 +29,10 @@ class _Recorder(Submitter):
         self.blocks: list[Block] = []
         self.changed = True
         self.node_type = Node
+        self.is_ordered = False
+        """Whether it records an ordered queue, whose order then holds between replays too."""
+        self.waits = Waits()
+        self.waits_are_stale = False
         self._barrier: Call | None = None
         self._covered = 0
         """How many calls a barrier has already waited for."""
@@ -84,6 +89,7 @@ class _Recorder(Submitter):
     def add(self, call: Call, needs: list[Call]) -> Node:
         call.needs += needs
         call.follows += filter(None, [self._barrier])
+        self.waits.mark(call)
         if not len(self.calls) % BLOCK:
             if self.blocks:  # Grouping a full block now spares the first replay that time.
                 self.blocks[-1].group(self.runtime)
@@ -93,6 +99,15 @@ class _Recorder(Submitter):
         block.calls.append(call)
         self.changed, block.stretches = True, None
         return self.node_type(self, call, block)
+
+    def program(self) -> Program:
+        if self.waits_are_stale:
+            self.waits, self.waits_are_stale = Waits(), False
+            for block in self.blocks:
+                for call in block.calls:
+                    if self.waits.mark(call):
+                        block.stretches = None
+        return Program(self.runtime, self.blocks)
 
 
 class _Updater(Commands):
@@ -138,7 +153,11 @@ class Node(Unsubmitted):
         recorder.check()
         if call.plan is plan_nothing:
             raise TypeError(f"a {call.name} has no arguments to update")
+        was_open_ended, accesses = call.is_open_ended, call.accesses()
         call.set(recorder.runtime, *getattr(_UPDATER, call.name)(*args, **options))
+        has_moved = recorder.waits.count and call.accesses() != accesses
+        if has_moved or call.is_open_ended != was_open_ended:
+            recorder.waits_are_stale = True
         recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
@@ -168,7 +187,7 @@ class Graph(Commands):
     It is made by `Device.graph`, and keeps the buffers, arrays and kernels that it names alive.
     """
 
-    __slots__ = ("__weakref__", "_program")
+    __slots__ = ("__weakref__", "_previous", "_program")
 
     _target: _Recorder
 
@@ -193,6 +212,8 @@ class Graph(Commands):
         self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
         self._program: Program | None = None
+        self._previous: Command | None = None
+        """The replay that the next one follows."""
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
         """Record a copy of another graph as it is now. The node ends when all of that has."""
@@ -214,12 +235,18 @@ class Graph(Commands):
         return recorder.add(closer, [*needs, *copies.values()])
 
     def replay(self, *, after: After = ()) -> Operation[None]:
-        """Submit the recorded commands. The operation raises the first of their failures."""
+        """Submit the recorded commands. The operation raises the first of their failures.
+
+        The replays of an ordered queue's recording run one after another.
+        """
         recorder = self._target
         if recorder.changed or self._program is None:
             recorder.check()
-            self._program, recorder.changed = Program(self._runtime, recorder.blocks), False
-        return self._program.replay(after, _getframe(1))
+            self._program, recorder.changed = recorder.program(), False
+        operation = self._program.replay(after, _getframe(1), self._previous)
+        if recorder.is_ordered:
+            self._previous = operation._command
+        return operation
 
     def to_dot(self) -> str:
         """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier."""

@@ -24,7 +24,7 @@ class Recording:
         self.graph: Graph | None = graph
         """None once the block has ended."""
         self.last: Node | None = None
-        graph._target.node_type = node_type
+        graph._target.node_type, graph._target.is_ordered = node_type, queue.ordered
 
     @contextmanager
     def binding(self) -> Iterator[None]:

@@ -104,7 +104,7 @@ class Block:
         # What has been changed once may change before each replay: then recording is waste.
         known, patience = self._runs or {}, int(self._runs is not None)
         self.stretches, self._runs = [], {}
-        for _, group in groupby(self.calls, _goes_alone):
+        for _, group in groupby(self.calls, _company):
             members, run = list(group), None
             key = tuple((call, call.template) for call in members if call.template is not None)
             if len(key) > 1:
@@ -116,8 +116,9 @@ class Block:
         return self.stretches
 
 
-def _goes_alone(call: Call) -> bool:
-    return call.template is None and call.plan is not plan_nothing
+def _company(call: Call) -> int | None:
+    """What neighbours must agree in to share a run. It is None for a call that goes alone."""
+    return None if call.template is None and call.plan is not plan_nothing else call.behind
 
 
 class Program:
@@ -142,12 +143,18 @@ class Program:
                 parts.append(_Part(command, [call], call.needs, call.follows, call.site))
         return parts
 
-    def replay(self, after: After, frame: Place) -> Operation[Any]:
-        """All that can refuse it comes first, so that it is submitted whole or not at all."""
+    def replay(self, after: After, frame: Place, previous: Command | None) -> Operation[Any]:
+        """All that can refuse it comes first, so that it is submitted whole or not at all.
+
+        Its first part waits for the end of `previous`.
+        """
         scheduler = self._runtime.scheduler
         scheduler.admit()
         needs = [] if after is None else scheduler.commands_of(after)
         parts, queue = self._plan(frame), scheduler.own_queue
+        if previous is not None and parts:
+            parts[0].command.earlier.append(previous)
+            parts[0].command.holds_order = True
         if len(parts) == 1 and isinstance(only := parts[0].command, Execute):
             scheduler.admit()
             only.needs, run = needs, only.keep_alive
@@ -171,7 +178,7 @@ class Program:
             command = part.command
             planned = command.needs or ()
             command.needs = [*(standing_for[call] for call in part.needs), *needs, *planned]
-            command.holds_order = any(call.plan is plan_nothing for call in part.calls)
+            command.holds_order |= any(call.plan is plan_nothing for call in part.calls)
             command.earlier.extend(standing_for[call] for call in part.follows)
             if isinstance(command, Execute):
                 command.keep_alive.latest = command
