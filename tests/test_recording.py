@@ -251,3 +251,19 @@ async def test_the_replays_of_an_ordered_queue_follow_each_other(device, withdra
     device.signal_semaphore(read, 1)
     await last
     assert out[0] == 2
+
+
+@pytest.mark.once
+async def test_closing_skips_the_replays_behind_a_wait_that_it_fails(device):
+    queue, read, out = device.queue(), await device.semaphore(), np.zeros(1)
+    with queue.record() as graph:
+        filling = queue.fill(out, 1)
+        for turn in 1, 2:
+            queue.wait_semaphore(read, turn)
+            queue.fill(out, 9)
+    first = graph.replay()
+    filling.update(out, 2)
+    outcomes = asyncio.gather(first, graph.replay(), return_exceptions=True)
+    await device.aclose()
+    assert [type(each) for each in await outcomes] == [aioze.ClosedError, aioze.DependencyError]
+    assert out[0] == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from copy import copy
 from sys import _getframe
@@ -187,7 +188,7 @@ class Graph(Commands):
     It is made by `Device.graph`, and keeps the buffers, arrays and kernels that it names alive.
     """
 
-    __slots__ = ("__weakref__", "_previous", "_program")
+    __slots__ = ("__weakref__", "_program", "_replays")
 
     _target: _Recorder
 
@@ -212,8 +213,8 @@ class Graph(Commands):
         self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
         self._program: Program | None = None
-        self._previous: Command | None = None
-        """The replay that the next one follows."""
+        self._replays: deque[Command] = deque()
+        """Of an ordered queue's recording, those that may not be done."""
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
         """Record a copy of another graph as it is now. The node ends when all of that has."""
@@ -237,15 +238,22 @@ class Graph(Commands):
     def replay(self, *, after: After = ()) -> Operation[None]:
         """Submit the recorded commands. The operation raises the first of their failures.
 
-        The replays of an ordered queue's recording run one after another.
+        A replay of an ordered queue's recording needs the one that is still pending to succeed.
         """
         recorder = self._target
         if recorder.changed or self._program is None:
             recorder.check()
             self._program, recorder.changed = recorder.program(), False
-        operation = self._program.replay(after, _getframe(1), self._previous)
-        if recorder.is_ordered:
-            self._previous = operation._command
+        if not recorder.is_ordered:
+            return self._program.replay(after, _getframe(1), None)
+        recorder.check()
+        replays = self._replays
+        while replays and replays[0].done:
+            replays.popleft()
+        while replays and replays[-1].done:
+            replays.pop()
+        operation = self._program.replay(after, _getframe(1), replays[-1] if replays else None)
+        replays.append(operation._command)
         return operation
 
     def to_dot(self) -> str:

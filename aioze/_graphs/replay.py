@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from .._commands.barrier import Nothing
 from .._commands.runtime import Runtime
-from .._errors import DeviceLostError
+from .._commands.semaphores import Wait
+from .._errors import ClosedError, DeviceLostError
 from .._order.command import RUNNING, Command
 from .._order.deadlocks import enclosing_tasks, refuse_deadlock
 from .._order.operation import After, Operation
@@ -58,9 +59,12 @@ class Replay(Command):
         failed = [(each, each.failure) for each, *_ in parts if each.failure is not None]
         if failed:
             (culprit, first), *others = failed
+            # Closing gives each wait an error of its own, and those count as one cause.
+            waits = (failure.root for command, failure in failed if isinstance(command, Wait))
+            causes = {id(first.root), *(id(root) for root in waits if type(root) is ClosedError)}
             for _, failure in others:  # Those with another cause are reported on their own.
                 lost = all(isinstance(each.root, DeviceLostError) for each in (first, failure))
-                if lost or failure.root is first.root:
+                if lost or id(failure.root) in causes:
                     failure.log.excuse(failure)
             culprit.handles += 1  # From here on, the replay's operation stands for that failure.
             self._fail(first)
@@ -146,15 +150,14 @@ class Program:
     def replay(self, after: After, frame: Place, previous: Command | None) -> Operation[Any]:
         """All that can refuse it comes first, so that it is submitted whole or not at all.
 
-        Its first part waits for the end of `previous`.
+        It needs `previous` to succeed, as it does `after`.
         """
         scheduler = self._runtime.scheduler
         scheduler.admit()
         needs = [] if after is None else scheduler.commands_of(after)
+        if previous is not None:
+            needs.append(previous)
         parts, queue = self._plan(frame), scheduler.own_queue
-        if previous is not None and parts:
-            parts[0].command.earlier.append(previous)
-            parts[0].command.holds_order = True
         if len(parts) == 1 and isinstance(only := parts[0].command, Execute):
             scheduler.admit()
             only.needs, run = needs, only.keep_alive
@@ -178,7 +181,7 @@ class Program:
             command = part.command
             planned = command.needs or ()
             command.needs = [*(standing_for[call] for call in part.needs), *needs, *planned]
-            command.holds_order |= any(call.plan is plan_nothing for call in part.calls)
+            command.holds_order = any(call.plan is plan_nothing for call in part.calls)
             command.earlier.extend(standing_for[call] for call in part.follows)
             if isinstance(command, Execute):
                 command.keep_alive.latest = command
