@@ -5,6 +5,7 @@ import pytest
 import pytest_asyncio
 
 import aioze
+from aioze._programs import clusters
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
@@ -140,3 +141,20 @@ async def test_other_devices_refuse(device, kernels):
             commands.launch(kernels["add"], size, x, 1, group=8, cluster=2)
     with pytest.raises(TypeError, match="cluster is an int"):
         device.launch(kernels["add"], 64, x, 1, cluster="2")
+
+
+async def test_the_driver_is_asked_once_for_each_shape_of_launch(device, kernels, monkeypatch):
+    asked = []
+
+    def limits(handle, group, shared, most, required):
+        asked.append(shared)
+        most[0] = 1 if shared else 2
+
+    monkeypatch.setattr(clusters, "has", lambda hardware, aspect: True)
+    monkeypatch.setattr(clusters, "_bridge", lambda: (limits, 0))
+    entry = kernels["add"]._entry
+    grid = entry.grid(4 * GROUP, GROUP)
+    assert len({clusters.cluster_tail(entry, grid, (2, 1, 1), ()) for _ in range(3)}) == 1
+    with pytest.raises(ValueError, match="at most 1 groups"):
+        clusters.cluster_tail(entry, grid, (2, 1, 1), (TILE,))
+    assert asked == [0, TILE.nbytes]

@@ -45,6 +45,9 @@ def cluster_tail(entry: Entry, grid: bytes, cluster: Triple, args: tuple[Any, ..
     for each in args:
         if isinstance(each, Local):
             shared += -shared % 128 + each.nbytes
+    # The driver is asked on the loop, and a free on another thread can stall it. So ask only once.
+    if (known := entry.grids.get(key := (grid, cluster, shared))) is not None:
+        return known
     limits, append = _bridge()
     most, required = ffi.new("uint32_t *"), ffi.new("uint32_t[3]")
     if result := limits(entry.handle, group, shared, most, required):
@@ -56,4 +59,5 @@ def cluster_tail(entry: Entry, grid: bytes, cluster: Triple, args: tuple[Any, ..
             f"a cluster of {entry.name} takes at most {most[0]} groups of {group}, "
             f"not {math.prod(cluster)}"
         )
-    return struct.pack("=Q3I4x", append, *cluster)
+    tail = entry.grids[key] = struct.pack("=Q3I4x", append, *cluster)
+    return tail
