@@ -384,6 +384,22 @@ async def test_unrelated_commands_pass_waiting_kernels(device, module):
 
 
 @live
+@pytest.mark.parametrize(("waiting", "passing"), [("normal", "high"), ("high", "normal")])
+async def test_kernels_of_another_priority_pass_a_waiting_one(device, module, waiting, passing):
+    """Each of the two takes the second lane of its priority."""
+    ends = []
+    for priority in waiting, passing:
+        questions, answers = await device.pipe("i4", 2, to="device"), await device.pipe("i4", 2)
+        launch = device.queue(priority=priority).launch(module["square"], 1, questions, answers)
+        await questions.send(3)
+        assert await answers.receive() == 9
+        ends.append((questions, launch))
+    for questions, launch in ends:
+        assert not launch.done()
+        await questions.aclose()
+
+
+@live
 async def test_frees_and_loads_hold_up_neither_the_loop_nor_a_launch(device, binaries):
     module = await build(device, binaries, "cuda" if ON_NVIDIA else "opencl")
     binary, x = await module.native_binary(), await device.zeros(64, np.int32)
