@@ -89,7 +89,7 @@ struct engine {
     struct engine *next;
     ze_context_handle_t context;
     ze_device_handle_t device;
-    uint32_t ordinal, index;
+    uint32_t ordinal, index, twin; /* See open_lane(). */
     struct command *head, *tail, *running;
     uint32_t queued[3]; /* commands of each priority */
     atomic_uint nudges;

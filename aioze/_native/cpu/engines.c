@@ -216,15 +216,17 @@ static void *run_engine(void *argument) {
 }
 
 static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device,
-                               uint32_t ordinal, uint32_t index, struct engine **out) {
+                               uint32_t ordinal, uint32_t index, uint32_t twin,
+                               struct engine **out) {
     for (*out = engines; *out; *out = (*out)->next)
         if ((*out)->context == context && (*out)->device == device && (*out)->ordinal == ordinal &&
-            (*out)->index == index)
+            (*out)->index == index && (*out)->twin == twin)
             return ZE_RESULT_SUCCESS;
     struct engine *engine = malloc(sizeof *engine);
     HAVE(engine);
     *engine = (struct engine){
         .next = engines, .context = context, .device = device, .ordinal = ordinal, .index = index};
+    engine->twin = twin;
     init_condition(&engine->wake);
     if (start_thread(&engine->thread, "aioze-engine", run_engine, engine)) {
         free(engine);
@@ -237,7 +239,10 @@ static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t d
 ze_result_t open_lane(struct lane *lane, const struct place *place,
                       const ze_command_queue_desc_t *desc) {
     lane->priority = desc->priority;
-    return find_engine(place->context, place->device, place->ordinal, desc->index, &lane->engine);
+    /* Beyond the first engine a kernel may wait on a pipe, so each priority has a twin of it. */
+    uint32_t twin = imitating || !desc->index ? 0 : desc->priority;
+    return find_engine(place->context, place->device, place->ordinal, desc->index, twin,
+                       &lane->engine);
 }
 
 static struct engine *detach_engine(ze_context_handle_t context) {
