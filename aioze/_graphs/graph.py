@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from copy import copy
 from sys import _getframe
@@ -16,6 +17,7 @@ from .._order.scheduler import Place
 from .calls import Call, Site, plan_nothing, plan_wait
 from .dot import to_dot
 from .replay import BLOCK, Block, Program
+from .waits import Waits
 
 
 class _Recorder(Submitter):
@@ -28,6 +30,10 @@ class _Recorder(Submitter):
         self.blocks: list[Block] = []
         self.changed = True
         self.node_type = Node
+        self.is_ordered = False
+        """Whether it records an ordered queue, whose order then holds between replays too."""
+        self.waits = Waits()
+        self.waits_are_stale = False
         self._barrier: Call | None = None
         self._covered = 0
         """How many calls a barrier has already waited for."""
@@ -84,6 +90,7 @@ class _Recorder(Submitter):
     def add(self, call: Call, needs: list[Call]) -> Node:
         call.needs += needs
         call.follows += filter(None, [self._barrier])
+        self.waits.mark(call)
         if not len(self.calls) % BLOCK:
             if self.blocks:  # Grouping a full block now spares the first replay that time.
                 self.blocks[-1].group(self.runtime)
@@ -93,6 +100,15 @@ class _Recorder(Submitter):
         block.calls.append(call)
         self.changed, block.stretches = True, None
         return self.node_type(self, call, block)
+
+    def program(self) -> Program:
+        if self.waits_are_stale:
+            self.waits, self.waits_are_stale = Waits(), False
+            for block in self.blocks:
+                for call in block.calls:
+                    if self.waits.mark(call):
+                        block.stretches = None
+        return Program(self.runtime, self.blocks)
 
 
 class _Updater(Commands):
@@ -138,7 +154,11 @@ class Node(Unsubmitted):
         recorder.check()
         if call.plan is plan_nothing:
             raise TypeError(f"a {call.name} has no arguments to update")
+        was_open_ended, accesses = call.is_open_ended, call.accesses()
         call.set(recorder.runtime, *getattr(_UPDATER, call.name)(*args, **options))
+        has_moved = recorder.waits.count and call.accesses() != accesses
+        if has_moved or call.is_open_ended != was_open_ended:
+            recorder.waits_are_stale = True
         recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
@@ -168,7 +188,7 @@ class Graph(Commands):
     It is made by `Device.graph`, and keeps the buffers, arrays and kernels that it names alive.
     """
 
-    __slots__ = ("__weakref__", "_program")
+    __slots__ = ("__weakref__", "_program", "_replays")
 
     _target: _Recorder
 
@@ -193,6 +213,8 @@ class Graph(Commands):
         self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
         self._program: Program | None = None
+        self._replays: deque[Command] = deque()
+        """Of an ordered queue's recording, those that may not be done."""
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
         """Record a copy of another graph as it is now. The node ends when all of that has."""
@@ -214,12 +236,25 @@ class Graph(Commands):
         return recorder.add(closer, [*needs, *copies.values()])
 
     def replay(self, *, after: After = ()) -> Operation[None]:
-        """Submit the recorded commands. The operation raises the first of their failures."""
+        """Submit the recorded commands. The operation raises the first of their failures.
+
+        A replay of an ordered queue's recording needs the one that is still pending to succeed.
+        """
         recorder = self._target
         if recorder.changed or self._program is None:
             recorder.check()
-            self._program, recorder.changed = Program(self._runtime, recorder.blocks), False
-        return self._program.replay(after, _getframe(1))
+            self._program, recorder.changed = recorder.program(), False
+        if not recorder.is_ordered:
+            return self._program.replay(after, _getframe(1), None)
+        recorder.check()
+        replays = self._replays
+        while replays and replays[0].done:
+            replays.popleft()
+        while replays and replays[-1].done:
+            replays.pop()
+        operation = self._program.replay(after, _getframe(1), replays[-1] if replays else None)
+        replays.append(operation._command)
+        return operation
 
     def to_dot(self) -> str:
         """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier."""

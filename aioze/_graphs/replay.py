@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from .._commands.barrier import Nothing
 from .._commands.runtime import Runtime
-from .._errors import DeviceLostError
+from .._commands.semaphores import Wait
+from .._errors import ClosedError, DeviceLostError
 from .._order.command import RUNNING, Command
 from .._order.deadlocks import enclosing_tasks, refuse_deadlock
 from .._order.operation import After, Operation
@@ -58,9 +59,12 @@ class Replay(Command):
         failed = [(each, each.failure) for each, *_ in parts if each.failure is not None]
         if failed:
             (culprit, first), *others = failed
+            # Closing gives each wait an error of its own, and those count as one cause.
+            waits = (failure.root for command, failure in failed if isinstance(command, Wait))
+            causes = {id(first.root), *(id(root) for root in waits if type(root) is ClosedError)}
             for _, failure in others:  # Those with another cause are reported on their own.
                 lost = all(isinstance(each.root, DeviceLostError) for each in (first, failure))
-                if lost or failure.root is first.root:
+                if lost or id(failure.root) in causes:
                     failure.log.excuse(failure)
             culprit.handles += 1  # From here on, the replay's operation stands for that failure.
             self._fail(first)
@@ -104,7 +108,7 @@ class Block:
         # What has been changed once may change before each replay: then recording is waste.
         known, patience = self._runs or {}, int(self._runs is not None)
         self.stretches, self._runs = [], {}
-        for _, group in groupby(self.calls, _goes_alone):
+        for _, group in groupby(self.calls, _company):
             members, run = list(group), None
             key = tuple((call, call.template) for call in members if call.template is not None)
             if len(key) > 1:
@@ -116,8 +120,9 @@ class Block:
         return self.stretches
 
 
-def _goes_alone(call: Call) -> bool:
-    return call.template is None and call.plan is not plan_nothing
+def _company(call: Call) -> int | None:
+    """What neighbours must agree in to share a run. It is None for a call that goes alone."""
+    return None if call.template is None and call.plan is not plan_nothing else call.behind
 
 
 class Program:
@@ -142,11 +147,16 @@ class Program:
                 parts.append(_Part(command, [call], call.needs, call.follows, call.site))
         return parts
 
-    def replay(self, after: After, frame: Place) -> Operation[Any]:
-        """All that can refuse it comes first, so that it is submitted whole or not at all."""
+    def replay(self, after: After, frame: Place, previous: Command | None) -> Operation[Any]:
+        """All that can refuse it comes first, so that it is submitted whole or not at all.
+
+        It needs `previous` to succeed, as it does `after`.
+        """
         scheduler = self._runtime.scheduler
         scheduler.admit()
         needs = [] if after is None else scheduler.commands_of(after)
+        if previous is not None:
+            needs.append(previous)
         parts, queue = self._plan(frame), scheduler.own_queue
         if len(parts) == 1 and isinstance(only := parts[0].command, Execute):
             scheduler.admit()
