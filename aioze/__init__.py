@@ -33,7 +33,10 @@ from ._memory.image import Image, Sampler
 from ._memory.semaphores import Semaphore
 from ._order.operation import Operation, gather
 from ._programs.arguments import Local
+from ._programs.grid import grid
 from ._programs.module import Kernel, Module
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Buffer",
@@ -72,6 +75,7 @@ __all__ = [
     "files",
     "fuse",
     "gather",
+    "grid",
     "open_device",
     "serving",
     "testing",

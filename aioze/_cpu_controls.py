@@ -29,6 +29,8 @@ class Pending(NamedTuple):
     nbytes: int
     held: bool
     priority: str
+    kernel: str | None
+    """The name of a launch's kernel."""
 
 
 class Counts(NamedTuple):
@@ -143,6 +145,7 @@ class CpuControls:
                 c.bytes,
                 bool(c.held),
                 _PRIORITIES[c.priority],
+                text(c.kernel) or None,
             )
             for c in commands[0:count]
         )

@@ -37,6 +37,7 @@ d.info.has(X); d.info.partition(by=X); d.info.partition(equally=X); d.info.parti
 d.empty(X, "i4"); d.empty(4, X); d.empty(4, "i4", kind=X); d.empty(4, "i4", alignment=X)
 d.empty(X, "i4", kind="host"); d.empty(X, "i4", kind="shared"); d.zeros(X, "i4"); d.from_host(X)
 viewed(d.empty(X, "i4", kind="host")); d.pin(X); d.buffer_at(X); entered(d.reserve(X)); d.settled(X)
+d.empty_like(X); d.zeros_like(x, X); aioze.grid(X); aioze.grid(4, X); x.transpose(X)
 d.image(X, "u1"); d.image((2, 1), X); d.image((2, 1), "u1", normalized=X); d.to_host(image[X])
 d.memcpy(image, X); d.memcpy(X, image); image.texture(X); aioze.Sampler(X); aioze.Sampler(address=X)
 d.compile("", language=X); d.load(X); d.load(b"x", constants=X); d.load(b"x", options=X)

@@ -16,7 +16,7 @@ NAMES = [name for name, value in PUBLIC.items() if not inspect.ismodule(value)]
 RENAMED = {"aclose": "close", "__aenter__": "__enter__", "__aexit__": "__exit__"}
 RENAMED["__aiter__"] = "__iter__"
 PROTOCOLS = {*RENAMED, *RENAMED.values(), "__getitem__", "__iter__", "__len__", "__contains__"}
-SHARED_FUNCTIONS = {"bincount", "current_stream", "devices", "fuse", "top_k"}
+SHARED_FUNCTIONS = {"bincount", "current_stream", "devices", "fuse", "grid", "top_k"}
 # A blocking subclass may inherit only methods that work from any thread.
 INHERITED = {
     "Operation": {"done", "profile"},

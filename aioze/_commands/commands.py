@@ -54,9 +54,12 @@ class Commands:
     def memcpy(self, dst: Any, src: Any, *, after: After = None) -> Operation[None]:
         """Do `dst[...] = src`, without broadcasting or casting.
 
-        Each side is a `Buffer`, an `Image`, a NumPy array or an object with the buffer protocol. A
-        host array belongs to the operation until that is done. It raises `ValueError` if the shapes
-        differ or `dst` is read-only, and `TypeError` if the dtypes differ in more than byte order.
+        Each side is a `Buffer`, an `Image`, a NumPy array or an object with the buffer protocol.
+        The source may also be a CPU tensor, a PIL image, or anything else that offers NumPy an
+        array. A host array belongs to the operation until that is done.
+
+        It raises `ValueError` if the shapes differ or `dst` is read-only, and `TypeError` if the
+        dtypes differ in more than byte order.
 
             await device.memcpy(x[:4], np.arange(4))
         """

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from .._commands.model import Model
 from .._engine.timing import Timestamps, read_clocks
 from .._graphs.graph import Graph
 from .._loop.exiting import finalizer
-from .._memory.buffer import Buffer
+from .._memory.buffer import DEVICE_OF, Buffer
 from .._memory.image import Image
 from .._native._binding import ffi
 from .._order import failures
@@ -20,6 +21,7 @@ from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation, wait_for_ends
 from .._settings import ErrorHandler, count
 from .._ze.lists import Priority
+from .lifetime import Lifetime
 from .pipes import Piping
 from .programs import Building
 from .queue import Queue, wait_for_pending
@@ -56,6 +58,10 @@ class Device(Piping, Building, Sharing):
     """
 
     __slots__ = ()
+
+    def __init__(self, lifetime: Lifetime) -> None:
+        super().__init__(lifetime)
+        DEVICE_OF[self._runtime.allocator] = weakref.ref(self)
 
     def stats(self) -> Stats:
         """Count pending operations and memory. Any thread may ask."""

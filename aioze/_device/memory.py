@@ -15,9 +15,9 @@ from .._commands.submitter import Plan
 from .._errors import DriverError, UnsupportedError
 from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
-from .._memory.host import as_array, region_of
+from .._memory.host import as_array, as_source, region_of
 from .._memory.image import Image
-from .._memory.region import Region, plain_dtype
+from .._memory.region import Region, Shape, plain_dtype
 from .._memory.sharing import allocate_shareable
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import wait_for_ends
@@ -40,7 +40,12 @@ def _checked_alignment(alignment: int | None) -> int:
 def _source_of(array: Any) -> Any:
     if isinstance(array, list | tuple | int | float | complex):
         return np.asarray(array)
-    return array if isinstance(array, Buffer) else as_array(array, "the array")
+    return array if isinstance(array, Buffer) else as_source(array, "the array")
+
+
+def _layout_like(x: Any, dtype: DTypeLike | None) -> tuple[Shape, DTypeLike]:
+    model = x if isinstance(x, Buffer | Image) else as_source(x, "x")
+    return model.shape, plain_dtype(model.dtype).newbyteorder("=") if dtype is None else dtype
 
 
 class Allocating(DeviceBase):
@@ -98,6 +103,28 @@ class Allocating(DeviceBase):
         buffer = await self.empty(shape, dtype, kind=kind, alignment=alignment, shareable=shareable)
         return await self._initialize(buffer, plan_zeros, (buffer,), caller)
 
+    async def empty_like(
+        self, x: Any, dtype: DTypeLike | None = None, *, kind: MemoryKind = "device"
+    ) -> Buffer:
+        """Allocate a C-ordered buffer with the shape of a buffer or an array, and any contents.
+
+        Without `dtype`, it has the element type of `x` in native byte order. It raises what `empty`
+        does, and `TypeError` if `x` is no array. Cancelling it leaves nothing allocated.
+        """
+        return await self.empty(*_layout_like(x, dtype), kind=kind)
+
+    async def zeros_like(
+        self, x: Any, dtype: DTypeLike | None = None, *, kind: MemoryKind = "device"
+    ) -> Buffer:
+        """Allocate a buffer as `empty_like` does, whose bytes are all zero.
+
+        It raises what `empty_like` and `fill` do. Cancelling frees the buffer, once its fill has
+        ended.
+        """
+        caller = sys._getframe(1)
+        buffer = await self.empty_like(x, dtype, kind=kind)
+        return await self._initialize(buffer, plan_zeros, (buffer,), caller)
+
     async def from_host(
         self,
         array: Any,
@@ -107,6 +134,9 @@ class Allocating(DeviceBase):
         shareable: bool = False,
     ) -> Buffer:
         """Allocate a buffer with the array's shape, type and values, in native byte order.
+
+        It takes whatever `memcpy` takes as a host source, such as a CPU tensor or a PIL image, and
+        also a list or a number.
 
         It raises what `empty` and `memcpy` do. Cancelling frees the buffer once its copy has ended,
         and until then the array must not be changed.

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import UnsupportedError
@@ -20,7 +21,7 @@ class Building(DeviceBase):
 
     async def compile(
         self,
-        source: str,
+        source: str | os.PathLike[str],
         *,
         language: Literal["opencl", "cuda"] = "opencl",
         options: Iterable[str] = (),
@@ -28,16 +29,22 @@ class Building(DeviceBase):
     ) -> Module:
         """Build OpenCL C, or CUDA C on an NVIDIA GPU, off the loop and through a disk cache.
 
-        A `partial` module may use names that it does not define, and is only good for `link`.
+        A `str` is the source itself. A `pathlib.Path` names a file of UTF-8, whose folder comes
+        first on the include path. A `partial` module may use names that it does not define, and is
+        only good for `link`. The compiler's warnings are in `Module.log`.
+
+        It raises `BuildError` with the compiler's messages, `UnsupportedError` if no compiler is
+        installed for the language and the device, `OSError` for a file that cannot be read, and
+        `ClosedError` or `DeviceLostError` for the device. Cancelling ends only the wait.
         """
-        if not isinstance(source, str):
-            raise TypeError(f"the source is a str, not {type(source).__name__}")
-        if "\0" in source:
-            raise ValueError("the source contains a NUL character")
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"the source is a str or a pathlib.Path, not {type(source).__name__}")
         if language not in ("opencl", "cuda"):
             raise ValueError(f"language is 'opencl' or 'cuda', not {language!r}")
-        arguments = source.removeprefix("\ufeff") + "\n", language, normalize(options)
-        return await self._build("from_source", *arguments, bool(partial))
+        arguments = language, normalize(options), bool(partial)
+        if isinstance(source, str):
+            return await self._build("from_source", source, *arguments)
+        return await self._build("from_file", Path(source).absolute(), *arguments)
 
     async def load(
         self,

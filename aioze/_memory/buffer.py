@@ -3,6 +3,7 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
@@ -10,13 +11,16 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._errors import ClosedError, outside_aioze
 from .._ze.context import MemoryKind
-from .allocation import Allocation, Block, Claim, Lease
+from .allocation import Allocation, Block, Claim, Lease, Owner
 from .arrays import Export, array_over
 from .borrowing import Borrow, borrowed_claim
 from .handles import SharedHandle, handle_for_memory
 from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
 _ENDED = Lease(None)
+
+DEVICE_OF: weakref.WeakKeyDictionary[Owner, Callable[[], object]] = weakref.WeakKeyDictionary()
+"""For each allocator, a weak reference to the device as its user holds it."""
 
 
 def _warn_of_values(fact: str, advice: str) -> None:
@@ -50,6 +54,33 @@ class Buffer(View):
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self._region.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._region.shape)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self._region.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next, in each dimension."""
+        return self._region.steps()
+
+    @property
+    def device(self) -> Any:
+        """The `Device` that made it, which in blocking mode is the blocking one.
+
+        A buffer does not keep its device open. This raises `ClosedError` if the program has dropped
+        the device.
+        """
+        device = DEVICE_OF[self._allocation.owner]()
+        if device is None:
+            raise ClosedError("the buffer's device is closed, since nothing refers to it any more")
+        return device
 
     @property
     def nbytes(self) -> int:
@@ -106,6 +137,31 @@ class Buffer(View):
         It raises `IndexError` for an index out of bounds, and `TypeError` for an array or a mask.
         """
         return self._derive(self._open_region().index(index))
+
+    def __len__(self) -> int:
+        """The extent of the first dimension. It raises `TypeError` if there is none."""
+        if not self._region.shape:
+            raise TypeError("a Buffer with no dimensions has no length; read it with to_host")
+        return self._region.shape[0]
+
+    def __iter__(self) -> Iterator[Buffer]:
+        """Views along the first dimension. It raises `TypeError` if there is none."""
+        return map(self.__getitem__, range(len(self)))
+
+    def transpose(self, *axes: SupportsIndex | tuple[int, ...] | list[int] | None) -> Buffer:
+        """A view with its axes in the given order, or else reversed. It never copies.
+
+        Copies take such a view, but a kernel takes only contiguous ones. It raises `ValueError`
+        unless each axis is named once.
+        """
+        region, given = self._open_region(), axes[0] if len(axes) == 1 else axes or None
+        order = as_shape(range(self.ndim)[::-1] if given is None else given)
+        return self._derive(region.transpose(order))
+
+    @property
+    def T(self) -> Buffer:
+        """A view with its axes reversed. It raises `ClosedError` once the buffer is freed."""
+        return self.transpose()
 
     def reshape(self, *shape: SupportsIndex | tuple[int, ...] | list[int]) -> Buffer:
         """A view with another shape. One extent may be -1. It never copies.
@@ -204,7 +260,8 @@ class Buffer(View):
         self.free()
 
     def __bool__(self) -> bool:
-        _warn_of_values("a Buffer is always true", "to test for a buffer, write `is not None`")
+        if self.size == 1:  # Its value was probably meant.
+            _warn_of_values("a Buffer is always true", "to test for a buffer, write `is not None`")
         return True
 
     def __eq__(self, other: object) -> bool:

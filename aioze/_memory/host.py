@@ -13,6 +13,7 @@ from .._native._binding import ffi
 from .allocation import HostIndex
 from .region import Region, plain_dtype
 
+_ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
 _RAW = (bytes, bytearray, mmap.mmap)
 _cast, _from_buffer = ffi.cast, ffi.from_buffer
 _ADDRESS, _BYTES = ffi.typeof("uintptr_t"), ffi.typeof("char[]")
@@ -46,6 +47,22 @@ def as_array(value: Any, role: str) -> NDArray[Any]:
             f"not {type(value).__name__}"
         ) from None
     return np.asarray(view)
+
+
+def as_source(value: Any, role: str) -> NDArray[Any]:
+    """Like `as_array`, for a value that is only read, and so may be one that NumPy converts."""
+    try:
+        return as_array(value, role)
+    except TypeError:
+        # A list has none of these, and its element type would be a guess.
+        if not any(hasattr(value, name) for name in _ARRAY_PROTOCOLS):
+            raise
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as error:  # PyTorch raises both, and says what to do.
+        raise TypeError(
+            f"{role} is a {type(value).__name__} that NumPy cannot read: {error}"
+        ) from error
 
 
 def as_bytes(value: Any, role: str) -> NDArray[Any]:

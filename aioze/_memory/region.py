@@ -38,7 +38,7 @@ def as_shape(shape: Any) -> Shape:
     try:
         if type(shape) is tuple:
             given = shape
-        elif isinstance(shape, _NO_SHAPES):
+        elif isinstance(shape, _NO_SHAPES) or isinstance(shape, View):  # noqa: SIM101
             raise TypeError
         else:  # range(n), written for (n,), must not be read to its end.
             given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
@@ -158,6 +158,17 @@ class Region:
                 address += _position(key, extent) * stride
         shape, strides = tuple(n for n, _ in kept), tuple(stride for _, stride in kept)
         return self.derive(address, as_shape(shape), strides, self.dtype)
+
+    def transpose(self, axes: Shape) -> Region:
+        rank = len(self.shape)
+        order = [axis + rank if axis < 0 else axis for axis in axes]
+        if sorted(order) != list(range(rank)):
+            raise ValueError(
+                f"transpose takes each axis of the shape {self.shape} once, not {axes}"
+            )
+        steps = self.steps()
+        shape, strides = [self.shape[axis] for axis in order], [steps[axis] for axis in order]
+        return self.derive(self.address, tuple(shape), tuple(strides), self.dtype)
 
     def reshape(self, shape: Shape) -> Region:
         size, known = math.prod(self.shape), math.prod(n for n in shape if n != -1)

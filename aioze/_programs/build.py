@@ -44,10 +44,24 @@ _LARGEST_BINARY = 512 << 20
 _OLD_STANDARD = "-cl-std=CL1.2"
 
 
+def from_file(
+    context: Context, path: Path, language: str, options: list[str], partial: bool
+) -> Built:
+    source = path.read_text("utf-8", "replace")  # An old file may have Latin-1 in its comments.
+    try:
+        return from_source(context, source, language, [f"-I{path.parent}", *options], partial)
+    except (BuildError, ValueError) as error:
+        error.add_note(f"The source is the file {path}")
+        raise
+
+
 def from_source(
     context: Context, source: str, language: str, options: list[str], partial: bool
 ) -> Built:
     hardware = context.hardware
+    if "\0" in source:
+        raise ValueError("the source contains a NUL character; give a binary to device.load()")
+    source = source.removeprefix("\ufeff") + "\n"
     _check_encoding(source)
     source = source.replace("\n\ufeff", "\n")  # Files that were joined bring their own marks.
     options = headers.with_bundled(source, options)

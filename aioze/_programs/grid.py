@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections.abc import Mapping, Set
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, SupportsIndex, TypeAlias
 
+from .._memory.region import View, as_shape
 from .._ze.hardware import Hardware
 
 Triple: TypeAlias = tuple[int, ...]
@@ -18,7 +19,7 @@ def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
     try:
         items = value if hasattr(value, "__len__") else (value,)
         if type(items) is not tuple:
-            if isinstance(items, str | Mapping | Set):
+            if isinstance(items, str | Mapping | Set | View):
                 raise TypeError
             # An array with no dimensions has __len__, and is one number.
             items = (items,) if getattr(items, "ndim", 1) == 0 else items
@@ -30,6 +31,31 @@ def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
     if min(extents) < 0:
         raise ValueError(f"{what} cannot be negative: {value!r}")
     return extents + (fill,) * (3 - len(extents))
+
+
+def grid(
+    shape: SupportsIndex | Sequence[SupportsIndex],
+    group: SupportsIndex | Sequence[SupportsIndex] | None = None,
+) -> tuple[int, ...]:
+    """The launch size for a NumPy shape: reversed, so that `get_global_id(0)` is the last axis.
+
+    `group` is the one that is given to `launch`, and the size is rounded up to whole groups of it.
+    The kernel must then check its bounds. It raises `TypeError` for what is not made of ints, and
+    `ValueError` for more than three dimensions, a negative extent or an empty group.
+
+        device.launch(blur, aioze.grid(x.shape, (32, 8)), x, y, *x.shape, group=(32, 8))
+    """
+    extents = as_shape(shape)
+    if len(extents) > 3:
+        raise ValueError(f"a launch has at most three dimensions, so merge some axes of {extents}")
+    if any(extent < 0 for extent in extents):
+        raise ValueError(f"a shape cannot be negative: {extents}")
+    steps = (1, 1, 1) if group is None else as_triple(group, "group")
+    if 0 in steps:
+        raise ValueError(f"a group has at least one work-item in each dimension, not {group!r}")
+    size = (*reversed(extents), 1, 1, 1)[:3]
+    rank = max(1, len(extents), *(at for at, step in enumerate(steps, 1) if step > 1))
+    return tuple(extent + -extent % step for extent, step in zip(size, steps, strict=True))[:rank]
 
 
 def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:

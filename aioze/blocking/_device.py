@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from .._device import device, opening, queue
 from .._discovery.info import DeviceInfo
 from .._graphs import graph as graphs
 from .._memory import budget
-from .._memory.buffer import Buffer
+from .._memory.buffer import DEVICE_OF, Buffer
 from .._order.deadlocks import enclosing_tasks
 from .._order.operation import After
 from .._settings import ErrorHandler
@@ -160,8 +161,15 @@ class Device(_Commands[device.Device]):
 
     __slots__ = ()
 
+    def __init__(self, inner: device.Device) -> None:
+        super().__init__(inner)
+        find = partial(_find_device, weakref.ref(self), weakref.ref(inner))
+        DEVICE_OF[inner._runtime.allocator] = find
+
     empty = waits(device.Device.empty)
     zeros = waits(device.Device.zeros)
+    empty_like = waits(device.Device.empty_like)
+    zeros_like = waits(device.Device.zeros_like)
     from_host = waits(device.Device.from_host)
     image = waits(device.Device.image)
     pin = waits(device.Device.pin)
@@ -288,6 +296,12 @@ class Device(_Commands[device.Device]):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._close(error)
+
+
+def _find_device(proxy: weakref.ref[Device], inner: weakref.ref[device.Device]) -> Device | None:
+    """A queue or a graph may have kept the device open after its proxy was dropped."""
+    found, still_open = proxy(), inner()
+    return Device(still_open) if found is None and still_open is not None else found
 
 
 def _opens(original: Callable[P, Awaitable[device.Device]]) -> Callable[P, Device]:

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import NamedTuple, Self
 
 from .. import _environment
-from .._cpu_controls import KINDS, CpuControls
+from .._cpu_controls import KINDS, CpuControls, Pending
 from .._discovery.drivers import standing_in
 from .._errors import DriverError
 from .._native._binding import ffi, lib
@@ -22,14 +22,35 @@ _APPENDS = {
 }
 
 
-class Command(NamedTuple):
-    """A command that the driver was given and has not finished."""
-
+class _Fields(NamedTuple):
     id: int
     """Counts up in the order in which commands reach the driver."""
     kind: str
+    """One of "copy", "fill", "launch", "barrier", "prefetch" and "advise"."""
     nbytes: int
+    """The bytes that it moves or sets."""
     held: bool
+    """Whether it waits for `Driver.release`."""
+
+
+class Command(_Fields):
+    """A command that the driver was given and has not finished.
+
+    It is the tuple `(id, kind, nbytes, held)`, with `kernel` as a further attribute.
+    """
+
+    kernel: str | None = None
+    """For a launch, the name of its kernel."""
+
+    def __repr__(self) -> str:
+        fields = super().__repr__()
+        return fields if self.kernel is None else f"{fields[:-1]}, kernel={self.kernel!r})"
+
+
+def _described(pending: Pending) -> Command:
+    command = Command(pending.id, pending.kind, pending.nbytes, pending.held)
+    command.kernel = pending.kernel
+    return command
 
 
 class Driver:
@@ -109,7 +130,7 @@ class Driver:
 
     def pending(self) -> list[Command]:
         """The driver's unfinished commands, oldest first."""
-        return [Command(c.id, c.kind, c.nbytes, c.held) for c in self._controls.pending()]
+        return [_described(each) for each in self._controls.pending()]
 
     async def wait_held(self, count: int = 1, *, timeout: float = 10) -> list[Command]:
         """Wait until at least `count` commands are held, and return all that are."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..._engine.resources import Route
 from ..._memory.allocation import Allocation
 from ..._memory.buffer import Buffer
-from ..._memory.host import as_array, region_of
+from ..._memory.host import as_array, as_source, region_of
 from ..._memory.region import Region, View
 from ..._native._binding import lib
 from ..runtime import Runtime
@@ -38,7 +40,10 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
             home_of(region.allocation).scheduler.check_usable()
             return region, None
         value = value.numpy()
-    array = as_array(value, "the source" if role == "source" else "the destination")
+    if role == "destination":
+        array = as_array(value, "the destination")
+    else:
+        array = value if type(value) is np.ndarray else as_source(value, "the source")
     if role == "destination" and not array.flags.writeable:
         raise ValueError("the destination is read-only")
     region = region_of(array, allocator.host_index)

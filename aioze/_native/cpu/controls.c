@@ -1,5 +1,7 @@
 /* The test controls of controls.h. */
-#include "cpu.h"
+#include <stdio.h>
+
+#include "opencl.h"
 
 static pthread_mutex_t fault_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct fault {
@@ -109,6 +111,17 @@ void aiozeCpuAllowPeers(uint32_t allowed) {
     peers_allowed = allowed;
 }
 
+static void name_kernel(const struct command *command, aioze_cpu_command *out) {
+    const uint32_t function_name = 0x1190; /* CL_KERNEL_FUNCTION_NAME */
+    void *kernel = command->kernel->opencl;
+    size_t size = 0;
+    if (cl.GetKernelInfo(kernel, function_name, 0, NULL, &size)) return;
+    char *name = malloc(size);
+    if (name && !cl.GetKernelInfo(kernel, function_name, size, name, NULL))
+        snprintf(out->kernel, sizeof out->kernel, "%s", name);
+    free(name);
+}
+
 uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity) {
     LOCKED(&state);
     uint32_t count = 0;
@@ -123,6 +136,7 @@ uint32_t aiozeCpuPending(aioze_cpu_command *out, uint32_t capacity) {
                 .held = command->held,
                 .priority = command->lane->priority,
             };
+        if (count < capacity && command->kind == AIOZE_LAUNCH) name_kernel(command, &out[count]);
         count++;
     }
     return count;

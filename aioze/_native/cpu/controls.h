@@ -18,6 +18,7 @@ typedef struct {
     uint64_t bytes;
     uint32_t kind, ordinal, index, held;
     uint32_t priority; /* a ze_command_queue_priority_t */
+    char kernel[256];  /* a launch's kernel name, cut to fit; otherwise empty */
 } aioze_cpu_command;
 
 typedef struct {
