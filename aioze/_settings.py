@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     profile: bool
     lists: str
     serial: bool
+    guard: bool
     concurrent_kernels: int | None
     staging_chunk: int
     staging_chunks: int
@@ -46,5 +47,6 @@ def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
 
 def error_handler(on_error: ErrorHandler) -> ErrorHandler:
     if on_error is not None and (not callable(on_error) or inspect.iscoroutinefunction(on_error)):
-        raise TypeError("on_error is a plain function that takes an exception")
+        what = "an async one" if callable(on_error) else type(on_error).__name__
+        raise TypeError(f"on_error is a plain function that takes an exception, not {what}")
     return on_error

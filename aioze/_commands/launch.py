@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._engine.phases import pack_head, rerouted
-from .._engine.resources import Route
+from .._engine.resources import Lane, Route
 from .._errors import DeviceLostError, copy_of
 from .._memory.buffer import Buffer
 from .._native._binding import lib
@@ -46,6 +46,10 @@ class Launch(Command):
         self.route, self.resources = route, (route,)
         if self.program is not None:
             self.program = rerouted(self.program, route.address)
+
+    def _note_lane(self, lane: Lane | None) -> None:
+        """For a subclass, which cannot set a field of compiled code."""
+        self.lane = lane
 
     def recordable(self) -> bool:
         """Whether its program may go into a regular list. Ask before it is submitted."""
@@ -128,11 +132,14 @@ class PipeLaunch(SpecialLaunch):
     channels: tuple[Channel, ...] = ()
     """Until it is done, since its operation may be kept for long."""
 
-    def advance(self) -> None:
+    def enrol_with_pipes(self) -> None:
         if self.bound.pipes:
             self.channels, self.bound.pipes = tuple(dict.fromkeys(self.bound.pipes)), ()
             for channel in self.channels:
                 channel.enrol(self)
+
+    def advance(self) -> None:
+        self.enrol_with_pipes()
         if self.done:
             self.channels = ()
         super().advance()
@@ -157,7 +164,9 @@ def _unfit(kernel: object) -> Exception:
         return TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
     if kernel._entry is None:
         return kernel._unloaded()
-    return ValueError(f"the kernel {kernel.name} was built for another device")
+    return ValueError(
+        f"the kernel {kernel.name} was built for another device; compile it on this one"
+    )
 
 
 def plan_launch(
@@ -176,7 +185,7 @@ def plan_launch(
     if grid is None:
         grid = entry.grid(size, group)
     bound = binder.bind(args)
-    if bound.wide or bound.pipes:
+    if bound.wide or bound.pipes or runtime.guard is not None:
         return plan_special_launch(
             runtime, kernel, size, group, args, None, {}, (), None, False, None
         )
@@ -240,8 +249,12 @@ def plan_special_launch(
         # Intel's lists keep that flag until they are reset. On an immediate one, every later
         # append would move all shared memory to the device.
         route = runtime.engines.computing("normal", batches=True)
-    kind = PipeLaunch if bound.pipes else SpecialLaunch
-    special = kind.__new__(kind)
+    special: SpecialLaunch | None = None
+    if runtime.guard is not None:
+        special = runtime.guard.new_launch(runtime, binder, args, reaches)
+    if special is None:
+        kind = PipeLaunch if bound.pipes else SpecialLaunch
+        special = kind.__new__(kind)
     launch: Launch = special
     launch.prepare(request, entry, bound, route)
     if bound.pipes and bound.pipes[0].is_live:

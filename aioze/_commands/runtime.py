@@ -70,6 +70,8 @@ class Runtime:
         """What a module needs of the device. The layer above provides it."""
         self.fusions: Any = None
         """The device's side of fused functions, once one has been applied."""
+        self.guard: Any = None
+        """What makes its launches, if it was opened with `guard=True`."""
         self.pipes: WeakSet[Channel] = WeakSet()
 
     def await_arrival(self) -> None:

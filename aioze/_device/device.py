@@ -37,10 +37,11 @@ class Stats:
     pending: int
     """Operations that are not done."""
     bytes_in_use: int
-    """By live buffers, and by freed ones that operations still hold."""
+    """The bytes of live buffers, and of freed ones that operations still hold."""
     bytes_cached: int
-    """Kept for later allocations."""
+    """The bytes that are kept for later allocations."""
     lost: bool
+    """Whether the device is lost, and so takes no more work."""
 
 
 class NativeHandles(NamedTuple):
@@ -55,6 +56,12 @@ class Device(Piping, Building, Sharing):
     """An open device, from `aioze.open_device`. It belongs to the event loop that opened it.
 
     Its own commands are unordered: only hazards, barriers and `after` order them.
+
+    A command checks its arguments, submits the work at once, and returns an `Operation`. Each one
+    raises `TypeError` or `ValueError` for a wrong argument, `ClosedError` for a freed buffer or a
+    closed device, `DeviceLostError` for a lost one, and `OverloadedError` past `max_pending`. Any
+    later failure is raised by the await. Cancelling an await ends only that wait, and
+    `Operation.withdraw` takes back a command that has not started.
     """
 
     __slots__ = ()
@@ -62,9 +69,13 @@ class Device(Piping, Building, Sharing):
     def __init__(self, lifetime: Lifetime) -> None:
         super().__init__(lifetime)
         DEVICE_OF[self._runtime.allocator] = weakref.ref(self)
+        if self._runtime.settings.guard:
+            from .._commands.guard import Guard  # Few programs need it.
+
+            self._runtime.guard, lifetime.context.adds_margins = Guard(), True
 
     def stats(self) -> Stats:
-        """Count pending operations and memory. Any thread may ask."""
+        """Count pending operations and memory. Any thread may ask, and it raises nothing."""
         scheduler = self._scheduler
         allocator = self._runtime.allocator
         if scheduler.poller.on_loop():
@@ -100,7 +111,7 @@ class Device(Piping, Building, Sharing):
         return Queue(self, bool(ordered), priority, on_error, bool(discard), max_pending, fallback)
 
     def graph(self) -> Graph:
-        """A new graph: it records commands, to be replayed."""
+        """A new graph: it records commands, to be replayed. Making one raises nothing."""
         return Graph(self)
 
     async def capture(
@@ -124,7 +135,11 @@ class Device(Piping, Building, Sharing):
         return await capture(self, function, examples, library, batch_sizes)
 
     def event(self) -> Event:
-        """An operation that ends when the host calls its `set` or `fail`."""
+        """An operation that ends when the host calls its `set` or `fail`.
+
+        It raises `ClosedError` or `DeviceLostError` for the device, and `OverloadedError` past
+        `max_pending`. Cancelling an await of the event ends only that wait.
+        """
         command = Outside()
         self._scheduler.adopt(command, sys._getframe(1))
         return Event(command)
@@ -135,6 +150,10 @@ class Device(Piping, Building, Sharing):
         It takes a CUDA stream or event of PyTorch or CuPy, or any stream with `__cuda_stream__`,
         and stands for the work that is in it now. An int is a host-visible `ze_event_handle_t`,
         which must not be reset or destroyed until the operation is done or withdrawn.
+
+        It raises `TypeError` for any other object, `ValueError` for a stream of another GPU, and
+        `UnsupportedError` for a CUDA stream or event on a device that is no NVIDIA GPU. Cancelling
+        an await of the operation ends only that wait.
         """
         context, mark = self._lifetime.context, None
         if isinstance(event, SupportsIndex):
@@ -179,7 +198,9 @@ class Device(Piping, Building, Sharing):
         buffers_or_arrays = tuple(x._pixels if type(x) is Image else x for x in buffers_or_arrays)
         for each in buffers_or_arrays:
             if isinstance(each, Buffer) and each._allocation.owner.poller is not scheduler.poller:
-                raise RuntimeError("the buffer belongs to a device of another event loop")
+                raise RuntimeError(
+                    "the buffer belongs to a device of another event loop; wait for it there"
+                )
         regions = [
             each._region if isinstance(each, Buffer) else footprint(each, scheduler.poller)[0]
             for each in buffers_or_arrays

@@ -57,6 +57,7 @@ def open_device(
     staging_chunk: int = 2 << 20,
     staging_chunks: int = 16,
     concurrent_kernels: int | None = None,
+    guard: bool | None = None,
 ) -> _Opening:
     """Open a device. Use it with `async with`, or await it and await `device.aclose()` later.
 
@@ -72,6 +73,15 @@ def open_device(
 
     `concurrent_kernels` is how many unrelated kernels may run at once. None reads
     `AIOZE_CONCURRENT_KERNELS`, or else takes what the device allows.
+
+    `guard` is for debugging, and None reads `AIOZE_GUARD`. A kernel that writes up to 4 KiB before
+    or after the allocation of an argument then fails its launch with an `aioze.Error`, which names
+    the kernel and the parameter. Launches are slower, and those that share an allocation run one at
+    a time. Only memory that this device allocated, and that is not shareable, is guarded.
+
+    The call raises `TypeError` or `ValueError` for a wrong argument. Opening raises
+    `DeviceNotFoundError` if no device matches, and `DriverError` if the driver refuses. Cancelling
+    it leaves nothing open.
     """
     kind = _environment.word("AIOZE_LISTS") or "auto" if lists is None else lists
     if kind not in ("auto", "immediate", "regular"):
@@ -86,6 +96,7 @@ def open_device(
         profile=bool(profile),
         lists=kind,
         serial=bool(serial),
+        guard=_environment.switch("AIOZE_GUARD") if guard is None else bool(guard),
         concurrent_kernels=_kernels_at_once(concurrent_kernels),
         staging_chunk=count(staging_chunk, "staging_chunk", SMALL, 1 << 30),
         staging_chunks=count(staging_chunks, "staging_chunks", 1, 1024),
