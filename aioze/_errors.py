@@ -32,7 +32,9 @@ class DriverError(Error):
     def __init__(self, message: str, call: str = "", result: str = "") -> None:
         super().__init__(message)
         self.call = call
+        """The name of the Level Zero function."""
         self.result = result
+        """The name of its result code, such as "ZE_RESULT_ERROR_UNKNOWN"."""
 
 
 class DeviceLostError(Error):
@@ -56,6 +58,7 @@ class BuildError(Error):
 
     def __init__(self, message: str, log: str = "") -> None:
         self.log = log.strip()
+        """The compiler's messages."""
         super().__init__(f"{message}:\n{self.log}" if self.log else message)
 
 

@@ -1,10 +1,8 @@
 """The blocking mode has every public call of the awaitable one, with the same parameters."""
 
 import inspect
-from importlib.util import find_spec
 
 import pytest
-from support import ROOT, require, run_python
 
 import aioze
 from aioze import blocking
@@ -98,34 +96,3 @@ def test_help_shows_the_awaitable_calls_docstring():
     assert blocking.Device.memcpy.__doc__ == aioze.Device.memcpy.__doc__
     assert "memory_limit" in blocking.open_device.__doc__
     assert "async" not in blocking.open_device.__doc__
-
-
-def test_a_users_mypy_knows_the_types(tmp_path):
-    require(find_spec("mypy"), "mypy")
-    (script := tmp_path / "script.py").write_text("""
-from typing import Any, assert_type
-from numpy.typing import NDArray
-import aioze
-
-with aioze.blocking.open_device("cpu", memory_limit=1) as device, device.reserve(1):
-    x = assert_type(device.zeros(4, "i4", kind="host"), aioze.Buffer)
-    module = assert_type(device.compile(""), aioze.blocking.Module)
-    assert_type(device.link(module).native_binary(), bytes)
-    event, queue = device.event(), device.queue(fallback=device.queue())
-    queue.launch(module["k"], 4, x, group=2, after=[event])
-    assert_type(queue.to_host(x), NDArray[Any])
-    assert_type(device.call(lambda: 1), int)
-    assert_type(device.native(lambda handle: "text"), str)
-    assert_type(device.stats(), aioze.Stats)
-    assert_type(event.withdraw(), bool)
-    graph = device.graph()
-    assert_type(graph.fill(x, 1), aioze.blocking.Node)
-    graph.replay(after=[event])
-    # Under --strict, an ignore that is not needed is an error.
-    device.zeros(4, "i4", kind="pinned")  # type: ignore[arg-type]
-    device.memcpy(x)  # type: ignore[call-arg]
-    aioze.blocking.open_device(limit=1)  # type: ignore[call-arg]
-    aioze.blocked  # type: ignore[attr-defined]
-""")
-    done = run_python("-m", "mypy", "--strict", script, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -138,11 +138,18 @@ class Commands:
         )
 
     def prefetch(self, buffer: Buffer, *, after: After = None) -> Operation[None]:
-        """Move shared memory to the device ahead of its use. It is a hint, and counts as a read."""
+        """Move shared memory to the device ahead of its use. It is a hint, and counts as a read.
+
+        It raises `ValueError` for memory of another kind or of another device.
+        """
         return self._target.submit(plan_prefetch, (buffer,), after, _getframe(_CALLER))
 
     def advise(self, buffer: Buffer, advice: Advice, *, after: After = None) -> Operation[None]:
-        """Tell the driver how shared memory will be used. It is a hint, and counts as a read."""
+        """Tell the driver how shared memory will be used. It is a hint, and counts as a read.
+
+        It raises `ValueError` for an unknown advice or for memory of another kind or device, and
+        `UnsupportedError` for an advice that the driver is too old for.
+        """
         return self._target.submit(plan_advise, (buffer, advice), after, _getframe(_CALLER))
 
     def native(
@@ -152,13 +159,16 @@ class Commands:
 
         It is called in a worker thread, in dependency order, and holds up the device's launches
         until it returns. The buffers count as for `call`. Its result is the operation's.
+
+        It raises `TypeError` for a coroutine function. Awaiting it raises what the function did.
         """
         return self._target.submit(plan_native, (function, buffers), after, _getframe(_CALLER))
 
     def barrier(self, after: After = None) -> Operation[None]:
         """End when all earlier commands have ended or, given `after`, when those have.
 
-        Later commands wait for it. A device's barrier covers its queues too.
+        Later commands wait for it. A device's barrier covers its queues too. Awaiting it raises
+        `DependencyError` if an operation in `after` has failed.
         """
         return self._target.submit(plan_barrier, (after is None,), after, _getframe(_CALLER))
 
@@ -168,7 +178,7 @@ class Commands:
         """End when the semaphore is at `value` or above.
 
         It holds up only the rest of an ordered queue, barriers, and what names it in `after`. It
-        can be withdrawn until it ends. If the device is closed first, it fails with `ClosedError`.
+        can be withdrawn until it ends. Awaiting it raises `ClosedError` if the device closes first.
         """
         arguments = semaphore, value
         return self._target.submit(plan_wait_semaphore, arguments, after, _getframe(_CALLER))
@@ -178,7 +188,8 @@ class Commands:
     ) -> Operation[None]:
         """Raise the semaphore to `value`, unless it is there or above already.
 
-        It touches no memory, so it follows only an ordered queue, barriers and `after`.
+        It touches no memory, so it follows only an ordered queue, barriers and `after`. It raises
+        `ValueError` for a semaphore of another device, and `ClosedError` for a freed one.
         """
         arguments = semaphore, value
         return self._target.submit(plan_signal_semaphore, arguments, after, _getframe(_CALLER))
@@ -194,6 +205,8 @@ class Commands:
 
         A coroutine function runs on the loop, and a plain one in a worker thread. Arguments that
         are buffers or arrays count as read and written, or as read if they are read-only.
+
+        Awaiting it raises what the function did. Cancelling that await does not stop the function.
         """
         return self._target.submit(plan_call, (function, args), after, _getframe(_CALLER))
 
@@ -203,6 +216,8 @@ class Commands:
         The arguments count as for `call`, and the function may export those that are buffers. The
         operation ends when the work has ended, and its result is the function's. On NVIDIA, a
         stream of aioze's is PyTorch's and CuPy's current stream inside the function.
+
+        It raises `TypeError` for a coroutine function. Awaiting it raises what the function did.
 
             device.enqueue(lambda x: torch.from_dlpack(x).mul_(2), x)
         """

@@ -211,11 +211,13 @@ class Allocating(DeviceBase):
         scheduler.poller.check_loop()
         scheduler.check_usable()
         if isinstance(array, Buffer):
-            raise TypeError("pin takes a host array, not a Buffer")
+            raise TypeError(
+                "pin takes a host array, not a Buffer; a buffer of kind='host' is pinned"
+            )
         array = as_array(array, "the array")
         dtype = plain_dtype(array.dtype)
         if not array.flags.writeable:
-            raise ValueError("a read-only array cannot be pinned")
+            raise ValueError("a read-only array cannot be pinned; pin a copy of it")
         if not array.flags.forc:
             raise ValueError("a strided array cannot be pinned; pin the array that it is a view of")
         if not self.info.has("pinning"):

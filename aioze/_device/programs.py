@@ -57,6 +57,11 @@ class Building(DeviceBase):
         """Load SPIR-V or the device's native binary, from bytes or a path.
 
         `constants` maps the ids of SPIR-V specialization constants to their values.
+
+        It raises `BuildError` for a binary that is damaged or that the driver rejects,
+        `UnsupportedError` for one that needs what the device lacks, `OSError` for a file that
+        cannot be read, and `ClosedError` or `DeviceLostError` for the device. Cancelling ends only
+        the wait.
         """
         if isinstance(binary, bytearray | memoryview):
             binary = bytes(binary)
@@ -66,20 +71,30 @@ class Building(DeviceBase):
         return await self._build("from_binary", *arguments)
 
     async def link(self, *modules: Module, options: Iterable[str] = ()) -> Module:
-        """Make one new module of several, in which each finds the names that the others define."""
+        """Make one new module of several, in which each finds the names that the others define.
+
+        It raises `BuildError` for a name that is missing or is defined twice, `ValueError` for a
+        module of another device or one that is given twice, `UnsupportedError` if the device lacks
+        "linking", and `ClosedError` for an unloaded module. Cancelling ends only the wait.
+        """
         if not modules:
             raise TypeError("link takes at least one module")
         for module in modules:
             if not isinstance(module, Module):
                 raise TypeError(f"link takes modules, not {type(module).__name__}")
             if module._home.allocator is not self._runtime.allocator:
-                raise ValueError("link was given a module of another device")
+                raise ValueError("link was given a module of another device; build it on this one")
             if module._recipe().facts.opaque:
-                raise ValueError("a native binary that aioze did not save cannot be linked")
+                raise ValueError(
+                    "a native binary that aioze did not save cannot be linked; "
+                    "load its SPIR-V or compile its source, with partial=True"
+                )
         if len(set(modules)) < len(modules):
             raise ValueError("link was given the same module twice")
         if len(modules) > 1 and not self.info.has("linking"):
-            raise UnsupportedError(f"{self.info.name} lacks the capability 'linking'")
+            raise UnsupportedError(
+                f"{self.info.name} lacks the capability 'linking'; compile the sources as one"
+            )
         programs = [module._recipe() for module in modules]
         return await self._build("from_programs", programs, normalize(options))
 

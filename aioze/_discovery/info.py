@@ -27,13 +27,15 @@ class DeviceInfo:
     """A device that can be opened. `aioze.devices()` lists them."""
 
     name: str
+    """The model's name, as the driver gives it."""
     id: str
     """A selector for this device, such as "intel:0", or "intel:0.1" for a sub-device."""
     type: Literal["gpu", "cpu"]
+    """The kind of processor."""
     discrete: bool
     """Whether the device has memory of its own."""
     total_memory: int
-    """In bytes."""
+    """The bytes of its memory."""
     parent: DeviceInfo | None = field(repr=False, compare=False)
     """The device that this one is a part of."""
     _hardware: Hardware = field(repr=False, compare=False)
@@ -44,10 +46,12 @@ class DeviceInfo:
 
     @property
     def vendor(self) -> str:
+        """The maker's name: "Intel", "NVIDIA" or "unknown"."""
         return _VENDORS.get(self.vendor_id, "unknown")
 
     @property
     def vendor_id(self) -> int:
+        """The maker's PCI vendor id, such as 0x8086."""
         return self._hardware.vendor_id
 
     @property
@@ -64,18 +68,18 @@ class DeviceInfo:
 
     @property
     def pci_address(self) -> str | None:
-        """As in "0000:03:00.0"."""
+        """Its place on the bus, such as "0000:03:00.0", or None if the driver does not tell it."""
         return self._hardware.pci_address
 
     @property
     def uuid(self) -> str:
-        """In the 8-4-4-4-12 form. A compute slice has its parent's."""
+        """Its unique id, in the 8-4-4-4-12 form. A compute slice has its parent's."""
         digits = self._hardware.uuid.hex()
         return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
 
     @property
     def architecture(self) -> str:
-        """Such as "bmg-g21", "sm_90" or "x86_64", or else "unknown"."""
+        """The chip's name, such as "bmg-g21", "sm_90" or "x86_64", or else "unknown"."""
         if chip := self._hardware.chip:
             return chip.architecture
         if self.vendor_id == NVIDIA:
@@ -84,7 +88,7 @@ class DeviceInfo:
 
     @property
     def family(self) -> str:
-        """Such as "Xe2" or "Hopper", or else "unknown"."""
+        """The chip's generation, such as "Xe2" or "Hopper", or else "unknown"."""
         if chip := self._hardware.chip:
             return chip.family
         for capabilities, family in _NVIDIA_FAMILIES:
@@ -99,15 +103,17 @@ class DeviceInfo:
 
     @property
     def driver_version(self) -> tuple[int, int, int]:
+        """The driver's major, minor and build number."""
         return self._hardware.driver_version
 
     @property
     def api_version(self) -> tuple[int, int]:
-        """Of Level Zero."""
+        """The major and minor version of Level Zero that the driver implements."""
         return self._hardware.version
 
     @property
     def extensions(self) -> frozenset[str]:
+        """The names of the Level Zero extensions that the driver lists."""
         return self._hardware.extensions
 
     @property
@@ -119,10 +125,12 @@ class DeviceInfo:
 
     @property
     def clock_mhz(self) -> int | None:
+        """The clock rate of the cores, or None if the driver does not tell it."""
         return self._hardware.clock_mhz or None
 
     @property
     def memory_clock_mhz(self) -> int | None:
+        """The clock rate of the memory, or None if the driver does not tell it."""
         return self._hardware.memory_clock_mhz or None
 
     @property
@@ -132,16 +140,18 @@ class DeviceInfo:
 
     @property
     def compute_engines(self) -> int:
+        """The number of queues that can run kernels."""
         return sum(group.engines for group in self._hardware.groups if group.computes)
 
     @property
     def copy_engines(self) -> int:
+        """The number of queues that only copy, and so can work beside kernels."""
         groups = self._hardware.groups
         return sum(group.engines for group in groups if group.copies and not group.computes)
 
     @property
     def cache_sizes(self) -> tuple[int, ...]:
-        """In bytes. A GPU's driver tells only the last level."""
+        """The bytes of each level of cache. A GPU's driver tells only the last level."""
         return self._hardware.caches
 
     @property
@@ -151,14 +161,17 @@ class DeviceInfo:
 
     @property
     def max_group_size(self) -> tuple[int, int, int]:
+        """The most work-items along each dimension of a group."""
         return self._hardware.max_group_size
 
     @property
     def max_group_count(self) -> tuple[int, int, int]:
+        """The most groups along each dimension of a launch."""
         return self._hardware.max_group_count
 
     @property
     def sub_group_sizes(self) -> tuple[int, ...]:
+        """The numbers of work-items that the device can run in step, as one sub-group."""
         return self._hardware.sub_group_sizes
 
     @property
@@ -168,12 +181,12 @@ class DeviceInfo:
 
     @property
     def max_local_memory(self) -> int:
-        """In bytes, for each group."""
+        """The most bytes of local memory for one group."""
         return self._hardware.max_local
 
     @property
     def max_argument_bytes(self) -> int:
-        """For all of a kernel's arguments together."""
+        """The most bytes for all of a kernel's arguments together."""
         return self._hardware.max_arguments
 
     @property
@@ -182,7 +195,10 @@ class DeviceInfo:
         return frozenset(filter(self.has, aspects.ASPECTS))
 
     def has(self, aspect: str) -> bool:
-        """Whether the device has a capability, such as "fp64". An unknown name is a ValueError."""
+        """Whether the device has a capability, such as "fp64".
+
+        It raises `ValueError` for a name that aioze does not know.
+        """
         return aspects.has(self._hardware, aspect)
 
     @property

@@ -76,7 +76,7 @@ def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Path
     for units in wanted:
         _check_count("each of counts", units)
     if not wanted:
-        raise ValueError("counts is empty")
+        raise ValueError("counts is empty; give the compute units of each part")
     if sum(wanted) > hardware.compute_units:
         total = f"{sum(wanted)}{' or more' * (len(wanted) > hardware.compute_units)}"
         raise ValueError(

@@ -48,6 +48,8 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
     With no selector that is every device, or those that `AIOZE_DEVICE` selects. A sub-device is
     listed only for its own id, or if `ONEAPI_DEVICE_SELECTOR` names it. The first call starts
     drivers, which can take a second: `open_device` does that off the loop; this does not.
+
+    It raises `TypeError` for a selector of another type. No match gives an empty list.
     """
     if selector is None:
         selector = _from_environment()

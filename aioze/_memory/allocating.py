@@ -35,9 +35,9 @@ def measure(shape: Any, dtype: DTypeLike, kind: str) -> tuple[Shape, np.dtype[An
             raise ValueError(f"a shape cannot be negative: {extents}")
         nbytes *= extent
     if (not nbytes or nbytes > _LARGEST) and max(extents, default=0) > _LARGEST:
-        raise OverflowError(f"the shape {extents} is too large")
+        raise OverflowError(f"the shape {extents} is too large: an extent is at most {_LARGEST}")
     if not element.itemsize:
-        raise ValueError(f"the dtype {element} has no size")
+        raise ValueError(f"the dtype {element} has no size; give a string's length, as in 'S8'")
     if element.subdtype is None:
         return extents, element, nbytes
     extents = as_shape(extents + element.shape)

@@ -125,7 +125,9 @@ class Buffer(View):
     def _own_region(self, allocator: object, command: str) -> Region:
         region = self._open_region()
         if self._allocation.owner is not allocator:
-            raise ValueError(f"{command} was given a buffer of another device")
+            raise ValueError(
+                f"{command} was given a buffer of another device; use that device, or memcpy"
+            )
         return region
 
     def _derive(self, region: Region) -> Buffer:

@@ -192,7 +192,10 @@ class Region:
             if left == 1 and extent > 1:
                 left, stride = runs.pop()
             if left % extent:
-                raise ValueError(f"reshaping this strided view to {shape} would need a copy")
+                raise ValueError(
+                    f"reshaping this strided view to {shape} would need a copy; "
+                    "memcpy it into a buffer from empty_like() first"
+                )
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return tuple(reversed(strides))
@@ -202,7 +205,10 @@ class Region:
         shape, strides = self.shape, self.steps()
         if new != old:
             if not shape or (self.nbytes and shape[-1] > 1 and strides[-1] != old):
-                raise ValueError("a view with another item size needs a contiguous last axis")
+                raise ValueError(
+                    "a view with another item size needs a contiguous last axis, and this one has "
+                    f"the shape {shape} and the strides {strides}"
+                )
             if not new or shape[-1] * old % new:
                 raise ValueError(
                     f"the last axis has {shape[-1] * old} bytes, which {dtype} does not divide"

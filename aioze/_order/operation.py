@@ -46,7 +46,10 @@ class Operation(Outcome, Generic[T_co]):
         return await self
 
     def done(self) -> bool:
-        """Whether it has finished, failed or been withdrawn. Any thread may ask."""
+        """Whether it has finished, failed or been withdrawn.
+
+        Any thread may ask, and it raises nothing.
+        """
         return self._command.done
 
     def result(self) -> T_co:
@@ -83,11 +86,11 @@ class Operation(Outcome, Generic[T_co]):
         """
         command = self._command
         if command.times is None:
-            raise RuntimeError("the device was opened without profile=True")
+            raise RuntimeError("the device was opened without profile=True, so it times no command")
         if not command.done:
             raise RuntimeError(f"the {command.title} is still pending; await it first")
         if len(command.times) < 3:
-            raise RuntimeError(f"the {command.title} was never started")
+            raise RuntimeError(f"the {command.title} was never started, so it has no times")
         return Profile(*command.times)
 
     def __eq__(self, other: object) -> bool:

@@ -275,7 +275,7 @@ class Binder:
         for buffer in buffers:
             region, allocation = buffer._open_region(), buffer._allocation
             if allocation.owner is not self._allocator:
-                raise ValueError("reaches names a buffer of another device")
+                raise ValueError("reaches names a buffer of another device; memcpy it to this one")
             if not region.nbytes:
                 continue
             if buffer._readonly:
@@ -340,7 +340,9 @@ class Binder:
             error = buffer._closed()
             raise type(error)(f"{self._label(index)}: {error}")
         if buffer._allocation.owner is not self._allocator:
-            raise ValueError(f"{self._label(index)} is a buffer of another device")
+            raise ValueError(
+                f"{self._label(index)} is a buffer of another device; memcpy it to this one"
+            )
         if not dtype.isnative:
             raise TypeError(f"{self._label(index)} takes native byte order, not {dtype}")
         if is_small_float(dtype) and bits_of(dtype) in parameter.dtypes:
@@ -355,10 +357,14 @@ class Binder:
             if dtype.itemsize > 1:
                 doubt = doubt or f"it {mismatch}"
         if not region.contiguous:
-            raise ValueError(f"{self._label(index)} must be C-contiguous, and this view is strided")
+            raise ValueError(
+                f"{self._label(index)} must be C-contiguous, and this view is strided; "
+                "memcpy it into a buffer from empty_like(), or pass its whole buffer"
+            )
         if region.address % parameter.alignment:
             raise ValueError(
-                f"{self._label(index)} must start at a multiple of {parameter.alignment} bytes"
+                f"{self._label(index)} must start at a multiple of {parameter.alignment} bytes, "
+                f"and this view starts {region.address % parameter.alignment} past one"
             )
         if doubt and region.nbytes:
             _warn(self._label(index), doubt)

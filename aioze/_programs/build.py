@@ -134,7 +134,7 @@ def _compile(hardware: Hardware, compiler: Compiler, source: Source, partial: bo
 
 
 def _lacks_doubles(hardware: Hardware) -> UnsupportedError:
-    return UnsupportedError(f"the program uses double, and {hardware.name} has no fp64")
+    return UnsupportedError(f"the program uses double, and {hardware.name} has no fp64; use float")
 
 
 def _check_encoding(source: str) -> None:

@@ -239,7 +239,9 @@ def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
 
 def for_cuda(hardware: Hardware) -> Compiler:
     if "AIOZE_native_ptx" not in hardware.extensions:
-        raise UnsupportedError(f"CUDA C needs an NVIDIA GPU, which {hardware.name} is not")
+        raise UnsupportedError(
+            f"CUDA C needs an NVIDIA GPU, which {hardware.name} is not; use OpenCL C"
+        )
     cuda, capability = hardware.driver_version[:2], hardware.device_id
     hint = toolchain.nvrtc_hint(cuda, capability)
     return Compiler("nvrtc", toolchain.nvrtc_libraries(), str(capability), hint, cuda=cuda)

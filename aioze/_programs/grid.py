@@ -81,7 +81,10 @@ def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:
 
 def count_groups(size: Triple, group: Triple, most: int, hardware: Hardware) -> Triple:
     if 0 in group or any(extent % n for extent, n in zip(size, group, strict=True)):
-        raise ValueError(f"the group {group} does not divide the size {size}")
+        raise ValueError(
+            f"the group {group} does not divide the size {size}; leave the group out, or round "
+            "the size up with aioze.grid(shape, group) and check the bounds in the kernel"
+        )
     if math.prod(group) > most or any(map(operator.gt, group, hardware.max_group_size)):
         raise ValueError(
             f"the group {group} is too large: this kernel takes {most} work-items in a group, "

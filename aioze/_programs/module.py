@@ -63,10 +63,12 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """The name that its module knows it by."""
         return self._name
 
     @property
     def argument_count(self) -> int:
+        """The number of its parameters."""
         return self._native.argument_count
 
     @property
@@ -81,6 +83,7 @@ class Kernel:
 
     @property
     def sub_group_size(self) -> int:
+        """The work-items that run in step, as one sub-group."""
         return self._native.sub_group
 
     @property
@@ -110,7 +113,11 @@ class Kernel:
     def max_cooperative_groups(
         self, group: SupportsIndex | Sequence[SupportsIndex], *local: Local
     ) -> int:
-        """The most groups of this size in a cooperative launch with these `Local` arguments."""
+        """The most groups of this size in a cooperative launch with these `Local` arguments.
+
+        It raises `TypeError` unless each local pointer is given a `Local`, `ValueError` for a group
+        that the kernel does not take, and `ClosedError` once the module is unloaded.
+        """
         entry, loaded = self._open()
         loaded.home.allocator.poller.check_loop()
         size = as_triple(group, "group")
@@ -178,12 +185,18 @@ class Module:
         return loaded
 
     def __getitem__(self, name: str) -> Kernel:
+        """The kernel of this name.
+
+        It raises `KeyError` if there is none, `ValueError` for a partial module, and `ClosedError`
+        once the module is unloaded.
+        """
         self._built()
         if name not in self._kernels:
             raise KeyError(f"no kernel is named {name!r}; the module has {sorted(self._kernels)}")
         return self._kernels[name]
 
     def __iter__(self) -> Iterator[str]:
+        """The names of its kernels. It raises nothing."""
         return iter(self._kernels)
 
     @property
@@ -205,6 +218,10 @@ class Module:
         """A global as a `Buffer`, which keeps its memory alive. By default it has one dimension.
 
         Every launch of the module's kernels counts as reading and writing all of its globals.
+
+        It raises `KeyError` for an unknown name, `ValueError` if the dtype or the shape does not
+        fit the global's bytes, `UnsupportedError` if the driver does not tell where the global is,
+        and `ClosedError` once the module is unloaded.
         """
         loaded = self._built()
         _check_open(self._home)
@@ -224,7 +241,11 @@ class Module:
         return Buffer(whole._lease, allocation, shaped._region, False, root=True)
 
     async def native_binary(self) -> bytes:
-        """The machine code, which `Device.load` takes back on the same kind of device."""
+        """The machine code, which `Device.load` takes back on the same kind of device.
+
+        It raises `ValueError` for a partial module, and `ClosedError` once the module is unloaded
+        or its device is closed. Cancelling ends only the wait.
+        """
         loaded, home = self._built(), self._home
         home.allocator.poller.check_loop()
         home.check_usable()
@@ -245,7 +266,7 @@ class Module:
         return int(ffi.cast("uintptr_t", loaded.resident.native.handle))
 
     def unload(self) -> None:
-        """Refuse further launches. It may be repeated.
+        """Refuse further launches. It may be repeated, and raises nothing.
 
         The driver's module goes once no pending command and no buffer of a global needs it.
         """

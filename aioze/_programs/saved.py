@@ -68,7 +68,9 @@ def _declared(layout: object, alignment: object, element: object) -> Declared:
 def _parse(native: bytes, text: bytes) -> Saved:
     version, *fields = json.loads(text)
     if version not in (_VERSION, _WITHOUT_TYPES):
-        raise BuildError("the binary was saved by an incompatible version of aioze")
+        raise BuildError(
+            "the binary was saved by an incompatible version of aioze; compile its source again"
+        )
     listed, wide, offsets = fields
     if version == _WITHOUT_TYPES:
         listed = [[*unit, {}] for unit in listed]

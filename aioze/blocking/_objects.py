@@ -96,5 +96,6 @@ class Module(module.Module):
         binary: bytes = wait_for(super().native_binary)
         return binary
 
+    @like(module.Module.__getitem__)
     def __getitem__(self, name: str) -> Kernel:
         return Kernel(super().__getitem__(name))

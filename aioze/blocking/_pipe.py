@@ -60,6 +60,7 @@ class Pipe(PipeArgument, Wrapper[pipe.Pipe]):
         wait_for(self._inner.aclose)
 
     def __iter__(self) -> Iterator[Any]:
+        """Receive until it is closed and empty. It raises what else `receive` does."""
         while (item := wait_for(partial(anext, self._inner, _END))) is not _END:
             yield item
 

@@ -56,7 +56,9 @@ def _described(pending: Pending) -> Command:
 class Driver:
     """A CPU driver under a test's control. Inside `with`, aioze finds no devices but its own.
 
-    `shape` is one of `SHAPES`. None reads `AIOZE_CPU_SHAPE`, and without that is "host".
+    `shape` is one of `SHAPES`. None reads `AIOZE_CPU_SHAPE`, and without that is "host". Any
+    other shape raises `ValueError`. Leaving the block raises `DriverError` if the driver was
+    misused.
     """
 
     def __init__(self, shape: str | None = None) -> None:
@@ -71,6 +73,7 @@ class Driver:
 
     @property
     def shape(self) -> str:
+        """The kind of device that it stands in for, which is one of `SHAPES`."""
         return self._shape
 
     @property
@@ -97,7 +100,8 @@ class Driver:
     def hold(self, *kinds: str) -> AbstractContextManager[object]:
         """Hold the commands of these kinds, or of all, that reach the driver from now on.
 
-        Use it in `with`: leaving the block ends the hold and releases them, as closing needs.
+        Use it in `with`: leaving the block ends the hold and releases them, as closing needs. It
+        raises `ValueError` for an unknown kind, and `RuntimeError` outside the driver's own block.
         """
         for kind in kinds:
             if not isinstance(kind, str) or kind not in KINDS:
@@ -120,7 +124,10 @@ class Driver:
         return block
 
     def release(self, command: Command | None = None) -> None:
-        """Let one held command run, or all that are held now. Later ones are still held."""
+        """Let one held command run, or all that are held now. Later ones are still held.
+
+        It raises `TypeError` for what is no `Command`, and `RuntimeError` outside the `with` block.
+        """
         if command is None:
             self._controls.release()
         elif not isinstance(command, Command):
@@ -129,11 +136,14 @@ class Driver:
             self._controls.release(found[0])
 
     def pending(self) -> list[Command]:
-        """The driver's unfinished commands, oldest first."""
+        """The unfinished commands, oldest first. Outside `with`, it raises `RuntimeError`."""
         return [_described(each) for each in self._controls.pending()]
 
     async def wait_held(self, count: int = 1, *, timeout: float = 10) -> list[Command]:
-        """Wait until at least `count` commands are held, and return all that are."""
+        """Wait until at least `count` commands are held, and return all that are.
+
+        It raises `TimeoutError` after `timeout` seconds. Cancelling ends only the wait.
+        """
         import anyio
 
         if not isinstance(timeout, Real):
@@ -155,7 +165,8 @@ class Driver:
     def fail(self, what: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:
         """Let `skip` calls pass, then answer `times` calls with `ZE_RESULT_ERROR_<result>`.
 
-        `what` is "copy", "fill", "launch", or the name of a Level Zero function.
+        `what` is "copy", "fill", "launch", or the name of a Level Zero function. It raises
+        `ValueError` for an unknown function or result, and `RuntimeError` outside the `with` block.
         """
         call = _APPENDS.get(what, what)
         if call not in dict(ffi.typeof("struct aioze_api").fields):
@@ -168,11 +179,17 @@ class Driver:
         self._controls.fail(call, result, skip=skip, times=times, replays=what in _APPENDS)
 
     def hang(self) -> None:
-        """Hang every open device, so that it is lost. One that is opened later works."""
+        """Hang every open device, so that it is lost. One that is opened later works.
+
+        It raises `RuntimeError` outside the `with` block.
+        """
         self._controls.hang()
 
     def shuffle(self, seed: int | None) -> None:
-        """Finish independent commands in a random order with this seed. None ends that."""
+        """Finish independent commands in a random order with this seed. None ends that.
+
+        It raises `ValueError` for a negative seed, and `RuntimeError` outside the `with` block.
+        """
         self._controls.shuffle(0 if seed is None else checked(seed, "seed", 0, 2**63) + 1)
 
     def __repr__(self) -> str:

@@ -79,6 +79,7 @@ class Trace:
     """Records the operations that are submitted and done inside its `with` block.
 
     The devices need `profile=True`. Past `limit` operations it only counts, in `dropped`.
+    It raises `ValueError` for a device without that option, and `TypeError` if it is given none.
     """
 
     def __init__(self, *devices: Device, limit: int = 1_000_000) -> None:
@@ -90,6 +91,7 @@ class Trace:
             if not device._runtime.settings.profile:
                 raise ValueError(f"open {device.info.id} with profile=True to trace it")
         self.dropped = 0
+        """The number of operations past `limit`, which were not recorded."""
         self._limit = count(limit, "limit", 1)
         self._spans: list[Span] = []
         self._observers = {
@@ -101,7 +103,7 @@ class Trace:
         for scheduler, observer in self._observers.items():
             scheduler.poller.check_loop()
             if observer in scheduler.observers:
-                raise RuntimeError("this trace is already recording")
+                raise RuntimeError("this trace is already recording; make another one to nest")
         for scheduler, observer in self._observers.items():
             scheduler.poller.loop.protect(_Observer)
             scheduler.observers.append(observer)
@@ -116,12 +118,18 @@ class Trace:
         return sorted(self._spans.copy(), key=operator.attrgetter("serial"))
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON that Perfetto opens. This blocks; any thread may call it."""
+        """Write the JSON that Perfetto opens. This blocks; any thread may call it.
+
+        It raises `OSError` if the file cannot be written.
+        """
         events = _perfetto.events(self._snapshot())
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def save_svg(self, path: str | os.PathLike[str]) -> None:
-        """Draw the timeline. This blocks; any thread may call it."""
+        """Draw the timeline. This blocks; any thread may call it.
+
+        It raises `OSError` if the file cannot be written.
+        """
         Path(path).write_text(_svg.draw(self._snapshot()), encoding="utf-8")
 
     def __repr__(self) -> str:

@@ -31,11 +31,16 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
     if isinstance(value, Buffer):
         region = value._open_region()
         if value._readonly and role == "destination":
-            raise ValueError("the destination is a read-only view")
+            raise ValueError(
+                "the destination is a read-only view; pass the buffer that it is a view of"
+            )
         if value._allocation.owner is allocator:
             return region, None
         if value._allocation.owner.poller is not runtime.poller:
-            raise RuntimeError(f"the {role} belongs to a device of another event loop")
+            raise RuntimeError(
+                f"the {role} belongs to a device of another event loop; "
+                "copy it to the host on that loop first"
+            )
         if value.kind == "device":
             home_of(region.allocation).scheduler.check_usable()
             return region, None
@@ -45,7 +50,10 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
     else:
         array = value if type(value) is np.ndarray else as_source(value, "the source")
     if role == "destination" and not array.flags.writeable:
-        raise ValueError("the destination is read-only")
+        raise ValueError(
+            f"the destination is read-only, so this {type(value).__name__} cannot be written; "
+            "pass a writable array or a bytearray"
+        )
     region = region_of(array, allocator.host_index)
     if region.allocation is None or region.allocation.pages is not None:
         return region, array
