@@ -67,6 +67,8 @@ async def test_a_length_does_not_make_a_buffer_a_sequence(device, kernels):
                 refused(x)
         with pytest.raises(TypeError):
             await device.from_host([x])
+        with pytest.raises(TypeError):
+            device.fill(x, x)
     with pytest.warns(RuntimeWarning, match="always true"):
         assert x[:1]
 
