@@ -84,7 +84,7 @@ class Event(Operation[None]):
         self._end: Callable[[Exception | None], None] = _Setter(command)
 
     def set(self) -> None:
-        """Let it succeed."""
+        """Let it succeed. It raises nothing, even if the event has ended."""
         self._end(None)
 
     def fail(self, exception: Exception) -> None:

@@ -132,7 +132,8 @@ class Node(Unsubmitted):
     def update(self, *args: Any, **options: Any) -> None:
         """Give the command new arguments, written as for the call that recorded it.
 
-        Replays that were already submitted keep the old ones.
+        Replays that were already submitted keep the old ones. It raises what that call would, and
+        `TypeError` for a barrier or a subgraph, or if it is given `after`.
         """
         recorder, call = self._recorder, self._call
         recorder.check()
@@ -142,7 +143,10 @@ class Node(Unsubmitted):
         recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
-        """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded."""
+        """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded.
+
+        It raises `RuntimeError` if none has.
+        """
         if not self._call.results:
             raise RuntimeError("no replay of this node has succeeded yet; await graph.replay()")
         return self._call.results[0]
@@ -195,7 +199,10 @@ class Graph(Commands):
         self._program: Program | None = None
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
-        """Record a copy of another graph as it is now. The node ends when all of that has."""
+        """Record a copy of another graph as it is now. The node ends when all of that has.
+
+        It raises `ValueError` for a graph of another device.
+        """
         recorder, frame = self._target, _getframe(1)
         recorder.check()
         if not isinstance(graph, Graph):
@@ -222,7 +229,10 @@ class Graph(Commands):
         return self._program.replay(after, _getframe(1))
 
     def to_dot(self) -> str:
-        """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier."""
+        """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier.
+
+        It raises `ClosedError` or `DeviceLostError` for the device.
+        """
         self._target.check()
         return to_dot(self._runtime, self._target.calls)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import outside_aioze
+from .region import View
 
 _REGISTERED = 2  # `dtype.isbuiltin` of another library's type, such as bfloat16 or int4
 _MOST_DAYS = 10**8  # NumPy reads a timedelta in microseconds, which wrap soon after this.
@@ -63,7 +64,8 @@ def _warn_of_change(value: Any, element: NDArray[Any]) -> None:
 def _store_number(element: NDArray[Any], value: Any) -> None:
     dtype = element.dtype
     if type(value) not in (int, float):
-        if isinstance(value, list | tuple | range) or getattr(value, "ndim", None):
+        has_axes = getattr(value, "ndim", None) and not isinstance(value, View)
+        if isinstance(value, list | tuple | range) or has_axes:
             raise ValueError("fill takes one value, not a sequence; memcpy copies many")
         if not hasattr(value, "__float__") and not isinstance(value, complex):
             raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")

@@ -81,7 +81,10 @@ class SharedHandle(Generic[T_co]):
         return shown[0].number
 
     def close(self) -> None:
-        """Let go of what it stands for. What was attached through it stays. It may be repeated."""
+        """Let go of what it stands for. What was attached through it stays.
+
+        It may be repeated, and raises nothing.
+        """
         self._why_stale = self._why_stale or "it was closed"
         self._descriptor, self._shown = None, []
 

@@ -143,7 +143,10 @@ class Semaphore:
         return SharedHandle(None, descriptor)
 
     def free(self) -> None:
-        """Let go of it. Pending commands and other processes keep it. It may be repeated."""
+        """Let go of it. Pending commands and other processes keep it.
+
+        It may be repeated, and raises nothing.
+        """
         self._counter = None
 
     def __enter__(self) -> Self:

@@ -21,6 +21,7 @@ from .modules import Modules
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 
 ALIGNMENT = 128  # that of OpenCL's widest vector
+MARGIN = 4096
 _FAR = 1 << 32
 
 
@@ -46,6 +47,9 @@ class Context:
         self._closed = threading.Event()
         self._addresses: dict[int, int] = {}
         """For each address that was handed out, the driver's own, which may lie before it."""
+        self.adds_margins = False
+        """Whether new allocations get `MARGIN` spare bytes on both sides, for the guard."""
+        self.with_margins: set[int] = set()
         self._far: dict[int, range] = {}
         """For each of the driver's allocations that is longer than `_FAR`, what lies beyond."""
         self._lent: Counter[int] = Counter()
@@ -73,12 +77,19 @@ class Context:
         """`chain` extends the description of the allocation."""
         if isinstance(kind, Format):
             return self.images.allocate(kind)
+        before = max(MARGIN, alignment) if self.adds_margins and chain == ffi.NULL else 0
+        if before and size + before + MARGIN + alignment <= self.hardware.max_allocation:
+            size += before + MARGIN
+        else:
+            before = 0
         base = self._allocate(kind, size, alignment, chain)
         if base % alignment:  # Intel's older drivers ignore the argument.
             self._free(base)
             base = self._allocate(kind, size + alignment, ALIGNMENT, chain)
-        address = base + -base % alignment
+        address = base + -base % alignment + before
         with self._lock:
+            if before:
+                self.with_margins.add(address)
             self._addresses[address] = base
         return address
 
@@ -125,6 +136,7 @@ class Context:
             self.images.free(address)
             return
         with self._lock:
+            self.with_margins.discard(address)
             if address in self._lent:
                 self._overdue.add(address)
                 return

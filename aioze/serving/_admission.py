@@ -101,7 +101,10 @@ class Admission:
         self._admitted = self._refusals = 0
 
     def middleware(self, app: Application) -> Application:
-        """`app` behind this. It refuses before routing and parsing, which cost the loop most."""
+        """`app` behind this. It refuses before routing and parsing, which cost the loop most.
+
+        It raises `TypeError` if `app` cannot be called.
+        """
         if not callable(app):
             raise TypeError(f"app is an ASGI application, not {type(app).__name__}")
 
@@ -123,7 +126,10 @@ class Admission:
         return guarded
 
     def refuse_if_full(self) -> bool:
-        """For refusing ahead of the middleware. If it returns true, the caller answers with 503."""
+        """For refusing ahead of the middleware. If it returns true, the caller answers with 503.
+
+        It raises only what `on_refusal` does.
+        """
         if self._entrance.waiting + self._batcher.pending < self._batcher._max_pending:
             return False
         self._refusals += 1
@@ -136,7 +142,10 @@ class Admission:
         return True
 
     async def pace_answer(self) -> None:
-        """Await it before making an answer, so that a batch's answers spread over several turns."""
+        """Await it before making an answer, so that a batch's answers spread over several turns.
+
+        It raises nothing. Cancelling ends only the wait.
+        """
         await self._pace(self._exit)
 
     async def _pace(self, turnstile: _Turnstile) -> None:

@@ -46,7 +46,7 @@ async def read_body(scope: Scope, receive: Receive, *, max_bytes: int) -> bytes:
     """The body of an HTTP request, of which nothing has been read yet.
 
     Past `max_bytes` it raises `BodyTooLargeError`, and reads no further. If the client leaves
-    first, it raises `DisconnectedError`.
+    first, it raises `DisconnectedError`. Cancelling drops what has been read.
     """
     max_bytes = count(max_bytes, "max_bytes", 0)
     _check_receive(receive)

@@ -41,6 +41,9 @@ class DeviceGroup:
 
         A device's load is its pending operations plus the calls of this group that are running on
         it. A call whose device is lost fails, and is not repeated.
+
+        It raises what the function does, and `ClosedError` or `DeviceLostError` if no device is
+        left. Cancelling it cancels the function.
         """
         self._all[0]._scheduler.poller.check_loop()
         calls = self._calls

@@ -28,7 +28,10 @@ def check_connected() -> None:
 
 
 def selector() -> str:
-    """The selector for the device that Ray gave this actor or task: its GPU, or else the CPU."""
+    """The selector for the device that Ray gave this actor or task: its GPU, or else the CPU.
+
+    It raises `RuntimeError` outside Ray, and `DeviceNotFoundError` if that GPU cannot be selected.
+    """
     check_connected()
     wanted = os.environ.get("AIOZE_DEVICE", "").strip().lower()
     family = wanted.partition(":")[0]
