@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import UnsupportedError
@@ -20,7 +21,7 @@ class Building(DeviceBase):
 
     async def compile(
         self,
-        source: str,
+        source: str | os.PathLike[str],
         *,
         language: Literal["opencl", "cuda"] = "opencl",
         options: Iterable[str] = (),
@@ -28,16 +29,22 @@ class Building(DeviceBase):
     ) -> Module:
         """Build OpenCL C, or CUDA C on an NVIDIA GPU, off the loop and through a disk cache.
 
-        A `partial` module may use names that it does not define, and is only good for `link`.
+        A `str` is the source itself. A `pathlib.Path` names a file of UTF-8, whose folder comes
+        first on the include path. A `partial` module may use names that it does not define, and is
+        only good for `link`. The compiler's warnings are in `Module.log`.
+
+        It raises `BuildError` with the compiler's messages, `UnsupportedError` if no compiler is
+        installed for the language and the device, `OSError` for a file that cannot be read, and
+        `ClosedError` or `DeviceLostError` for the device. Cancelling ends only the wait.
         """
-        if not isinstance(source, str):
-            raise TypeError(f"the source is a str, not {type(source).__name__}")
-        if "\0" in source:
-            raise ValueError("the source contains a NUL character")
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"the source is a str or a pathlib.Path, not {type(source).__name__}")
         if language not in ("opencl", "cuda"):
             raise ValueError(f"language is 'opencl' or 'cuda', not {language!r}")
-        arguments = source.removeprefix("\ufeff") + "\n", language, normalize(options)
-        return await self._build("from_source", *arguments, bool(partial))
+        arguments = language, normalize(options), bool(partial)
+        if isinstance(source, str):
+            return await self._build("from_source", source, *arguments)
+        return await self._build("from_file", Path(source).absolute(), *arguments)
 
     async def load(
         self,
@@ -50,6 +57,11 @@ class Building(DeviceBase):
         """Load SPIR-V or the device's native binary, from bytes or a path.
 
         `constants` maps the ids of SPIR-V specialization constants to their values.
+
+        It raises `BuildError` for a binary that is damaged or that the driver rejects,
+        `UnsupportedError` for one that needs what the device lacks, `OSError` for a file that
+        cannot be read, and `ClosedError` or `DeviceLostError` for the device. Cancelling ends only
+        the wait.
         """
         if isinstance(binary, bytearray | memoryview):
             binary = bytes(binary)
@@ -59,20 +71,30 @@ class Building(DeviceBase):
         return await self._build("from_binary", *arguments)
 
     async def link(self, *modules: Module, options: Iterable[str] = ()) -> Module:
-        """Make one new module of several, in which each finds the names that the others define."""
+        """Make one new module of several, in which each finds the names that the others define.
+
+        It raises `BuildError` for a name that is missing or is defined twice, `ValueError` for a
+        module of another device or one that is given twice, `UnsupportedError` if the device lacks
+        "linking", and `ClosedError` for an unloaded module. Cancelling ends only the wait.
+        """
         if not modules:
             raise TypeError("link takes at least one module")
         for module in modules:
             if not isinstance(module, Module):
                 raise TypeError(f"link takes modules, not {type(module).__name__}")
             if module._home.allocator is not self._runtime.allocator:
-                raise ValueError("link was given a module of another device")
+                raise ValueError("link was given a module of another device; build it on this one")
             if module._recipe().facts.opaque:
-                raise ValueError("a native binary that aioze did not save cannot be linked")
+                raise ValueError(
+                    "a native binary that aioze did not save cannot be linked; "
+                    "load its SPIR-V or compile its source, with partial=True"
+                )
         if len(set(modules)) < len(modules):
             raise ValueError("link was given the same module twice")
         if len(modules) > 1 and not self.info.has("linking"):
-            raise UnsupportedError(f"{self.info.name} lacks the capability 'linking'")
+            raise UnsupportedError(
+                f"{self.info.name} lacks the capability 'linking'; compile the sources as one"
+            )
         programs = [module._recipe() for module in modules]
         return await self._build("from_programs", programs, normalize(options))
 

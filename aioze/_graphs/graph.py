@@ -148,7 +148,8 @@ class Node(Unsubmitted):
     def update(self, *args: Any, **options: Any) -> None:
         """Give the command new arguments, written as for the call that recorded it.
 
-        Replays that were already submitted keep the old ones.
+        Replays that were already submitted keep the old ones. It raises what that call would, and
+        `TypeError` for a barrier or a subgraph, or if it is given `after`.
         """
         recorder, call = self._recorder, self._call
         recorder.check()
@@ -162,7 +163,10 @@ class Node(Unsubmitted):
         recorder.changed, self._block.stretches = True, None
 
     def result(self) -> Any:
-        """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded."""
+        """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded.
+
+        It raises `RuntimeError` if none has.
+        """
         if not self._call.results:
             raise RuntimeError("no replay of this node has succeeded yet; await graph.replay()")
         return self._call.results[0]
@@ -217,7 +221,10 @@ class Graph(Commands):
         """Of an ordered queue's recording, those that may not be done."""
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
-        """Record a copy of another graph as it is now. The node ends when all of that has."""
+        """Record a copy of another graph as it is now. The node ends when all of that has.
+
+        It raises `ValueError` for a graph of another device.
+        """
         recorder, frame = self._target, _getframe(1)
         recorder.check()
         if not isinstance(graph, Graph):
@@ -257,7 +264,10 @@ class Graph(Commands):
         return operation
 
     def to_dot(self) -> str:
-        """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier."""
+        """Graphviz's DOT. A solid arrow is a hazard, and a dashed one `after` or a barrier.
+
+        It raises `ClosedError` or `DeviceLostError` for the device.
+        """
         self._target.check()
         return to_dot(self._runtime, self._target.calls)
 

@@ -38,7 +38,7 @@ def as_shape(shape: Any) -> Shape:
     try:
         if type(shape) is tuple:
             given = shape
-        elif isinstance(shape, _NO_SHAPES):
+        elif isinstance(shape, _NO_SHAPES) or isinstance(shape, View):  # noqa: SIM101
             raise TypeError
         else:  # range(n), written for (n,), must not be read to its end.
             given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
@@ -159,6 +159,17 @@ class Region:
         shape, strides = tuple(n for n, _ in kept), tuple(stride for _, stride in kept)
         return self.derive(address, as_shape(shape), strides, self.dtype)
 
+    def transpose(self, axes: Shape) -> Region:
+        rank = len(self.shape)
+        order = [axis + rank if axis < 0 else axis for axis in axes]
+        if sorted(order) != list(range(rank)):
+            raise ValueError(
+                f"transpose takes each axis of the shape {self.shape} once, not {axes}"
+            )
+        steps = self.steps()
+        shape, strides = [self.shape[axis] for axis in order], [steps[axis] for axis in order]
+        return self.derive(self.address, tuple(shape), tuple(strides), self.dtype)
+
     def reshape(self, shape: Shape) -> Region:
         size, known = math.prod(self.shape), math.prod(n for n in shape if n != -1)
         wanted = shape
@@ -181,7 +192,10 @@ class Region:
             if left == 1 and extent > 1:
                 left, stride = runs.pop()
             if left % extent:
-                raise ValueError(f"reshaping this strided view to {shape} would need a copy")
+                raise ValueError(
+                    f"reshaping this strided view to {shape} would need a copy; "
+                    "memcpy it into a buffer from empty_like() first"
+                )
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return tuple(reversed(strides))
@@ -191,7 +205,10 @@ class Region:
         shape, strides = self.shape, self.steps()
         if new != old:
             if not shape or (self.nbytes and shape[-1] > 1 and strides[-1] != old):
-                raise ValueError("a view with another item size needs a contiguous last axis")
+                raise ValueError(
+                    "a view with another item size needs a contiguous last axis, and this one has "
+                    f"the shape {shape} and the strides {strides}"
+                )
             if not new or shape[-1] * old % new:
                 raise ValueError(
                     f"the last axis has {shape[-1] * old} bytes, which {dtype} does not divide"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..._engine.resources import Route
 from ..._memory.allocation import Allocation
 from ..._memory.buffer import Buffer
-from ..._memory.host import as_array, region_of
+from ..._memory.host import as_array, as_source, region_of
 from ..._memory.region import Region, View
 from ..._native._binding import lib
 from ..runtime import Runtime
@@ -29,18 +31,29 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
     if isinstance(value, Buffer):
         region = value._open_region()
         if value._readonly and role == "destination":
-            raise ValueError("the destination is a read-only view")
+            raise ValueError(
+                "the destination is a read-only view; pass the buffer that it is a view of"
+            )
         if value._allocation.owner is allocator:
             return region, None
         if value._allocation.owner.poller is not runtime.poller:
-            raise RuntimeError(f"the {role} belongs to a device of another event loop")
+            raise RuntimeError(
+                f"the {role} belongs to a device of another event loop; "
+                "copy it to the host on that loop first"
+            )
         if value.kind == "device":
             home_of(region.allocation).scheduler.check_usable()
             return region, None
         value = value.numpy()
-    array = as_array(value, "the source" if role == "source" else "the destination")
+    if role == "destination":
+        array = as_array(value, "the destination")
+    else:
+        array = value if type(value) is np.ndarray else as_source(value, "the source")
     if role == "destination" and not array.flags.writeable:
-        raise ValueError("the destination is read-only")
+        raise ValueError(
+            f"the destination is read-only, so this {type(value).__name__} cannot be written; "
+            "pass a writable array or a bytearray"
+        )
     region = region_of(array, allocator.host_index)
     if region.allocation is None or region.allocation.pages is not None:
         return region, array
