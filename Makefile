@@ -14,6 +14,8 @@ QUICK := $(PYTEST) -m 'not once'
 # Without bytecode, each of the hundreds of processes that the tests start compiles NumPy again.
 unexport PYTHONDONTWRITEBYTECODE
 
+HAS_POCL := /sbin/ldconfig -p | grep -q libpocl.so.2
+
 # Goes on without something optional, except in CI.
 lacking = echo "$@: $(1) is missing"; test -z "$$CI"
 
@@ -31,14 +33,18 @@ BUILD := AIOZE_WERROR=1 CC='$(shell command -v ccache) $(COMPILER)' LDSHARED='$(
 	CCACHE_NOHASHDIR=1 CYTHON_CACHE_DIR=$(CURDIR)/build/cython-cache
 
 # The longest come first.
-CHECKS := test-host test-installs test-tsan test-asan test-lowest test-current-loader \
-	test-system-loader test-uncompiled test-tiles test-legacy lint docs
+CHECKS := test-host test-installs test-tsan test-asan test-pocl test-lowest test-current-loader \
+	test-system-loader test-uncompiled test-tiles lint docs
 
-.PHONY: demo test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda torch dpnp dist
+.PHONY: demo quick test $(CHECKS) test-cuda test-cuda-sanitized test-intel conda torch dpnp dist
 $(CHECKS): export AIOZE_DEVICE := cpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/photo_pipeline.py
+
+quick: $(READY)
+	$(BIN)/ruff check .
+	AIOZE_DEVICE=cpu $(QUICK) -x -n auto --maxprocesses 4
 
 test: $(READY)
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(CHECKS)
@@ -60,8 +66,9 @@ test-uncompiled: $(READY)
 test-tiles: $(READY)
 	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
 
-test-legacy: $(READY)
-	AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate $(QUICK)
+test-pocl: $(READY)
+	if $(HAS_POCL); then AIOZE_CPU_SHAPE=host AIOZE_OPENCL_RUNTIME=libpocl.so.2 \
+		$(PYTEST) -m 'not once and not beyond_pocl'; else $(call lacking,pocl-opencl-icd); fi
 
 test-cuda: $(READY)
 	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4
@@ -126,7 +133,8 @@ test-installs: dist
 # From this folder, the processes that the tests start would import the checkout.
 test-lowest: dist
 	$(BUILD) tests/scripts/lowest.sh $(BIN)
-	cd build/lowest && AIOZE_CPU_SHAPE=host bin/pytest -q -m 'not once' $(CURDIR)/tests
+	cd build/lowest && AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate \
+		bin/pytest -q -m 'not once' $(CURDIR)/tests
 
 # Environments
 
@@ -148,8 +156,9 @@ $(BIN)/python:
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 
+# Where PoCL is installed, the demo does without Intel's far larger runtime.
 $(VENV)/.demo: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[cpu,examples]'
+	$(BIN)/python -m pip install --quiet --editable ".[$$($(HAS_POCL) || echo cpu,)examples]"
 	touch $@
 
 $(READY): $(SOURCES) | $(BIN)/uv

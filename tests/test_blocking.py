@@ -102,6 +102,7 @@ def test_memory_calls(device):
             device.pin(array)
 
 
+@pytest.mark.beyond_pocl
 def test_module_calls(device):
     source = "global int out; int twice(int); kernel void k(void) { out = twice(21); }"
     caller = device.compile(source, partial=True, options=["-cl-std=CL2.0"])

@@ -25,6 +25,7 @@ async def queues_used(driver, count):
     return [each.engine for each in driver._controls.pending()]
 
 
+@pytest.mark.beyond_pocl
 async def test_a_short_kernel_ends_while_a_long_one_runs(device, kernels):
     if device.info._hardware.compute_queues == 1:
         assert device._runtime.engines.compute.indices == range(1)

@@ -46,6 +46,7 @@ def test_batches_chained_by_events(raw):
     assert not raw.ze.zeFenceQueryStatus(fence)
 
 
+@pytest.mark.beyond_pocl
 def test_a_replay_uses_the_arguments_of_the_append(raw):
     queue, to, kernel, memory = raw.queue(), raw.regular(), raw.kernel("add"), raw.memory()
     numbers, set_argument = ffi.cast("int *", memory), raw.ze.zeKernelSetArgumentValue
@@ -181,6 +182,7 @@ def zeroed(raw):
     return memory
 
 
+@pytest.mark.beyond_pocl
 def test_a_held_launch_holds_only_its_own_compute_queue(raw):
     kernel, count = raw.kernel("add"), raw.hardware.compute_queues
     sums, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]
@@ -199,6 +201,7 @@ def test_a_held_launch_holds_only_its_own_compute_queue(raw):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.beyond_pocl
 def test_a_short_launch_ends_beside_a_long_one_of_the_same_kernel(raw, groups):
     kernel, count = raw.kernel("spin"), raw.hardware.compute_queues
     flags, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]

@@ -148,6 +148,7 @@ async def test_a_cache_preference_changes_no_result(device, kernels):
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.beyond_pocl
 async def test_constants_are_built_once_and_launches_keep_their_order(device, builds):
     module = await device.compile(SPECIALIZED)
     x, y = await device.zeros(1, np.int64), await device.zeros(1, np.float32)
@@ -167,6 +168,7 @@ async def test_constants_are_built_once_and_launches_keep_their_order(device, bu
     assert (await device.to_host(y))[0] == 8
 
 
+@pytest.mark.beyond_pocl
 async def test_bad_constants(device, kernels):
     if not device.info.has("spirv"):
         with pytest.raises(aioze.UnsupportedError, match="spirv"):
@@ -194,6 +196,7 @@ async def test_bad_constants(device, kernels):
         ("UNKNOWN", aioze.DriverError),
     ],
 )
+@pytest.mark.beyond_pocl
 async def test_a_failed_build_fails_each_launch_that_waited(device, driver, result, error):
     push = (await device.compile(SPECIALIZED))["push"]
     x, y = await device.zeros(1, np.int64), await device.zeros(1, np.int64)
@@ -211,6 +214,7 @@ async def test_a_failed_build_fails_each_launch_that_waited(device, driver, resu
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.beyond_pocl
 async def test_withdrawing_and_closing_during_a_build(builds):
     async with aioze.open_device() as device:
         push = (await device.compile(SPECIALIZED))["push"]
@@ -294,6 +298,7 @@ async def test_which_launches_can_be_recorded(device, kernels):
     assert not (device.info.has("cooperative_launch") and recordable(cooperative=True))
 
 
+@pytest.mark.beyond_pocl
 async def test_vectors_from_records_and_a_hint_about_padding(device, kernels):
     fields = [("tag", "i1"), ("weight", "f4"), ("count", "i2")]
     record = np.array((1, 0.5, 20), np.dtype(fields, align=True))[()]

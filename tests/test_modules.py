@@ -54,6 +54,7 @@ async def test_linking(device):
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.beyond_pocl
 async def test_linking_binaries_with_constants_and_globals(device):
     compiler = next(compilers.for_opencl(device.info._hardware))
     library = """
@@ -71,6 +72,7 @@ async def test_linking_binaries_with_constants_and_globals(device):
     assert await result_of(device, linked["k"], 1) == 207
 
 
+@pytest.mark.beyond_pocl
 async def test_unresolved_and_repeated_names_are_reported(device):
     caller = await device.compile(CALLER, partial=True)
     unrelated = await device.compile("kernel void k2() {}")
@@ -148,6 +150,7 @@ async def test_unloading_refuses_new_launches_and_spares_pending_ones(device, ke
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.beyond_pocl
 async def test_the_drivers_module_goes_when_nothing_needs_it(device, driver):
     out = await device.zeros(1, np.float32)
     before = driver.counts().handles
@@ -205,6 +208,7 @@ async def test_the_drivers_own_binary_loads_without_signatures(device, kernels):
         await device.link(module)
 
 
+@pytest.mark.beyond_pocl
 async def test_globals_are_buffers_in_the_order_of_launches(device):
     module, out = await with_globals(device), await device.zeros(1, np.float32)
     assert sorted(module.variables) == ["table", "total"]
@@ -223,6 +227,7 @@ async def test_globals_are_buffers_in_the_order_of_launches(device):
         assert await device.to_host(fresh.variable("total", np.int32, ())) == 5
 
 
+@pytest.mark.beyond_pocl
 async def test_a_global_outlives_its_module_and_never_reaches_a_pool(device, kernels):
     before, module = device.stats(), await with_globals(device)
     module.variable("total", np.int32).free()
@@ -268,6 +273,7 @@ async def test_a_kernel_tells_what_its_launches_share(
         assert (kernel._entry.shares_state, kernel._entry.prints) == (shares_state, prints)
 
 
+@pytest.mark.beyond_pocl
 async def test_bad_input_to_variable(device, kernels):
     module = await with_globals(device)
     assert kernels.variables == ()
@@ -281,6 +287,7 @@ async def test_bad_input_to_variable(device, kernels):
             module.variable(*arguments)
 
 
+@pytest.mark.beyond_pocl
 async def test_kernel_properties(device, kernels):
     scale, mirror = kernels["scale"], kernels["mirror"]
     assert (scale.argument_count, scale.required_group, scale.local_memory) == (3, None, 0)

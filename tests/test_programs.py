@@ -138,6 +138,7 @@ async def test_processes_race_for_one_cache_entry(cache):
     assert len(list(cache.iterdir())) == 1
 
 
+@pytest.mark.beyond_pocl
 async def test_load_from_bytes_and_from_a_path(device, tmp_path):
     binary = binary_of(device, KERNELS)
     (tmp_path / "kernels.bin").write_bytes(binary)
@@ -156,6 +157,7 @@ async def test_a_broken_binary_is_a_build_error(device):
 
 
 @pytest.mark.cpu_driver
+@pytest.mark.beyond_pocl
 async def test_specialization_constants(device):
     binary, out = binary_of(device, CONSTANTS), await device.zeros(3, np.int64)
     for constants, expected in [(None, [10, 20, 3]), ({1: -5, 2: 1 << 40, 7: 4}, [-5, 1 << 40, 8])]:

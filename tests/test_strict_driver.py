@@ -38,6 +38,7 @@ def test_calls_and_flags_newer_than_the_driver(raw):
         assert "needs API version 1.7" in raw.driver.take_misuse(), caught
 
 
+@pytest.mark.beyond_pocl
 def test_engines_that_do_not_exist_or_cannot_compute(raw):
     with pytest.raises(aioze.DriverError):
         raw.list(ordinal=len(raw.hardware.groups))
@@ -119,6 +120,7 @@ def test_advice_that_would_stop_migration(raw):
     raw.finish()
 
 
+@pytest.mark.beyond_pocl
 def test_local_arguments_take_whole_kibibytes(raw):
     source = """kernel void k(global int *x, local int *given) {
         local int own[25];
@@ -285,6 +287,7 @@ def test_only_the_status_of_the_device_reveals_a_hang(raw):
     assert raw.ze.zeDeviceGetStatus(raw.hardware.device) == lib.ZE_RESULT_ERROR_DEVICE_LOST
 
 
+@pytest.mark.beyond_pocl
 def test_launches(raw):
     to, kernel, set_argument = raw.list(), raw.kernel("add"), raw.ze.zeKernelSetArgumentValue
 
@@ -309,6 +312,7 @@ def test_launches(raw):
     raw.finish()
 
 
+@pytest.mark.beyond_pocl
 def test_indirect_shared_memory_on_an_immediate_list(raw):
     kernel = raw.kernel("empty")
     assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)

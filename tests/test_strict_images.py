@@ -33,6 +33,7 @@ def has_images(raw):
     return bool(raw.context.images.limits)
 
 
+@pytest.mark.beyond_pocl
 def test_only_a_chip_with_images_makes_them(raw):
     is_max = raw.hardware.chip is not None and raw.hardware.chip.family == "Xe-HPC"
     assert has_images(raw) != is_max

@@ -32,9 +32,24 @@ static uint32_t image_access(void *kernel, uint32_t index) {
     return access == CL_KERNEL_ARG_ACCESS_NONE || is_pipe ? 0 : access;
 }
 
+/* PoCL puts this before the name of a kernel that is called as a built-in is, such as `mix`. */
+#define RENAMED "_cl_"
+
+const char *name_in_source(const char *name) {
+    return strncmp(name, RENAMED, strlen(RENAMED)) ? name : name + strlen(RENAMED);
+}
+
+static void *create_kernel(void *program, const char *name, int *error) {
+    void *kernel = cl.CreateKernel(program, name, error);
+    if (kernel) return kernel;
+    char renamed[256];
+    snprintf(renamed, sizeof renamed, RENAMED "%s", name);
+    return cl.CreateKernel(program, renamed, &(int){0});
+}
+
 void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log) {
     int error;
-    void *kernel = cl.CreateKernel(program, name, &error);
+    void *kernel = create_kernel(program, name, &error);
     if (!kernel) return;
     for (uint32_t i = 0; i < count_arguments(kernel); i++) {
         char parameter[256] = "", type[256] = "";
@@ -103,7 +118,7 @@ static void destroy_kernel(ze_kernel_handle_t kernel) {
 
 static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
     int error;
-    kernel->opencl = cl.CreateKernel(module->program, name, &error);
+    kernel->opencl = create_kernel(module->program, name, &error);
     if (!kernel->opencl)
         return refuse(ZE_RESULT_ERROR_INVALID_MODULE_UNLINKED,
                       "the OpenCL runtime cannot create %s: error %d", name, error);

@@ -121,6 +121,8 @@ ze_result_t capture_image_argument(struct command *command, const struct kernel 
 
 /* ---- kernels.c ---- */
 
+/* A kernel's name as its source has it, from the name that the runtime lists. */
+const char *name_in_source(const char *name);
 void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log);
 
 /* ---- signals.c ---- */

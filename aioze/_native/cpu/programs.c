@@ -203,8 +203,9 @@ static ze_result_t list_source_kernels(ze_module_handle_t module,
     HAVE(names);
     cl.GetProgramInfo(module->program, CL_PROGRAM_KERNEL_NAMES, size, names, NULL);
     ze_result_t result = ZE_RESULT_SUCCESS;
-    for (char *name = strtok_r(names, ";", &rest); name && !result;
-         name = strtok_r(NULL, ";", &rest)) {
+    for (char *listed = strtok_r(names, ";", &rest); listed && !result;
+         listed = strtok_r(NULL, ";", &rest)) {
+        const char *name = name_in_source(listed);
         result = module_add_name(&module->module, name, strlen(name));
         log_arguments(module->program, name, log);
     }
