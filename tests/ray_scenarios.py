@@ -171,7 +171,7 @@ async def test_the_selector_follows_what_ray_sets_for_each_vendor(monkeypatch):
 
 
 async def test_the_code_in_the_docs():
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "ray.md").read_text(), re.S)
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "serving.md").read_text(), re.S)
     await until(lambda: ray.cluster_resources()["GPU"] == 1)  # A dead node counts for a while.
     done = run_python("-c", code)
     assert done.returncode == 0, done.stderr

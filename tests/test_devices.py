@@ -36,13 +36,6 @@ def ids(found):
 # ---- DeviceInfo ----
 
 
-def test_the_page_has_every_attribute():
-    info = aioze.devices()[0]
-    table = PAGE.partition("## DeviceInfo")[2].partition("\n## ")[0]
-    cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.M))
-    assert set(re.findall(r"`(\w+)", cells)) == {name for name in dir(info) if name[0] != "_"}
-
-
 def test_what_every_device_tells():
     found = aioze.devices()
     assert len({info.uuid for info in found}) == len(set(found)) == len(found)

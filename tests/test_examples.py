@@ -2,23 +2,30 @@
 
 import re
 from importlib import metadata
+from importlib.util import find_spec
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image, features
 from scipy import ndimage
-from support import ROOT, run_python
+from support import ROOT, require, run_python
 
 import aioze
 
 PHOTOS = next(f for f in metadata.files("scikit-image") if f.name == "chelsea.png").locate().parent
 PIPELINE = ROOT / "examples" / "photo_pipeline.py"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+
+
 SNIPPETS = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    for number, code in enumerate(code_in(page))
 ]
 
 
@@ -135,22 +142,34 @@ def test_the_code_in_the_docs(code):
             "import asyncio, aioze, numpy as np\nasync def main():\n"
             f"    async with aioze.open_device() as device:\n{body}asyncio.run(main())"
         )
+    if "import torch" in code:
+        require(find_spec("torch"), "PyTorch (make torch)")
     done = run_python("-W", "error", "-c", code)
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.once
-def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs" / "reference.md").read_text()
-    names = set(aioze.__all__)
-    for kind in (
-        aioze.Device,
-        aioze.Queue,
-        aioze.Buffer,
-        aioze.Event,
-        aioze.Kernel,
-        aioze.Graph,
-        aioze.Node,
-    ):
-        names |= {name for name in dir(kind) if not name.startswith("_")}
-    assert not [name for name in names if not re.search(rf"`[^`]*\b{name}\b", text)]
+def test_the_tutorials_service_answers_concurrent_clients():
+    service = code_in(ROOT / "docs" / "tutorial.md")[-1]
+    clients = """
+from httpx import ASGITransport, AsyncClient
+
+async def ask():
+    colours = np.random.default_rng(1).random((100, 3), np.float32)
+    client = AsyncClient(transport=ASGITransport(app), base_url="http://test")
+    async with lifespan(app), client:
+        answers = await asyncio.gather(*(client.post("/match", json=c) for c in colours.tolist()))
+        assert (await client.post("/match", json=[1, 2])).status_code == 422
+    assert [answer.json() for answer in answers] == nearest(colours, PALETTE).tolist()
+
+asyncio.run(ask())
+"""
+    done = run_python("-c", service + clients)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.once
+def test_the_manual_stays_short():
+    assert len(PAGES) <= 15
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 18_000
+    assert max(code.count("\n") for code in code_in(ROOT / "docs" / "recipes.md")) < 30

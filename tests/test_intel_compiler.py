@@ -17,8 +17,6 @@ pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 TARGETS = ["tgllp", "dg2", "pvc"]
 FOLDERS = "aioze", "benchmarks", "docs", "examples"
 KERNEL = re.compile(r"\bkernel\s+(?:__attribute__\(\(.*?\)\)\s+)*void\s+(\w+)(?=\s*\()")
-# What the snippets expect from options, or from another module.
-AROUND_SNIPPETS = "#define SCALE 2\nint twice(int n) { return 2 * n; }\n"
 
 
 def shipped(pattern):
@@ -38,7 +36,7 @@ def snippets():
 def as_one(sources):
     """Starting the compiler costs more than a small kernel does."""
     renamed = (KERNEL.sub(rf"\g<0>_{at}", source) for at, source in enumerate(sources))
-    return AROUND_SNIPPETS + "\n".join(renamed)
+    return "\n".join(renamed)
 
 
 def files():

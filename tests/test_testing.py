@@ -61,7 +61,7 @@ def test_a_users_suite(tmp_path, plugin, passed):
     (tmp_path / "test_app.py").write_text(SUITE.format(header=HEADERS[plugin]))
     if plugin == "anyio":
         page = (ROOT / "docs" / "testing.md").read_text()
-        example = re.findall(r"```python\n(.*?)```", page, re.S)[1]
+        example = re.search(r"```python\n(import pytest.*?)```", page, re.S)[1]
         (tmp_path / "test_docs.py").write_text(example.replace("SHAPES", "SHAPES[2:3]"))
     options = {
         "asyncio": "-p pytest_asyncio.plugin -o asyncio_default_fixture_loop_scope=function",
