@@ -25,6 +25,7 @@ plugins:
           options:
             allow_inspection: false
             docstring_style: null
+            extensions: [docs/mirrored.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source
