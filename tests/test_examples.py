@@ -26,6 +26,7 @@ SNIPPETS = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
     for number, code in enumerate(code_in(page))
+    if "FastAPI(" not in code  # The tutorial's service has a test of its own.
 ]
 
 
