@@ -55,7 +55,7 @@ HEADERS = {
 }
 
 
-@pytest.mark.parametrize(("plugin", "passed"), [("asyncio", 6), ("anyio", 12 + 2)])
+@pytest.mark.parametrize(("plugin", "passed"), [("asyncio", 7), ("anyio", 14 + 2)])
 def test_a_users_suite(tmp_path, plugin, passed):
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_app.py").write_text(SUITE.format(header=HEADERS[plugin]))

@@ -368,6 +368,16 @@ class Allocator:
         else:
             pool.create("device", size, done)
 
+    def take_cached_scratch(self, nbytes: int) -> Allocation | None:
+        """The same at once, if a cached block fits and the budget has room. Else None."""
+        if self.pool.frozen or nbytes > self.budget.free():
+            return None
+        if (block := self.pool.take("device", self._rounded(nbytes), ALIGNMENT)) is None:
+            return None
+        self.budget.charge(nbytes, None)
+        self.budget.draining += nbytes
+        return Allocation(self, block, nbytes)
+
     def take_back(self, allocation: Allocation) -> None:
         """End the life of scratch memory, or of a buffer's that has drained."""
         if allocation.block.size:
