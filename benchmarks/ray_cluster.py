@@ -1,4 +1,7 @@
-"""A Ray cluster on this machine that reaches nothing outside it, for tests and benchmarks."""
+"""A Ray cluster on this machine that reaches nothing outside it, for tests and benchmarks.
+
+It runs under `unshare`, so a user who is not root needs the right to make user namespaces.
+"""
 
 import fcntl
 import os

@@ -76,6 +76,9 @@ class Commands:
         """Set every element of a buffer or a host array to the value.
 
         It raises `OverflowError` or `ValueError` for a value that does not fit the dtype.
+
+        It warns, and shows what is stored, for a time that is finer than the dtype's unit, and for
+        a boolean other than 0 and 1.
         """
         return self._target.submit(plan_fill, (dst, value), after, _getframe(_CALLER))
 
@@ -87,6 +90,9 @@ class Commands:
         `file` is a path or an open file, whose position does not matter. Hazards order commands by
         their memory, and not by their files. Awaiting it raises `EOFError` if the file is too
         short, and `OSError` if it cannot be opened or read.
+
+        An open file is flushed and its descriptor is duplicated, so it may be closed at once. A
+        file that appends or compresses is refused.
         """
         return self._target.submit(plan_read_file, (dst, file, offset), after, _getframe(_CALLER))
 
@@ -125,6 +131,11 @@ class Commands:
         It raises `TypeError`, `ValueError` or `OverflowError` for an argument or a size that does
         not fit the kernel, and `UnsupportedError` for an option that the device lacks.
 
+        A pointer to a struct or a typedef is not checked in SPIR-V or PTX from another tool, or
+        where the CPU's runtime compiles the source itself. A native binary from another tool takes
+        a buffer over 4 GiB only if `load` was given `-ze-opt-greater-than-4GB-buffer-required`. On
+        NVIDIA, a `printf` of more than 32 numbers is printed in pieces.
+
             device.launch(module["add"], x.size, x, 1)
         """
         plain = offset is None and constants is None and reaches is None and cache is None
@@ -149,6 +160,9 @@ class Commands:
 
         It raises `ValueError` for an unknown advice or for memory of another kind or device, and
         `UnsupportedError` for an advice that the driver is too old for.
+
+        The advice is "read_mostly", "prefer_device", "prefer_host" or "non_atomic_mostly", each
+        undone by the same with `clear_` in front, or "cached" or "uncached".
         """
         return self._target.submit(plan_advise, (buffer, advice), after, _getframe(_CALLER))
 
@@ -207,6 +221,8 @@ class Commands:
         are buffers or arrays count as read and written, or as read if they are read-only.
 
         Awaiting it raises what the function did. Cancelling that await does not stop the function.
+
+        The function runs in a copy of the caller's context.
         """
         return self._target.submit(plan_call, (function, args), after, _getframe(_CALLER))
 

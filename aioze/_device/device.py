@@ -129,6 +129,10 @@ class Device(Piping, Building, Sharing):
 
         It raises what the function does on the examples, and `UnsupportedError` for a library that
         is missing or does not suit the device. Cancelling ends only the wait.
+
+        `library` is "torch", "cupy" on NVIDIA, or "numpy" elsewhere. There may be 256 batch sizes,
+        of up to 1,048,576 rows. A recorded model pads a batch with zeros to the next size. During a
+        recording, some releases of PyTorch refuse to draw random numbers on the GPU.
         """
         from .models import capture  # Few programs need it.
 
@@ -154,6 +158,9 @@ class Device(Piping, Building, Sharing):
         It raises `TypeError` for any other object, `ValueError` for a stream of another GPU, and
         `UnsupportedError` for a CUDA stream or event on a device that is no NVIDIA GPU. Cancelling
         an await of the operation ends only that wait.
+
+        The stream may be destroyed after the call, and the CUDA event recorded again. It raises
+        `ValueError` for a stream of another GPU, or one that is capturing a graph.
         """
         context, mark = self._lifetime.context, None
         if isinstance(event, SupportsIndex):

@@ -191,6 +191,11 @@ class Allocating(DeviceBase):
         integers of 8 or 16 bits as 0 to 1, or as -1 to 1 if they have a sign.
 
         It waits and raises as `empty` does. Cancelling it leaves nothing allocated.
+
+        The dtype is float16, float32, or an integer of up to 32 bits. Kernels read floats and
+        normalized integers with `read_imagef`, and other integers with `read_imagei` or
+        `read_imageui`. A missing green or blue reads as 0, and a missing alpha as 1. To fill an
+        image, copy `np.broadcast_to(color, image.shape)` into it.
         """
         from .images import create  # Few programs need it.
 
@@ -206,6 +211,10 @@ class Allocating(DeviceBase):
         It raises `ValueError` for an array that is read-only or strided or touches a pinned page,
         `UnsupportedError` if the device lacks pinning, and `DriverError` if the driver refuses.
         Cancelling leaves the array unpinned.
+
+        aioze holds the array until the buffer is freed and no operation uses it. Await `trim`
+        before you close a pinned `mmap`. Other devices, and copies that reach beyond the pinned
+        bytes, still stage the array.
         """
         scheduler = self._scheduler
         scheduler.poller.check_loop()
@@ -254,6 +263,11 @@ class Allocating(DeviceBase):
         It raises `TypeError` for an object with neither protocol, `UnsupportedError` for memory
         that the device cannot reach, `ValueError` for another device's, and `BufferError` for an
         array that no buffer can stand for. Cancelling lets go of the array.
+
+        A read-only or broadcast array gives a read-only buffer, and so does an array of JAX,
+        TensorFlow or Arrow. Commands on overlapping imports keep their order, but invalid bytes are
+        remembered only by the import that a failed command wrote through. A host array has no
+        stream, so after a non-blocking copy to the host, first await `watch` of that copy's stream.
         """
         from .._memory.offers import take_offer
         from .interop import accept

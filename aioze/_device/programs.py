@@ -36,6 +36,13 @@ class Building(DeviceBase):
         It raises `BuildError` with the compiler's messages, `UnsupportedError` if no compiler is
         installed for the language and the device, `OSError` for a file that cannot be read, and
         `ClosedError` or `DeviceLostError` for the device. Cancelling ends only the wait.
+
+        On an Intel GPU the compiler is `ocloc`, or else `libigdfcl`, or else that of the extra
+        `[cpu]`. Extensions that only some chips have, such as the matrix instructions, need
+        `ocloc`. On a chip without `double`, a literal such as 0.1 is a `float`. `get_work_dim()` is
+        the highest dimension with more than one work-item, since Level Zero passes no count. On
+        NVIDIA, a `-D` option with a space, a quote or a backslash raises the line numbers in
+        messages by two for each macro.
         """
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"the source is a str or a pathlib.Path, not {type(source).__name__}")
@@ -62,6 +69,8 @@ class Building(DeviceBase):
         `UnsupportedError` for one that needs what the device lacks, `OSError` for a file that
         cannot be read, and `ClosedError` or `DeviceLostError` for the device. Cancelling ends only
         the wait.
+
+        A binary is code, so load only those that you trust.
         """
         if isinstance(binary, bytearray | memoryview):
             binary = bytes(binary)
@@ -76,6 +85,9 @@ class Building(DeviceBase):
         It raises `BuildError` for a name that is missing or is defined twice, `ValueError` for a
         module of another device or one that is given twice, `UnsupportedError` if the device lacks
         "linking", and `ClosedError` for an unloaded module. Cancelling ends only the wait.
+
+        The inputs stay as they were, and keep their options and constants. The new module has
+        globals of its own. CUDA C exports its `__device__` functions only from a partial module.
         """
         if not modules:
             raise TypeError("link takes at least one module")

@@ -142,6 +142,9 @@ class Sharing(DeviceBase):
 
         It raises `ValueError` for a descriptor that is not so much memory of this device, and
         `UnsupportedError` if the device lacks external_memory. Cancelling leaves nothing imported.
+
+        Lavapipe's memory begins at `offset=4096`. On NVIDIA, a semaphore's descriptor passes
+        unnoticed for memory of up to 4,096 bytes.
         """
         nbytes = count(nbytes, "nbytes", 1, sys.maxsize)
         offset = count(offset, "offset", 0, sys.maxsize - nbytes)
@@ -174,6 +177,10 @@ class Sharing(DeviceBase):
 
         It raises `ValueError` for a descriptor of another kind, and `UnsupportedError` if the
         device lacks external_semaphores. Cancelling leaves nothing imported.
+
+        The first import opens the GPU in Vulkan, for the life of the process. Binary semaphores are
+        not supported. On NVIDIA, a descriptor of Vulkan's host memory passes unnoticed for a
+        semaphore.
         """
         await self._checkpoint()
         runtime, number = self._runtime, _number_of(fd)

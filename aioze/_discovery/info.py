@@ -24,7 +24,11 @@ _NVIDIA_FAMILIES = (
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A device that can be opened. `aioze.devices()` lists them."""
+    """A device that can be opened. `aioze.devices()` lists them.
+
+    What a driver does not tell is None. A `DeviceInfo` can be pickled, and selects its device in
+    another process if that has the same id there.
+    """
 
     name: str
     """The model's name, as the driver gives it."""

@@ -50,6 +50,12 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
     drivers, which can take a second: `open_device` does that off the loop; this does not.
 
     It raises `TypeError` for a selector of another type. No match gives an empty list.
+
+    A selector is as for `open_device`. A function refuses a device with a negative score.
+
+    `ONEAPI_DEVICE_SELECTOR` has SYCL's syntax, as in `level_zero:0,2;cuda:*` or `!cuda:*`. Its
+    backend `level_zero` means Intel GPUs, `cuda` NVIDIA's, and `opencl` or `native_cpu` the CPU. A
+    value that breaks that syntax raises `ValueError`.
     """
     if selector is None:
         selector = _from_environment()

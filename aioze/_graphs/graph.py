@@ -246,6 +246,10 @@ class Graph(Commands):
         """Submit the recorded commands. The operation raises the first of their failures.
 
         A replay of an ordered queue's recording needs the one that is still pending to succeed.
+
+        The first replay submits the commands one by one, and records command lists off the loop
+        meanwhile. A list holds up to 512 neighbouring launches, and device copies and fills of up
+        to 64 KiB. Kernels that print or take a pipe are submitted afresh each time.
         """
         recorder = self._target
         if recorder.changed or self._program is None:

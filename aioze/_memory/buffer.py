@@ -34,6 +34,12 @@ class Buffer(View):
     Its attributes, views, `numpy()`, exports and `free()` work from any thread. None of them
     waits, so there is nothing to cancel. Once it is freed or its device is closed, all but `free()`
     and the attributes that describe it raise `ClosedError`.
+
+    An export by DLPack raises `BufferError` while commands on the bytes are pending. For a
+    `readonly()` view or with `copy=True`, only commands that write count. It also refuses invalid
+    bytes, a module's globals, dtypes that DLPack lacks, and a read-only view for a consumer older
+    than DLPack 1.0. On NVIDIA, PyTorch takes shared memory through `torch.as_tensor(buffer,
+    device="cuda")`.
     """
 
     __slots__ = ("__weakref__", "_export")

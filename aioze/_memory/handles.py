@@ -52,6 +52,11 @@ class SharedHandle(Generic[T_co]):
     It can be pickled, so `multiprocessing` can send it, and `Device.attach` takes it. It keeps what
     it stands for alive until it is closed or dropped. A pickle keeps nothing alive: if the sender
     has let go or ended before it is loaded, the handle is stale. Any thread may use it.
+
+    It holds one file descriptor, and a shareable buffer holds two more. A pickle holds a random
+    secret, with which its receiver fetches the descriptor from a thread of the sender. Programs
+    that a process starts inherit none of these descriptors, and a fork inherits all. A pool's
+    worker that returns a handle must keep a reference to it.
     """
 
     __slots__ = ("_descriptor", "_layout", "_shown", "_why_stale")

@@ -30,10 +30,13 @@ class Sampler:
     """
 
     filter: Literal["nearest", "linear"] = "nearest"
+    """Whether to take the nearest pixel, or to blend those of an image that reads as floats."""
     address: Literal["none", "clamp_to_edge", "clamp", "repeat", "mirrored_repeat"] = (
         "clamp_to_edge"
     )
+    """What lies outside the image. "clamp_to_edge" gives the nearest pixel."""
     normalized_coordinates: bool = False
+    """Whether 0 to 1 spans the image. Otherwise coordinates count pixels, centred at 0.5."""
     _sampling: Sampling = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

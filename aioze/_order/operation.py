@@ -83,6 +83,9 @@ class Operation(Outcome, Generic[T_co]):
 
         It raises `RuntimeError` if the device was opened without `profile=True`, or if the command
         is pending or was never started.
+
+        The times are seconds of `time.monotonic()`. The device times a launch, and a copy or a fill
+        that one engine makes in one pass. The host times the rest.
         """
         command = self._command
         if command.times is None:

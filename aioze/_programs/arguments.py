@@ -44,6 +44,7 @@ class Local:
     """The argument for a `local` pointer: that many bytes for each work-group."""
 
     nbytes: int
+    """A positive int. Anything else raises `TypeError` or `ValueError`."""
 
     def __post_init__(self) -> None:
         try:

@@ -103,7 +103,11 @@ class Kernel:
 
     @property
     def native_handle(self) -> int:
-        """Its `ze_kernel_handle_t`, valid while the module stays loaded."""
+        """Its `ze_kernel_handle_t`, valid while the module stays loaded.
+
+        aioze may set this handle's arguments at any time, so other code should make a kernel of its
+        own from the module's handle.
+        """
         return int(ffi.cast("uintptr_t", self._handle))
 
     @property
@@ -222,6 +226,9 @@ class Module:
         It raises `KeyError` for an unknown name, `ValueError` if the dtype or the shape does not
         fit the global's bytes, `UnsupportedError` if the driver does not tell where the global is,
         and `ClosedError` once the module is unloaded.
+
+        OpenCL C's `static`, `const` and `constant` variables are not offered. Globals do not count
+        against `memory_limit`.
         """
         loaded = self._built()
         _check_open(self._home)

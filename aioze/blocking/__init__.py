@@ -1,4 +1,9 @@
-"""aioze for scripts and threads: the same calls with no loop. Each returns when it is done."""
+"""aioze for scripts and threads: the same calls with no loop. Each returns when it is done.
+
+Each call has the docstring of its awaitable form. Where that speaks of cancelling, read Ctrl-C. A
+call runs in a copy of the caller's context, so a reservation covers only the thread that entered
+it, and that thread's host tasks.
+"""
 
 from . import files as files
 from ._device import Device, Graph, Queue, open_device

@@ -31,6 +31,9 @@ async def save(path: FilePath, buffers: Buffer | Mapping[str, Buffer]) -> None:
 
     It raises `TypeError` or `ValueError` for what the format cannot hold, `OSError` for a file that
     cannot be written, and what `to_host` does.
+
+    The new file has the old one's mode, and a symbolic link is followed. A `.npz` is not
+    compressed.
     """
     name = os.fsdecode(path)
     suffix = "." + name.rpartition(".")[2].lower()

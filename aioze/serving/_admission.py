@@ -75,6 +75,11 @@ class Admission:
 
     Requests for `paths` get 503 while the batcher is full, and pass a few at a time while there are
     more than it can have in flight. `on_refusal()` is called for each refusal.
+
+    A path must match exactly. Beyond what the batcher can have in flight, two requests pass in each
+    turn of the loop, and one more for every eighth refusal, so that retries cannot starve them. A
+    refusal has `Retry-After: 1`, and its body is not read. A request between the middleware and the
+    batcher holds no place, so a route must still handle `OverloadedError`.
     """
 
     def __init__(

@@ -46,6 +46,14 @@ class Batcher(Generic[Item, Result]):
     Up to `max_in_flight` batches run at once. While none does, items go at once. Otherwise a batch
     that is not full waits for more, up to `max_wait` seconds. Past `max_pending` waiting items, a
     call raises `OverloadedError`.
+
+    A cancelled call drops its item if that is still waiting, and otherwise only its result. If
+    `function` returns the wrong number of results, every caller in that batch raises. Nothing is
+    retried. The failure of a batch whose callers have all left is logged.
+
+    `function` runs in tasks of the batcher's own, in a copy of the context that entered the block.
+    Leaving the block finishes the accepted items, and new calls raise `ClosedError`. If that wait
+    is cancelled, running batches are cancelled, and their callers raise `ClosedError`.
     """
 
     def __init__(

@@ -137,6 +137,10 @@ async def while_connected(receive: Receive, awaitable: Awaitable[Result]) -> Res
 
     `receive` is the request's ASGI function. Read the body first: this takes every message that
     comes meanwhile, and discards it.
+
+    Call it before the answer is sent, since a server reports a disconnection after that. The
+    awaitable runs in the calling task, so cancelling the caller cancels it. A failure of `receive`
+    cancels it too, and is raised as itself.
     """
     if not isawaitable(awaitable):
         raise TypeError(

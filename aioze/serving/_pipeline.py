@@ -194,6 +194,13 @@ def pipeline(
     An item counts against `depth` until the consumer asks for the result after its own. Results
     come in the items' order, or as they finish. A failure is raised as itself, at its item's turn.
     Leaving the block cancels the calls that are running, and waits for them.
+
+    `items` is a plain or an async iterable, and is read only as there is room. A plain one is read
+    on the loop, so it must not block. Its failure is raised after the results of all that it gave.
+    In order, item `i` may reuse the memory of item `i - depth`.
+
+    One task asks for results at a time, and a cancelled wait loses none. A consumer that catches a
+    failure can ask for the next result. A failure whose turn never comes is logged.
     """
     if not callable(function):
         raise TypeError(f"function is an async function, not {type(function).__name__}")

@@ -65,6 +65,15 @@ class Actors(Generic[Item, Result]):
     this object runs that function on the actor with the fewest calls. If the actor dies or loses
     its device, it is replaced, and the call is repeated up to `retries` times. `options` are Ray's
     for an actor, with `num_gpus=1` by default.
+
+    Entering needs `ray.init` first. It waits until every actor has run `setup`, and raises a
+    failure of that. Options for names, lifetimes, concurrency, restarts and retries are refused.
+    Ray pickles items and results, so arrays arrive read-only and buffers cannot travel.
+
+    A failure of the function is raised as itself, and is not retried. An item that has lost
+    `retries + 1` actors raises `DeviceLostError`. Its last retry runs alone, so it takes no other
+    item with it. Calls wait while no actor is ready, and cancelling one cancels the actor's call.
+    Leaving the block kills the actors, and running calls raise `ClosedError`.
     """
 
     def __init__(

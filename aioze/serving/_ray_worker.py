@@ -31,6 +31,10 @@ def selector() -> str:
     """The selector for the device that Ray gave this actor or task: its GPU, or else the CPU.
 
     It raises `RuntimeError` outside Ray, and `DeviceNotFoundError` if that GPU cannot be selected.
+
+    With `AIOZE_DEVICE=cpu` it selects the CPU, so that a cluster can be tried without GPUs. Drivers
+    read Ray's variables once, so list no devices at the top level of a module that a worker
+    imports.
     """
     check_connected()
     wanted = os.environ.get("AIOZE_DEVICE", "").strip().lower()

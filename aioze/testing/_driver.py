@@ -14,6 +14,7 @@ from .._settings import count as checked
 from ._copies import copy_for
 
 SHAPES = ("host", "integrated", "discrete", "tiles", "legacy", "alchemist")
+"""The hardware that the CPU driver can imitate."""
 
 _APPENDS = {
     "copy": "zeCommandListAppendMemoryCopy",
@@ -59,6 +60,8 @@ class Driver:
     `shape` is one of `SHAPES`. None reads `AIOZE_CPU_SHAPE`, and without that is "host". Any
     other shape raises `ValueError`. Leaving the block raises `DriverError` if the driver was
     misused.
+
+    One driver is in use at a time, and leaving its block undoes every control.
     """
 
     def __init__(self, shape: str | None = None) -> None:
@@ -167,6 +170,8 @@ class Driver:
 
         `what` is "copy", "fill", "launch", or the name of a Level Zero function. It raises
         `ValueError` for an unknown function or result, and `RuntimeError` outside the `with` block.
+
+        A strided copy is "zeCommandListAppendMemoryCopyRegion".
         """
         call = _APPENDS.get(what, what)
         if call not in dict(ffi.typeof("struct aioze_api").fields):

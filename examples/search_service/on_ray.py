@@ -1,4 +1,11 @@
-"""The search service on Ray Serve. Each replica holds the whole matrix on its own device."""
+"""The search service on Ray Serve. Each replica holds the whole matrix on its own device.
+
+    serve run --working-dir . on_ray:build embeddings=/data/rows.npy replicas=2
+
+Run that in this folder, with `gpus=0` for the CPU. The file must have the same path on every node.
+`/health` and `/metrics` describe whichever replica answers. A request that is on a node when that
+dies can fail, and is safe to repeat.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,9 @@
-"""The HTTP side of the service. It knows an index only by the protocol below."""
+"""The HTTP side of the service. It knows an index only by the protocol below.
+
+`POST /search` takes a `vector`, and a `k` of up to 1,000. It answers with `ids` and `scores`, best
+first. Equal scores come in row order, and a row of zeros scores 0. Bad input gets 422, and a slow
+body 408. Each query of a batch in flight takes 4 bytes of device memory for each row.
+"""
 
 import asyncio
 import math

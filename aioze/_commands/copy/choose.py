@@ -1,4 +1,9 @@
-"""Checks the two sides of a copy, and chooses its path."""
+"""Checks the two sides of a copy, and chooses its path.
+
+A strided copy is made of region copies. An overlapping one goes through temporary device memory. A
+reversed axis of length n takes n appends, or about twice the root of n through temporary memory.
+Longer reversals, swapped bytes, and copies whose temporary memory does not fit go through the host.
+"""
 
 from __future__ import annotations
 
