@@ -98,25 +98,29 @@ endif
 
 # Sanitizers
 
-NATIVE_TESTS := $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
-	copies file_commands fills launch long_runs events queues ordering driver_lists driver_memory driver_timestamps))
+# The paths of the test files with these names, in whichever folder each is.
+tests_named = $(sort $(foreach name,$(1), \
+	$(or $(wildcard $(CURDIR)/tests/*/test_$(name).py),$(error there is no test_$(name).py))))
+
+NATIVE_TESTS := copies file_commands fills launch long_runs events queues ordering driver_lists \
+	driver_memory driver_timestamps
 
 test-asan: $(READY)
 	AIOZE_CPU_SHAPE=tiles CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python \
-		$(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,interop.py modules.py strict_driver.py)
+		$(call tests_named,$(NATIVE_TESTS) interop modules strict_driver)
 
 test-tsan: $(READY)
-	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(NATIVE_TESTS) \
-		$(CURDIR)/tests/test_running_ahead.py
+	AIOZE_CPU_SHAPE=host CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python \
+		$(call tests_named,$(NATIVE_TESTS) running_ahead)
 
-BRIDGE_TESTS := $(NATIVE_TESTS) $(addprefix $(CURDIR)/tests/test_,$(addsuffix .py, \
-	cuda cuda_neighbours graphs launch_options memory modules profile))
+BRIDGE_TESTS := $(call tests_named,$(NATIVE_TESTS) \
+	cuda cuda_neighbours graphs launch_options memory modules profile)
 
 test-cuda-sanitized: export AIOZE_DEVICE := cuda
 test-cuda-sanitized: $(READY)
 	CC='$(CC)' tests/scripts/sanitized.sh address,undefined $(BIN)/python $(BRIDGE_TESTS)
 	CC='$(CC)' tests/scripts/sanitized.sh thread $(BIN)/python $(BRIDGE_TESTS)
-	tests/scripts/memchecked.sh $(BIN)/python $(JOBS) tests/test_*.py
+	tests/scripts/memchecked.sh $(BIN)/python $(JOBS) tests/*/test_*.py
 
 # Packages
 

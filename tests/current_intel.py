@@ -13,13 +13,15 @@ from pathlib import Path
 import intel_pipes
 import pytest
 import recording
-import test_dpctl
-import test_intel_driver
-import test_intel_images
-import test_intel_memory
-import test_intel_programs
-import test_intel_sharing
+from interop import test_dpctl
 from support import ROOT
+from ze import (
+    test_intel_driver,
+    test_intel_images,
+    test_intel_memory,
+    test_intel_programs,
+    test_intel_sharing,
+)
 
 PACKAGES = Path(os.environ["AIOZE_TEST_INTEL"], "packages")
 LIBRARIES = "usr/lib/x86_64-linux-gnu"

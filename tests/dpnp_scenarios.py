@@ -1,4 +1,4 @@
-"""aioze beside real dpnp, on the CPU driver. tests/test_dpctl.py runs each `main_*` in a process.
+"""aioze beside real dpnp, on the CPU driver. test_dpctl.py runs each `main_*` in a process.
 
 The driver holds the kernels of both, which is how dpnp's work is kept pending.
 """

@@ -11,8 +11,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-ROOT = Path(__file__).parent.parent
-KERNELS = Path(__file__).with_name("kernels.cl").read_text()
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+KERNELS = (TESTS / "kernels.cl").read_text()
 MIB = 1 << 20
 PATIENCE = 15
 

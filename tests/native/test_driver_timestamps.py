@@ -1,11 +1,10 @@
 """The CPU driver's clock, and the times that it gives to events."""
 
 import time
-from pathlib import Path
 
 import pytest
 from raw import raw_fixture  # noqa: F401
-from support import MIB, run_script, wait_until
+from support import MIB, TESTS, run_script, wait_until
 
 from aioze._native._binding import ffi, lib
 
@@ -76,5 +75,5 @@ def test_an_imitated_clock_starts_just_below_its_wrap():
     with ExitStack() as stack:
         print(Raw(None, stack).clocks()[1])
     """
-    ticks = int(run_script(script, cwd=Path(__file__).parent, AIOZE_CPU_SHAPE="discrete"))
+    ticks = int(run_script(script, cwd=TESTS, AIOZE_CPU_SHAPE="discrete"))
     assert 0 < 2**36 - ticks < 19_200_000

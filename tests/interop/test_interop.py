@@ -1,4 +1,4 @@
-"""DLPack with NumPy. tests/test_interop_cuda.py has PyTorch and CuPy."""
+"""DLPack with NumPy. tests/interop/test_interop_cuda.py has PyTorch and CuPy."""
 
 import asyncio
 import ctypes

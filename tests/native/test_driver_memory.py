@@ -1,11 +1,10 @@
 """Hints, residency, peers, imports, limits and alignment on the CPU driver."""
 
 import mmap
-from pathlib import Path
 
 import pytest
 from raw import raw_fixture  # noqa: F401
-from support import MIB, run_script
+from support import MIB, TESTS, run_script
 
 from aioze._native._binding import ffi, lib
 from aioze._ze.library import structure
@@ -28,7 +27,7 @@ def number(pointer):
 
 def in_shape(shape, script):
     script = PRELUDE + script + "\n    stack.close()\n    print(driver.take_misuse())"
-    return run_script(script, cwd=Path(__file__).parent, AIOZE_CPU_SHAPE=shape)
+    return run_script(script, cwd=TESTS, AIOZE_CPU_SHAPE=shape)
 
 
 def test_hints(raw):

@@ -17,4 +17,4 @@ enum { UNSUPPORTED_FEATURE = 0x78000003 };
         if (name##_result) name##_result = result;                                                 \
         return result;                                                                             \
     }
-#include "../aioze/_native/functions.h"
+#include "../../aioze/_native/functions.h"

@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from support import run_python, run_script
+from support import TESTS, run_python, run_script
 
 import aioze
 from aioze._programs import compilers, ptx, saved, spirv
@@ -82,7 +82,7 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
 
 @pytest.mark.cpu_driver
 def test_the_fuzzers_targets_take_their_seeds_and_survive_damage():
-    done = run_python(Path(__file__).with_name("fuzz") / "run.py")
+    done = run_python(TESTS / "fuzz" / "run.py")
     assert (done.returncode, done.stderr) == (0, "")
     refused = {name: int(count) for name, count in map(str.split, done.stdout.splitlines())}
     assert refused.pop("source_text") == 0  # Any text may be source.

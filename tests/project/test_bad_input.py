@@ -6,12 +6,11 @@ import json
 import pickle
 import re
 from dataclasses import replace
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support import run_python, run_script
+from support import TESTS, run_python, run_script
 
 import aioze
 
@@ -32,7 +31,7 @@ def is_promised(call, value, kinds, message):
 
 @pytest.mark.cpu_driver
 async def test_every_parameter_with_every_absurd_value():
-    done = run_python(Path(__file__).with_name("bad_arguments.py"))
+    done = run_python(TESTS / "bad_arguments.py")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout[-200:] + done.stderr
     lines = (map(json.loads, line.split("\t")) for line in done.stdout.splitlines())
     outcomes = {tuple(case): outcome for case, outcome in lines}
@@ -101,7 +100,7 @@ async def test_the_limits_hold_under_a_cap_on_memory_and_time(tmp_path):
             await refused(device.load("/dev/zero"))
     asyncio.run(main())
     """
-    prelude = f"\n    sys.path.append({str(Path(__file__).parent)!r}); sys.argv.append('weights')"
+    prelude = f"\n    sys.path.append({str(TESTS)!r}); sys.argv.append('weights')"
     printed = run_script(prelude + script, tmp_path).splitlines()
     expected = ["7", "64 dimensions", "1073741824", "too many arguments", "512 MiB", "512 MiB"]
     assert len(printed) == len(expected), printed

@@ -6,21 +6,20 @@ import pickle
 import shutil
 import threading
 from ctypes.util import find_library
-from pathlib import Path
 
 import anyio
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import BoomError, Gate, require, run_script, turns, until, wait_until
-from test_two_gpus import run as on_stand_in  # noqa: F401
+from native.test_two_gpus import run as on_stand_in  # noqa: F401
+from support import TESTS, BoomError, Gate, require, run_script, turns, until, wait_until
 
 import aioze
 from aioze._programs import headers
 
 pytestmark = pytest.mark.asyncio
 
-SOURCE = Path(__file__).with_name("pipe_kernels.h").read_text()
+SOURCE = (TESTS / "pipe_kernels.h").read_text()
 ON_NVIDIA = aioze.devices()[0].id.startswith("cuda")
 LANGUAGES = ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROWS = 1 << 16 if ON_NVIDIA else 256

@@ -1,10 +1,8 @@
 """Which way strided, reversed, overlapping and very large copies and fills go."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from support import MIB, require, run_script, until
+from support import MIB, TESTS, require, run_script, until
 from test_copies import noise, random_view
 
 import aioze
@@ -196,7 +194,7 @@ async def test_buffers_over_the_allocation_limit():
 
     asyncio.run(main())
     """
-    printed = run_script(script, cwd=Path(__file__).parent, AIOZE_CPU_SHAPE="legacy")
+    printed = run_script(script, cwd=TESTS, AIOZE_CPU_SHAPE="legacy")
     assert printed.split() == ["[2.0,", "2.0,", "0.5]", "[2.0,", "0.25]"]
 
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import require, run_python, run_script
+from support import TESTS, require, run_python, run_script
 
 import aioze
 from aioze._discovery.drivers import bundled_path
@@ -105,7 +105,7 @@ def behind_a_loader(shape, package):
 
 def run_scenario(shape, *arguments, **changes):
     variables = behind_a_loader(shape, "dpnp") | changes
-    done = run_python(Path(__file__).with_name("dpnp_scenarios.py"), *arguments, **variables)
+    done = run_python(TESTS / "dpnp_scenarios.py", *arguments, **variables)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
 
 

@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 import pytest
+from native.test_two_gpus import run  # noqa: F401
 from support import BoomError, Gate, boom, turns
-from test_two_gpus import run  # noqa: F401
 
 import aioze
 

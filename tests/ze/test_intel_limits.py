@@ -1,10 +1,8 @@
 """aioze keeps within the limits that Intel's driver has and does not report."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from support import require, run_script
+from support import TESTS, require, run_script
 
 import aioze
 
@@ -79,5 +77,5 @@ async def test_host_memory_beside_a_device_with_a_lower_limit():
     context.free(address)
     print(context.lies_far(address + 2**32))
     """
-    printed = run_script(script, Path(__file__).parent, AIOZE_CPU_SHAPE="legacy")
+    printed = run_script(script, TESTS, AIOZE_CPU_SHAPE="legacy")
     assert printed.split() == ["False", "True", "False", "False"]

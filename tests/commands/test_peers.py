@@ -2,12 +2,11 @@
 
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import MIB, BoomError, Gate, run_script, until
+from support import MIB, TESTS, BoomError, Gate, run_script, until
 from test_copies import noise, random_view
 
 import aioze
@@ -340,4 +339,4 @@ async def test_a_loop_that_ends_during_a_copy_frees_nothing_early():
     wait_until(lambda: not _open)
     print(driver.counts()[:3], driver.take_misuse())
     """
-    assert run_script(script, cwd=Path(__file__).parent) == "(0, 0, 0)"
+    assert run_script(script, cwd=TESTS) == "(0, 0, 0)"

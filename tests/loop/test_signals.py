@@ -3,12 +3,11 @@
 import itertools
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import trio
-from support import run_python
+from support import TESTS, run_python
 
 import aioze
 
@@ -16,7 +15,7 @@ pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
 
 def interrupt(count, *styles):
-    done = run_python(Path(__file__).with_name("interrupted.py"), 0, count, *styles)
+    done = run_python(TESTS / "interrupted.py", 0, count, *styles)
     assert done.returncode == 0, done.stderr
     return done.stderr
 
