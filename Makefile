@@ -64,7 +64,7 @@ test-uncompiled: $(READY)
 	AIOZE_CPU_SHAPE=integrated AIOZE_TEST_UNCOMPILED=1 $(QUICK)
 
 test-tiles: $(READY)
-	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular $(QUICK)
+	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular AIOZE_TEST_LOOP=uvloop $(QUICK)
 
 test-pocl: $(READY)
 	if $(HAS_POCL); then AIOZE_CPU_SHAPE=host AIOZE_OPENCL_RUNTIME=libpocl.so.2 \
@@ -134,10 +134,16 @@ dist: $(READY)
 test-installs: dist
 	$(BUILD) tests/scripts/installs.sh $(BIN)
 
+# Python 3.11 has no eager tasks, so this run takes the Python 3.12 of `make conda` if it is there.
+EAGER_ENV := $(abspath $(CONDA))/envs/python312
+EAGER_PYTHON := $(wildcard $(EAGER_ENV)/bin/python)
+
 # From this folder, the processes that the tests start would import the checkout.
 test-lowest: dist
-	$(BUILD) tests/scripts/lowest.sh $(BIN)
+	$(if $(EAGER_PYTHON),,@$(call lacking,the Python from 'make conda'))
+	$(BUILD) tests/scripts/lowest.sh $(BIN) $(EAGER_PYTHON)
 	cd build/lowest && AIOZE_CPU_SHAPE=legacy AIOZE_LISTS=immediate \
+		AIOZE_TEST_LOOP=$(if $(EAGER_PYTHON),eager,asyncio) \
 		bin/pytest -q -m 'not once' $(CURDIR)/tests
 
 # Environments
@@ -145,6 +151,7 @@ test-lowest: dist
 conda:
 	micromamba create --quiet --yes --prefix $(abspath $(CONDA)) --channel conda-forge \
 		'level-zero>=1.33' sysroot_linux-$(subst x86_,,$(shell uname -m))=2.17
+	micromamba create --quiet --yes --prefix $(EAGER_ENV) --channel conda-forge python=3.12
 
 # It is not in the test extra, since its usual build brings gigabytes of CUDA libraries along.
 torch: | $(BIN)/python

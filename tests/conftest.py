@@ -3,10 +3,12 @@ import gc
 import os
 import signal
 import sys
+import warnings
 from importlib import machinery
 
 import pytest
 import pytest_asyncio
+from loops import ASYNCIO_LOOPS
 from support import KERNELS, wait_until
 
 if os.environ.get("AIOZE_TEST_UNCOMPILED"):  # A .py file then hides the module built from it.
@@ -22,6 +24,13 @@ from aioze._engine import dispatcher
 
 if os.environ.get("AIOZE_TEST_SPARE_CORES"):  # The dispatcher acts as it would on a large machine.
     dispatcher.usable_cores = lambda: 16
+
+if (LOOP := os.environ.get("AIOZE_TEST_LOOP", "asyncio")) != "asyncio":
+    if LOOP not in ASYNCIO_LOOPS:
+        raise pytest.UsageError(f"AIOZE_TEST_LOOP is one of {[*ASYNCIO_LOOPS]} here, not {LOOP!r}")
+    # Policies are deprecated, but every version of pytest-asyncio follows one, as does asyncio.run.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        asyncio.get_event_loop_policy().new_event_loop = ASYNCIO_LOOPS[LOOP]
 
 # Else an old pytest-asyncio makes a loop that it never closes, and some later test gets the blame.
 asyncio.set_event_loop(None)

@@ -1,7 +1,8 @@
-"""The same behaviour under asyncio, uvloop and trio, and the rules between loops."""
+"""The same behaviour under every loop, and the rules between loops."""
 
 import asyncio
 import contextvars
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import anyio
 import numpy as np
 import pytest
 import trio.testing
+from loops import backends
 from support import KERNELS, MIB, BoomError, has_handed_over, run_script, turns, until
 
 import aioze
@@ -18,10 +20,7 @@ from aioze._loop import poller
 everywhere = pytest.mark.anyio
 
 
-@pytest.fixture(
-    params=[("asyncio", {"debug": True}), ("asyncio", {"use_uvloop": True}), ("trio", {})],
-    ids=["asyncio", "uvloop", "trio"],
-)
+@pytest.fixture(params=backends(debug=True))
 def anyio_backend(request):
     return request.param
 
@@ -138,6 +137,14 @@ async def test_the_devices_of_a_loop_share_one_poller_thread(device):
 
     async with aioze.open_device():
         await until(lambda: waiters() == 1)  # An earlier loop's may take a moment to vanish.
+
+
+@pytest.mark.asyncio
+async def test_the_asyncio_tests_get_the_loop_that_was_asked_for():
+    task = asyncio.create_task(turns(0))
+    found = "eager" if task.done() else type(asyncio.get_running_loop()).__module__.split(".")[0]
+    await task
+    assert found == os.environ.get("AIOZE_TEST_LOOP", "asyncio")
 
 
 def test_under_trio_every_await_is_a_checkpoint():

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# lowest.sh BIN: makes the environment build/lowest, with the lowest version of each dependency that
-# pyproject.toml allows, and builds the sdist in dist/ with those. BIN holds uv and Python.
+# lowest.sh BIN [PYTHON]: makes the environment build/lowest, with the lowest version of each
+# dependency that pyproject.toml allows, and builds the sdist in dist/ with those. BIN holds uv, and
+# the Python that is used unless another is given.
 set -euo pipefail
 bin=$1 folder=$PWD/build/lowest
 rm -rf "$folder"
-"$bin/uv" venv --quiet --python "$bin/python" "$folder"
+"$bin/uv" venv --quiet --python "${2:-$bin/python}" "$folder"
 
 # Ray would raise the bounds of others. A tool that no test imports is of no interest here.
 "$bin/python" - >"$folder/wanted.txt" <<'END'

@@ -1,4 +1,4 @@
-"""The pipeline, the batcher and the group of devices, under asyncio, uvloop and trio."""
+"""The pipeline, the batcher and the group of devices, under every loop."""
 
 import asyncio
 import contextvars
@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 import anyio
 import numpy as np
 import pytest
+from loops import backends
 from support import KERNELS, BoomError, turns, until
 
 import aioze
@@ -20,10 +21,7 @@ from aioze.serving import Batcher, DeviceGroup, pipeline
 pytestmark = [pytest.mark.anyio, pytest.mark.once]
 
 
-@pytest.fixture(
-    params=[("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})],
-    ids=["asyncio", "uvloop", "trio"],
-)
+@pytest.fixture(params=backends())
 def anyio_backend(request):
     return request.param
 

@@ -1,4 +1,4 @@
-"""A client's leaving, its body and admission: under asyncio, uvloop and trio, and under uvicorn."""
+"""A client's leaving, its body and admission: under every loop, and under uvicorn."""
 
 import asyncio
 import gc
@@ -12,6 +12,7 @@ from contextvars import ContextVar
 import anyio
 import pytest
 import uvicorn
+from loops import ASYNCIO_LOOPS, backends
 from support import PATIENCE, BoomError, run_python, turns, until
 
 import aioze
@@ -26,8 +27,8 @@ from aioze.serving import (
 
 pytestmark = [pytest.mark.anyio, pytest.mark.once]
 
-LOOPS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
-on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio", "uvloop"], indirect=True)
+LOOPS = {each.id: each.values[0] for each in backends()}
+on_asyncio = pytest.mark.parametrize("anyio_backend", [*ASYNCIO_LOOPS], indirect=True)
 LEFT = {"type": "http.disconnect"}
 
 
