@@ -131,6 +131,17 @@ static struct piece *begin_on(struct step *step, struct lane *lane) {
 
 /* ---- Single steps ---- */
 
+/* Whether some lane but the first will have room, even if no kernel that waits for the host ends. */
+static bool has_lane_to_come(const struct aioze_route *route) {
+    bool any_waits = false, any_ends = false;
+    for (const struct lane *lane = route->lanes->next; lane; lane = lane->next) {
+        any_waits |= lane->waiting_kernels > 0;
+        any_ends |= !lane->waiting_kernels;
+    }
+    /* An exclusive step waits for such a kernel, and keeps all others off these lanes meanwhile. */
+    return any_ends && !(any_waits && route->device->exclusive[route->priority]);
+}
+
 /* A lane that is free; else a new one, if that can be had; else the one that ends soonest. */
 static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase *phase) {
     struct aioze_dispatcher *dispatcher = route->device->dispatcher;
@@ -153,7 +164,7 @@ static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase
     struct lane *best = NULL;
     uint64_t least = UINT64_MAX;
     EACH_LANE(lane, route) {
-        if (lane->waiting_kernels) continue;
+        if (lane->waiting_kernels || (shuns(phase, lane) && has_lane_to_come(route))) continue;
         /* A piece that has run for long is likely to run for as long again. */
         uint64_t wait = lane->queued_time + (is_empty(lane) ? 0 : lane->busy_at - lane->since);
         if (wait < least && has_room(lane, phase)) best = lane, least = wait;
