@@ -83,3 +83,15 @@ async def test_a_chain_over_two_devices(device, kernels):
         last = other.memcpy(out, y)
         wait_until(lambda: (out == 3).all())
         await last
+
+
+@pytest.mark.once
+async def test_a_wait_ends_behind_more_waits_than_one_look_asks_about(driver):
+    async with aioze.open_device() as device:
+        semaphore, x = await device.semaphore(), await device.zeros(1, np.int32, kind="host")
+        flag, others = x.numpy(), [device.wait_semaphore(semaphore, 2) for _ in range(1000)]
+        device.fill(x, 7, after=[device.wait_semaphore(semaphore, 1)])
+        device.signal_semaphore(semaphore, 1)
+        wait_until(lambda: flag[0] == 7)
+        assert not any(other.done() for other in others)
+        await aioze.gather(device.signal_semaphore(semaphore, 2), *others)

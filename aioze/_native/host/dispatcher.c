@@ -405,8 +405,9 @@ struct aioze_dispatcher *aioze_dispatcher_new(int wake_fd, int32_t *news, uint32
     init_condition(&dispatcher->for_watcher);
     init_condition(&dispatcher->for_workers);
     init_condition(&dispatcher->quiet);
-    struct link *lists[] = {&dispatcher->news,         &dispatcher->watched, &dispatcher->settling,
-                            &dispatcher->spare_pieces, &dispatcher->copies,  &dispatcher->slow_appends};
+    struct link *lists[] = {&dispatcher->news,     &dispatcher->watched,      &dispatcher->unasked,
+                            &dispatcher->settling, &dispatcher->spare_pieces, &dispatcher->copies,
+                            &dispatcher->slow_appends};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) list_init(lists[i]);
     init_route(&dispatcher->host);
     /* With one worker from the start, no copy can ever be left without a thread. */

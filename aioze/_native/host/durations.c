@@ -116,6 +116,7 @@ uint64_t pause_for_lanes(struct aioze_dispatcher *dispatcher, uint64_t now, uint
     uint64_t pause = LONGEST_STEADY_PAUSE;
     if (!list_is_empty(&dispatcher->watched))
         pause = pause_after(now - least(now, dispatcher->watched_since));
+    if (!list_is_empty(&dispatcher->unasked)) pause = 0;
     if (dispatcher->awaits_fence && dispatcher->needing_watcher)
         pause = least(pause, pause_after(now - least(now, dispatcher->progress_at)));
     EACH_ROUTE(route, dispatcher)

@@ -7,7 +7,7 @@
 /* How long the loop may go on adding to a batch before another thread sends it. */
 #define BATCH_DELAY (300 * MICROSECOND)
 
-enum { LEAP = 16, MOST_COMMITTED = 1 << 20 };
+enum { LEAP = 16, MOST_ASKED = 64, MOST_COMMITTED = 1 << 20 };
 
 static bool may_take_role(const struct aioze_dispatcher *dispatcher) {
     return !dispatcher->stopped && !dispatcher->pausing;
@@ -296,13 +296,13 @@ static void check_alive(struct aioze_device *device, uint64_t waiting_since) {
     if (result) lose_device(device, AIOZE_CALL_FAILED, failure);
 }
 
-/* Unlocks. Each watched step moves to the end of the line, since the line may change meanwhile. */
+/* Unlocks. The watched steps are asked about in rounds, and a long round takes several calls. */
 static bool poll_watched(struct aioze_dispatcher *dispatcher) {
-    uint32_t count = 0;
-    for (struct link *at = dispatcher->watched.next; at != &dispatcher->watched; at = at->next)
-        count++;
+    if (list_is_empty(&dispatcher->unasked) && !list_is_empty(&dispatcher->watched))
+        list_move_all(&dispatcher->unasked, &dispatcher->watched);
+    uint32_t count = MOST_ASKED;
     bool progress = false;
-    for (struct step *step; count-- && (step = list_first(&dispatcher->watched));) {
+    for (struct step *step; count-- && (step = list_first(&dispatcher->unasked));) {
         struct aioze_device *device = step->device;
         const struct aioze_phase *watch = step->program;
         void *subject = (void *)(uintptr_t)watch->dst;

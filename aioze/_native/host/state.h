@@ -31,6 +31,13 @@ static inline void list_move(struct link *list, struct link *item) {
     list->previous = list->previous->next = item;
 }
 
+/* Moves all items of a list that has some into one that has none. */
+static inline void list_move_all(struct link *empty, struct link *list) {
+    *empty = *list;
+    empty->next->previous = empty->previous->next = empty;
+    list_init(list);
+}
+
 /* ---- Steps and their pieces ---- */
 
 struct failure {
@@ -186,7 +193,8 @@ struct aioze_dispatcher {
     uint32_t step_room, unfinished;
     uint32_t uncollected;     /* The unfinished steps, and those in the news. */
     uint32_t needing_watcher; /* such steps, and open batches */
-    struct link news, watched, settling, spare_pieces;
+    struct link news, settling, spare_pieces;
+    struct link watched, unasked; /* The second has those that this round of queries has yet to ask. */
     bool has_device_news;
     struct aioze_device *devices;
     struct aioze_route host; /* for host copies */
