@@ -36,12 +36,16 @@ class Fusing(Kernel):
         """If it `inlines`, it computes the reductions along its axes too. Else it reads them."""
         self.target, self.operand, self.axes = target, operand, axes
         self.inlines = inlines and any(each.axes == axes for each in reductions_under(operand))
-        work = nodes_under([operand], through={"map", *VIEWS, *["reduce"] * self.inlines})
+        work = self._operations({"map", *["reduce"] * self.inlines})
         turns = self.ROW_TURNS if self.inlines else self.TURNS
-        while turns > 1 and turns * len(work) > self.MOST_WORK:
+        while turns > 1 and turns * work > self.MOST_WORK:
             turns //= 2
         super().__init__(operand.ndim, turns, passes_constants)
         self._write_group()
+
+    def _operations(self, computed: set[str]) -> int:
+        """How many a turn has, if it computes the nodes of these kinds and reads the others."""
+        return len(nodes_under([self.operand], through=computed | VIEWS))
 
     def _write_group(self) -> None:
         with self._seats():

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from . import scalars
 from .generator import Bincount, ElementWise, Fusing, Reduction, Scan, Top
-from .nodes import Node
+from .nodes import VIEWS, Node, nodes_under
 from .plain import MOST_K
 from .scalars import Dtype, value_type
 
@@ -50,6 +51,16 @@ class Serial(Fusing):
     TURNS, ROW_TURNS, MOST_WORK = 1024, 4096, 1 << 16
     _is_sideways = False
     """Whether a tile lies across the rows."""
+
+    def _operations(self, computed: set[str]) -> int:
+        """Each has a tile on the thread's stack, and each view computes its operand anew."""
+
+        @cache
+        def count(root: Node) -> int:
+            nodes = nodes_under([root], through=computed)
+            return len(nodes) + sum(count(x.operands[0]) for x in nodes if x.kind in VIEWS)
+
+        return count(self.operand)
 
     @contextmanager
     def _seats(self) -> Iterator[None]:
