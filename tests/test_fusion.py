@@ -1,5 +1,7 @@
 """Fused functions against their specification, which is the same function on NumPy arrays."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import random_fusions
 from support import MIB, run_script, turns, until, wait_until
 
 import aioze
-from aioze._commands.fusing import Fusions
+from aioze._commands.fusing import Fusions, described
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
@@ -258,6 +260,17 @@ async def test_many_reductions_in_one_kernel_share_their_local_memory():
     assert first_kernel.count("reach >>= 1") == 38 and first_kernel.count("local long") == 2
 
 
+async def test_the_tiles_of_a_stencil_fit_on_a_thread_s_stack():
+    def stencil(x):
+        for _ in range(30):
+            x = x * x
+        return sum(x[at : at - 20] for at in range(20))
+
+    program = aioze.fuse(stencil)._traces.program([described(values(50, np.float64))], on_cpu=True)
+    tiles = re.findall(r"double v\d+\[(\d+)\];", program.source)
+    assert 0 < 8 * sum(map(int, tiles)) <= MIB
+
+
 async def test_a_sum_loses_nothing_and_repeats(layouts):
     x, total = np.full(1 << 20, 0.1, np.float32), aioze.fuse(np.sum)
     first = await layouts.apply(total, x)
@@ -361,6 +374,37 @@ async def test_it_waits_for_a_freed_buffer_that_the_device_still_uses(driver):
 
 
 @pytest.mark.cpu_driver
+async def test_it_waits_for_the_temporary_memory_of_a_copy(driver):
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
+    async with aioze.open_device(memory_limit=7 * MIB // 2) as device:
+        await device.apply(function, x)
+        other = await device.zeros(MIB, np.uint8)
+        with driver.holding():
+            device.memcpy(other[1:], other[:-1])
+            await until(lambda: device.stats().bytes_in_use > MIB)
+            operation = device.apply(function, x)
+            await turns(10)
+            assert not operation.done()
+        assert_same(await operation, x + 1)
+
+
+@pytest.mark.cpu_driver
+@pytest.mark.parametrize("is_cached", [True, False])
+async def test_one_behind_a_semaphore_leaves_the_memory_to_the_one_before_the_signal(is_cached):
+    function, x = aioze.fuse(lambda x: x + 1), values(MIB // 16)
+    async with aioze.open_device(memory_limit=3 * MIB // 4) as device:
+        await device.apply(function, x)
+        if not is_cached:
+            await device.trim()
+        semaphore = await device.semaphore()
+        second = device.apply(function, x, after=[device.wait_semaphore(semaphore, 1)])
+        first = device.apply(function, x)
+        device.signal_semaphore(semaphore, 1, after=[first])
+        await until(second.done)
+        assert_same((first.result(), second.result()), (x + 1, x + 1))
+
+
+@pytest.mark.cpu_driver
 async def test_those_that_wait_for_memory_hear_of_a_lost_device(driver):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
     async with aioze.open_device(memory_limit=3 * MIB) as device:
@@ -423,6 +467,18 @@ async def test_one_that_is_withdrawn_behind_another_gives_its_memory_back(device
         assert device.stats().bytes_in_use > in_use
         assert operation.withdraw()
         assert device.stats().bytes_in_use == in_use
+
+
+async def test_a_failed_build_is_the_operation_s_error_and_is_tried_again(device, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("the compiler broke")
+
+    function, x = aioze.fuse(lambda x: x + 1), values(4)
+    with monkeypatch.context() as patch:
+        patch.setattr("aioze._programs.build.from_source", refuse)
+        with pytest.raises(RuntimeError, match="the compiler broke"):
+            await device.apply(function, x)
+    await check(device, function, x)
 
 
 async def test_a_repeated_call_sees_what_has_changed(device):

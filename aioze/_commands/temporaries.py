@@ -3,6 +3,10 @@
 A command takes all of it at once, and only when the dispatcher has everything that the command
 follows. So a holder needs nothing more to end, and no two commands wait for each other. The
 allocator's own way to wait would not do: it counts on freed buffers that the waiter itself holds.
+
+The dispatcher also has waits for semaphores and kernels that wait for a pipe, and those may end
+only after a later command has had the memory. So while there may be one, and memory has a limit,
+a command takes none until all that it follows has ended.
 """
 
 from __future__ import annotations
@@ -15,12 +19,17 @@ from functools import partial
 from .._engine.resources import Resource
 from .._errors import OutOfMemoryError
 from .._memory.allocation import Allocation
-from .._order.command import Command
+from .._order.command import RUNNING, Command
 from .._order.operation import wait_for_ends
+from .copy.transfer import Transfer
 from .runtime import Runtime
 
 _SMALL = 1 << 20
 """More than this is not allocated before the command can start, or a backlog would fill memory."""
+
+
+def _running_before(command: Command) -> list[Command]:
+    return [each for each in (*command.earlier, *(command.trusted or ())) if each.number >= 0]
 
 
 class Temporary(Resource):
@@ -36,7 +45,7 @@ class Temporary(Resource):
     def take_cached(self, command: Command) -> bool:
         """Return whether it has the memory now. If not, `request` may follow."""
         self.command, lender = command, self.lender
-        if not (self.is_ready or self._waiting or lender.line):
+        if not (self.is_ready or self._waiting or lender.line or lender.may_stall(command)):
             self.memory = lender.runtime.allocator.take_cached_scratch(self.nbytes)
             self.is_ready = self.memory is not None
             lender.holders += self.is_ready
@@ -44,8 +53,8 @@ class Temporary(Resource):
 
     def _make(self) -> None:
         assert self.command is not None
-        running = [each for each in self.command.earlier if each.number >= 0]
-        if running and self.nbytes > _SMALL:
+        running = _running_before(self.command)
+        if running and (self.nbytes > _SMALL or self.lender.may_stall(self.command)):
             self.lender.after(running, partial(self.lender.line_up, self))
         else:
             self.lender.line_up(self)
@@ -78,6 +87,14 @@ class Lender:
         self.holders = 0
         self._is_asking = False
 
+    def may_stall(self, command: Command) -> bool:
+        """Whether the command might hold scarce memory until something outside the device acts."""
+        runtime = self.runtime
+        if runtime.settings.memory_limit is None or not _running_before(command):
+            return False
+        has_wait = any(each.number >= 0 for each in runtime.scheduler.outside.pending)
+        return has_wait or any(each.is_live and not each.closed for each in runtime.pipes)
+
     def after(self, commands: list[Command], then: Callable[[], None]) -> None:
         self.runtime.poller.loop.spawn(wait_for_ends(commands), Context(), lambda *_: then())
 
@@ -104,7 +121,7 @@ class Lender:
             if self.holders < holders or runtime.allocator.budget.in_use < in_use:
                 self.serve()
                 return
-            if self.holders or self._awaits_freed_buffers():
+            if self.holders or self._awaits_other_memory():
                 return
             error = OutOfMemoryError(
                 f"apply needs {first.nbytes} bytes of temporary device memory, "
@@ -113,11 +130,16 @@ class Lender:
         self.line.popleft().receive(memory, error)
         self.serve()
 
-    def _awaits_freed_buffers(self) -> bool:
-        """Only for commands that the dispatcher has, since none of those waits for this line."""
+    def _awaits_other_memory(self) -> bool:
+        """That of freed buffers, or a copy's own temporary memory.
+
+        It waits only for commands that are under way, since none of those waits for this line.
+        """
         for command in self.runtime.scheduler.pending:
             regions = (*command.reads, *command.writes) if command.number >= 0 else ()
-            if any(each.allocation is not None and each.allocation.dropped for each in regions):
+            if (isinstance(command, Transfer) and command.state is RUNNING) or any(
+                each.allocation is not None and each.allocation.dropped for each in regions
+            ):
                 self.after([command], self.serve)
                 return True
         return False
