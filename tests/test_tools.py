@@ -192,7 +192,8 @@ def test_selftest_passes_and_its_report_is_anonymous(command):
     status, text = command("selftest", AIOZE_CPU_SHAPE="discrete")
     assert status == 0, text
     skipped = re.findall(r"the device has no (\w+)", text)
-    assert set(skipped) == {"clusters", "live_pipes"}
+    on_cpu = os.environ["AIOZE_DEVICE"].startswith("cpu")
+    assert set(skipped) == ({"clusters", "live_pipes"} if on_cpu else set())
     passed = 2 * (len(CHECKS) + 2) - len(skipped)
     assert text.endswith(f"PASSED: {passed} passed, {len(skipped)} skipped\n")
     assert re.search(r"With immediate lists.*With regular lists", text, re.S)
