@@ -13,9 +13,9 @@ from .._discovery.drivers import exit_hooks
 from .._engine.holds import Hold
 from .._errors import ClosedError, Error, UnsupportedError, copy_of
 from .._loop.poller import Sleepers, wake
-from .._memory import slots as protocol
+from .._memory import pipe_slots as protocol
 from .._memory.buffer import Buffer
-from .._memory.slots import Slots
+from .._memory.pipe_slots import PipeSlots
 from .._order.command import Command
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation
@@ -35,7 +35,7 @@ def _close_at_exit() -> None:
             channel.release_kernels()
 
 
-class _Watch:
+class _LaunchEnd:
     """Tells a channel when a launch is done. It takes the place of a task that awaits that."""
 
     def __init__(self, channel: Channel, launch: Command) -> None:
@@ -56,7 +56,7 @@ class Channel:
     """A pipe's launches keep it alive. Only the loop touches it, but for `release_kernels`."""
 
     def __init__(
-        self, scheduler: Scheduler, slots: Slots, state: Buffer, words: Buffer, is_live: bool
+        self, scheduler: Scheduler, slots: PipeSlots, state: Buffer, words: Buffer, is_live: bool
     ) -> None:
         self.scheduler, self.poller = scheduler, scheduler.poller
         self.slots, self.state, self.words = slots, state, words
@@ -80,7 +80,7 @@ class Channel:
     def enrol(self, launch: Command) -> None:
         self._launches[launch] = Operation(launch)
         sleepers: dict[Any, None] = launch.sleepers if launch.sleepers is not None else {}
-        sleepers[_Watch(self, launch)] = None
+        sleepers[_LaunchEnd(self, launch)] = None
         launch.sleepers = sleepers
         self.note_activity()
         wake(self._sleepers)

@@ -6,15 +6,13 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from .._engine.phases import Phase, pack_head, tiled
 from .._engine.resources import SMALL, Route
 from .._memory import layout
 from .._memory.buffer import Buffer
 from .._memory.elements import as_element
 from .._memory.layout import Axis, align, boxes, element_parts, in_box_order, runs, split_run
-from .._memory.region import Region
+from .._memory.region import BYTE, Region
 from .._native._binding import lib
 from .._order.command import Command
 from .barrier import Nothing
@@ -25,7 +23,6 @@ from .copy.transfer import Transfer
 from .copy.within import copy_within
 from .runtime import Runtime
 
-_BYTE = np.dtype(np.uint8)
 _MAX_PATTERN = 16  # Drivers claim more, but their long patterns are the least trodden path.
 _FEW_RUNS = 4
 _LONG_RUN = 1 << 20  # Each run this long gets a fill of its own, which reads nothing.
@@ -100,7 +97,7 @@ def _route_for(runtime: Runtime, pattern: bytes, *offsets: int) -> Route | None:
 
 def plan_zeros(runtime: Runtime, buffer: Buffer) -> Command:
     region = buffer._region
-    as_bytes = region.derive(region.address, (region.nbytes,), None, _BYTE)
+    as_bytes = region.derive(region.address, (region.nbytes,), None, BYTE)
     return plan_fill(runtime, buffer._derive(as_bytes), 0)
 
 

@@ -21,7 +21,7 @@ from .._errors import Error, OutOfMemoryError
 from .._memory.allocation import Allocation
 from .._memory.buffer import Buffer
 from .._memory.host import address_of
-from .._memory.region import Region
+from .._memory.region import BYTE, Region
 from .._native._binding import lib
 from .._order.command import CLOSING, RUNNING, WAITING, Command
 from .._programs.arguments import Binder
@@ -30,7 +30,6 @@ from .copy.choose import choose
 from .launch import PipeLaunch
 from .runtime import Runtime
 
-_BYTE = np.dtype(np.uint8)
 _FIRST_PAINT = 0x42
 """Each further margin of a launch has the next lower byte, so that copying one margin to another
 shows. As floats of any width these bytes are small, so that adding to them shows too."""
@@ -44,12 +43,12 @@ class _Margin:
         self._user, self._is_before, self._paint = user, is_before, paint
         self._nbytes = allocation.nbytes
         start = allocation.block.address + (-MARGIN if is_before else allocation.nbytes)
-        self._on_device = Region(start, (MARGIN,), None, _BYTE, allocation)
-        self._copy = np.full(MARGIN, paint, _BYTE)
+        self._on_device = Region(start, (MARGIN,), None, BYTE, allocation)
+        self._copy = np.full(MARGIN, paint, BYTE)
 
     def program(self, runtime: Runtime, paints: bool) -> bytes:
         """The copy that paints it, or else the one that reads it back."""
-        on_host = Region(address_of(self._copy), (MARGIN,), None, _BYTE)
+        on_host = Region(address_of(self._copy), (MARGIN,), None, BYTE)
         dst, src = (self._on_device, on_host) if paints else (on_host, self._on_device)
         program = choose(runtime, dst, src, (), (None, None)).program
         assert program is not None

@@ -17,7 +17,7 @@ from .apply import Applicable
 from .copy.sides import side
 from .host_task import HostTask
 from .runtime import Runtime
-from .slots import Batch, RecordedApplication, Slots
+from .slots import Operands, RecordedApplication, Slots
 
 if TYPE_CHECKING:
     from .._interop.signature import Signature
@@ -79,8 +79,8 @@ class Model(Applicable):
         results = outs or self._new_results(rows)
         sources, owners = zip(*[side(runtime, each, "source") for each in inputs], strict=True)
         targets, keepers = zip(*[side(runtime, x, "destination") for x in results], strict=True)
-        batch = Batch(sources, targets, rows, signature.padded(rows))
-        command = RecordedApplication(runtime, self._name, slots, batch, (owners, keepers))
+        operands = Operands(sources, targets, rows, signature.padded(rows))
+        command = RecordedApplication(runtime, self._name, slots, operands, (owners, keepers))
         command.reads = tuple([each for each in sources if each.nbytes])
         if outs is None:  # No other command can name the new arrays before this one ends.
             command.writes, command.value = (), results if signature.gives_tuple else results[0]

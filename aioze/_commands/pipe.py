@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from .._loop.exiting import finalizer
 from .._memory.elements import as_element
-from .._memory.slots import PipeArgument
+from .._memory.pipe_slots import PipeArgument
 from .._programs.signature import Parameter
 from .._settings import count
 from .channel import Channel
 
 Direction: TypeAlias = Literal["host", "device"]
 
-_RUN = 32
+_ITEMS_PER_CHECKPOINT = 32
 
 
 def _as_item(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -50,7 +50,7 @@ class Pipe(PipeArgument):
 
     __slots__ = (
         *("__weakref__", "_capacity", "_channel", "_device", "_dtype", "_to"),
-        *("_arrived", "_given", "_has_raised", "_run_end"),
+        *("_arrived", "_checkpoint_at", "_given", "_has_raised"),
     )
 
     def __init__(
@@ -62,7 +62,7 @@ class Pipe(PipeArgument):
         self._arrived: NDArray[Any] = np.empty(0, dtype)
         """Items that were copied out of the slots. The first `_given` have been received."""
         self._given = 0
-        self._run_end = 0
+        self._checkpoint_at = 0
         """Up to here, `async for` takes them without asking whether to let other tasks run."""
         self._has_raised = False
 
@@ -109,14 +109,14 @@ class Pipe(PipeArgument):
         await channel.poller.checkpoint()
         while self._given == len(self._arrived):
             if (items := channel.read()) is not None:
-                self._arrived, self._given, self._run_end = items, 0, 0
+                self._arrived, self._given, self._checkpoint_at = items, 0, 0
             elif channel.is_exhausted():
                 self._raise_if_broken()
                 return False
             else:
                 await channel.wait(channel.slots.has_arrivals)
         if not channel.poller.always_yields:
-            self._run_end = min(self._given + _RUN, len(self._arrived))
+            self._checkpoint_at = min(self._given + _ITEMS_PER_CHECKPOINT, len(self._arrived))
         return True
 
     async def receive(self) -> Any:
@@ -149,7 +149,7 @@ class Pipe(PipeArgument):
         return self
 
     async def __anext__(self) -> Any:
-        if self._given >= self._run_end and not await self._await_items():
+        if self._given >= self._checkpoint_at and not await self._await_items():
             raise StopAsyncIteration
         given = self._given
         self._given = given + 1

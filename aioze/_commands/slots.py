@@ -95,7 +95,7 @@ class Slots(NamedTuple):
         return next((slot for slot in self.slots[1:] if not slot.users), None)
 
 
-class Batch(NamedTuple):
+class Operands(NamedTuple):
     """The user's side of one replay. The rows are None for a model that takes no batches."""
 
     sources: Sequence[Region]
@@ -124,7 +124,7 @@ class RecordedApplication(Transfer):
     __slots__ = ("_deferred", "_planned_for", "_slot", "is_early", "name")
 
     def __init__(
-        self, runtime: Runtime, name: str, slots: Slots, batch: Batch, keep: object
+        self, runtime: Runtime, name: str, slots: Slots, operands: Operands, keep_alive: object
     ) -> None:
         self.name = name
         self.is_early = False
@@ -133,7 +133,8 @@ class RecordedApplication(Transfer):
         self._slot: Slot | None = None
         self._deferred: bytes | None = None
         """Its program, while it waits in Python because no slot could wait with it."""
-        super().__init__(runtime, "apply", (), batch.targets[0], self._write, (slots, batch, keep))
+        kept = slots, operands, keep_alive
+        super().__init__(runtime, "apply", (), operands.targets[0], self._write, kept)
         self.is_stamped = False
 
     # The program

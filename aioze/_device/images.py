@@ -14,12 +14,11 @@ from .._memory import descriptor
 from .._memory.allocation import Lease
 from .._memory.buffer import Buffer
 from .._memory.image import Image, native_of
-from .._memory.region import Region, as_shape, plain_dtype
+from .._memory.region import BYTE, Region, as_shape, plain_dtype
 from .._native._binding import lib
 from .._ze.context import Context, MemoryKind
 from .._ze.images import Format, NativeImage
 
-_BYTE = np.dtype(np.uint8)
 _TYPES = {
     **{(code, False): lib.ZE_IMAGE_FORMAT_TYPE_UINT for code in ("u1", "u2", "u4")},
     **{(code, False): lib.ZE_IMAGE_FORMAT_TYPE_SINT for code in ("i1", "i2", "i4")},
@@ -83,8 +82,8 @@ async def create(
         )
 
     async def describe(lease: Lease, native: NativeImage | None) -> Buffer:
-        head = _buffer(lease, 0, (descriptor.SIZE,), _BYTE)
-        facts = np.frombuffer(descriptor.describe(format, native), _BYTE)
+        head = _buffer(lease, 0, (descriptor.SIZE,), BYTE)
+        facts = np.frombuffer(descriptor.describe(format, native), BYTE)
         await target.submit(plan_memcpy, (head, facts), None, caller)
         return head
 

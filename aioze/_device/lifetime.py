@@ -228,12 +228,12 @@ class Lifetime:
         self._released.set()
         self.poller.post(self._finish)
 
-    def _release(self, keep: Collection[int] = ()) -> list[Error]:
+    def _release(self, spared: Collection[int] = ()) -> list[Error]:
         self._wait_until_still()
         if self._cannot_tell is not None:  # The device may be using its memory for all we know.
             return [self._cannot_tell]
         with delaying_exit():
-            return self.context.close(keep)
+            return self.context.close(spared)
 
     def _wait_until_still(self) -> None:
         """Block until neither a thread nor the device is using anything. Nothing starts again."""

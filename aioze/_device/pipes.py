@@ -11,8 +11,8 @@ from .._commands.channel import Channel
 from .._commands.pipe import Direction, Pipe
 from .._engine.holds import Hold
 from .._errors import UnsupportedError
+from .._memory.pipe_slots import PipeSlots, words_for
 from .._memory.region import plain_dtype
-from .._memory.slots import Slots, words_for
 from .._settings import count
 from .memory import Allocating
 
@@ -52,7 +52,7 @@ class Piping(Allocating):
             )
         words = await self.zeros(words_for(element, capacity), np.uint64, kind="host")
         try:
-            slots = Slots(words.numpy(), element, capacity, to == "device")
+            slots = PipeSlots(words.numpy(), element, capacity, to == "device")
             state = await self.from_host(slots.first_state(is_live))
             self._scheduler.check_usable()
         except BaseException:

@@ -8,15 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, SupportsIndex, TypeVar, cast
 
-import numpy as np
-
 from .._commands.runtime import Runtime
 from .._errors import UnsupportedError
 from .._memory import semaphores
 from .._memory.allocation import Lease
 from .._memory.buffer import Buffer
 from .._memory.handles import Layout, Memory, Shareable, SharedHandle
-from .._memory.region import Region
+from .._memory.region import BYTE, Region
 from .._memory.semaphores import Semaphore
 from .._memory.sharing import allocation_of, check_sharing, make_shareable
 from .._order.deadlocks import refuse_deadlock
@@ -27,8 +25,6 @@ from .._ze.descriptors import Descriptor, file_behind
 from .base import DeviceBase
 
 T = TypeVar("T")
-
-_BYTE = np.dtype(np.uint8)
 
 
 class _HasDescriptor(Protocol):
@@ -62,7 +58,7 @@ def _buffer_over(lease: Lease, region: Region, readonly: bool) -> Buffer:
     if allocation.root is None or (first := allocation.root[1]()) is None or first.claim is None:
         # What `buffer_at` makes of the memory once this buffer is gone, and views of it are left.
         is_whole = region.contiguous and region.nbytes == allocation.nbytes
-        shape, dtype = (region.shape, region.dtype) if is_whole else ((allocation.nbytes,), _BYTE)
+        shape, dtype = (region.shape, region.dtype) if is_whole else ((allocation.nbytes,), BYTE)
         allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, None, dtype
     return buffer
 
@@ -159,7 +155,7 @@ class Sharing(DeviceBase):
         opening = partial(external.open_memory, runtime.context, "device", size)
         lease = await runtime.allocator.open("device", size, _on_copy(opening, number))
         allocation = allocation_of(lease)
-        region = Region(allocation.block.address + offset, (nbytes,), None, _BYTE, allocation)
+        region = Region(allocation.block.address + offset, (nbytes,), None, BYTE, allocation)
         return _buffer_over(lease, region, readonly=False)
 
     async def semaphore(self) -> Semaphore:

@@ -90,7 +90,7 @@ class _Recorder(Submitter):
     def add(self, call: Call, needs: list[Call]) -> Node:
         call.needs += needs
         call.follows += filter(None, [self._barrier])
-        self.waits.mark(call)
+        self.waits.update_behind(call)
         if not len(self.calls) % BLOCK:
             if self.blocks:  # Grouping a full block now spares the first replay that time.
                 self.blocks[-1].group(self.runtime)
@@ -106,7 +106,7 @@ class _Recorder(Submitter):
             self.waits, self.waits_are_stale = Waits(), False
             for block in self.blocks:
                 for call in block.calls:
-                    if self.waits.mark(call):
+                    if self.waits.update_behind(call):
                         block.stretches = None
         return Program(self.runtime, self.blocks)
 

@@ -19,7 +19,7 @@ class Waits:
         self.count = 0
         self._ledgers: defaultdict[object, Ledger] = defaultdict(Ledger)
 
-    def mark(self, call: Call) -> bool:
+    def update_behind(self, call: Call) -> bool:
         """Set its `behind`, and return whether that has changed."""
         behind = 0
         if call.is_open_ended:

@@ -59,19 +59,19 @@ class SharedHandle(Generic[T_co]):
     worker that returns a handle must keep a reference to it.
     """
 
-    __slots__ = ("_descriptor", "_layout", "_shown", "_why_stale")
+    __slots__ = ("_copies", "_descriptor", "_layout", "_why_stale")
 
     def __init__(self, layout: Layout | None, descriptor: Descriptor | None, why: str = "") -> None:
         """A semaphore's has no `layout`, and a stale one has a reason in place of a descriptor."""
         self._layout, self._descriptor, self._why_stale = layout, descriptor, why
-        self._shown: list[Descriptor] = []
+        self._copies: list[Descriptor] = []
         """The first is what `fileno` gives: a copy, so that closing it cannot harm the buffer."""
 
     def _open_descriptor(self) -> Descriptor:
         descriptor = self._descriptor
         if descriptor is None:
             raise ClosedError(f"the handle is stale: {self._why_stale}")
-        if not all(each.is_intact() for each in (descriptor, *self._shown)):
+        if not all(each.is_intact() for each in (descriptor, *self._copies)):
             raise ClosedError("the handle is stale: other code has closed its descriptor")
         return descriptor
 
@@ -80,10 +80,10 @@ class SharedHandle(Generic[T_co]):
 
         The descriptor stays the handle's. A stale handle raises `ClosedError`.
         """
-        descriptor, shown = self._open_descriptor(), self._shown
-        if not shown:
-            shown.append(Descriptor.copy_of(descriptor.number))
-        return shown[0].number
+        descriptor, copies = self._open_descriptor(), self._copies
+        if not copies:
+            copies.append(Descriptor.copy_of(descriptor.number))
+        return copies[0].number
 
     def close(self) -> None:
         """Let go of what it stands for. What was attached through it stays.
@@ -91,7 +91,7 @@ class SharedHandle(Generic[T_co]):
         It may be repeated, and raises nothing.
         """
         self._why_stale = self._why_stale or "it was closed"
-        self._descriptor, self._shown = None, []
+        self._descriptor, self._copies = None, []
 
     def __enter__(self) -> Self:
         return self

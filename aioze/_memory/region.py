@@ -23,6 +23,8 @@ Index: TypeAlias = _Key | tuple[_Key, ...]
 _NO_SHAPES = str, Mapping, Set
 _MAX_DIMENSIONS = 64
 
+BYTE = np.dtype(np.uint8)
+
 
 def packed_strides(shape: Shape, itemsize: int) -> Shape:
     """The strides of C order."""

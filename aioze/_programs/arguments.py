@@ -16,8 +16,8 @@ from .._errors import outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.image import Image, Texture
+from .._memory.pipe_slots import PipeArgument
 from .._memory.region import Region
-from .._memory.slots import PipeArgument
 from .._memory.small_floats import bits_of, is_small_float
 from .._native._binding import lib
 from .._ze.hardware import Hardware

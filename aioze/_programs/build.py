@@ -38,7 +38,7 @@ Built: TypeAlias = tuple[NativeModule | None, Program]
 
 # The CPU driver's format for source; cpu/programs.c describes it.
 _SOURCE_EXTENSION = "AIOZE_native_opencl_source"
-_SOURCE_MARK = b"// aioze: OpenCL C\n#line 1\n"
+_SOURCE_PREFIX = b"// aioze: OpenCL C\n#line 1\n"
 _PTX_EXTENSION = "AIOZE_native_ptx"
 _LARGEST_BINARY = 512 << 20
 _OLD_STANDARD = "-cl-std=CL1.2"
@@ -148,7 +148,7 @@ def _check_encoding(source: str) -> None:
 
 
 def _for_the_driver_to_compile(source: Source) -> Unit:
-    return Unit(_SOURCE_MARK + source[0].encode(), source[1], {}, (source,))
+    return Unit(_SOURCE_PREFIX + source[0].encode(), source[1], {}, (source,))
 
 
 def _check_size(size: int) -> None:
@@ -234,7 +234,7 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
         if binary.needs_fp64 and not hardware.has_fp64:
             raise _lacks_doubles(hardware)
         return binary
-    if data.startswith(_SOURCE_MARK):
+    if data.startswith(_SOURCE_PREFIX):
         prints = b"printf" in data or bool(cache.included_names(data.decode(errors="replace")))
         return Binary(data, prints=prints, stateful=True, shares_state=True)
     takes_ptx = _PTX_EXTENSION in hardware.extensions
@@ -314,7 +314,7 @@ def create(
             if unit.log:
                 error.add_note(f"The compiler had warned:\n{unit.log.strip()}")
         raise
-    if units[0].data.startswith(_SOURCE_MARK):
+    if units[0].data.startswith(_SOURCE_PREFIX):
         facts.signatures = _signatures_in(module.log)
         module.log = re.sub(r"^@argument\t.*\n?", "", module.log, flags=re.M)
         facts.prints |= any("printf" in flag for unit in units for flag in unit.flags)

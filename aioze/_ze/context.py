@@ -193,8 +193,8 @@ class Context:
         if self._owns_handle and not self._addresses:
             self.api.call("zeContextDestroy", self.handle)
 
-    def close(self, keep: Collection[int] = ()) -> list[Error]:
-        """Destroy everything but the memory at `keep`, children first. Return what went wrong."""
+    def close(self, spared: Collection[int] = ()) -> list[Error]:
+        """Destroy everything but the memory at `spared`, children first. Return what went wrong."""
         errors: list[Error] = []
 
         def attempt(step: Callable[[], None]) -> None:
@@ -217,7 +217,7 @@ class Context:
         with self._lock:
             self._closed.set()
             self._overdue |= self._addresses.keys() & self._lent.keys()
-            for address in self._addresses.keys() - keep - self._overdue:
+            for address in self._addresses.keys() - spared - self._overdue:
                 attempt(partial(self._free, self._addresses.pop(address)))
             attempt(self._destroy_if_empty)
         return errors

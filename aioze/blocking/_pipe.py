@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from .._commands import pipe
-from .._memory.slots import PipeArgument
+from .._memory.pipe_slots import PipeArgument
 from ._calls import wait_for
 from ._mirrors import Wrapper, like, waits
 

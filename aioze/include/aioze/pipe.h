@@ -12,7 +12,7 @@
  *     void aioze_pipe_close(pipe)
  *     bool aioze_pipe_is_closed(pipe)
  *
- * Names that end in an underscore are internal. aioze/_memory/slots.py is the host's side of this
+ * Names that end in an underscore are internal. _memory/pipe_slots.py is the host's side of this
  * file, and explains the protocol. */
 #ifndef AIOZE_PIPE_H
 #define AIOZE_PIPE_H

@@ -60,7 +60,7 @@ def _leading(matches: NDArray[np.bool_]) -> int:
     return len(matches) if matches.flat[first] else first // matches.shape[1]
 
 
-class Slots:
+class PipeSlots:
     def __init__(
         self, words: NDArray[np.uint64], dtype: np.dtype[Any], capacity: int, to_device: bool
     ) -> None:
