@@ -16,7 +16,8 @@ def outside_aioze() -> int:
 
 
 def copy_of(error: E) -> E:
-    """For each of several commands that fail alike, since each notes its own place on its error."""
+    """A copy for one of several commands that fail alike, since each command notes its own place on
+    its error."""
     twin = copy(error)
     twin.__cause__ = error.__cause__
     return twin

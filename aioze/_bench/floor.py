@@ -32,7 +32,8 @@ class Step(NamedTuple):
 
 
 class Floor:
-    """It borrows the device's memory and context, so aioze must have nothing pending."""
+    """Times the work in C. It borrows the device's memory and context, so aioze must have nothing
+    pending."""
 
     def __init__(self, device: Device, module: Module) -> None:
         context = device._lifetime.context

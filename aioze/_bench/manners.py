@@ -99,7 +99,7 @@ async def tight_loop(arena: Arena) -> None:
 
 
 def _wakeups() -> int:
-    """Of the loop's thread and of aioze's own."""
+    """How often the loop's thread and aioze's own threads have slept and woken."""
     ours = {each.native_id for each in threading.enumerate() if each.name.startswith("aioze")}
     ours.add(threading.get_native_id())
     total = 0

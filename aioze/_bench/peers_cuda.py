@@ -172,7 +172,7 @@ class Numba(_Base):
 
 
 class PyTorch(_Base):
-    """It runs no kernel of ours, so its own smallest ones stand in."""
+    """PyTorch as a peer. It runs no kernel of ours, so its own smallest ones stand in."""
 
     def __init__(self, info: DeviceInfo) -> None:
         import torch

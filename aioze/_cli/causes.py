@@ -65,7 +65,7 @@ def _of_intel_software(child: Child) -> Iterator[Finding]:
 
 
 def of_absence(family: str, problems: list[str], child: Child) -> list[Finding]:
-    """For a family with no device. `problems` is what its driver said."""
+    """Find out why a family has no device. `problems` is what its driver said."""
     found = list(of_cards(family))
     software = list(_of_intel_software(child)) if family == "intel" else []
     found += software

@@ -62,10 +62,12 @@ class Channel:
         self.slots, self.state, self.words = slots, state, words
         self.is_live = is_live
         self.hold: Hold | None = None
-        """On NVIDIA, it is taken while the pipe is open and the dispatcher has a launch of it."""
+        """On NVIDIA, the hold is taken while the pipe is open and the dispatcher has a launch that
+        uses the pipe."""
         self.closed = False
         self._launches: dict[Command, Operation[None]] = {}
-        """Those that are not done. Holding its operation keeps a failure from being reported."""
+        """The launches that are not done. Holding their operations keeps their failures from being
+        reported as unseen."""
         self._failed: Operation[None] | None = None
         self._loss: Error | None = None
         self._has_unread_launch = False
@@ -170,8 +172,8 @@ class Channel:
     # Waiting
 
     async def wait(self, has_news: Callable[[], object]) -> None:
-        """Return when it is worth another look. Nothing tells of a kernel's writes, so while one
-        may be running, a timer asks `has_news`."""
+        """Return when the pipe may have changed. Nothing tells the host of a kernel's writes, so
+        while a kernel may be running, a timer asks `has_news`."""
         poller = self.poller
         if self._launches and self.scheduler.domain.host_tasks:
             refuse_deadlock([next(iter(self._launches))], "waiting on this pipe")

@@ -49,7 +49,8 @@ class Outside(Command):
 
 
 class _Setter:
-    """Only its `Event` holds it. Without that, what waits for the event would wait for ever."""
+    """Ends an event's command. Only the `Event` holds it, so that dropping the event can end the
+    command, whose followers would otherwise wait for ever."""
 
     def __init__(self, command: Outside) -> None:
         self._command = command
@@ -100,7 +101,7 @@ def watching(event: Handle) -> bytes:
 
 
 class Foreign(Outside):
-    """It ends with other code's event, which the dispatcher watches."""
+    """A command that ends with other code's event, which the dispatcher watches."""
 
     __slots__ = ("_event",)
 

@@ -83,7 +83,7 @@ def _wait_in_thread(
 
 
 class AwaitedOnHost(Outside):
-    """It ends with the work of a library that runs on SYCL."""
+    """A command that ends with the work of a library that runs on SYCL."""
 
     __slots__ = ("_queued",)
 

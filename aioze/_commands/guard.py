@@ -47,7 +47,7 @@ class _Margin:
         self._copy = np.full(MARGIN, paint, BYTE)
 
     def program(self, runtime: Runtime, paints: bool) -> bytes:
-        """The copy that paints it, or else the one that reads it back."""
+        """The program of the copy that paints the margin, or else of the one that reads it back."""
         on_host = Region(address_of(self._copy), (MARGIN,), None, BYTE)
         dst, src = (self._on_device, on_host) if paints else (on_host, self._on_device)
         program = choose(runtime, dst, src, (), (None, None)).program
@@ -55,7 +55,7 @@ class _Margin:
         return program
 
     def damage(self) -> str | None:
-        """What the kernel did to it, once it has been read back."""
+        """What the kernel did to the margin, or None. Ask once the margin has been read back."""
         changed = np.flatnonzero(self._copy != self._paint)
         if not changed.size:
             return None
@@ -91,7 +91,7 @@ class _Part(Step):
 
 
 class GuardedLaunch(PipeLaunch):
-    """It may have pipes and options, or none."""
+    """A launch whose arguments' margins are checked. It may have pipes and options, or none."""
 
     _is_due = False
     """Whether all that it follows has ended."""
@@ -171,7 +171,7 @@ class GuardedLaunch(PipeLaunch):
                 self.part_ended(OutOfMemoryError("the host has no memory for another command"))
 
     def note_times(self, report: Report) -> None:
-        """Its profile is the kernel's alone."""
+        """Give the launch the times of its kernel alone, without those of the margins' copies."""
         engines = self.scheduler.engines
         if self.times is not None and engines.clock is not None and report.started:
             engines.clock.complete(self.times, report, True, True)

@@ -26,7 +26,8 @@ _LAUNCH, _FIRST_LANE, _MAY_BLOCK = lib.AIOZE_DO_LAUNCH, lib.AIOZE_FIRST_LANE, li
 
 
 class Launch(Command):
-    """Its program holds the kernel's arguments, which the dispatcher sets at the append."""
+    """One run of a kernel. Its program holds the arguments, which the dispatcher sets at the
+    append."""
 
     title = "launch"
 
@@ -48,7 +49,7 @@ class Launch(Command):
             self.program = rerouted(self.program, route.address)
 
     def _note_lane(self, lane: Lane | None) -> None:
-        """For a subclass, which cannot set a field of compiled code."""
+        """Set `lane` for a subclass, which cannot set a field of compiled code."""
         self.lane = lane
 
     def recordable(self) -> bool:
@@ -64,7 +65,8 @@ class PrintingLaunch(Launch):
 
 
 class SpecialLaunch(PrintingLaunch):
-    """It keeps a `Request`, and holds its place in the order while the kernel's variant is made."""
+    """A launch that keeps a `Request`, and holds its place in the order while the kernel's variant
+    is made."""
 
     _asked = False
     bound: Bound
@@ -127,7 +129,7 @@ class SpecialLaunch(PrintingLaunch):
 
 
 class PipeLaunch(SpecialLaunch):
-    """Its pipes hear of it when it is submitted, which a launch that was only planned never is."""
+    """A launch that tells its pipes when it is submitted. One that is only planned tells none."""
 
     channels: tuple[Channel, ...] = ()
     """Until it is done, since its operation may be kept for long."""

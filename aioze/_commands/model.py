@@ -124,7 +124,8 @@ def _check_reachable(runtime: Runtime, buffer: Buffer) -> None:
 
 
 class Application(HostTask):
-    """Until one of its model's turns is free, it holds no thread and can be withdrawn."""
+    """The host task that calls a model's function. Until one of the model's turns is free, it holds
+    no thread and can be withdrawn."""
 
     __slots__ = ()
 

@@ -63,7 +63,8 @@ class Pipe(PipeArgument):
         """Items that were copied out of the slots. The first `_given` have been received."""
         self._given = 0
         self._checkpoint_at = 0
-        """Up to here, `async for` takes them without asking whether to let other tasks run."""
+        """Up to this index, `async for` takes items without asking whether to let other tasks
+        run."""
         self._has_raised = False
 
     @property

@@ -25,7 +25,7 @@ _HOST_TASK_THREADS = 256
 
 
 def _stuck_bytes(allocations: Iterable[Allocation]) -> int:
-    """Of these, the bytes that commands hold until the caller's host task has ended."""
+    """The bytes of the allocations that commands hold until the caller's host task has ended."""
     if not enclosing_tasks():
         return 0
     return sum(

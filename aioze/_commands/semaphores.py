@@ -43,7 +43,8 @@ class Signal(_SemaphoreCommand):
 
 
 class Wait(_SemaphoreCommand):
-    """Something outside ends it. So it is also listed with the events, which closing gives up."""
+    """A wait for a semaphore. Something outside aioze ends it, so it is also listed with the
+    events, which a closing device gives up."""
 
     __slots__ = ("_events",)
 

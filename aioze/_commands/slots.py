@@ -81,7 +81,7 @@ class Slots(NamedTuple):
             return None
 
     def for_ready(self) -> Slot:
-        """The least busy one that does not wait for a command of the user's."""
+        """The least busy slot that does not wait for a command of the user's."""
         best = self.slots[0]
         for slot in self.slots:
             if not slot.users:
@@ -91,7 +91,8 @@ class Slots(NamedTuple):
         return best
 
     def for_early(self) -> Slot | None:
-        """Never the first: whatever a replay waits for, that must hold up no unrelated one."""
+        """An idle slot for an early replay, or None. It is never the first slot, so that what an
+        early replay waits for cannot hold up every unrelated replay."""
         return next((slot for slot in self.slots[1:] if not slot.users), None)
 
 
@@ -119,7 +120,8 @@ class _Watch(Step):
 
 
 class RecordedApplication(Transfer):
-    """It takes its slot when it is published, and gives that up if it comes back."""
+    """One replay of a recorded model. It takes a slot when it is published, and gives the slot up
+    if the dispatcher returns it."""
 
     __slots__ = ("_deferred", "_planned_for", "_slot", "is_early", "name")
 
@@ -232,8 +234,9 @@ class RecordedApplication(Transfer):
         return [2 * watch.number + 1] if watch.number >= 0 else []
 
     def _leave_slot(self, has_succeeded: bool) -> None:
-        """Unless it has succeeded, the dispatcher is returning the slot's later users. They leave
-        too, since whatever followed them would come back as well, again and again."""
+        """Give up the slot. Unless this replay has succeeded, the dispatcher is returning the
+        slot's later users. They leave too, since any replay that followed them would be returned as
+        well, again and again."""
         if (slot := self._slot) is None:
             return
         if has_succeeded:

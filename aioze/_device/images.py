@@ -53,7 +53,8 @@ def _checked_format(shape: Any, dtype: np.dtype[Any], normalized: object) -> For
 
 
 def _buffer(lease: Lease, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-    """Unlike `whole_buffer`, it makes one that `buffer_at` does not find."""
+    """A buffer in the lease's memory. Unlike that of `whole_buffer`, `buffer_at` does not find
+    it."""
     assert lease.claim is not None
     allocation = lease.claim.allocation
     region = Region(allocation.block.address + offset, shape, None, dtype, allocation)

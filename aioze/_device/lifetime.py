@@ -303,7 +303,7 @@ class Lifetime:
 
 
 def open_lifetimes() -> list[Lifetime]:
-    """Those that this process has opened and not yet released."""
+    """The lifetimes of the devices that this process has opened and not yet released."""
     return [each for each in list(_open) if not each.poller.forked]
 
 

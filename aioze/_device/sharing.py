@@ -101,6 +101,8 @@ async def _attach_memory(runtime: Runtime, layout: Layout, descriptor: Descripto
 
 
 class Sharing(DeviceBase):
+    """The part of `Device` that attaches and imports memory and semaphores."""
+
     __slots__ = ()
 
     async def _checkpoint(self) -> None:

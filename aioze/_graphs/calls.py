@@ -27,7 +27,7 @@ from .._order.command import Command
 
 
 def plan_wait(runtime: Runtime, outside: list[Command]) -> Command:
-    """For the operations that a recorded queue's command named in `after`."""
+    """Plan a wait for the operations that a recorded queue's command named in `after`."""
     command = Nothing("wait")
     command.needs = outside.copy()
     return command

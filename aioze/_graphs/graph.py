@@ -21,7 +21,7 @@ from .waits import Waits
 
 
 class _Recorder(Submitter):
-    """It keeps what it is given, and submits nothing."""
+    """Keeps the commands that a graph is given as calls, and submits nothing."""
 
     def __init__(self, device: Commands) -> None:
         super().__init__(device._runtime, device._scheduler.own_queue)
@@ -112,7 +112,8 @@ class _Recorder(Submitter):
 
 
 class _Updater(Commands):
-    """Its commands return the plan and the arguments that they would have submitted."""
+    """Stands in for a graph during `update`. Its commands return the plan and the arguments that
+    they would have submitted."""
 
     __slots__ = ()
 

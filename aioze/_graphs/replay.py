@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 
 
 class Replay(Command):
-    """It ends after its parts, and fails as the first of them that did."""
+    """One replay of a graph. It ends after its parts, and fails as the first of them that did."""
 
     __slots__ = ()
 

@@ -46,7 +46,7 @@ def _footprint(commands: list[Command]) -> tuple[tuple[Region, ...], tuple[Regio
 
 
 class Run(Resource):
-    """It is ready once its list has been recorded."""
+    """Neighbouring calls that share one regular list. It is ready once that list is recorded."""
 
     def __init__(self, runtime: Runtime, calls: list[Call], patience: int) -> None:
         """It is replayed call by call `patience` times before it is recorded."""

@@ -13,14 +13,15 @@ from .calls import Call
 
 
 class Waits:
-    """It takes a graph's calls in their order. Each wait is one bit of a number."""
+    """The waits of one graph, which is given the calls in their order. Each wait is one bit of a
+    call's `behind`."""
 
     def __init__(self) -> None:
         self.count = 0
         self._ledgers: defaultdict[object, Ledger] = defaultdict(Ledger)
 
     def update_behind(self, call: Call) -> bool:
-        """Set its `behind`, and return whether that has changed."""
+        """Set the call's `behind`, and return whether that has changed."""
         behind = 0
         if call.is_open_ended:
             behind, self.count = 1 << self.count, self.count + 1

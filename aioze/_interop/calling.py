@@ -114,7 +114,8 @@ def find_signature(
 
 
 class Caller:
-    """It needs no padding, since nothing was recorded for a size."""
+    """Runs a model by calling its function. It pads no batch, as nothing was recorded for a
+    size."""
 
     def __init__(
         self, library: Library, function: Callable[..., Any], signature: Signature

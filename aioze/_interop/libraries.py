@@ -60,7 +60,7 @@ class Library:
         return None
 
     def recorder(self) -> Recorder:
-        """For graphs that never run at the same time, so that they may share memory."""
+        """A recorder for graphs that never run at the same time, so that they may share memory."""
         raise NotImplementedError
 
 

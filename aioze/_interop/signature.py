@@ -14,7 +14,7 @@ class Form(NamedTuple):
     dtype: np.dtype[Any]
 
     def with_rows(self, rows: int | None) -> Form:
-        """For a batch of that many. None stands for a model that takes no batches."""
+        """The form of a batch of that many rows. None stands for a model that takes no batches."""
         return self if rows is None else Form((rows, *self.shape[1:]), self.dtype)
 
     def check(self, value: Any, role: str) -> None:

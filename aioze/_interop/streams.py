@@ -25,7 +25,8 @@ def imported(name: str) -> Any:
 
 
 def mark_default_stream(gpu: Gpu) -> Mark | None:
-    """For what the program has queued so far, such as new weights; or None if there is nothing."""
+    """A mark for the work that the program has queued in the default stream, such as new weights;
+    or None if there is none."""
     if gpu.is_idle(DEFAULT_STREAM):
         return None
     try:
@@ -47,7 +48,7 @@ class Stream:
         self.gpu = gpu
         self.handle = gpu.open_stream()
         self.last_mark: Mark | None = None
-        """Of the latest function's work, unless that has ended or another function has begun."""
+        """Marks the latest function's work, unless that has ended or another function has begun."""
         self._begin_work, self._end_work = gpu.work_calls()
         self._previous_context, self._was_idle = ffi.new("uintptr_t *"), True
         self._unmet = ["torch", "cupy"]
@@ -125,7 +126,7 @@ class Stream:
             raise
 
     def is_idle(self) -> bool:
-        """Of one that nobody has."""
+        """Whether the stream's work has ended. Ask only while the stream is free in its pool."""
         return self.last_mark is None or self.gpu.is_idle(self.handle)
 
     def wait(self) -> None:
@@ -141,7 +142,7 @@ class StreamPool:
         self._lock = threading.Lock()
         self._count = 0
         self._free: list[Stream] = []
-        """Those that nobody has, the one used last at the end. They may still have work."""
+        """The streams that nobody has, the one used last at the end. They may still have work."""
 
     def take(self) -> Stream:
         with self._lock:

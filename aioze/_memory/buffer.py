@@ -119,7 +119,7 @@ class Buffer(View):
         return self._lease.claim or borrowed_claim(self._allocation)
 
     def _borrow(self) -> Borrow | None:
-        """For a host task that is given it. A module's variable goes with its module instead."""
+        """Lend the memory to a host task. A module's variable goes with its module instead."""
         allocation, lease = self._allocation, self._lease
         return allocation.owner.lend(lease) if type(allocation.block) is Block else None
 
@@ -304,7 +304,7 @@ def whole_buffer(lease: Lease, shape: Shape, strides: Shape | None, dtype: np.dt
 
 
 def open_buffer_of(allocation: Allocation | None) -> Buffer | None:
-    """Its whole buffer, made again if only views of that are left."""
+    """The allocation's whole buffer, made again if only views of that are left."""
     if allocation is None or allocation.root is None:
         return None
     buffer, lease, *layout = allocation.root

@@ -86,7 +86,7 @@ class Gpu:
         return _KINDS.get(kind[0]), ordinal[0]
 
     def mark(self, stream: int) -> Mark:
-        """For the work that is in the stream now."""
+        """A mark for the work that is in the stream now."""
         with self._lock:
             event = self._events.pop() if self._events else self._lists.create_events(1)[0]
         mark = Mark(event, self._events)
@@ -135,7 +135,8 @@ class Gpu:
                 streams.append(stream)
 
     def mark_event(self, event: int) -> Mark:
-        """For the work that the event stands for now. Zero is one that was never recorded."""
+        """A mark for the work that the event stands for now. Zero is an event that was never
+        recorded."""
         with self.idle_stream() as stream:
             if event:
                 self._call("FollowEvent", self._hardware.device, stream, event)

@@ -23,7 +23,8 @@ def _cut(allocation: Allocation) -> tuple[bool, bool]:
 
 
 class Cycles:
-    """One loop's, since an array can outlive its device and be spoiled by another."""
+    """One loop's spoiled allocations. They are not kept by device, since an array can outlive its
+    device and be spoiled by another."""
 
     def __init__(self) -> None:
         self._spoiled: WeakSet[Allocation] = WeakSet()
@@ -44,12 +45,14 @@ class Cycles:
             self._young, self._weight = WeakSet(), 0
 
     def cut_all(self, owner: object) -> tuple[bool, bool]:
-        """For an allocator that is short of memory. Return whether any went, and any stays."""
+        """Cut the cycles of an allocator that is short of memory. Return whether any traceback
+        went, and whether any stays."""
         outcomes = [_cut(each) for each in self._spoiled if each.owner is owner]
         return any(went for went, _ in outcomes), any(stays for _, stays in outcomes)
 
     def forget(self, owner: object) -> None:
-        """For a device that has closed. It may be the last to sweep for those before it."""
+        """Drop the failures of a device that has closed. It may be the last to sweep for the
+        devices that closed before it."""
         for allocation in self._spoiled:
             if allocation.owner is owner:
                 allocation.damage = None

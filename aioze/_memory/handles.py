@@ -62,10 +62,12 @@ class SharedHandle(Generic[T_co]):
     __slots__ = ("_copies", "_descriptor", "_layout", "_why_stale")
 
     def __init__(self, layout: Layout | None, descriptor: Descriptor | None, why: str = "") -> None:
-        """A semaphore's has no `layout`, and a stale one has a reason in place of a descriptor."""
+        """A semaphore's handle has no `layout`. A stale handle has `why` in place of a
+        descriptor."""
         self._layout, self._descriptor, self._why_stale = layout, descriptor, why
         self._copies: list[Descriptor] = []
-        """The first is what `fileno` gives: a copy, so that closing it cannot harm the buffer."""
+        """Copies of the descriptor. `fileno` gives the first, so closing it cannot harm the
+        buffer."""
 
     def _open_descriptor(self) -> Descriptor:
         descriptor = self._descriptor

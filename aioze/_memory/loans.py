@@ -44,8 +44,8 @@ def _kind_of(hardware: Hardware, offer: Offer) -> MemoryKind:
 
 
 class Loan(Import):
-    """It ends as an import does: when no command needs it, or when the context closes. But it
-    pins no pages, so it may overlap any other loan."""
+    """Another library's memory, lent to a device. The loan ends as an import does: when no command
+    needs it, or when the context closes. But it pins no pages, so it may overlap any other loan."""
 
     def __init__(self, context: Context, offer: Offer) -> None:
         """Raises if the device cannot use the memory where it lies."""

@@ -30,9 +30,9 @@ class Offer(NamedTuple):
     owner: object
     """Keeps the memory alive."""
     mark: Mark | None = None
-    """For the producer's work so far."""
+    """Marks the work that the producer has queued so far."""
     sycl_work: QueuedWork | None = None
-    """The same, from a producer that runs on SYCL. Only those have it."""
+    """The work that a producer on SYCL has queued so far. Other producers have none."""
 
 
 def _capsule(array: Any, **options: object) -> object:

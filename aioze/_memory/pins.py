@@ -124,7 +124,7 @@ class Pins(_Imports):
 
 
 class Loans(_Imports):
-    """They may overlap, so no array is ever taken for a part of one."""
+    """A device's loans. They may overlap, so no array is ever taken for a part of one."""
 
     def __init__(self, allocator: Importer) -> None:
         super().__init__(allocator)

@@ -61,6 +61,8 @@ def _leading(matches: NDArray[np.bool_]) -> int:
 
 
 class PipeSlots:
+    """The host's view of one pipe's circle of slots, which it either reads or writes."""
+
     def __init__(
         self, words: NDArray[np.uint64], dtype: np.dtype[Any], capacity: int, to_device: bool
     ) -> None:
@@ -74,7 +76,8 @@ class PipeSlots:
         self._next = _FIRST_TICKET
         """The ticket of the next item that the host reads or writes."""
         self._oldest = _FIRST_TICKET
-        """That of the oldest item that was written, and that no kernel is known to have read."""
+        """The ticket of the oldest item that was written, and that no kernel is known to have
+        read."""
         self._limit = 2 * _FIRST_TICKET
         self.raise_limit(0 if to_device else capacity)
 
@@ -108,11 +111,11 @@ class PipeSlots:
         return 2 * ticket & _LOW | 1
 
     def _place(self, ticket: int) -> int:
-        """The index of the first word of its slot."""
+        """The index of the first word of the ticket's slot."""
         return _SLOTS + ticket % self._count * self._width
 
     def _is_stamped(self, ticket: int) -> bool:
-        """Whether the first word of its slot is."""
+        """Whether the first word of the ticket's slot has that ticket's stamp."""
         return self._words[self._place(ticket)] >> 32 == self._stamp(ticket)
 
     def _stretch(self, ticket: int, most: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
@@ -131,7 +134,7 @@ class PipeSlots:
         `raise_limit`."""
         if self._width <= _FEW_WORDS and not self._is_stamped(self._next + 1):
             return self._read_one()
-        # A look at a slot that a kernel is about to write is wasted, and so is a long one.
+        # Copy little more than has arrived: slots that a kernel has yet to write are of no use.
         most = 16
         while most < self._capacity and self._is_stamped(self._next + most):
             most *= 4

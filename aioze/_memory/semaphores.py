@@ -31,7 +31,7 @@ class Counter:
         self.native = native
         self.address = int(ffi.cast("uintptr_t", native))
         self.descriptor = descriptor
-        """Of aioze's own kind."""
+        """Only a semaphore of aioze's own kind has a descriptor. One from Vulkan has None."""
         self._pid = os.getpid()
 
     def has_reached(self, value: int) -> bool:

@@ -22,7 +22,7 @@ class MemoryThreads:
         self._allocating.submit(function, finished)
 
     def submit_after_frees(self, function: Callable[[], object], finished: Finished) -> None:
-        """For a free, or for an allocation that needs the room which the earlier frees make."""
+        """Submit a free, or an allocation that needs the room which the earlier frees make."""
         self._freeing.submit(function, finished)
 
     def close(self) -> None:

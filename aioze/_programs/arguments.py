@@ -383,7 +383,7 @@ class Binder:
 
 
 class LooseBinder(Binder):
-    """For a signature with gaps, which each launch's own arguments fill."""
+    """A binder for a signature with gaps, which each launch's own arguments fill."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

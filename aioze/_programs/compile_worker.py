@@ -37,7 +37,8 @@ class ShutOutError(Exception):
 
 
 class LinkError(Exception):
-    """Its arguments are the log, and the PTX of each part or else the log of its own build."""
+    """A link has failed. The arguments are the log, and for each part its PTX or else the log of
+    its own build."""
 
 
 def load_each(names: list[str], function: str) -> Iterator[ctypes.CDLL]:

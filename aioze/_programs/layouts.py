@@ -29,7 +29,7 @@ class _Field(NamedTuple):
 
 
 def of_number(dtype: DType, count: int = 1) -> str:
-    """Of a scalar, or of a vector with that many components."""
+    """The layout of a scalar, or of a vector with that many components."""
     kind = "i" if dtype.kind in "bumM" else dtype.kind
     code, size = _BY_TYPE.get(f"{kind}{dtype.itemsize}"), dtype.itemsize
     return (code.ljust(size, "-") if code else ANY * size) * count

@@ -69,7 +69,7 @@ class Array(NamedTuple):
 
 
 def arrays(text: str) -> list[Array]:
-    """Those that are small enough to be a format or a probe."""
+    """The arrays in the PTX that are small enough to be a format or a probe."""
     found = []
     for alignment, element, name, count, values in _ARRAY.findall(text):
         size, data = int(count) * (1 if element == "b8" else 8), None

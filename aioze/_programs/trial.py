@@ -41,7 +41,7 @@ def vouch(data: bytes) -> None:
 
 
 def _seconds_for(inputs: Sequence[Input]) -> float:
-    """Of CPU time, so that a busy machine refuses nothing."""
+    """A trial's limit, which is in seconds of CPU time so that a busy machine refuses nothing."""
     default = 30 + sum(len(each.data) for each in inputs) // 1024
     return _environment.seconds("AIOZE_TRIAL_SECONDS", default)
 

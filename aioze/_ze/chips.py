@@ -69,7 +69,7 @@ CHIPS = (
 
 
 def unpack(ip_version: int) -> tuple[int, int, int]:
-    """Its architecture, release and revision."""
+    """The architecture, release and revision in a chip's IP version."""
     return ip_version >> 22, ip_version >> 14 & 0xFF, ip_version & 0x3F
 
 

@@ -122,7 +122,7 @@ class Context:
 
     @cached_property
     def some_address(self) -> int:
-        """Of a byte of device memory that nothing uses. The first use blocks."""
+        """The address of a byte of device memory that nothing uses. The first use blocks."""
         return self.allocate("device", 1)
 
     def lies_far(self, address: int) -> bool:

@@ -17,8 +17,8 @@ def file_behind(number: int) -> tuple[int, int] | None:
 
 
 class Descriptor:
-    """It is closed when the last reference to it goes, and programs that the process starts do not
-    inherit it. Any thread may use it."""
+    """A file descriptor that is closed when the last reference to it goes. Programs that the
+    process starts do not inherit it. Any thread may use it."""
 
     __slots__ = ("__weakref__", "file", "number")
 
@@ -35,7 +35,7 @@ class Descriptor:
         return self.file is not None and file_behind(self.number) == self.file
 
     def close(self) -> None:
-        """For its only user, who need not wait for the last reference to go."""
+        """Close it without waiting for the last reference to go. Only its sole user may do that."""
         if self.is_intact():
             self.file = None
             os.close(self.number)

@@ -58,7 +58,7 @@ def is_behind_loader(hardware: Hardware) -> bool:
 
 
 def default_context(hardware: Hardware) -> int:
-    """Its handle, or zero if the driver has none that can be used."""
+    """The handle of the driver's default context, or zero if it has none that can be used."""
     if hardware.version < (1, 14) or not is_behind_loader(hardware):
         return 0
     # That validation layer refuses a context whose creation it has not seen.

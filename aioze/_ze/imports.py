@@ -59,7 +59,8 @@ class Import:
 
 
 def all_imports() -> tuple[Import, ...]:
-    """For the loop, so without the lock, which is held while the driver pins."""
+    """Every import. The loop calls this, so it does not take the lock, which is held while the
+    driver pins."""
     return tuple(_made)
 
 

@@ -46,7 +46,8 @@ def _call(extension: Any, symbol: str, *arguments: int) -> int:
 
 
 def _family_of(hardware: Hardware, root: int) -> frozenset[int]:
-    """Of one of SYCL's devices. It is empty unless the hardware belongs to it."""
+    """The handles of the whole device and all the sub-devices to which SYCL's device `root`
+    belongs. The set is empty unless the hardware is among them."""
     api, handles = hardware.api, "ze_device_handle_t"
     for device in api.enumerate("zeDeviceGet", handles, hardware.driver):
         family = [device]

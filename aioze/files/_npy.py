@@ -47,7 +47,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
 
 
 def read_entry(stream: IO[bytes], size: int, name: str = "") -> Entry:
-    """Of the `.npy` file of `size` bytes that the stream begins with."""
+    """The entry of the `.npy` file of `size` bytes that the stream begins with."""
     shape, fortran, dtype = _read_header(stream)
     array = f"the array {name!r}" if name else "the array"
     if dtype.hasobject:
@@ -111,7 +111,8 @@ def read_archive(file: IO[bytes], size: int) -> list[Entry]:
 
 
 class _Escaped:
-    """Its `repr` is ASCII, so a field of any name fits a header that NumPy's public calls write."""
+    """A value whose `repr` is ASCII, so that a field of any name fits a header that NumPy's public
+    calls write."""
 
     def __init__(self, value: object) -> None:
         self._value = value

@@ -72,7 +72,7 @@ class Lost(Exception):
 
 
 class DeviceActor:
-    """Its device stays open until the process is killed."""
+    """What runs in each of Ray's actors. Its device stays open until the process is killed."""
 
     async def start(self, setup: Callable[[Device], Awaitable[Any]]) -> str:
         """Return the node's id."""

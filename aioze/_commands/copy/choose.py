@@ -166,7 +166,7 @@ def plan_to_host(runtime: Runtime, buffer: Buffer | Image) -> Command:
 
 
 def plan_from_host(runtime: Runtime, buffer: Buffer, array: Any) -> Command:
-    """For a new buffer of the device's, which has the array's shape and dtype."""
+    """Plan the upload to a new buffer of the device, which has the array's shape and dtype."""
     dst, src = buffer._region, region_of(array, runtime.allocator.host_index)
     if src.allocation is not None or src.slow or not src.contiguous or not dst.nbytes:
         return plan_memcpy(runtime, buffer, array)

@@ -55,7 +55,7 @@ def _tiling(box: Any, limit: int) -> Tiling:
 
 
 class _Plan:
-    """It keeps the boxes that its phases point at."""
+    """Plans a copy to or from an image, and keeps the boxes that its phases point at."""
 
     def __init__(self) -> None:
         self._boxes: dict[Region, Any] = {}

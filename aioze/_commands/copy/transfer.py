@@ -18,8 +18,8 @@ _QUICK_TO_UNMAP = 2 << 20
 
 
 class Transfer(Command):
-    """It is published like any other command, unless its plan needs temporary memory or an answer
-    from the driver. Then it waits until it may run, and the loop gets those first."""
+    """A command whose program a `Planner` writes. If the plan needs temporary memory or an answer
+    from the driver, the command waits until it may run, and the loop gets those first."""
 
     __slots__ = ("_answers", "_plan", "_runtime", "hosts", "title")
 
