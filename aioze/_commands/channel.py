@@ -123,7 +123,10 @@ class Channel:
     def misuse(self) -> Exception | None:
         fault, size = self.slots.fault()
         if fault == protocol.WRONG_SIZE:
-            return TypeError(f"a kernel used the pipe for items of another size, {size} bytes")
+            return TypeError(
+                f"a kernel used the pipe for items of another size, {size} bytes; give the pipe "
+                "the dtype of the kernel's items"
+            )
         if fault == protocol.WRONG_WAY:
             return TypeError(
                 "a kernel used the pipe the wrong way: it may write only to one that was made with "

@@ -166,13 +166,16 @@ class FileCopy(Command):
 
 def _check_memory(runtime: Runtime, region: Region, command: str) -> None:
     if not region.contiguous:
-        raise ValueError(f"{command} takes C-contiguous memory, and this view is strided")
+        raise ValueError(
+            f"{command} takes C-contiguous memory, and this view is strided; go through a "
+            "contiguous buffer with memcpy"
+        )
     allocation = region.allocation
     if allocation is None or allocation.owner is runtime.allocator:
         return
     # The operating system cannot move shared memory to the host, as a touch by the program does.
     if allocation.kind == "device" or (allocation.migrates and not allocation.owner.detached):
-        raise ValueError(f"{command} was given a buffer of another device")
+        raise ValueError(f"{command} was given a buffer of another device; use that device")
 
 
 def plan_read_file(runtime: Runtime, dst: Any, file: File, offset: SupportsIndex) -> Command:

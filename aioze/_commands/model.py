@@ -52,7 +52,7 @@ class Model(Applicable):
         self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
     ) -> Command:
         if runtime is not self._runtime:
-            raise ValueError("apply was given a model of another device")
+            raise ValueError("apply was given a model of another device; capture it on this one")
         sources = [
             each if isinstance(each, Buffer) else as_array(each, f"input {at}")
             for at, each in enumerate(inputs)

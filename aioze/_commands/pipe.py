@@ -85,7 +85,7 @@ class Pipe(PipeArgument):
                 "parameter as aioze_pipe"
             )
         if channel.state._allocation.owner is not allocator:
-            raise ValueError(f"{label} is a pipe of another device")
+            raise ValueError(f"{label} is a pipe of another device; make one on the kernel's")
         if self._to == "host" and channel.closed:  # The other kind may still have items to give.
             error = channel.closed_error()
             raise type(error)(f"{label}: {error}")
@@ -178,7 +178,7 @@ class Pipe(PipeArgument):
             for item in items:
                 await self._send(_as_item(item, dtype)[None])
         elif items.dtype != dtype.base:
-            raise TypeError(f"the pipe takes {dtype.base}, not {items.dtype}")
+            raise TypeError(f"the pipe takes {dtype.base}, not {items.dtype}; convert with astype")
         elif not items.ndim or items.shape[1:] != dtype.shape:
             raise ValueError(f"the pipe takes rows of the shape {dtype.shape}, not {items.shape}")
         else:

@@ -45,7 +45,8 @@ def _checked_sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...]:
     given = islice(batch_sizes, _MOST_SIZES + 1)
     sizes = [count(each, "a batch size", 1, _LARGEST_BATCH) for each in given]
     if not 0 < len(sizes) <= _MOST_SIZES:
-        raise ValueError(f"batch_sizes has from 1 to {_MOST_SIZES} sizes")
+        found = "more" if sizes else "none"
+        raise ValueError(f"batch_sizes has from 1 to {_MOST_SIZES} sizes, and this has {found}")
     return tuple(sorted(set(sizes)))
 
 

@@ -41,7 +41,7 @@ class Piping(Allocating):
         if not isinstance(to, str) or to not in ("host", "device"):
             raise ValueError(f"to is 'host' or 'device', not {to!r}")
         if not 0 < element.itemsize <= _MAX_ITEM:
-            raise ValueError(f"an item has 1 to {_MAX_ITEM} bytes, not {element.itemsize}")
+            raise ValueError(f"a pipe's item has 1 to {_MAX_ITEM} bytes, not {element.itemsize}")
         if not element.base.isnative:
             raise TypeError(f"a pipe takes native byte order, not {element}")
         is_live = self.info.has("live_pipes")

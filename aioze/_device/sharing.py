@@ -153,7 +153,9 @@ class Sharing(DeviceBase):
                 f"{self.info.name} lacks external_memory: its driver imports no descriptors"
             )
         if semaphores.is_own(number):
-            raise ValueError("the descriptor stands for a semaphore, and not for memory")
+            raise ValueError(
+                "the descriptor stands for a semaphore, and not for memory; use import_semaphore"
+            )
         opening = partial(external.open_memory, runtime.context, "device", size)
         lease = await runtime.allocator.open("device", size, _on_copy(opening, number))
         allocation = allocation_of(lease)

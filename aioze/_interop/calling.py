@@ -62,7 +62,7 @@ def results_of(library: Library, returned: Any) -> tuple[list[Any], list[Form]]:
             )
     forms = [Form(tuple(each.shape), library.dtype_of(each)) for each in results]
     if any(form.dtype.hasobject for form in forms):
-        raise TypeError("the function returned an array of Python objects")
+        raise TypeError("the function returned an array of Python objects; give it a numeric dtype")
     return results, forms
 
 

@@ -143,7 +143,7 @@ def library_named(name: object, on_nvidia: bool) -> type[Library]:
         shown = repr(name[:40]) if isinstance(name, str) else type(name).__name__
         raise ValueError(f"library is 'torch', 'cupy' or 'numpy', not {shown}")
     if name == "cupy" and not on_nvidia:
-        raise UnsupportedError("library='cupy' needs an NVIDIA GPU")
+        raise UnsupportedError("library='cupy' needs an NVIDIA GPU; use 'numpy' or 'torch' here")
     if name == "numpy" and on_nvidia:
         raise UnsupportedError("library='numpy' cannot run on an NVIDIA GPU; use 'cupy' there")
     return kinds[name]

@@ -75,13 +75,15 @@ class Texture:
 def _check_index(index: Index, shape: tuple[int, ...]) -> None:
     keys = index if isinstance(index, tuple) else (index,)
     if any(key is None or (isinstance(key, slice) and key.step not in (None, 1)) for key in keys):
-        raise IndexError("a slice of an image is a box of pixels, so it has no steps or new axes")
+        raise IndexError(
+            f"a slice of an image is a box of pixels, so it has no steps or new axes; got {index!r}"
+        )
     given = [key for key in keys if key is not ...]
     follows_ellipsis = len(given) < len(keys) and keys[-1] is not ...
     if follows_ellipsis or len(given) == len(shape):
         channels = given[-1]
         if not (isinstance(channels, slice) and channels.indices(shape[-1]) == (0, shape[-1], 1)):
-            raise IndexError("a slice of an image has all of its channels")
+            raise IndexError(f"a slice of an image has all of its channels, not {channels!r}")
 
 
 class Image:

@@ -38,7 +38,9 @@ async def allocate_shareable(
 ) -> Lease:
     check_sharing(allocator)
     if kind == "shared":
-        raise UnsupportedError("no driver lets processes share memory of the kind 'shared'")
+        raise UnsupportedError(
+            "no driver lets processes share memory of the kind 'shared'; use 'device' or 'host'"
+        )
     nbytes = max(nbytes, 1)  # An empty buffer needs a descriptor too.
     lease = await allocator.allocate(kind, nbytes, alignment, shareable=True)
     context, hardware = allocator.context, allocator.hardware

@@ -49,7 +49,7 @@ def _checked(allocator: object, parameter: Parameter, image: object, label: str)
     except ClosedError as error:
         raise ClosedError(f"{label}: {error}") from None
     if image._pixels._allocation.owner is not allocator:
-        raise ValueError(f"{label} is an image of another device")
+        raise ValueError(f"{label} is an image of another device; make one on the kernel's")
     if region.shape != image._format.shape:
         raise ValueError(f"{label} takes a whole image, not a slice of one")
     declared = _DIMENSIONS.get(parameter.type_name)

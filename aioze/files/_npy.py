@@ -27,7 +27,9 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
     start = read_exactly(stream, len(MAGIC) + 2, "a header")
     major, minor = npy.read_magic(io.BytesIO(start))
     if major not in (1, 2, 3) or minor:
-        raise ValueError(f"version {major}.{minor} of the .npy format is unknown")
+        raise ValueError(
+            f"version {major}.{minor} of the .npy format is unknown; aioze reads 1.0, 2.0 and 3.0"
+        )
     length = int.from_bytes(read_exactly(stream, 2 if major == 1 else 4, "a header"), "little")
     if length > _LONGEST_HEADER:
         raise ValueError(f"a header claims {length} bytes, and the limit is {_LONGEST_HEADER}")
@@ -73,9 +75,12 @@ def _member_entry(
     name = member.filename.removesuffix(".npy")
     growth = _MOST_GROWTH.get(member.compress_type)
     if growth is None:  # The other methods cannot be unpacked in bounded memory.
-        raise ValueError(f"its member {member.filename!r} has a compression that NumPy never uses")
+        raise ValueError(
+            f"its member {member.filename!r} has a compression that NumPy never uses "
+            f"(zip method {member.compress_type}); save it again with np.savez_compressed"
+        )
     if member.flag_bits & 1:
-        raise ValueError(f"its member {member.filename!r} is encrypted")
+        raise ValueError(f"its member {member.filename!r} is encrypted; decrypt the archive first")
     if not 0 <= member.header_offset <= size - member.compress_size or (
         member.file_size > growth * member.compress_size
     ):

@@ -81,9 +81,11 @@ def lay_out(buffers: Mapping[str, Buffer]) -> tuple[bytes, list[Buffer]]:
     tensors, offset = {}, 0
     for name, buffer in ordered:
         if name == "__metadata__":
-            raise ValueError(f"safetensors keeps the name {name!r} for itself")
+            raise ValueError(f"safetensors keeps the name {name!r} for itself; choose another")
         if (code := _CODES.get(buffer.dtype.name)) is None:
-            raise TypeError(f"safetensors has no type for {name!r}, which is {buffer.dtype}")
+            raise TypeError(
+                f"safetensors has no type for {name!r}, which is {buffer.dtype}; save a .npz file"
+            )
         span = offset, (offset := offset + buffer.nbytes)
         tensors[name] = {"dtype": code, "shape": buffer.shape, "data_offsets": span}
     text = json.dumps(tensors, separators=(",", ":"), ensure_ascii=False).encode()

@@ -71,7 +71,7 @@ def _checked(path: str, suffix: str, buffers: object) -> dict[str, Buffer]:
         if not isinstance(name, str):
             raise TypeError(f"a buffer's name is a str, not {type(name).__name__}")
         if suffix == ".npz" and "\0" in name:
-            raise ValueError(f"a .npz file cannot hold the name {name!r}")
+            raise ValueError(f"a .npz file cannot hold the name {name!r}, which has a NUL in it")
         if not isinstance(buffer, Buffer):
             raise TypeError(f"save takes buffers, and {name!r} is {type(buffer).__name__}")
         buffer._open_region()

@@ -95,12 +95,13 @@ class Admission:
             raise TypeError(f"paths is a list, such as ['/search'], not {type(paths).__name__}")
         self._paths = frozenset(all_of(str, paths, "paths holds strings"))
         if not self._paths:
-            raise ValueError("paths needs at least one path")
+            raise ValueError("paths needs at least one path, such as ['/search']")
         for path in self._paths:
             if not path.startswith("/"):
                 raise ValueError(f"a path begins with '/', and {path!r} does not")
         if on_refusal is not None and (not callable(on_refusal) or iscoroutinefunction(on_refusal)):
-            raise TypeError("on_refusal is a plain function that takes no arguments")
+            what = "an async one" if callable(on_refusal) else type(on_refusal).__name__
+            raise TypeError(f"on_refusal is a plain function that takes no arguments, not {what}")
         self._batcher, self._on_refusal = batcher, on_refusal
         self._entrance, self._exit = _Turnstile(), _Turnstile()
         self._admitted = self._refusals = 0

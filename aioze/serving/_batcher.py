@@ -199,7 +199,7 @@ class Batcher(Generic[Item, Result]):
 
     async def __aenter__(self) -> Self:
         if self._entered:
-            raise RuntimeError("a Batcher can be entered only once")
+            raise RuntimeError("a Batcher can be entered only once; make a new one")
         self._tasks = Tasks("batcher")
         loop = self._tasks.loop
         self._current, self._identity, self._wakeup = loop.current, loop.identity, loop.wakeup

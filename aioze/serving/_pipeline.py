@@ -142,7 +142,7 @@ class _Pipeline(Generic[Item, Result]):
 
     async def __aenter__(self) -> Self:
         if self._entered:
-            raise RuntimeError("a pipeline can be entered only once")
+            raise RuntimeError("a pipeline can be entered only once; make a new one")
         self._tasks = Tasks("pipeline")
         self._entered = True
         if self._is_async:

@@ -216,7 +216,7 @@ class Actors(Generic[Item, Result]):
     async def __aenter__(self) -> Self:
         """Wait until every actor has run `setup`, and so until the cluster has room for them."""
         if self._entered:
-            raise RuntimeError("Actors can be entered only once")
+            raise RuntimeError("Actors can be entered only once; make a new one")
         check_connected()
         try:
             asyncio.get_running_loop()
