@@ -21,7 +21,7 @@ from .waits import Waits
 
 
 class _Recorder(Submitter):
-    """It keeps what it is given, and submits nothing."""
+    """Keeps the commands that a graph is given as calls, and submits nothing."""
 
     def __init__(self, device: Commands) -> None:
         super().__init__(device._runtime, device._scheduler.own_queue)
@@ -90,7 +90,7 @@ class _Recorder(Submitter):
     def add(self, call: Call, needs: list[Call]) -> Node:
         call.needs += needs
         call.follows += filter(None, [self._barrier])
-        self.waits.mark(call)
+        self.waits.update_behind(call)
         if not len(self.calls) % BLOCK:
             if self.blocks:  # Grouping a full block now spares the first replay that time.
                 self.blocks[-1].group(self.runtime)
@@ -106,13 +106,14 @@ class _Recorder(Submitter):
             self.waits, self.waits_are_stale = Waits(), False
             for block in self.blocks:
                 for call in block.calls:
-                    if self.waits.mark(call):
+                    if self.waits.update_behind(call):
                         block.stretches = None
         return Program(self.runtime, self.blocks)
 
 
 class _Updater(Commands):
-    """Its commands return the plan and the arguments that they would have submitted."""
+    """Stands in for a graph during `update`. Its commands return the plan and the arguments that
+    they would have submitted."""
 
     __slots__ = ()
 
