@@ -509,6 +509,13 @@ async def test_too_many_views_are_refused_before_they_are_all_counted(device):
         device.apply(aioze.fuse(smooth), values(50))
 
 
+async def test_a_refusal_says_what_to_write_instead(device):
+    with pytest.raises(TypeError, match=r"value of a number.*test_fusion.py, line"):
+        device.apply(aioze.fuse(lambda x: x + np.arange(x.shape[0])), values(4))
+    with pytest.raises(TypeError, match=r"use aioze\.bincount"):
+        device.apply(aioze.fuse(lambda x: np.bincount(x)), np.arange(4))
+
+
 @pytest.mark.cpu_driver
 async def test_a_device_without_doubles_meets_none_that_numpy_would_not():
     script = """

@@ -522,6 +522,18 @@ async def test_misuse_is_named(anyio_backend):
             await asyncio.to_thread(asyncio.run, batcher(0))
 
 
+async def test_a_batcher_serves_again_on_another_loop():
+    batcher = Batcher(echo, max_size=2)
+
+    async def serve():
+        async with batcher:
+            return [await batcher(item) for item in range(3)]
+
+    assert await serve() == await anyio.to_thread.run_sync(asyncio.run, serve()) == [0, 1, 2]
+    with pytest.raises(aioze.ClosedError):
+        await batcher(0)
+
+
 async def test_a_group_picks_the_least_loaded_device():
     async with aioze.open_device() as a, aioze.open_device() as b:
         group, work = DeviceGroup([a, b]), Work()

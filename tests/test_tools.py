@@ -136,7 +136,7 @@ def test_doctor_gives_the_command_for_a_missing_compiler(monkeypatch, release, e
 def test_doctor_is_content_with_a_working_default(command):
     status, text = command("doctor", AIOZE_DEVICE="", ONEAPI_DEVICE_SELECTOR=ON_THE_CPU)
     assert "Intel GPUs: hidden\n  ONEAPI_DEVICE_SELECTOR='opencl:*' hides this driver" in text
-    assert "cpu:0: copies and OpenCL C kernels work" in text
+    assert "cpu:0: copies and OpenCL C kernels work, with lib" in text
     assert status == 0
     status, text = command("doctor", ONEAPI_DEVICE_SELECTOR="cpu")
     assert (status, "is invalid" in text) == (1, True)
@@ -195,7 +195,7 @@ def test_selftest_passes_and_its_report_is_anonymous(command):
     on_cpu = os.environ["AIOZE_DEVICE"].startswith("cpu")
     assert set(skipped) == ({"clusters", "live_pipes"} if on_cpu else set())
     passed = 2 * (len(CHECKS) + 2) - len(skipped)
-    assert text.endswith(f"PASSED: {passed} passed, {len(skipped)} skipped\n")
+    assert text.endswith(f"PASSED: {passed} passed{f', {len(skipped)} skipped' * on_cpu}\n")
     assert re.search(r"With immediate lists.*With regular lists", text, re.S)
     assert re.search(r"numpy +\d.*Python +3.*driver +\d", text, re.S)
     assert not re.search(r"(^|\s)/\w|[0-9a-f]{8}-[0-9a-f]{4}-", text)

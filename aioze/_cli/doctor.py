@@ -4,10 +4,12 @@ import argparse
 import os
 import re
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from .._discovery.drivers import FAMILIES
 from .._discovery.visibility import VARIABLE, Visibility
+from .._programs import toolchain
 from . import causes, machine, packages
 from .causes import Finding
 from .child import CallError, Child, add_time_limit
@@ -61,7 +63,10 @@ def _try_device(child: Child, id: str, languages: list[str]) -> tuple[bool, list
             if language is None:
                 break
     if worked:
-        findings.insert(0, Finding(f"{id}: {' and '.join(map(_STEPS.__getitem__, worked))} work"))
+        text = f"{id}: {' and '.join(map(_STEPS.__getitem__, worked))} work"
+        if id.startswith("cpu") and "opencl" in worked:
+            text += f", with {Path(toolchain.chosen_runtime()).name}"
+        findings.insert(0, Finding(text))
     return "opencl" in worked, findings
 
 

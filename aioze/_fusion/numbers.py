@@ -35,7 +35,7 @@ class Number:
     def astype(self, dtype: Any) -> Any:
         return computed(lambda value: value.astype(dtype), self)
 
-    def _is_unknown(self, *_: object) -> NoReturn:
+    def _is_unknown(self, *_: object, **__: object) -> NoReturn:
         raise refusal(
             "the value of a number or an extent, which differs from call to call",
             "those may be in arithmetic and in reshape, but not in an if, an axis or a slice",

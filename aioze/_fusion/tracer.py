@@ -242,7 +242,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function not in FUNCTIONS:
-            raise refusal(f"np.{function.__name__}")
+            raise refusal(
+                f"np.{function.__name__}", "use aioze.bincount" * (function is np.bincount)
+            )
         return FUNCTIONS[function](*args, **options)
 
     def __pow__(self, exponent: Any) -> Any:

@@ -53,7 +53,8 @@ class Batcher(Generic[Item, Result]):
 
     `function` runs in tasks of the batcher's own, in a copy of the context that entered the block.
     Leaving the block finishes the accepted items, and new calls raise `ClosedError`. If that wait
-    is cancelled, running batches are cancelled, and their callers raise `ClosedError`.
+    is cancelled, running batches are cancelled, and their callers raise `ClosedError`. Afterwards
+    it may be entered again, on any loop, as when each test starts the same app.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Batcher(Generic[Item, Result]):
         self._forming: list[Wakeup] | None = None
         """The batch whose task has yet to take its items."""
         self._lingering: Sleepers = {}
-        self._entered = self._open = self._aborted = False
+        self._was_entered = self._entered = self._open = self._aborted = False
 
     @property
     def pending(self) -> int:
@@ -117,7 +118,7 @@ class Batcher(Generic[Item, Result]):
         return result  # type: ignore[no-any-return]
 
     def _refuse(self) -> NoReturn:
-        if not self._entered:
+        if not self._was_entered:
             raise RuntimeError("a Batcher is called inside its `async with` block")
         if not self._open:
             raise ClosedError("the batcher is closed")
@@ -199,11 +200,12 @@ class Batcher(Generic[Item, Result]):
 
     async def __aenter__(self) -> Self:
         if self._entered:
-            raise RuntimeError("a Batcher can be entered only once; make a new one")
+            raise RuntimeError("a Batcher is entered only once at a time; leave its block first")
         self._tasks = Tasks("batcher")
         loop = self._tasks.loop
         self._current, self._identity, self._wakeup = loop.current, loop.identity, loop.wakeup
-        self._entered = self._open = True
+        self._was_entered = self._entered = self._open = True
+        self._aborted = False
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -228,7 +230,8 @@ class Batcher(Generic[Item, Result]):
         self._fail(self._waiting, ClosedError("the batcher was closed before the item's turn"))
         self._waiting.clear()
         await self._tasks.cancel()
+        self._entered = False
 
     def __repr__(self) -> str:
-        state = " closed" if self._entered and not self._open else ""
+        state = " closed" if self._was_entered and not self._open else ""
         return f"<aioze.serving.Batcher {self.pending} waiting, {self._in_flight} in flight{state}>"
