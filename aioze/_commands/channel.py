@@ -13,9 +13,9 @@ from .._discovery.drivers import exit_hooks
 from .._engine.holds import Hold
 from .._errors import ClosedError, Error, UnsupportedError, copy_of
 from .._loop.poller import Sleepers, wake
-from .._memory import slots as protocol
+from .._memory import pipe_slots as protocol
 from .._memory.buffer import Buffer
-from .._memory.slots import Slots
+from .._memory.pipe_slots import PipeSlots
 from .._order.command import Command
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation
@@ -35,7 +35,7 @@ def _close_at_exit() -> None:
             channel.release_kernels()
 
 
-class _Watch:
+class _LaunchEnd:
     """Tells a channel when a launch is done. It takes the place of a task that awaits that."""
 
     def __init__(self, channel: Channel, launch: Command) -> None:
@@ -56,16 +56,18 @@ class Channel:
     """A pipe's launches keep it alive. Only the loop touches it, but for `release_kernels`."""
 
     def __init__(
-        self, scheduler: Scheduler, slots: Slots, state: Buffer, words: Buffer, is_live: bool
+        self, scheduler: Scheduler, slots: PipeSlots, state: Buffer, words: Buffer, is_live: bool
     ) -> None:
         self.scheduler, self.poller = scheduler, scheduler.poller
         self.slots, self.state, self.words = slots, state, words
         self.is_live = is_live
         self.hold: Hold | None = None
-        """On NVIDIA, it is taken while the pipe is open and the dispatcher has a launch of it."""
+        """On NVIDIA, the hold is taken while the pipe is open and the dispatcher has a launch that
+        uses the pipe."""
         self.closed = False
         self._launches: dict[Command, Operation[None]] = {}
-        """Those that are not done. Holding its operation keeps a failure from being reported."""
+        """The launches that are not done. Holding their operations keeps their failures from being
+        reported as unseen."""
         self._failed: Operation[None] | None = None
         self._loss: Error | None = None
         self._has_unread_launch = False
@@ -80,7 +82,7 @@ class Channel:
     def enrol(self, launch: Command) -> None:
         self._launches[launch] = Operation(launch)
         sleepers: dict[Any, None] = launch.sleepers if launch.sleepers is not None else {}
-        sleepers[_Watch(self, launch)] = None
+        sleepers[_LaunchEnd(self, launch)] = None
         launch.sleepers = sleepers
         self.note_activity()
         wake(self._sleepers)
@@ -121,7 +123,10 @@ class Channel:
     def misuse(self) -> Exception | None:
         fault, size = self.slots.fault()
         if fault == protocol.WRONG_SIZE:
-            return TypeError(f"a kernel used the pipe for items of another size, {size} bytes")
+            return TypeError(
+                f"a kernel used the pipe for items of another size, {size} bytes; give the pipe "
+                "the dtype of the kernel's items"
+            )
         if fault == protocol.WRONG_WAY:
             return TypeError(
                 "a kernel used the pipe the wrong way: it may write only to one that was made with "
@@ -170,8 +175,8 @@ class Channel:
     # Waiting
 
     async def wait(self, has_news: Callable[[], object]) -> None:
-        """Return when it is worth another look. Nothing tells of a kernel's writes, so while one
-        may be running, a timer asks `has_news`."""
+        """Return when the pipe may have changed. Nothing tells the host of a kernel's writes, so
+        while a kernel may be running, a timer asks `has_news`."""
         poller = self.poller
         if self._launches and self.scheduler.domain.host_tasks:
             refuse_deadlock([next(iter(self._launches))], "waiting on this pipe")

@@ -21,7 +21,7 @@ from .._errors import Error, OutOfMemoryError
 from .._memory.allocation import Allocation
 from .._memory.buffer import Buffer
 from .._memory.host import address_of
-from .._memory.region import Region
+from .._memory.region import BYTE, Region
 from .._native._binding import lib
 from .._order.command import CLOSING, RUNNING, WAITING, Command
 from .._programs.arguments import Binder
@@ -30,7 +30,6 @@ from .copy.choose import choose
 from .launch import PipeLaunch
 from .runtime import Runtime
 
-_BYTE = np.dtype(np.uint8)
 _FIRST_PAINT = 0x42
 """Each further margin of a launch has the next lower byte, so that copying one margin to another
 shows. As floats of any width these bytes are small, so that adding to them shows too."""
@@ -44,19 +43,19 @@ class _Margin:
         self._user, self._is_before, self._paint = user, is_before, paint
         self._nbytes = allocation.nbytes
         start = allocation.block.address + (-MARGIN if is_before else allocation.nbytes)
-        self._on_device = Region(start, (MARGIN,), None, _BYTE, allocation)
-        self._copy = np.full(MARGIN, paint, _BYTE)
+        self._on_device = Region(start, (MARGIN,), None, BYTE, allocation)
+        self._copy = np.full(MARGIN, paint, BYTE)
 
     def program(self, runtime: Runtime, paints: bool) -> bytes:
-        """The copy that paints it, or else the one that reads it back."""
-        on_host = Region(address_of(self._copy), (MARGIN,), None, _BYTE)
+        """The program of the copy that paints the margin, or else of the one that reads it back."""
+        on_host = Region(address_of(self._copy), (MARGIN,), None, BYTE)
         dst, src = (self._on_device, on_host) if paints else (on_host, self._on_device)
         program = choose(runtime, dst, src, (), (None, None)).program
         assert program is not None
         return program
 
     def damage(self) -> str | None:
-        """What the kernel did to it, once it has been read back."""
+        """What the kernel did to the margin, or None. Ask once the margin has been read back."""
         changed = np.flatnonzero(self._copy != self._paint)
         if not changed.size:
             return None
@@ -92,7 +91,7 @@ class _Part(Step):
 
 
 class GuardedLaunch(PipeLaunch):
-    """It may have pipes and options, or none."""
+    """A launch whose arguments' margins are checked. It may have pipes and options, or none."""
 
     _is_due = False
     """Whether all that it follows has ended."""
@@ -172,7 +171,7 @@ class GuardedLaunch(PipeLaunch):
                 self.part_ended(OutOfMemoryError("the host has no memory for another command"))
 
     def note_times(self, report: Report) -> None:
-        """Its profile is the kernel's alone."""
+        """Give the launch the times of its kernel alone, without those of the margins' copies."""
         engines = self.scheduler.engines
         if self.times is not None and engines.clock is not None and report.started:
             engines.clock.complete(self.times, report, True, True)

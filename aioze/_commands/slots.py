@@ -81,7 +81,7 @@ class Slots(NamedTuple):
             return None
 
     def for_ready(self) -> Slot:
-        """The least busy one that does not wait for a command of the user's."""
+        """The least busy slot that does not wait for a command of the user's."""
         best = self.slots[0]
         for slot in self.slots:
             if not slot.users:
@@ -91,11 +91,12 @@ class Slots(NamedTuple):
         return best
 
     def for_early(self) -> Slot | None:
-        """Never the first: whatever a replay waits for, that must hold up no unrelated one."""
+        """An idle slot for an early replay, or None. It is never the first slot, so that what an
+        early replay waits for cannot hold up every unrelated replay."""
         return next((slot for slot in self.slots[1:] if not slot.users), None)
 
 
-class Batch(NamedTuple):
+class Operands(NamedTuple):
     """The user's side of one replay. The rows are None for a model that takes no batches."""
 
     sources: Sequence[Region]
@@ -119,12 +120,13 @@ class _Watch(Step):
 
 
 class RecordedApplication(Transfer):
-    """It takes its slot when it is published, and gives that up if it comes back."""
+    """One replay of a recorded model. It takes a slot when it is published, and gives the slot up
+    if the dispatcher returns it."""
 
     __slots__ = ("_deferred", "_planned_for", "_slot", "is_early", "name")
 
     def __init__(
-        self, runtime: Runtime, name: str, slots: Slots, batch: Batch, keep: object
+        self, runtime: Runtime, name: str, slots: Slots, operands: Operands, keep_alive: object
     ) -> None:
         self.name = name
         self.is_early = False
@@ -133,7 +135,8 @@ class RecordedApplication(Transfer):
         self._slot: Slot | None = None
         self._deferred: bytes | None = None
         """Its program, while it waits in Python because no slot could wait with it."""
-        super().__init__(runtime, "apply", (), batch.targets[0], self._write, (slots, batch, keep))
+        kept = slots, operands, keep_alive
+        super().__init__(runtime, "apply", (), operands.targets[0], self._write, kept)
         self.is_stamped = False
 
     # The program
@@ -231,8 +234,9 @@ class RecordedApplication(Transfer):
         return [2 * watch.number + 1] if watch.number >= 0 else []
 
     def _leave_slot(self, has_succeeded: bool) -> None:
-        """Unless it has succeeded, the dispatcher is returning the slot's later users. They leave
-        too, since whatever followed them would come back as well, again and again."""
+        """Give up the slot. Unless this replay has succeeded, the dispatcher is returning the
+        slot's later users. They leave too, since any replay that followed them would be returned as
+        well, again and again."""
         if (slot := self._slot) is None:
             return
         if has_succeeded:

@@ -16,8 +16,8 @@ from .._errors import outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.image import Image, Texture
+from .._memory.pipe_slots import PipeArgument
 from .._memory.region import Region
-from .._memory.slots import PipeArgument
 from .._memory.small_floats import bits_of, is_small_float
 from .._native._binding import lib
 from .._ze.hardware import Hardware
@@ -383,7 +383,7 @@ class Binder:
 
 
 class LooseBinder(Binder):
-    """For a signature with gaps, which each launch's own arguments fill."""
+    """A binder for a signature with gaps, which each launch's own arguments fill."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
