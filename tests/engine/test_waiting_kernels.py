@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from commands.test_pipes import build
 from support import turns, until
-from test_pipes import build
 
 import aioze
 from aioze.testing import Driver
