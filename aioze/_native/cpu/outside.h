@@ -1,5 +1,5 @@
 /* The part of Level Zero that SYCL needs in order to run on this driver, and aioze to share with it.
- * tests/test_declarations.py compares it with the real headers. */
+ * test_declarations.py compares it with the real headers. */
 #pragma once
 #include "../ze.h"
 
