@@ -170,8 +170,8 @@ async def test_neighbours_and_larger_arrays_stay_pageable_and_in_order(device, d
     assert (await device.to_host(y)).tolist() == whole[90:190].tolist() == list(range(100, 200))
 
 
-@pinning
 @pytest.mark.beyond_pocl
+@pinning
 async def test_a_global_may_lie_on_a_pinned_page(device, driver):
     module = await device.compile("global int n = 5; kernel void k() { n++; }")
     total = module.variable("n", "i4")

@@ -100,7 +100,7 @@ async def test_intels_gpu_compiler_builds_them_from_each_front_end(tmp_path, fro
             try:
                 await device.compile("kernel void k(global double *x) {{ x[0] /= 3; }}")
             except aioze.UnsupportedError as error:
-                print("=", str(error).endswith("has no fp64"))
+                print("=", str(error).endswith("has no fp64; use float"))
             doubled = dataclasses.replace(device.info._hardware, has_fp64=True, device_id=0x0BD5)
             usable = (x for x in compilers.for_opencl(doubled) if "libnone.so" not in x.libraries)
             print("=", b"use_cl_khr_fp64" in next(usable).compile(extension_uses.source(), []))
