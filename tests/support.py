@@ -26,6 +26,11 @@ def boom(*args):
     raise BoomError
 
 
+def spin_bound(device):
+    """The turns after which `spin` gives up: some seconds. NVIDIA reads its flag over the bus."""
+    return 1 << (23 if device.info.id.startswith("cuda") else 35)
+
+
 class Gate:
     """A host task that holds its arguments until it is opened, and can then fail."""
 

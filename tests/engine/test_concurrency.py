@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import KERNELS, MIB, PATIENCE, require, turns, until
+from support import KERNELS, MIB, PATIENCE, require, spin_bound, turns, until
 
 import aioze
 from aioze._engine.resources import Route
@@ -32,9 +32,7 @@ async def test_a_short_kernel_ends_while_a_long_one_runs(device, kernels):
         return
     flags, x = await device.zeros(3, np.int32, kind="host"), await device.zeros(1, np.int32)
     go, started, saw_go = (flags.numpy()[i : i + 1] for i in range(3))
-    long = device.launch(
-        kernels["spin"], 1, flags, 1 << 33 if device.info.type == "cpu" else 1 << 23
-    )
+    long = device.launch(kernels["spin"], 1, flags, spin_bound(device))
     try:
         await until(lambda: started[0])
         await device.launch(kernels["add"], 1, x, 1)

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import pytest_asyncio
-from support import BoomError, Gate, require, turns, until, wait_until
+from support import BoomError, Gate, require, spin_bound, turns, until, wait_until
 
 import aioze
 from aioze._commands.launch import plan_launch
@@ -27,9 +27,7 @@ class Brake:
     """Kernels that run until they are released."""
 
     def __init__(self, device, kernel, flags):
-        # Either bound is some seconds: a GPU reads the flag over the bus.
-        bound = 1 << (23 if device.info.id.startswith("cuda") else 33)
-        self.call = kernel, 1, flags, np.int64(bound)
+        self.call = kernel, 1, flags, np.int64(spin_bound(device))
         self._flags = flags.numpy()
 
     def release(self):

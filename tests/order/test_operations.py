@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import MIB, BoomError, Gate, boom, turns, until
+from support import MIB, BoomError, Gate, boom, spin_bound, turns, until
 
 import aioze
 
@@ -66,7 +66,7 @@ async def test_other_tasks_run_while_a_kernel_does(device, kernels):
     """The kernel ends only when a task, which must therefore be running, tells it to."""
     flags = await device.zeros(3, np.int32, kind="host")
     go, started, saw_go = (flags.numpy()[i : i + 1] for i in range(3))
-    operation = device.launch(kernels["spin"], 1, flags, 1 << 36)
+    operation = device.launch(kernels["spin"], 1, flags, spin_bound(device))
     try:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(operation, 0)
