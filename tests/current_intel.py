@@ -181,11 +181,11 @@ def test_timed_events_follow_no_counter(tmp_path, chip):
     script = """
         from aioze._native._binding import ffi
         from aioze._ze.context import Context
-        from aioze._ze.lists import Route
+        from aioze._ze.lists import ListKind
 
         context = Context(aioze.devices()[0]._hardware)
         for timed in False, True:
-            to = context.lists.create(Route(0, 0, timed=timed), 1).handle
+            to = context.lists.create(ListKind(0, 0, timed=timed), 1).handle
             (event,) = context.lists.create_events(1, timed)
             memory = ffi.cast("void *", context.allocate("device", 64))
             fill = to, memory, ffi.new("int *"), 4, 64, event, 0, ffi.NULL

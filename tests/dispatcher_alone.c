@@ -223,7 +223,7 @@ static struct program plan(struct task *task, unsigned *state) {
         AIOZE_DO_LAUNCH,       AIOZE_DO_LAUNCH,         AIOZE_DO_LAUNCH, AIOZE_DO_COPY,
         AIOZE_DO_SMALL_UPLOAD, AIOZE_DO_SMALL_DOWNLOAD, AIOZE_DO_UPLOAD, AIOZE_DO_DOWNLOAD,
         AIOZE_DO_HOST_COPY};
-    uint16_t kind = kinds[rand_r(state) % 9], flags = rand_r(state) % 12 ? 0 : AIOZE_MAY_BLOCK;
+    uint32_t kind = kinds[rand_r(state) % 9], flags = rand_r(state) % 12 ? 0 : AIOZE_MAY_BLOCK;
     bool down = kind == AIOZE_DO_DOWNLOAD || kind == AIOZE_DO_SMALL_DOWNLOAD;
     struct program program = {.phase = {kind, flags, 0, routes[1 + down], (uintptr_t)task->words,
                                         (uintptr_t)input_of(task), sizeof task->words, 0}};

@@ -8,7 +8,7 @@ from .._memory.buffer import Buffer
 from .._native._binding import ffi, lib
 from .._programs import compilers, ptx
 from .._programs.module import Module
-from .._ze.lists import Route
+from .._ze.lists import ListKind
 from .contender import OPENCL
 
 
@@ -47,7 +47,7 @@ class Floor:
             engines = device._scheduler.engines
             routes = engines.compute, engines.up, engines.down
             lists = [
-                context.lists.create(Route(each.group.ordinal, each.indices[0]), 1).handle
+                context.lists.create(ListKind(each.group.ordinal, each.indices[0]), 1).handle
                 for each in routes
             ]
             kernels = module["empty"]._handle, module["work"]._handle

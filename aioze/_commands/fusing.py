@@ -14,7 +14,7 @@ from .._engine.resources import Resource, Route
 from .._errors import DeviceLostError, UnsupportedError
 from .._fusion.function import Traces, constants_of, numbers_of, remember
 from .._fusion.numbers import PLAIN_NUMBERS
-from .._fusion.planner import Program
+from .._fusion.planner import KernelSet
 from .._fusion.schedule import Launch, Schedule
 from .._memory.buffer import Buffer
 from .._memory.host import as_array
@@ -24,8 +24,8 @@ from .._native._binding import lib
 from .._order.command import Command
 from .._order.failures import Failure
 from .._programs.arguments import narrow_limit
+from .._programs.blueprint import WIDE
 from .._programs.module import Module
-from .._programs.program import WIDE
 from .._ze.context import ALIGNMENT
 from .apply import FusedLaunch
 from .copy.planner import Planner, UnansweredError
@@ -242,7 +242,7 @@ class Fusions:
         return not any(each % size for each in (region.address, *(region.strides or ())))
 
     def _is_direct(
-        self, at: int, targets: Sequence[Region], reads: Sequence[Region], program: Program
+        self, at: int, targets: Sequence[Region], reads: Sequence[Region], program: KernelSet
     ) -> bool:
         """Whether kernels can write a result where it belongs."""
         target = targets[at]
@@ -259,7 +259,7 @@ class Fusions:
             for each in reads
         )
 
-    def _build(self, program: Program, operands: list[Region], scratch: int) -> _Build:
+    def _build(self, program: KernelSet, operands: list[Region], scratch: int) -> _Build:
         wide = False
         if self._narrow_limit is not None:
             sizes = [each.allocation.block.size for each in operands if each.allocation is not None]

@@ -2,7 +2,7 @@ cimport cython
 
 from .._order.command cimport Command
 from .._programs.arguments cimport Binder, Bound
-from .._programs.entry cimport Entry
+from .._programs.entry cimport EntryPoint
 from .runtime cimport Runtime
 
 cdef object _LAUNCH
@@ -13,12 +13,12 @@ cdef class Launch(Command):
     cdef readonly bint prints
     cdef readonly object route
 
-    cdef prepare(self, keep_alive, Entry entry, Bound bound, route)
+    cdef prepare(self, keep_alive, EntryPoint entry, Bound bound, route)
 
-@cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch, grids=dict)
+@cython.locals(binder=Binder, bound=Bound, entry=EntryPoint, launch=Launch, grids=dict)
 cpdef Command plan_launch(Runtime runtime, kernel, size, group, tuple args)
 
-@cython.locals(binder=Binder, bound=Bound, entry=Entry, launch=Launch)
+@cython.locals(binder=Binder, bound=Bound, entry=EntryPoint, launch=Launch)
 cpdef Command plan_special_launch(
     Runtime runtime, kernel, size, group, tuple args, offset, constants, tuple reaches,
     cluster, cooperative, cache

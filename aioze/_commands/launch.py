@@ -13,7 +13,7 @@ from .._native._binding import lib
 from .._order.command import Command
 from .._programs.arguments import Bound
 from .._programs.clusters import cluster_tail
-from .._programs.entry import Entry
+from .._programs.entry import EntryPoint
 from .._programs.grid import Triple, as_triple
 from .._programs.module import Kernel
 from .._programs.request import Request
@@ -31,7 +31,7 @@ class Launch(Command):
 
     title = "launch"
 
-    def prepare(self, keep_alive: Any, entry: Entry, bound: Bound, route: Route) -> None:
+    def prepare(self, keep_alive: Any, entry: EntryPoint, bound: Bound, route: Route) -> None:
         """It stands in for `__init__`, whose call would cost more than this does."""
         self._set_up(bound.reads, bound.writes, None, keep_alive)
         self.overwrites = False
@@ -84,7 +84,7 @@ class SpecialLaunch(PrintingLaunch):
             else:
                 request.loaded.request(request.variant, request.first, self._made)
 
-    def _made(self, entry: Entry | None, error: BaseException | None) -> None:
+    def _made(self, entry: EntryPoint | None, error: BaseException | None) -> None:
         scheduler = self.scheduler
         if isinstance(error, DeviceLostError):
             scheduler.engines.lose(error)

@@ -20,7 +20,7 @@ from .runtime import Runtime
 from .slots import Operands, RecordedApplication, Slots
 
 if TYPE_CHECKING:
-    from .._interop.signature import Signature
+    from .._interop.signature import ModelSignature
 
 IN_FLIGHT = 4
 """How many applications of one model run at once."""
@@ -38,7 +38,7 @@ class Model(Applicable):
     __slots__ = ("__weakref__", "_name", "_run", "_runtime", "_share", "_signature")
 
     def __init__(
-        self, runtime: Runtime, name: str, signature: Signature, run: Slots | Runner
+        self, runtime: Runtime, name: str, signature: ModelSignature, run: Slots | Runner
     ) -> None:
         self._runtime, self._name, self._signature, self._run = runtime, name, signature, run
         self._share = Share(runtime.task_threads, IN_FLIGHT)

@@ -20,7 +20,7 @@ from .host_task import is_async
 from .runtime import Runtime
 
 
-class Recording:
+class RecordedList:
     """A regular list. Whatever runs it holds this, and dropping this destroys the list."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -90,7 +90,7 @@ class NativeCall(Command):
             lists.barrier(native)
             return function(address_of(native.handle))
 
-        self.keep_alive = Recording(self._runtime)
+        self.keep_alive = RecordedList(self._runtime)
         self.keep_alive.record(write, self._recorded)
 
     def _recorded(self, value: Any, error: BaseException | None) -> None:

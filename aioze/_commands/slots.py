@@ -26,11 +26,11 @@ from .copy.sides import blocking_flag, is_own
 from .copy.transfer import Transfer
 from .copy.within import copy_within
 from .events import watching
-from .native import Recording
+from .native import RecordedList
 from .runtime import Runtime
 
 
-class SlotList(Recording):
+class SlotList(RecordedList):
     """A regular list that runs a model on one batch size."""
 
     def __init__(self, runtime: Runtime, close: Callable[[NativeList], object]) -> None:

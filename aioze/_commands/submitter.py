@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias, cast
 
 from .._order.command import Command, QueueState
 from .._order.operation import After, Operation
-from .._order.scheduler import Place
+from .._order.scheduler import CallSite
 from .copy.choose import plan_to_host
 from .runtime import Runtime
 
@@ -23,7 +23,7 @@ class Submitter:
         self.queue = queue
 
     def submit(
-        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
+        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:
         """`frame` is the user's code."""
         scheduler = self.scheduler
@@ -46,7 +46,7 @@ _DISCARDED = cast(Operation[Any], Discarded())
 
 class Discarding(Submitter):
     def submit(
-        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
+        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:
         scheduler = self.scheduler
         scheduler.admit()

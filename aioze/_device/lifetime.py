@@ -79,10 +79,10 @@ class _Vigil:
         self._poller.soon(self.go_on)
 
 
-class Phase(IntEnum):
+class DeviceState(IntEnum):
     """OPEN --> DRAINING --> VISITED --> RELEASING --> RELEASED
 
-    A device whose loop has closed goes to RELEASING from any phase before that.
+    A device whose loop has closed goes to RELEASING from any state before that.
     """
 
     OPEN = auto()
@@ -113,7 +113,7 @@ class Lifetime:
         self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
         parts = self.context, self.runtime.allocator, self.builders
         self.runtime.home = Home(*parts, self.unload, self.scheduler.check_usable)
-        self.phase = Phase.OPEN
+        self.state = DeviceState.OPEN
         self.closed = False
         """Whether its user has been told so, which need not wait for its visitors."""
         self._sleepers: Sleepers = {}
@@ -180,8 +180,8 @@ class Lifetime:
             self.runtime.refuse_commands()
         if abort:
             scheduler.withdraw_all()
-        if self.phase is Phase.OPEN:
-            self.phase = Phase.DRAINING
+        if self.state is DeviceState.OPEN:
+            self.state = DeviceState.DRAINING
             # Not until nothing is pending: a withdrawn command stays so while what it was waiting
             # for does, which may be another device's. It touches nothing any more.
             _Vigil(self.poller, lambda: list(scheduler.pending), self._drained).go_on()
@@ -207,7 +207,7 @@ class Lifetime:
         return self._keep
 
     def _drained(self) -> None:
-        self.phase = Phase.VISITED
+        self.state = DeviceState.VISITED
         self.runtime.engines.open_no_more_lanes()
         self._detach()
         if self._visits():
@@ -216,7 +216,7 @@ class Lifetime:
         _Vigil(self.poller, lambda: list(self._visits()), self._release_off_loop).go_on()
 
     def _release_off_loop(self) -> None:
-        self.phase = Phase.RELEASING
+        self.state = DeviceState.RELEASING
         if not in_background(self._release_and_tell):
             self._release_and_tell()  # That blocks the loop, where closing would otherwise hang.
 
@@ -258,9 +258,9 @@ class Lifetime:
         wake(self._sleepers)
 
     def _finish(self) -> None:
-        if self.phase is Phase.RELEASED:
+        if self.state is DeviceState.RELEASED:
             return
-        self.phase = Phase.RELEASED
+        self.state = DeviceState.RELEASED
         _open.discard(self)
         scheduler = self.scheduler
         self.runtime.engines.forget()
@@ -276,21 +276,21 @@ class Lifetime:
 
     def outlive_loop(self) -> None:
         """See the closing through even if the loop stops first. Any thread may call this."""
-        if not self._watched and self.phase is not Phase.RELEASED:
+        if not self._watched and self.state is not DeviceState.RELEASED:
             self._watched = True
             in_background(self._watch_loop)
 
     def _watch_loop(self) -> None:
         while not self.poller.loop.is_closed():
-            if self.phase is Phase.RELEASED:
+            if self.state is DeviceState.RELEASED:
                 return
             time.sleep(_LOOP_CHECK)
         # The loop will never touch the device again, so its state now belongs to this thread.
         with delaying_exit():
             self.scheduler.failures.on_error = None  # It is promised the loop; the log takes over.
             self.scheduler.failures.report_all()  # Now, because a kernel may never end.
-        if self.phase < Phase.RELEASING:
-            self.phase, self.scheduler.closing = Phase.RELEASING, True
+        if self.state < DeviceState.RELEASING:
+            self.state, self.scheduler.closing = DeviceState.RELEASING, True
             self.poller.polled.stop(True)
             involved = {host for visit in self._visits() for host in visit.hosts}
             for each in self._neighbours():

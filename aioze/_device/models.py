@@ -21,7 +21,7 @@ from .._errors import ClosedError, DeviceLostError, outside_aioze
 from .._interop.calling import Caller, find_signature
 from .._interop.libraries import Library, library_named
 from .._interop.recording import Graphs
-from .._interop.signature import Form, Signature
+from .._interop.signature import Form, ModelSignature
 from .._interop.streams import mark_default_stream
 from .._loop.workers import Workers
 from .._memory.buffer import Buffer
@@ -67,7 +67,9 @@ async def _in_thread(runtime: Runtime, threads: Workers, work: Callable[[], T]) 
     return result
 
 
-async def _buffers(device: Allocating, forms: Sequence[Form], signature: Signature) -> list[Buffer]:
+async def _buffers(
+    device: Allocating, forms: Sequence[Form], signature: ModelSignature
+) -> list[Buffer]:
     rows = max(signature.batch_sizes, default=None)
     return [await device.empty(*each.with_rows(rows)) for each in forms]
 
@@ -76,7 +78,7 @@ async def _record(
     device: Allocating,
     library: Library,
     function: Callable[..., Any],
-    signature: Signature,
+    signature: ModelSignature,
     examples: Sequence[NDArray[Any]],
 ) -> Slot:
     runtime, gpu = device._runtime, library.gpu

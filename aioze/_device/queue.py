@@ -16,7 +16,7 @@ from .._order import failures
 from .._order.command import QueueState
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import After, Operation, wait_for_all
-from .._order.scheduler import Place, Scheduler
+from .._order.scheduler import CallSite, Scheduler
 from .._settings import ErrorHandler, all_of, count, error_handler
 from .._ze.lists import PRIORITIES, Priority
 
@@ -39,7 +39,7 @@ class _Guarded(Submitter):
         self._fallback = fallback
 
     def submit(
-        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place
+        self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:
         if after is not None and not isinstance(after, Operation):
             after = all_of(Operation, after, "after takes operations")  # It may be needed twice.

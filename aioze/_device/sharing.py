@@ -13,7 +13,7 @@ from .._errors import UnsupportedError
 from .._memory import semaphores
 from .._memory.allocation import Lease
 from .._memory.buffer import Buffer
-from .._memory.handles import Layout, Memory, Shareable, SharedHandle
+from .._memory.handles import Layout, Shareable, SharedAllocation, SharedHandle
 from .._memory.region import BYTE, Region
 from .._memory.semaphores import Semaphore
 from .._memory.sharing import allocation_of, check_sharing, make_shareable
@@ -63,7 +63,7 @@ def _buffer_over(lease: Lease, region: Region, readonly: bool) -> Buffer:
     return buffer
 
 
-async def _lease_if_present(runtime: Runtime, memory: Memory) -> Lease | None:
+async def _lease_if_present(runtime: Runtime, memory: SharedAllocation) -> Lease | None:
     """Hazards are found by allocation, so a device takes in each piece of memory only once."""
     allocator = runtime.allocator
     while (found := allocator.shareable.get(memory.key)) is not None and found.sharing is not None:

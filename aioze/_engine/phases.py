@@ -7,9 +7,9 @@ from typing import NamedTuple
 from .._memory.layout import Tiling
 from .._native._binding import lib
 
-pack_head = struct.Struct("=HHIQQQQQ").pack
+pack_head = struct.Struct("=IIQQQQQQ").pack
 """Kind, flags, the offset of the next phase, route, destination, source, width and `other`."""
-_HEAD_SIZE = 48
+_HEAD_SIZE = 56
 
 
 class Phase(NamedTuple):
@@ -43,7 +43,7 @@ def linear_tiling(nbytes: int) -> bytes:
 
 def rerouted(program: bytes, route: int) -> bytes:
     """A program of one phase, on the route with this address."""
-    return program[:8] + struct.pack("=Q", route) + program[16:]
+    return program[:16] + struct.pack("=Q", route) + program[24:]
 
 
 def program_of(*phases: Phase) -> bytes:

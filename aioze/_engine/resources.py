@@ -14,8 +14,7 @@ from .._native._binding import ffi, lib
 from .._ze.context import Context
 from .._ze.hardware import QueueGroup
 from .._ze.library import Handle
-from .._ze.lists import PRIORITIES, Priority
-from .._ze.lists import Route as ListKind
+from .._ze.lists import PRIORITIES, ListKind, Priority
 
 SMALL = 256 << 10
 """The largest copy that passes through a lane's own strip of pinned memory."""

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from .._memory.host import address_of
 from .._memory.region import Region
 from . import functions, scalars  # noqa: F401  The first registers itself with the tracer.
-from .nodes import Call, Node
+from .nodes import Invocation, Node
 from .numbers import Number
-from .planner import Program
+from .planner import KernelSet
 from .schedule import Schedule
 from .tracer import Trace
 
@@ -31,19 +31,19 @@ class Traces:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._traces: dict[object, tuple[Trace, dict[bool, Program]]] = {}
+        self._traces: dict[object, tuple[Trace, dict[bool, KernelSet]]] = {}
         self._schedules: dict[object, Schedule] = {}
         self.numbers_shape = False
         """Whether a number may decide a shape, as it does in a reshape."""
 
-    def program(self, arguments: Sequence[Any], on_cpu: bool) -> Program:
+    def program(self, arguments: Sequence[Any], on_cpu: bool) -> KernelSet:
         key = tuple((x.dtype, len(x.shape)) if type(x) is Region else type(x) for x in arguments)
         found = self._traces.get(key)
         if found is None or not _has_its_lengths(found[0], arguments):
             found = self._traces[key] = Trace(self._function, arguments), {}
         trace, programs = found
         self.numbers_shape |= trace.has_reshape
-        return programs.get(on_cpu) or programs.setdefault(on_cpu, Program(trace, on_cpu))
+        return programs.get(on_cpu) or programs.setdefault(on_cpu, KernelSet(trace, on_cpu))
 
     def schedule(self, arguments: Sequence[Any], on_cpu: bool) -> Schedule:
         if found := self._schedules.get(self._key(arguments, on_cpu)):
@@ -70,9 +70,9 @@ def _inputs(trace: Trace, arguments: Sequence[Any]) -> list[Region]:
     return [*(each for each in arguments if type(each) is Region), *constants_of(trace)]
 
 
-def _call(trace: Trace, arguments: Sequence[Any]) -> Call:
+def _call(trace: Trace, arguments: Sequence[Any]) -> Invocation:
     shapes = (each.shape for each in _inputs(trace, arguments))
-    return Call(arguments, dict(zip(trace.inputs, shapes, strict=True)))
+    return Invocation(arguments, dict(zip(trace.inputs, shapes, strict=True)))
 
 
 def _has_its_lengths(trace: Trace, arguments: Sequence[Any]) -> bool:
@@ -84,10 +84,10 @@ def numbers_of(schedule: Schedule, arguments: Sequence[Any]) -> list[int]:
     """The bits of the schedule's numbers in this call."""
     if not schedule.numbers:
         return []
-    call = Call(arguments, schedule.shapes)
+    call = Invocation(arguments, schedule.shapes)
     return [_bits(node, call) for node in schedule.numbers]
 
 
-def _bits(node: Node, call: Call) -> int:
+def _bits(node: Node, call: Invocation) -> int:
     value = node.detail.evaluate(call) if isinstance(node.detail, Number) else node.detail
     return scalars.bits_of(value, node.dtype)

@@ -52,7 +52,7 @@ def nodes_under(roots: list[Node], through: Container[str] | None = None) -> lis
     return nodes
 
 
-class Call:
+class Invocation:
     """One call's numbers, and the shapes that follow from its arrays."""
 
     def __init__(self, arguments: Sequence[Any], shapes: dict[Node, Shape]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .nodes import Call
+from .nodes import Invocation
 from .refusals import refusal
 
 PLAIN_NUMBERS = bool, int, float, np.generic
@@ -23,7 +23,7 @@ class Number:
     lift: Callable[..., Any]
     """Applies a ufunc to operands of which one is an array. The tracer provides it."""
 
-    def __init__(self, evaluate: Callable[[Call], Any], sample: Any) -> None:
+    def __init__(self, evaluate: Callable[[Invocation], Any], sample: Any) -> None:
         """`sample` is its value in the traced call, and gives its type."""
         self.evaluate, self.sample = evaluate, sample
 
@@ -58,7 +58,7 @@ def computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not any(isinstance(each, Number) for each in operands):
         return sample
 
-    def evaluate(call: Call) -> Any:
+    def evaluate(call: Invocation) -> Any:
         value = function(*[x.evaluate(call) if isinstance(x, Number) else x for x in operands])
         if type(value) is not type(sample):  # as 2 ** n is for a negative n
             raise TypeError(

@@ -26,7 +26,7 @@ def _copy_of(node: Node) -> Node:
     return Node("map", (node,), node.dtype, node.ndim, "{0}")
 
 
-class Program:
+class KernelSet:
     """Two plans of a trace, and all that helps them, in one source. So no shape needs a build.
 
     A plan is kernels in the order in which they run. In that `for_short_rows`, a reduction and its

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from .._memory.region import Region, Shape
 from .generator import Bincount, ElementWise, Fusing, Reduction, Scan, Top
 from .kernel import Access
-from .nodes import Call, Node
-from .planner import Program
+from .nodes import Invocation, Node
+from .planner import KernelSet
 from .scalars import Dtype
 from .serial import Serial
 from .tiling import FEW_ELEMENTS, Tiling, tile
@@ -81,7 +81,7 @@ def _merged(shape: Shape, axes: tuple[int, ...], reads: list[Place]) -> _Work:
 
 
 class Schedule:
-    def __init__(self, program: Program, call: Call, inputs: list[Region]) -> None:
+    def __init__(self, program: KernelSet, call: Invocation, inputs: list[Region]) -> None:
         """The inputs give their layouts. It raises what NumPy would for shapes that do not fit."""
         self.program, self._call, self.shapes = program, call, call.shapes
         self.results = [(call.shape(each), each.dtype) for each in program.trace.results]

@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from . import scalars
-from .nodes import Call, Node
+from .nodes import Invocation, Node
 from .numbers import Number, computed, is_number, passing_range, sample_of
 from .plain import MOST_K
 from .refusals import refusal
@@ -44,7 +44,7 @@ class Trace:
         self.lengths: dict[Node, int] = {}
         """What `len` gave. That has to be a plain int, so the trace holds only for these."""
         self.has_reshape = self.has_views = False
-        self.call = Call(arguments, {})
+        self.call = Invocation(arguments, {})
         self.depths: dict[Node, int] = {}
         self._copied: dict[object, Traced] = {}
         token = _tracing.set(self)

@@ -13,10 +13,10 @@ from .._commands.commands import Commands
 from .._commands.submitter import Plan, Submitter
 from .._order.command import Command
 from .._order.operation import After, Operation, Unsubmitted
-from .._order.scheduler import Place
+from .._order.scheduler import CallSite
 from .calls import Call, Site, plan_nothing, plan_wait
 from .dot import to_dot
-from .replay import BLOCK, Block, Program
+from .replay import BLOCK, Segment, Snapshot
 from .waits import Waits
 
 
@@ -27,7 +27,7 @@ class _Recorder(Submitter):
         super().__init__(device._runtime, device._scheduler.own_queue)
         self.device = device  # A device that nothing refers to closes itself.
         self.calls: list[Call] = []
-        self.blocks: list[Block] = []
+        self.blocks: list[Segment] = []
         self.changed = True
         self.node_type = Node
         self.is_ordered = False
@@ -57,7 +57,7 @@ class _Recorder(Submitter):
             calls.append(node._call)
         return calls
 
-    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
+    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite) -> Any:
         self.check()
         return self.record(plan, arguments, frame, self.calls_of(after), after is None, [])
 
@@ -65,7 +65,7 @@ class _Recorder(Submitter):
         self,
         plan: Plan,
         arguments: tuple[Any, ...],
-        frame: Place,
+        frame: CallSite,
         needs: list[Call],
         covers: bool,
         outside: list[Command],
@@ -94,21 +94,21 @@ class _Recorder(Submitter):
         if not len(self.calls) % BLOCK:
             if self.blocks:  # Grouping a full block now spares the first replay that time.
                 self.blocks[-1].group(self.runtime)
-            self.blocks.append(Block())
+            self.blocks.append(Segment())
         block = self.blocks[-1]
         self.calls.append(call)
         block.calls.append(call)
         self.changed, block.stretches = True, None
         return self.node_type(self, call, block)
 
-    def program(self) -> Program:
+    def program(self) -> Snapshot:
         if self.waits_are_stale:
             self.waits, self.waits_are_stale = Waits(), False
             for block in self.blocks:
                 for call in block.calls:
                     if self.waits.update_behind(call):
                         block.stretches = None
-        return Program(self.runtime, self.blocks)
+        return Snapshot(self.runtime, self.blocks)
 
 
 class _Updater(Commands):
@@ -120,7 +120,7 @@ class _Updater(Commands):
     def __init__(self) -> None:
         self._target = self  # type: ignore[assignment]
 
-    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
+    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite) -> Any:
         if after is not None:
             raise TypeError("update changes a command's arguments, not its after")
         return plan, arguments
@@ -141,7 +141,7 @@ class Node(Unsubmitted):
 
     __slots__ = ("_block", "_call", "_recorder")
 
-    def __init__(self, recorder: _Recorder, call: Call, block: Block) -> None:
+    def __init__(self, recorder: _Recorder, call: Call, block: Segment) -> None:
         self._recorder = recorder
         self._block = block
         self._call = call
@@ -217,7 +217,7 @@ class Graph(Commands):
     def __init__(self, device: Commands) -> None:
         self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
-        self._program: Program | None = None
+        self._program: Snapshot | None = None
         self._replays: deque[Command] = deque()
         """Of an ordered queue's recording, those that may not be done."""
 

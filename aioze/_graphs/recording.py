@@ -10,7 +10,7 @@ from typing import Any
 from .._commands.submitter import Plan, Submitter
 from .._order.command import Command, QueueState
 from .._order.operation import After, Operation
-from .._order.scheduler import Place
+from .._order.scheduler import CallSite
 from .graph import Graph, Node
 
 _bound: ContextVar[tuple[Recording, ...]] = ContextVar("aioze recordings", default=())
@@ -36,7 +36,7 @@ class Recording:
             self.graph = self.last = None
             _bound.set(tuple(each for each in _bound.get() if each.graph is not None))
 
-    def record(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Node:
+    def record(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite) -> Node:
         assert self.graph is not None
         recorder = self.graph._target
         recorder.check()
@@ -72,7 +72,7 @@ class Diverter(Submitter):
         self.live = live
         self.recordings = 0
 
-    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: Place) -> Any:
+    def submit(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite) -> Any:
         if (recording := recording_of(self.queue)) is None:
             return self.live.submit(plan, arguments, after, frame)
         return recording.record(plan, arguments, after, frame)

@@ -12,7 +12,7 @@ from .._errors import ClosedError, DeviceLostError
 from .._order.command import RUNNING, Command
 from .._order.deadlocks import enclosing_tasks, refuse_deadlock
 from .._order.operation import After, Operation
-from .._order.scheduler import Place
+from .._order.scheduler import CallSite
 from .calls import Call, plan_nothing
 from .runs import Execute, Record, Run
 
@@ -36,7 +36,7 @@ class _Part(NamedTuple):
     calls: list[Call]
     needs: tuple[Call, ...] | list[Call]
     follows: tuple[Call, ...] | list[Call]
-    place: Place
+    place: CallSite
 
 
 class Replay(Command):
@@ -93,7 +93,7 @@ class Replay(Command):
         return super().withdraw(reason)
 
 
-class Block:
+class Segment:
     """Neighbouring calls of a graph, grouped for replaying."""
 
     def __init__(self) -> None:
@@ -125,16 +125,16 @@ def _company(call: Call) -> int | None:
     return None if call.template is None and call.plan is not plan_nothing else call.behind
 
 
-class Program:
+class Snapshot:
     """A graph as it was at one moment."""
 
-    def __init__(self, runtime: Runtime, blocks: list[Block]) -> None:
+    def __init__(self, runtime: Runtime, blocks: list[Segment]) -> None:
         self._runtime = runtime
         self._stretches = [stretch for block in blocks for stretch in block.group(runtime)]
         self._runs = [each.run for each in self._stretches if each.run is not None]
         self._records_first = len(blocks) > 1
 
-    def _plan(self, frame: Place) -> list[_Part]:
+    def _plan(self, frame: CallSite) -> list[_Part]:
         parts, scheduler = [], self._runtime.scheduler
         for calls, run, needs, follows in self._stretches:
             if run is not None and not scheduler.one_at_a_time:
@@ -147,7 +147,7 @@ class Program:
                 parts.append(_Part(command, [call], call.needs, call.follows, call.site))
         return parts
 
-    def replay(self, after: After, frame: Place, previous: Command | None) -> Operation[Any]:
+    def replay(self, after: After, frame: CallSite, previous: Command | None) -> Operation[Any]:
         """All that can refuse it comes first, so that it is submitted whole or not at all.
 
         It needs `previous` to succeed, as it does `after`.

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from .._commands.launch import Launch
-from .._commands.native import Recording
+from .._commands.native import RecordedList
 from .._commands.runtime import Runtime
 from .._engine.resources import Resource
 from .._memory.region import Region
@@ -60,7 +60,7 @@ class Run(Resource):
         for template in self.templates:
             self.flags |= template.flags if isinstance(template, Launch) else 0
         self.patience = patience
-        self.recording: Recording | None = None
+        self.recording: RecordedList | None = None
         self.latest: Execute | None = None
 
     def is_sound(self) -> bool:
@@ -72,7 +72,7 @@ class Run(Resource):
         return [each._lease.claim for each in self.buffers]
 
     def _make(self) -> None:
-        runtime, recording = self.runtime, Recording(self.runtime)
+        runtime, recording = self.runtime, RecordedList(self.runtime)
         allocations = {each.allocation for each in (*self.reads, *self.writes)}
         held = [each for each in allocations if each is not None]
         for allocation in held:  # The command that asked for this may be withdrawn meanwhile.

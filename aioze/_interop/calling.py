@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._memory.buffer import Buffer
 from .._memory.small_floats import bits_of, is_small_float
 from .libraries import Library
-from .signature import Form, Signature
+from .signature import Form, ModelSignature
 from .streams import streams_of
 from .sycl import wait_for_sycl
 
@@ -97,17 +97,17 @@ def find_signature(
     function: Callable[..., Any],
     examples: Sequence[NDArray[Any]],
     batch_sizes: tuple[int, ...],
-) -> Signature:
+) -> ModelSignature:
     """Two batch sizes are enough to show whether the results follow the batch."""
     inputs = tuple(Form(each.shape, each.dtype) for each in examples)
-    signature: Signature | None = None
+    signature: ModelSignature | None = None
     for rows in batch_sizes[:2] or (None,):
         with _running(library):
             returned = function(*(library.from_numpy(sample(each, rows)) for each in examples))
             _, forms = results_of(library, returned)
         if signature is None:
             gives_tuple = isinstance(returned, tuple | list)
-            signature = Signature(inputs, tuple(forms), gives_tuple, batch_sizes)
+            signature = ModelSignature(inputs, tuple(forms), gives_tuple, batch_sizes)
         signature.check_results(forms, rows)
     assert signature is not None
     return signature
@@ -118,7 +118,7 @@ class Caller:
     size."""
 
     def __init__(
-        self, library: Library, function: Callable[..., Any], signature: Signature
+        self, library: Library, function: Callable[..., Any], signature: ModelSignature
     ) -> None:
         self._library, self._function, self._signature = library, function, signature
 

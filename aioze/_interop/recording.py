@@ -17,7 +17,7 @@ from .._memory.cuda import Gpu
 from .calling import results_of, sample
 from .cuda_graphs import Recorded, one_at_a_time
 from .libraries import Library
-from .signature import Signature
+from .signature import ModelSignature
 from .streams import Stream
 
 _TRIALS = 3
@@ -45,7 +45,7 @@ class Graphs:
     """
 
     def __init__(
-        self, library: Library, function: Callable[..., Any], signature: Signature
+        self, library: Library, function: Callable[..., Any], signature: ModelSignature
     ) -> None:
         assert library.gpu is not None
         self._library, self._signature = library, signature

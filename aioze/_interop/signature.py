@@ -27,7 +27,7 @@ class Form(NamedTuple):
         return f"{self.dtype} {self.shape}"
 
 
-class Signature(NamedTuple):
+class ModelSignature(NamedTuple):
     inputs: tuple[Form, ...]
     results: tuple[Form, ...]
     gives_tuple: bool

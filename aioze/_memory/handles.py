@@ -16,7 +16,7 @@ from .region import Region, Shape
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Memory(NamedTuple):
+class SharedAllocation(NamedTuple):
     """One shareable allocation, as every process knows it."""
 
     key: bytes
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 class Shareable(NamedTuple):
     """What one process has of such an allocation."""
 
-    memory: Memory
+    memory: SharedAllocation
     descriptor: Descriptor
     base: int
     """The address of its first byte here."""
@@ -38,7 +38,7 @@ class Shareable(NamedTuple):
 class Layout(NamedTuple):
     """Where a buffer lies in such an allocation."""
 
-    memory: Memory
+    memory: SharedAllocation
     offset: int
     shape: Shape
     strides: Shape | None

@@ -11,7 +11,7 @@ from .._ze.context import MemoryKind
 from .._ze.descriptors import Descriptor
 from .allocation import Allocation, Lease
 from .allocator import Allocator
-from .handles import Memory, Shareable
+from .handles import Shareable, SharedAllocation
 
 _KEY_BYTES = 16
 
@@ -58,6 +58,6 @@ async def allocate_shareable(
         raise
     base = context.base_of(address)
     size = address - base + nbytes
-    memory = Memory(os.urandom(_KEY_BYTES), hardware.name, hardware.uuid, kind, size)
+    memory = SharedAllocation(os.urandom(_KEY_BYTES), hardware.name, hardware.uuid, kind, size)
     make_shareable(allocator, lease, Shareable(memory, exported.pop(), base))
     return lease

@@ -28,7 +28,7 @@ _LOOK_EVERY = 32
 _WITHDRAWN_AT_ONCE = 200
 
 
-class Place(Protocol):
+class CallSite(Protocol):
     """Where in the user's code a command comes from. A frame is one."""
 
     @property
@@ -79,7 +79,7 @@ class Scheduler(DeviceState):
             )
 
     def submit(
-        self, command: Command, queue: QueueState, after: After, frame: Place
+        self, command: Command, queue: QueueState, after: After, frame: CallSite
     ) -> Operation[Any]:
         """`frame` is the user's code."""
         self.enter(command, queue, after, frame)
@@ -87,7 +87,7 @@ class Scheduler(DeviceState):
         self.start(command)
         return operation
 
-    def enter(self, command: Command, queue: QueueState, after: After, frame: Place) -> None:
+    def enter(self, command: Command, queue: QueueState, after: After, frame: CallSite) -> None:
         """Give it its place in the order. Then `start` must follow."""
         domain, earlier = self.domain, command.earlier
         if after is not None:
@@ -119,7 +119,7 @@ class Scheduler(DeviceState):
             queue.last = command
         self.pending[command] = None
 
-    def _enrol(self, command: Command, queue: QueueState, frame: Place) -> None:
+    def _enrol(self, command: Command, queue: QueueState, frame: CallSite) -> None:
         command.code, command.instruction = frame.f_code, frame.f_lasti
         command.scheduler, command.queue = self, queue
         command.serial = self.domain.serial = self.domain.serial + 1
@@ -145,7 +145,7 @@ class Scheduler(DeviceState):
             # A long run of submissions ends its finished commands as it goes, to keep memory low.
             self.take_news(0)
 
-    def adopt(self, command: Command, frame: Place) -> None:
+    def adopt(self, command: Command, frame: CallSite) -> None:
         """Count an operation that waits for nothing here."""
         self.admit()
         self._enrol(command, self.outside, frame)

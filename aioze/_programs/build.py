@@ -28,12 +28,12 @@ from . import (
 )
 from .arguments import narrow_limit
 from .binary import Binary
+from .blueprint import WIDE, Blueprint, Source, Unit, pack_constants
 from .compilers import Compiler
 from .options import for_back_end, for_front_end, move_macros, with_standard
-from .program import WIDE, Program, Source, Unit, pack_constants
 from .signature import Parameter, Signature, from_declaration
 
-Built: TypeAlias = tuple[NativeModule | None, Program]
+Built: TypeAlias = tuple[NativeModule | None, Blueprint]
 """A partial program has no module."""
 
 # The CPU driver's format for source; cpu/programs.c describes it.
@@ -189,7 +189,7 @@ def from_binary(
     return (_keep if partial else create)(context, units)
 
 
-def from_programs(context: Context, programs: list[Program], options: list[str]) -> Built:
+def from_programs(context: Context, programs: list[Blueprint], options: list[str]) -> Built:
     hardware = context.hardware
     units = _with_flags([unit for program in programs for unit in program.units], options)
     more = for_front_end(options)
@@ -212,7 +212,7 @@ def from_programs(context: Context, programs: list[Program], options: list[str])
 
 
 def variant(
-    context: Context, program: Program, constants: Mapping[int, bytes], wide: bool, offsets: bool
+    context: Context, program: Blueprint, constants: Mapping[int, bytes], wide: bool, offsets: bool
 ) -> NativeModule:
     units = _with_constants(program.units, constants)
     return create(context, units, program.wide or wide, program.offsets or offsets)[0]
@@ -271,7 +271,7 @@ def _merge(binaries: Sequence[Binary]) -> Binary:
 
 def _keep(context: Context, units: Sequence[Unit]) -> Built:
     facts = _merge([_read(context.hardware, unit.data) for unit in units if unit.data])
-    return None, Program(tuple(units), facts)
+    return None, Blueprint(tuple(units), facts)
 
 
 def create(
@@ -280,7 +280,7 @@ def create(
     wide: bool = False,
     offsets: bool = False,
     native: bytes | None = None,
-) -> tuple[NativeModule, Program]:
+) -> tuple[NativeModule, Blueprint]:
     """`native` is what the driver once made of these units."""
     hardware = context.hardware
     binaries = [_read(hardware, unit.data) for unit in units]
@@ -319,7 +319,7 @@ def create(
         module.log = re.sub(r"^@argument\t.*\n?", "", module.log, flags=re.M)
         facts.prints |= any("printf" in flag for unit in units for flag in unit.flags)
     wide = wide or all(WIDE in unit.flags for unit in units)
-    return module, Program(tuple(units), facts, wide, offsets)
+    return module, Blueprint(tuple(units), facts, wide, offsets)
 
 
 def _quoted(flag: str) -> str:

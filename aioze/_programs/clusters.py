@@ -11,7 +11,7 @@ from .._errors import UnsupportedError
 from .._native._binding import ffi
 from .._ze.library import Library
 from .arguments import Local
-from .entry import Entry
+from .entry import EntryPoint
 from .grid import Triple
 
 _LIMITS = "ze_result_t (*)(ze_kernel_handle_t, uint32_t *, uint32_t, uint32_t *, uint32_t *)"
@@ -25,7 +25,7 @@ def _bridge() -> tuple[Any, int]:
     return library.function("aiozeCudaClusterLimits", _LIMITS), int(ffi.cast("uintptr_t", append))
 
 
-def cluster_tail(entry: Entry, grid: bytes, cluster: Triple, args: tuple[Any, ...]) -> bytes:
+def cluster_tail(entry: EntryPoint, grid: bytes, cluster: Triple, args: tuple[Any, ...]) -> bytes:
     """Check a launch in clusters, and return what follows the values in its program."""
     hardware = entry.hardware
     if not has(hardware, "clusters"):

@@ -16,8 +16,8 @@ from .._errors import BuildError, UnsupportedError
 from .._log import logger
 from .._ze.hardware import INTEL, Hardware
 from . import cache, compile_worker, declared, dialects, link_faults, ptx, toolchain, trial
+from .blueprint import Source, Unit
 from .options import with_standard
-from .program import Source, Unit
 from .signature import Declared
 
 Process: TypeAlias = subprocess.CompletedProcess[bytes]

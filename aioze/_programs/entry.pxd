@@ -5,7 +5,7 @@ from .arguments cimport Binder
 cdef bint _has_only_ints(value)
 
 @cython.final
-cdef class Entry:
+cdef class EntryPoint:
     cdef readonly Binder binder
     cdef readonly dict grids
     cdef readonly object address, handle, hardware, name, native, required_group, resident

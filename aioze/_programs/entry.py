@@ -42,7 +42,7 @@ class Resident:
         self._unload(self.native)
 
 
-class Entry:
+class EntryPoint:
     def __init__(
         self,
         name: str,
@@ -104,9 +104,9 @@ class Entry:
             )
         return struct.pack("=6I", *chosen, *counts) if all(counts) else b""
 
-    def like(self, native: NativeKernel, resident: Resident) -> Entry:
+    def like(self, native: NativeKernel, resident: Resident) -> EntryPoint:
         """The same kernel on another handle."""
-        entry = Entry(
+        entry = EntryPoint(
             self.name, native, resident, self.binder, self.required_group, self.shares_state
         )
         entry._warned = True  # Every launch is planned on the first entry, which warns.

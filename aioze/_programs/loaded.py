@@ -21,10 +21,10 @@ from .._memory.region import Region
 from .._ze.context import Context
 from .._ze.modules import NativeModule
 from .arguments import narrow_limit
-from .entry import Entry, Resident
-from .program import WIDE, Program, pack_constants
+from .blueprint import WIDE, Blueprint, pack_constants
+from .entry import EntryPoint, Resident
 
-Waiter: TypeAlias = Callable[[Entry | None, BaseException | None], None]
+Waiter: TypeAlias = Callable[[EntryPoint | None, BaseException | None], None]
 
 
 class Home(NamedTuple):
@@ -68,12 +68,12 @@ class VariableClaim(Claim):
 
 
 class Loaded:
-    def __init__(self, native: NativeModule, program: Program, home: Home) -> None:
+    def __init__(self, native: NativeModule, program: Blueprint, home: Home) -> None:
         self.program = program
         self.home = home
         self.resident = Resident(native, home.context.modules, home.unload)
         self.variables = {name: self._adopt(*place) for name, place in native.variables.items()}
-        self.entries: dict[Variant, Entry] = {}
+        self.entries: dict[Variant, EntryPoint] = {}
         self._waiters: dict[Variant, list[Waiter]] = {}
         self._builds = {Build(): self.resident}
         self._locks: dict[Build, threading.Lock] = {}
@@ -107,7 +107,7 @@ class Loaded:
             )
         return Build(tuple(sorted(packed.items())), wide, moved and not program.offsets)
 
-    def request(self, variant: Variant, first: Entry, waiter: Waiter) -> None:
+    def request(self, variant: Variant, first: EntryPoint, waiter: Waiter) -> None:
         """Make the variant off the loop, once for all that wait for it. A failure is not kept."""
         waiters = self._waiters.setdefault(variant, [])
         waiters.append(waiter)
@@ -115,7 +115,7 @@ class Loaded:
             work = partial(self._make, variant, first)
             self.home.builders.submit(work, partial(self._made, variant))
 
-    def _make(self, variant: Variant, first: Entry) -> Entry:
+    def _make(self, variant: Variant, first: EntryPoint) -> EntryPoint:
         from . import build  # It is slow to import, and this is off the loop.
 
         context, wanted = self.home.context, variant.build
@@ -131,7 +131,9 @@ class Loaded:
             native = native._replace(handle=context.modules.new_handle(resident.native, *state))
         return first.like(native, resident)
 
-    def _made(self, variant: Variant, entry: Entry | None, error: BaseException | None) -> None:
+    def _made(
+        self, variant: Variant, entry: EntryPoint | None, error: BaseException | None
+    ) -> None:
         if entry is not None:
             self.entries[variant] = entry
         for waiter in self._waiters.pop(variant):

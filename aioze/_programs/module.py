@@ -14,10 +14,10 @@ from .._native._binding import ffi
 from .._ze.library import Handle
 from .._ze.modules import NativeModule
 from .arguments import Binder, Local, LooseBinder
-from .entry import Entry
+from .blueprint import Blueprint
+from .entry import EntryPoint
 from .grid import as_triple
 from .loaded import Home, Loaded, VariableClaim
-from .program import Program
 from .signature import Parameter, Signature
 
 
@@ -53,12 +53,12 @@ class Kernel:
             tuple(region for key, region in loaded.variables.items() if not facts.variables[key]),
             tuple(region for key, region in loaded.variables.items() if facts.variables[key]),
         )
-        entry = Entry(
+        entry = EntryPoint(
             name, native, loaded.resident, binder, signature.required_group, facts.shares_state
         )
         self._name, self._symbol = name, symbol
         self._native, self._required = native, entry.required_group
-        self._entry: Entry | None = entry
+        self._entry: EntryPoint | None = entry
         self._loaded: Loaded | None = loaded
 
     @property
@@ -136,7 +136,7 @@ class Kernel:
         sizes = {index: each.nbytes for index, each in zip(indices, local, strict=True)}
         return entry.cooperative_groups(size, sizes)
 
-    def _open(self) -> tuple[Entry, Loaded]:
+    def _open(self) -> tuple[EntryPoint, Loaded]:
         entry, loaded = self._entry, self._loaded
         if entry is None or loaded is None:
             raise self._unloaded()
@@ -161,10 +161,10 @@ class Module:
 
     __slots__ = ("__weakref__", "_home", "_kernels", "_loaded", "_log", "_program")
 
-    def __init__(self, native: NativeModule | None, program: Program, home: Home) -> None:
+    def __init__(self, native: NativeModule | None, program: Blueprint, home: Home) -> None:
         """Without `native` it is partial, and only good for linking."""
         self._home = home
-        self._program: Program | None = program
+        self._program: Blueprint | None = program
         self._loaded: Loaded | None = None
         self._kernels: dict[str, Kernel] = {}
         logs = [*(unit.log for unit in program.units), native.log if native else ""]
@@ -177,7 +177,7 @@ class Module:
             name = short if short == symbol or plain.count(short) == 1 else symbol
             self._kernels[name] = Kernel(name, symbol, self._loaded)
 
-    def _recipe(self) -> Program:
+    def _recipe(self) -> Blueprint:
         if (program := self._program) is None:
             raise ClosedError("the module was unloaded")
         return program

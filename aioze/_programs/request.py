@@ -7,7 +7,7 @@ from typing import Any
 
 from .._native._binding import lib
 from .arguments import Local
-from .entry import Entry
+from .entry import EntryPoint
 from .grid import Triple, as_triple
 from .loaded import Build, Variant
 from .module import Kernel
@@ -42,7 +42,7 @@ class Request:
         if type(cooperative) is not bool:
             raise TypeError(f"cooperative is True or False, not {cooperative!r}")
         self.first, self.loaded = kernel._open()
-        self.entry: Entry | None = None
+        self.entry: EntryPoint | None = None
         self.cooperative = cooperative
         self.name, self._symbol = kernel.name, kernel._symbol
         self._size = as_triple(size, "size")
@@ -66,12 +66,12 @@ class Request:
         elif same_code or not self.first.hardware.cooperative:
             self._check_limit(self.first)
 
-    def settle(self, entry: Entry) -> None:
+    def settle(self, entry: EntryPoint) -> None:
         """Another build of the kernel may have other limits."""
         self.grid = entry.grid(self._size, self._group)
         self._check_limit(entry)
         self.entry = entry
 
-    def _check_limit(self, entry: Entry) -> None:
+    def _check_limit(self, entry: EntryPoint) -> None:
         if self.cooperative and self.grid:
             entry.check_cooperative(self.grid, self._local)

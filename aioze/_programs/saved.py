@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .._errors import BuildError
 from . import layouts
-from .program import Program, Unit
+from .blueprint import Blueprint, Unit
 from .signature import Declared
 
 _MARK = b"\0aioze program\0"
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
     offsets: bool
 
 
-def pack(native: bytes, program: Program) -> bytes:
+def pack(native: bytes, program: Blueprint) -> bytes:
     if program.facts.opaque:
         return native
     units = [

@@ -24,7 +24,7 @@ _FAILING_QUERIES = 2.0  # seconds
 _KINDS = ("CommandList", "Fence", "CommandQueue", "Event", "EventPool")
 
 
-class Route(NamedTuple):
+class ListKind(NamedTuple):
     """How commands reach one engine."""
 
     ordinal: int
@@ -68,7 +68,7 @@ class Lists:
             raise MemoryError
         return ffi.gc(ring, lib.aioze_ring_free)
 
-    def create(self, route: Route, events: int) -> NativeList:
+    def create(self, route: ListKind, events: int) -> NativeList:
         desc = structure(
             "command_queue_desc",
             ordinal=route.ordinal,

@@ -15,9 +15,9 @@ from .._device.device import Device
 from .._errors import Error
 from .._memory.buffer import Buffer
 from . import _npy, _safetensors
-from ._entry import Entry
 from ._job import Job
 from ._reading import read_array
+from ._stored import StoredArray
 
 _DAMAGE = ValueError, OverflowError, NotImplementedError, zipfile.BadZipFile, zlib.error
 
@@ -63,7 +63,7 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # Opening a pipe would wait for its other end.
 
 
-def _open(resources: ExitStack, path: str) -> tuple[IO[bytes], list[Entry], bool]:
+def _open(resources: ExitStack, path: str) -> tuple[IO[bytes], list[StoredArray], bool]:
     """The file, its arrays, and whether it is a `.npy` file. Its first bytes tell the format."""
     file = resources.enter_context(open(path, "rb", opener=_without_waiting))  # noqa: SIM115
     status = os.fstat(file.fileno())

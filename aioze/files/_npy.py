@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .._memory.small_floats import NAMES, is_small_float, small_float
-from ._entry import Entry, read_exactly
+from ._stored import StoredArray, read_exactly
 
 MAGIC = b"\x93NUMPY"
 ARCHIVE_MAGICS = b"PK\x03\x04", b"PK\x05\x06"
@@ -48,7 +48,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
         raise ValueError(f"a header is damaged: {str(error)[:200]}") from None
 
 
-def read_entry(stream: IO[bytes], size: int, name: str = "") -> Entry:
+def read_entry(stream: IO[bytes], size: int, name: str = "") -> StoredArray:
     """The entry of the `.npy` file of `size` bytes that the stream begins with."""
     shape, fortran, dtype = _read_header(stream)
     array = f"the array {name!r}" if name else "the array"
@@ -57,7 +57,7 @@ def read_entry(stream: IO[bytes], size: int, name: str = "") -> Entry:
     if min(shape, default=0) < 0 or dtype.shape:
         raise ValueError(f"a header is damaged: {array} has shape {shape} and dtype {dtype}")
     start = stream.tell()
-    entry = Entry(name, shape, dtype, fortran and sum(n > 1 for n in shape) > 1, start)
+    entry = StoredArray(name, shape, dtype, fortran and sum(n > 1 for n in shape) > 1, start)
     if entry.nbytes > size - start:
         raise EOFError(f"{array} should have {entry.nbytes} bytes, but {size - start} are there")
     return entry
@@ -71,7 +71,7 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, skipped: int
 
 def _member_entry(
     file: IO[bytes], size: int, archive: zipfile.ZipFile, member: zipfile.ZipInfo
-) -> Entry:
+) -> StoredArray:
     name = member.filename.removesuffix(".npy")
     growth = _MOST_GROWTH.get(member.compress_type)
     if growth is None:  # The other methods cannot be unpacked in bounded memory.
@@ -99,7 +99,7 @@ def _member_entry(
     return entry._replace(offset=offset, member=partial(_open_member, archive, member, skipped))
 
 
-def read_archive(file: IO[bytes], size: int) -> list[Entry]:
+def read_archive(file: IO[bytes], size: int) -> list[StoredArray]:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:

@@ -12,8 +12,8 @@ from .._commands.files import plan_swapping_read
 from .._device.device import Device
 from .._errors import OutOfMemoryError
 from .._memory.buffer import Buffer
-from ._entry import Entry, read_exactly
 from ._job import SLAB, Job, slabs, stretches
+from ._stored import StoredArray, read_exactly
 
 _SHORTEST_LINE = 8 << 10
 """A device transposes with one append for each line along the longest axis. With lines of fewer
@@ -23,7 +23,9 @@ bytes than this, the host does it faster."""
 class _Elements:
     """An array's elements, in the file's order. Each read takes those that come next."""
 
-    def __init__(self, job: Job, device: Device, file: IO[bytes], entry: Entry, stream: IO[bytes]):
+    def __init__(
+        self, job: Job, device: Device, file: IO[bytes], entry: StoredArray, stream: IO[bytes]
+    ):
         """`stream` is the archive's member, or else the file."""
         self._job, self._runtime, self._dtype = job, device._runtime, entry.dtype
         self._file, self._stream, self._offset = file, stream, entry.offset
@@ -75,7 +77,7 @@ async def _read_transposed(
 
 
 async def read_array(
-    job: Job, device: Device, file: IO[bytes], entry: Entry, buffer: Buffer
+    job: Job, device: Device, file: IO[bytes], entry: StoredArray, buffer: Buffer
 ) -> None:
     """Its last commands may still be pending in the job."""
     stream = file if entry.member is None else await job.off_loop(entry.member)

@@ -10,7 +10,7 @@ import numpy as np
 from .._errors import UnsupportedError
 from .._memory.buffer import Buffer
 from .._memory.small_floats import NAMES, small_float
-from ._entry import Entry, read_exactly
+from ._stored import StoredArray, read_exactly
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -49,7 +49,7 @@ def _dtype_of(code: str, tensor: str) -> np.dtype[Any]:
     return small_float(name) if name in NAMES else np.dtype(name)
 
 
-def read_entries(file: IO[bytes], size: int) -> list[Entry]:
+def read_entries(file: IO[bytes], size: int) -> list[StoredArray]:
     """The library checks that the tensors fill the rest of the file in order, with no gap."""
     offset = _LENGTH.size + _LENGTH.unpack(read_exactly(file, _LENGTH.size, "its header"))[0]
     if offset > size:
@@ -63,7 +63,7 @@ def read_entries(file: IO[bytes], size: int) -> list[Entry]:
             for name in header.offset_keys():
                 tensor = header.get_slice(name)
                 dtype = _dtype_of(tensor.get_dtype(), name)
-                entries.append(Entry(name, tuple(tensor.get_shape()), dtype, False, offset))
+                entries.append(StoredArray(name, tuple(tensor.get_shape()), dtype, False, offset))
                 offset += entries[-1].nbytes
     except library.SafetensorError as error:
         if "not fully covered" in str(error):

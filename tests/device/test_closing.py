@@ -246,7 +246,7 @@ async def test_a_build_that_ends_as_the_last_device_closes_still_returns(monkeyp
     def late(function, *args):
         if function is workers._deliver and threading.current_thread().name == "aioze-build":
             lifetime._released.wait(0.5)  # Had closing not to wait for this, it would finish now.
-            wait_until(lambda: lifetime.phase.name == "RELEASED" or not lifetime._released.is_set())
+            wait_until(lambda: lifetime.state.name == "RELEASED" or not lifetime._released.is_set())
         return post(function, *args)
 
     monkeypatch.setattr(workers, "partial", late)

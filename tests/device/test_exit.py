@@ -61,7 +61,7 @@ def test_one_run_after_another_each_leaving_work(driver):
     for value in range(4):
         with pytest.warns(ResourceWarning, match="never closed"):
             asyncio.run(main(value))
-    wait_until(lambda: all(device._lifetime.phase.name == "RELEASED" for device, _ in earlier))
+    wait_until(lambda: all(device._lifetime.state.name == "RELEASED" for device, _ in earlier))
 
 
 @pytest.mark.cpu_driver

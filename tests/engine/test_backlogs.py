@@ -158,7 +158,7 @@ async def test_closing_ends_although_every_query_fails(driver):
         with pytest.raises(aioze.DeviceLostError):
             await device.fill(x, 1)
         closing = asyncio.create_task(device.aclose())
-        await until(lambda: device._lifetime.phase.name == "RELEASING")
+        await until(lambda: device._lifetime.state.name == "RELEASING")
         await turns()
         assert not closing.done()  # The fill is still running, so its memory stays.
     await closing

@@ -226,7 +226,7 @@ async def test_a_lane_that_is_wanted_too_late_is_not_opened(monkeypatch):
             await driver.wait_held(2)
         await aioze.gather(*launches)
         closing = asyncio.create_task(device.aclose())
-        await until(lambda: device._lifetime.phase.name == "RELEASING")
+        await until(lambda: device._lifetime.state.name == "RELEASING")
         go.set()
         await closing
         await turns()

@@ -15,7 +15,7 @@ import aioze
 from aioze._programs import cache as kernel_cache
 from aioze._programs import compilers, elf, link_faults, ptx, saved, spirv
 from aioze._programs.binary import Binary
-from aioze._programs.program import Program, Unit
+from aioze._programs.blueprint import Blueprint, Unit
 
 SOURCE = """
 /* a comment */
@@ -128,7 +128,7 @@ def elf_binary(data):
 
 
 def saved_description():
-    program = Program((Unit(b"code", ("-flag",), {1: b"\2"}),), Binary(b""))
+    program = Blueprint((Unit(b"code", ("-flag",), {1: b"\2"}),), Binary(b""))
     return saved.pack(b"native", program).partition(saved._MARK)[2][64:]
 
 

@@ -446,7 +446,7 @@ async def test_closing_waits_for_a_list_whose_batch_was_refused(driver):
         with pytest.raises(aioze.DeviceLostError):
             await graph.replay()
         closing = asyncio.create_task(device.aclose())
-        await until(lambda: device._lifetime.phase.name == "RELEASING")
+        await until(lambda: device._lifetime.state.name == "RELEASING")
         await turns()
         assert not closing.done()
     await closing

@@ -14,7 +14,7 @@ from aioze._commands.launch import plan_launch
 from aioze._commands.model import IN_FLIGHT, Model
 from aioze._commands.slots import Slot, SlotList, Slots
 from aioze._engine.engines import _appends_lists
-from aioze._interop.signature import Form, Signature
+from aioze._interop.signature import Form, ModelSignature
 from aioze._native._binding import lib
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
@@ -63,7 +63,7 @@ async def doubler(device, kernels, brake=None):
         x, y = [await device.empty(*FORM.with_rows(SIZES[-1])) for _ in range(2)]
         lists = {rows: recorded(x, y, rows) for rows in SIZES}
         slots.append(Slot(runtime, [x], [y], lists, kernels))
-    signature = Signature((FORM,), (FORM,), False, SIZES)
+    signature = ModelSignature((FORM,), (FORM,), False, SIZES)
     return Model(runtime, "doubler", signature, Slots(slots, lambda: None, lambda: False))
 
 

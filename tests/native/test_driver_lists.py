@@ -6,7 +6,7 @@ from support import wait_until
 
 import aioze
 from aioze._native._binding import ffi, lib
-from aioze._ze.lists import Route
+from aioze._ze.lists import ListKind
 
 pytestmark = pytest.mark.cpu_driver
 
@@ -231,6 +231,6 @@ def test_a_list_is_in_order_unless_it_is_timed_or_its_driver_is_old(raw, monkeyp
         return real(name, kind, *args)
 
     monkeypatch.setattr(api, "create", create)
-    raw.context.lists.create(Route(0, 0, timed=timed), 1)
+    raw.context.lists.create(ListKind(0, 0, timed=timed), 1)
     in_order = raw.hardware.version >= (1, 7) and not timed
     assert flags == [lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER * in_order]

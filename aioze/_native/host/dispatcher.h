@@ -53,27 +53,40 @@ enum aioze_kind {
 };
 
 enum aioze_flag {
-    AIOZE_TILED = 1,          /* An aioze_tiling comes before the tail. */
-    AIOZE_PLANNED = 2,        /* The tail is the plan for the host's side of the copy. */
-    AIOZE_UNCACHED = 4,       /* Without a plan, the host writes past its cache. */
-    AIOZE_SLOW_MEMORY = 8,    /* The host's side may block whoever touches it. */
-    AIOZE_MAY_BLOCK = 16,     /* The append may block, so a worker makes it. */
-    AIOZE_CROSSES_BUS = 32,   /* It takes turns with other transfers, piece by piece. */
-    AIOZE_FITS_COMPUTE = 64,  /* It may follow its predecessor onto another route's compute lane, */
-    AIOZE_FITS_COPY = 128,    /* or onto its copy lane. */
-    AIOZE_FIRST_LANE = 256,   /* It runs on its route's first lane, and so never beside its like. */
-    AIOZE_EXCLUSIVE = 512,    /* No kernel of its priority runs beside it. It needs FIRST_LANE. */
-    AIOZE_COOPERATIVE = 1024,
-    AIOZE_OFFSET = 2048,      /* A launch's global offset is `src`, `width` and `other`. */
-    AIOZE_IN_LIST_ORDER = 4096, /* It may start once the phase before it is on the same list. */
-    AIOZE_DETOUR = 8192,      /* It is staged, and has to go by a lane that kernels use. */
-    AIOZE_READS_FILE = 16384, /* With these two, `src` or `dst` is an offset in the aioze_file that */
-    AIOZE_WRITES_FILE = 32768 /* is the tail. The phase is staged or a host copy, and stands alone. */
+    /* The shape of the phase. */
+    AIOZE_TILED = 0x1,   /* An aioze_tiling comes before the tail. */
+    AIOZE_PLANNED = 0x2, /* The tail is the plan for the host's side of the copy. */
+
+    /* The host's side of a copy. */
+    AIOZE_UNCACHED = 0x4,     /* A copy without a plan writes past the host's cache. */
+    AIOZE_SLOW_MEMORY = 0x8,  /* The host's memory may block the thread that touches it. */
+    AIOZE_READS_FILE = 0x10,  /* `src` is an offset in the aioze_file that is the tail. */
+    AIOZE_WRITES_FILE = 0x20, /* So is `dst`. A phase with a file is its program's only one. */
+
+    /* The device's side of a copy. */
+    AIOZE_TO_IMAGE = 0x40,   /* `dst` is the address of an aioze_image_box. */
+    AIOZE_FROM_IMAGE = 0x80, /* `src` is the address of an aioze_image_box. */
+
+    /* Where and when the phase runs. */
+    AIOZE_MAY_BLOCK = 0x100,     /* The append may block, so a worker makes it. */
+    AIOZE_CROSSES_BUS = 0x200,   /* The phase takes turns with other transfers, piece by piece. */
+    AIOZE_FITS_COMPUTE = 0x400,  /* It may follow its predecessor to another route's compute lane. */
+    AIOZE_FITS_COPY = 0x800,     /* It may follow its predecessor to another route's copy lane. */
+    AIOZE_FIRST_LANE = 0x1000,   /* It takes its route's first lane, so no two such run at once. */
+    AIOZE_EXCLUSIVE = 0x2000,    /* No kernel of its priority runs beside it. It needs FIRST_LANE. */
+    AIOZE_IN_LIST_ORDER = 0x4000, /* It may start once the phase before it is on the same list. */
+    AIOZE_DETOUR = 0x8000,        /* It is staged, and has to go by a lane that kernels use. */
+
+    /* Launches. */
+    AIOZE_COOPERATIVE = 0x10000,
+    AIOZE_OFFSET = 0x20000,    /* The global offset is `src`, `width` and `other`. */
+    AIOZE_CLUSTERED = 0x40000, /* After the values come the call that appends, and the cluster. */
+    AIOZE_MAY_WAIT = 0x80000   /* The kernel may wait for the host: nothing unrelated follows it. */
 };
 
 struct aioze_phase {
-    uint16_t kind, flags;
-    uint32_t next; /* the bytes from here to the next phase, a multiple of eight; zero in the last */
+    uint32_t kind, flags;
+    uint64_t next; /* the bytes from here to the next phase, a multiple of eight; zero in the last */
     struct aioze_route *route;
     uint64_t dst, src, width, other;
 };
@@ -96,12 +109,6 @@ struct aioze_file {
 
 /* The result of a step that its file has failed is this plus errno, or plus zero at its end. */
 enum { AIOZE_FILE_FAULT = 65536 };
-
-/* A launch has no host side, so it uses two of those bits for flags of its own. */
-enum aioze_launch_flag {
-    AIOZE_CLUSTERED = 2, /* After its values come the call that appends it, and the cluster. */
-    AIOZE_MAY_WAIT = 4   /* It may wait for the host, so nothing unrelated goes behind it. */
-};
 
 /* Appends a program of one piece to a ring that records. Returns the driver's result. */
 uint32_t aioze_record(struct aioze_ring *ring, const char *program);

@@ -23,7 +23,7 @@ static const char *values_after(const char *layout) { return layout + 8 + 8 * wo
 bool launch_prints(const struct aioze_phase *phase) { return word(layout_of(phase), 0); }
 
 bool may_wait(const struct aioze_phase *phase) {
-    return phase->kind == AIOZE_DO_LAUNCH && phase->flags & AIOZE_MAY_WAIT;
+    return phase->flags & AIOZE_MAY_WAIT;
 }
 
 void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same) {

@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 
-class Entry(NamedTuple):
+class StoredArray(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

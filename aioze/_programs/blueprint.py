@@ -30,7 +30,7 @@ class Unit(NamedTuple):
     """What the typedefs and structs of its kernels' parameters are."""
 
 
-class Program(NamedTuple):
+class Blueprint(NamedTuple):
     units: tuple[Unit, ...]
     facts: Binary
     """Those of all the units, without their data."""
