@@ -29,6 +29,6 @@ cdef class Dispatcher(Polled):
     cpdef disown(self, Step step)
     @cython.locals(item=int, deadline=double, is_full=bint)
     cpdef bint poll(self, patience)
-    @cython.locals(step=Step)
+    @cython.locals(step=Step, number=int, has_report=bint)
     cdef _deliver(self, int item)
     cpdef bint hand_over(self)

@@ -1,4 +1,4 @@
-"""Publishes steps to the native dispatcher, and tells each of its end.
+"""Publishes steps to the native dispatcher, and tells each step how it ended.
 
 `_native/host/dispatcher.h` has the states of a step, and says which thread does what.
 """
@@ -15,12 +15,12 @@ from .._native._binding import ffi, lib
 from .._ze.library import Handle
 
 Report: TypeAlias = Any
-"""A `struct aioze_report`. It is good only until the next one is taken."""
+"""A `struct aioze_report`. The next report overwrites it."""
 
 SPARE_CORES = 4
 """With fewer cores, a thread that spins would take the core of the loop or of a kernel."""
 _MOST_COPY_THREADS = 12
-_SLICE = 300e-6  # how long one poll goes on delivering news
+_SLICE = 300e-6  # One poll goes on delivering news for this many seconds.
 _NEWS, _DEVICE_NEWS = lib.AIOZE_NEWS, lib.AIOZE_DEVICE_NEWS
 _publish, _poll = lib.aioze_publish, lib.aioze_poll
 
@@ -30,14 +30,14 @@ class Step:
 
     def __init__(self) -> None:
         self.number = -1
-        """What the dispatcher knows it by, or -1 while it is not there."""
+        """The step's number in the dispatcher, or -1 while the step is not there."""
 
     def succeeded(self) -> None:
-        """It has ended well, and was not timed."""
+        """Hear that the step has succeeded, on a device that times nothing."""
         raise NotImplementedError
 
     def reported(self, report: Report) -> None:
-        """It was timed, or it has failed, was lost or was returned."""
+        """Hear that the step was timed, has failed, was lost or was returned."""
         raise NotImplementedError
 
 
@@ -51,12 +51,15 @@ class Dispatcher(Polled):
         """For each open device, what to call when some device was lost or wants a lane."""
         self.linger = 0
         """The nanoseconds for which the next publishing also waits for news. Beside a busy Python
-        thread, that spares a second call, which would cost a whole switch interval."""
+        thread, that spares a second C call, which would wait a switch interval for the GIL."""
         self.has_lingered = False
+        """Whether a publishing has waited and brought news."""
         self._steps: list[Step | None] = []
+        """The published steps, by number."""
         self._unused_numbers: list[int] = []
         self._news = ffi.new("int32_t[]", _NEWS)
         self._delivered = self._collected = 0
+        """How many items of `_news` have been dealt with, and how many it holds."""
         self._report = ffi.new("struct aioze_report *")
         cores = usable_cores()
         threads = min(_MOST_COPY_THREADS, max(1, cores - 1))
@@ -67,7 +70,7 @@ class Dispatcher(Polled):
     def publish(
         self, step: Step, device: Handle, program: bytes, after: list[int], may_be_recalled: bool
     ) -> bool:
-        """Hand a step over, with `after` as `aioze_publish` takes it. False if memory is short."""
+        """Hand a step over, as `aioze_publish` does. Return False if memory is short."""
         if self._unused_numbers:
             number = self._unused_numbers.pop()
             self._steps[number] = step
@@ -85,10 +88,13 @@ class Dispatcher(Polled):
         if count < 0:
             self._forget(number)
         elif count:
-            self._delivered, self._collected, self.has_lingered = 0, count, True
+            self._delivered = 0
+            self._collected = count
+            self.has_lingered = True
         return count >= 0
 
     def _forget(self, number: int) -> Step | None:
+        """Free a number, and return its step unless that was disowned."""
         step, self._steps[number] = self._steps[number], None
         if step is not None:
             step.number = -1
@@ -97,7 +103,10 @@ class Dispatcher(Polled):
         return step
 
     def withdraw(self, steps: list[Any]) -> bool:
-        """Take all of these published steps back, unless one has started. None is told."""
+        """Take all of these published steps back unless one has started, and return if so.
+
+        The steps hear nothing of that, so the caller ends them.
+        """
         numbers = [step.number for step in steps]
         if not lib.aioze_withdraw(self.native, numbers, len(numbers)):
             return False
@@ -124,6 +133,7 @@ class Dispatcher(Polled):
             self._delivered += 1
             self._deliver(item)
             is_full = self._delivered == self._collected == _NEWS
+            # Only a report or a refill takes long enough to be worth a look at the clock.
             if (is_full or item & 1) and perf_counter() > deadline:
                 break
             if is_full:
@@ -133,15 +143,17 @@ class Dispatcher(Polled):
 
     def _deliver(self, item: int) -> None:
         if item == _DEVICE_NEWS:
-            for look in self.devices.copy():
-                look()
+            for read_news in self.devices.copy():
+                read_news()
             return
-        if item & 1:
-            lib.aioze_take_report(self.native, item >> 1, self._report)
-        step = self._forget(item >> 1)
+        number = item >> 1
+        has_report = bool(item & 1)
+        if has_report:
+            lib.aioze_take_report(self.native, number, self._report)
+        step = self._forget(number)
         if step is None:
             return
-        if item & 1:
+        if has_report:
             step.reported(self._report)
         else:
             step.succeeded()
@@ -154,14 +166,14 @@ class Dispatcher(Polled):
 
     def close(self) -> None:
         lib.aioze_dispatcher_end(self.native)
-        # Only now may it be freed: until here its threads were running.
+        # The C struct may be freed only now that its threads have ended.
         self.native = ffi.gc(self.native, lib.aioze_dispatcher_free)
         self._steps.clear()
         self._delivered = self._collected = self.unfinished = 0
 
 
 def dispatcher_of(poller: Poller) -> Dispatcher:
-    """The loop's dispatcher, started if this is its first use. Call it on the loop."""
+    """Return the loop's dispatcher, started if this is its first use. Call it on the loop."""
     if not isinstance(poller.polled, Dispatcher):
         poller.polled = Dispatcher(poller)
     return poller.polled

@@ -1,10 +1,11 @@
-"""Which routes a device has, and its loss."""
+"""One device in the dispatcher: which routes it has, and whether it is lost."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import cycle, islice
 
 from .._errors import DeviceLostError, Error, UnsupportedError
 from .._loop.workers import Workers
@@ -16,12 +17,12 @@ from .._ze.library import text
 from .._ze.lists import Priority
 from .dispatcher import Dispatcher, Report
 from .holds import heed_gate
-from .resources import Lane, LaneMaker, Route, address_of, made
+from .resources import Lane, LaneMaker, Route, address_of, allocated
 from .timing import Clock
 
-_GIVEN_UP = {
+_REASONS_TO_GIVE_UP = {
     lib.AIOZE_BATCH_REFUSED: "a batch was refused",
-    lib.AIOZE_DEAF: "the device takes no commands",
+    lib.AIOZE_UNRESPONSIVE: "the device takes no commands",
 }
 
 
@@ -30,6 +31,7 @@ class _UnresponsiveError(DeviceLostError):
 
 
 def _appends_lists(hardware: Hardware) -> bool:
+    """Whether an immediate list of this device can run a regular list."""
     listed = "ZE_experimental_immediate_command_list_append" in hardware.extensions
     return listed and hardware.api.has("zeCommandListImmediateAppendCommandListsExp")
 
@@ -38,7 +40,7 @@ class Engines:
     """One device in the dispatcher. Built in a worker thread; after that only its loop touches it.
 
     Kernels take the route `compute`, uploads `up`, downloads `down`, and copies and fills within
-    the device `across`. Where the device has no copy engine, those are all the same.
+    the device `across`. Where the device has no copy engine, all four are the same route.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class Engines:
             heed_gate()
         self.lanes: dict[int, Lane] = {}
         handles = context.api.table, hardware.driver, hardware.device, context.handle
-        native = made(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))
+        native = allocated(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))
         self.native = ffi.gc(native, lib.aioze_device_free)
         self.address = address_of(native)
         soon = dispatcher.poller.soon
@@ -77,15 +79,17 @@ class Engines:
             settings.lists == "auto" and not hardware.trusts_immediate_lists
         )
         self._computing: dict[tuple[Priority, bool], Route] = {}
+        """The compute routes, by priority and by whether they batch."""
         self.compute = self.computing("normal")
         self.spare_routes: list[Route] = []
-        """Those of `private_route` that have been given back."""
+        """The routes from `private_route` that their users have given back."""
         self.up, self.down, self.across = self._copy_routes(groups)
         for route in dict.fromkeys((self.compute, self.up, self.down, self.across)):
             route.open_lane()
             route.is_ready = True
 
     def _copy_routes(self, groups: list[QueueGroup]) -> list[Route]:
+        """Return the routes for uploads, downloads and work within the device."""
         # The copy group with one queue is the main engine; one with several holds the link engines.
         copying = [group for group in groups if group.copies and not group.computes]
         engines = [
@@ -95,14 +99,15 @@ class Engines:
         ]
         # Within the device, Intel's compute engine is the faster one, and many of its cards have
         # one copy engine, where such work would hold up every transfer.
+        count = 2 if self.is_like_intel else 3
         routes = [
-            Route(self.maker, *engines[i % len(engines)], "normal", self._batches)
-            for i in range(0 if not engines else 2 if self.is_like_intel else 3)
+            Route(self.maker, group, indices, "normal", self._batches)
+            for group, indices in islice(cycle(engines), count)
         ]
         return routes + [self.compute] * (3 - len(routes))
 
     def computing(self, priority: Priority, executes: bool = False, batches: bool = False) -> Route:
-        """The compute route of this priority. If it `executes`, one that takes recorded lists."""
+        """Return the compute route of a priority. With `executes`, it can run recorded lists."""
         batches |= self._batches or (executes and not _appends_lists(self.context.hardware))
         if (priority, batches) not in self._computing:
             group = self._compute_group
@@ -113,7 +118,7 @@ class Engines:
         return self._computing[priority, batches]
 
     def private_route(self) -> Route:
-        """A compute route of one lane, for the caller alone. This blocks."""
+        """Return a compute route of one lane, for the caller alone. Opening the lane blocks."""
         with suppress(IndexError):
             return self.spare_routes.pop()
         group = self._compute_group
@@ -128,10 +133,10 @@ class Engines:
         """Join the dispatcher, once the device has opened. Call it on the loop."""
         lib.aioze_device_attach(self.native)
         self.dispatcher.devices.append(self._read_news)
-        self.context.api.on_lost = self._told_of_loss
+        self.context.api.on_lost = self._lose_soon
 
     def open_no_more_lanes(self) -> None:
-        """For a device that is about to be released: a thread must not make a list after that."""
+        """Stop the routes from growing, so that no thread makes a list on a released device."""
         for route in self._computing.values():
             route.stop_growing()
 
@@ -141,16 +146,16 @@ class Engines:
             lib.aioze_device_detach(self.native)
 
     def forget(self) -> None:
-        """Hear nothing more, once the device is released."""
+        """Stop hearing the dispatcher's news, once the device is released."""
         self.dispatcher.devices.remove(self._read_news)
 
     def recall(self) -> None:
-        """Have every step returned that has not started."""
+        """Make the dispatcher return every step of this device that has not started."""
         lib.aioze_device_recall(self.native)
 
     @contextmanager
     def borrowing_kernels(self) -> Iterator[None]:
-        """For a worker thread: meanwhile nothing else sets a kernel's arguments. This blocks."""
+        """Keep all others from setting a kernel's arguments. This blocks, so use it in a thread."""
         lib.aioze_borrow_kernels(self.native)
         try:
             yield
@@ -161,6 +166,7 @@ class Engines:
         return self.context.api.error(text(report.call), report.result, text(report.description))
 
     def _read_news(self) -> None:
+        """Find out whether this device is the one that was lost or that wants a lane."""
         if self.lost is not None:
             return
         report = ffi.new("struct aioze_report *")
@@ -168,21 +174,26 @@ class Engines:
         if report.state == lib.AIOZE_NOT_LOST:
             for route in self._computing.values():
                 route.grow_if_wanted()
-        elif report.state != lib.AIOZE_TOLD:
-            error, why = self.error_in(report), _GIVEN_UP.get(report.state)
+        elif report.state != lib.AIOZE_LOST_BY_PYTHON:
+            error = self.error_in(report)
+            why = _REASONS_TO_GIVE_UP.get(report.state)
             self.lose(error if why is None else _UnresponsiveError(f"{why}: {error}"))
 
-    def _told_of_loss(self, error: DeviceLostError) -> None:
-        """Never at once: the caller may be in the middle of a command's bookkeeping."""
+    def _lose_soon(self, error: DeviceLostError) -> None:
+        """Lose the device in a later turn, after some driver call has said that it is lost.
+
+        That call may be in the middle of a command's bookkeeping, or in another thread.
+        """
         poller = self.dispatcher.poller
         (poller.soon if poller.on_loop() else poller.post)(partial(self.lose, error))
 
     def lose(self, cause: Error) -> None:
+        """Count the device as lost from now on, which fails all its unfinished commands."""
         if self.lost is not None:
             return
-        lost = isinstance(cause, DeviceLostError)
+        says_lost = isinstance(cause, DeviceLostError)
         self.stopped = type(cause) is DeviceLostError
-        self.lost = DeviceLostError(str(cause) if lost else f"the device is lost: {cause}")
+        self.lost = DeviceLostError(str(cause) if says_lost else f"the device is lost: {cause}")
         lib.aioze_device_lose(self.native)
         self.on_lost()
         self.dispatcher.poller.kick()

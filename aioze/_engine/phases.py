@@ -8,11 +8,14 @@ from .._memory.layout import Tiling
 from .._native._binding import lib
 
 pack_head = struct.Struct("=IIQQQQQQ").pack
-"""Kind, flags, the offset of the next phase, route, destination, source, width and `other`."""
+"""Packs a `struct aioze_phase`: kind, flags, next, route, dst, src, width and other."""
 _HEAD_SIZE = 56
+_ROUTE_OFFSET = 16
 
 
 class Phase(NamedTuple):
+    """One stage of a step: the fields of a `struct aioze_phase`, and the bytes that follow it."""
+
     kind: int
     flags: int
     route: int
@@ -24,7 +27,7 @@ class Phase(NamedTuple):
 
 
 def tiled(phase: Phase, tiling: Tiling) -> Phase:
-    """The phase, cut into the tiling's pieces."""
+    """Return the phase, cut into the tiling's pieces."""
     box, cut, extent, axes = tiling
     if tiling.box_count() == 1 and box.height == box.depth == 1:
         return phase._replace(width=box.width)
@@ -37,16 +40,17 @@ _pack_tiling = struct.Struct("=9Q").pack
 
 
 def linear_tiling(nbytes: int) -> bytes:
-    """The tail of a phase that cuts one run of bytes into pieces of its width."""
+    """Return the tiling that cuts one run of bytes into pieces of the phase's width."""
     return _pack_tiling(1, 1, 0, 0, 0, 0, 0, nbytes, 0)
 
 
 def rerouted(program: bytes, route: int) -> bytes:
-    """A program of one phase, on the route with this address."""
-    return program[:16] + struct.pack("=Q", route) + program[24:]
+    """Return a program of one phase, moved to the route with this address."""
+    return program[:_ROUTE_OFFSET] + struct.pack("=Q", route) + program[_ROUTE_OFFSET + 8 :]
 
 
 def program_of(*phases: Phase) -> bytes:
+    """Pack phases into one program, in which each begins at a multiple of eight bytes."""
     parts: list[bytes] = []
     for at, (kind, flags, *words, tail) in enumerate(phases, 1):
         padded = tail + bytes(-len(tail) % 8)

@@ -21,17 +21,21 @@ SMALL = 256 << 10
 
 
 class _LaneSize(NamedTuple):
+    """How many appends a lane holds, and the bytes of its strip."""
+
     depth: int
     strip: int
 
 
 # CUDA blocks an append at about 1,000 commands on a list, and Intel's driver grows without bound.
-_FIRST_LANE, _FURTHER_LANE = _LaneSize(256, 4 * SMALL), _LaneSize(64, 2 * SMALL)
+_FIRST_LANE = _LaneSize(256, 4 * SMALL)
+_FURTHER_LANE = _LaneSize(64, 2 * SMALL)
 _SPARE_EVENTS = 4
 _lane_numbers = itertools.count()
 
 
-def made(handle: Handle) -> Handle:
+def allocated(handle: Handle) -> Handle:
+    """Return what one of the dispatcher's constructors made. Null means that memory is short."""
     if not handle:
         raise MemoryError
     return handle
@@ -42,18 +46,20 @@ def address_of(handle: Handle) -> int:
 
 
 class Resource:
-    """It is made off the loop when a step first needs it, and again if that failed."""
+    """Something that a thread makes when a step first needs it, and again if that failed."""
 
     def __init__(self) -> None:
         self.is_ready = False
         self._waiting: list[Finished] = []
 
     def request(self, finished: Finished) -> None:
+        """Have the resource made, and call `finished` on the loop afterwards."""
         self._waiting.append(finished)
         if len(self._waiting) == 1:
             self._make()
 
     def _make(self) -> None:
+        """Start making the resource. `_answer` must follow."""
         raise NotImplementedError
 
     def _answer(self, error: BaseException | None, soon: Callable[[partial[None]], None]) -> None:
@@ -80,7 +86,7 @@ class LaneMaker(NamedTuple):
     soon: Callable[[Callable[[], object]], None]
     timed: bool
     lanes: dict[int, Lane]
-    """By the number that the dispatcher's reports give."""
+    """The device's lanes, by the number that the dispatcher's reports give."""
 
 
 class Route(Resource):
@@ -100,22 +106,24 @@ class Route(Resource):
         self.indices = indices
         self.lane_count = 0
         self._maker = maker
-        self._is_growing, self._may_grow = False, True
-        self._native = made(
+        self._is_growing = False
+        self._may_grow = True
+        self._native = allocated(
             lib.aioze_route_new(maker.device, group.computes, PRIORITIES[priority], len(indices))
         )
         self.address = address_of(self._native)
 
     def open_lane(self) -> None:
-        """This blocks."""
-        maker, index = self._maker, self.indices[self.lane_count]
+        """Create one more list with its strip, and give it to the dispatcher. This blocks."""
+        maker = self._maker
+        index = self.indices[self.lane_count]
         depth, strip_size = _FURTHER_LANE if self.lane_count else _FIRST_LANE
         strip = maker.context.allocate("host", strip_size)
         kind = ListKind(self.group.ordinal, index, self.priority, self.batches, maker.timed)
         ring = maker.context.lists.create(kind, depth + _SPARE_EVENTS).ring
         number = next(_lane_numbers)
         maker.lanes[number] = Lane(self.computes, self.group.ordinal, index)
-        made(lib.aioze_route_add_lane(self._native, ring, depth, strip, strip_size, number))
+        allocated(lib.aioze_route_add_lane(self._native, ring, depth, strip, strip_size, number))
         self.lane_count += 1
 
     def _make(self) -> None:
@@ -125,6 +133,7 @@ class Route(Resource):
         self._answer(error, self._maker.soon)
 
     def grow_if_wanted(self) -> None:
+        """Open one more lane in a thread, if a step in the dispatcher waits for one."""
         if self._may_grow and not self._is_growing and lib.aioze_route_wants_lane(self._native):
             self._is_growing = True
             self._maker.threads.submit(self.open_lane, self._grown)
@@ -155,8 +164,9 @@ class Staging(Resource):
     ) -> None:
         super().__init__()
         self.chunk_size, self.nbytes = chunk_size, chunk_size * chunks
-        self._allocate, self._soon = allocate, maker.soon
-        self._native = made(lib.aioze_staging_new(maker.device, chunks))
+        self._allocate = allocate
+        self._soon = maker.soon
+        self._native = allocated(lib.aioze_staging_new(maker.device, chunks))
         self.address = address_of(self._native)
 
     def _make(self) -> None:

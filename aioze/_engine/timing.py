@@ -31,10 +31,12 @@ class Timestamps(NamedTuple):
 
 
 def read_clocks(hardware: Hardware) -> Timestamps:
-    """This may wait for the device."""
+    """Read the host's and the device's clock together. This may wait for the device."""
     has_call = hardware.api.has("zeDeviceGetGlobalTimestamps")
     if not (has_call and hardware.ticks_per_second and hardware.kernel_timestamp_bits):
-        raise UnsupportedError(f"{hardware.name} has no timestamps")
+        raise UnsupportedError(
+            f"{hardware.name} has no timestamps, so it can neither be profiled nor traced"
+        )
     raw, ticks = ffi.new("uint64_t *"), ffi.new("uint64_t *")
     before = time.monotonic()
     hardware.api.call("zeDeviceGetGlobalTimestamps", hardware.device, raw, ticks)
@@ -48,7 +50,7 @@ class Clock:
     """Pairs one device's counter with the host's time."""
 
     def __init__(self, hardware: Hardware, threads: Workers) -> None:
-        """This blocks."""
+        """Reading the clocks blocks, so build this in a thread."""
         self._hardware = hardware
         self._threads = threads
         self._pair = read_clocks(hardware)
@@ -58,7 +60,7 @@ class Clock:
         """For each lane, when its latest step ended."""
 
     def now(self) -> float:
-        """The host's time. Asking keeps the pairing fresh."""
+        """Return the host's time, and have a thread pair the clocks again if that is due."""
         now = time.monotonic()
         if now - self._asked_at > _STALE:
             self._asked_at = now
@@ -66,13 +68,15 @@ class Clock:
         return now
 
     def _paired(self, pair: Timestamps, error: BaseException | None) -> None:
-        if error is None:  # Otherwise the last one serves, and commands will meet the same fault.
+        # After an error the old pair goes on serving, and the commands will report the fault.
+        if error is None:
             self._pair = pair
 
     def host_time(self, tick: int, near: float) -> float:
-        """Of all the moments at which the counter showed this tick, the closest to `near`."""
+        """Return the moment closest to `near` at which the wrapping counter showed this tick."""
         host, origin, rate = self._pair
-        expected, half = origin + round((near - host) * rate), self._period // 2
+        expected = origin + round((near - host) * rate)
+        half = self._period // 2
         return near + ((tick - expected + half) % self._period - half) / rate
 
     def complete(
@@ -85,7 +89,7 @@ class Clock:
         earliest, latest = report.started * 1e-9, report.ended * 1e-9
         started, ended = earliest, latest
         if report.lane >= 0:
-            self.now()
+            self.now()  # This keeps the pairing fresh.
             earliest = min(max(earliest, self._free_since.get(report.lane, 0.0)), latest)
             started = self.host_time(report.first_tick, earliest) if is_stamped else earliest
             ended = self.host_time(report.last_tick, latest)

@@ -19,14 +19,17 @@ class Wakeup(Protocol):
 
 
 class Loop(Protocol):
+    """One running event loop, of asyncio or of trio."""
+
     identity: object
+    """The library's own object for this run of the loop."""
     always_yields: bool
     """Whether every await must let other tasks run."""
     tells_runnable: bool
-    """Whether `runnable` is the truth."""
+    """Whether the loop shows its ready callbacks in `runnable`."""
     dropped: Callable[["Loop"], None]
-    """Called once the loop has let go of the descriptor: after `stop`, or because it is closing.
-    That is a finalizer."""
+    """Called from a finalizer once the loop has let go of the poller's eventfd, either after `stop`
+    or because the loop is closing."""
     interrupted: Callable[["Loop"], None]
     """Called when an exception, such as a signal handler's, has cut the bookkeeping short."""
 
@@ -39,16 +42,19 @@ class Loop(Protocol):
         """Returns the `identity` of this thread's running loop."""
 
     @property
-    def wakeup(self) -> Callable[[], Wakeup]: ...
+    def wakeup(self) -> Callable[[], Wakeup]:
+        """Makes a sleep for the current task."""
 
-    def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None: ...
+    def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
+        """Call `readable` whenever the descriptor can be read, and `turn` on each request."""
+
     def stop(self) -> None: ...
 
     def request_turn(self) -> None:
         """Call `turn` once, after the tasks that are ready have run."""
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
-        """Return a function that cancels the call."""
+        """Call the callback after a delay. Return a function that cancels the call."""
 
     def is_inside_task(self) -> bool:
         """Whether a task is running, and even a finalizer may therefore call `request_turn`."""
@@ -72,14 +78,17 @@ class Loop(Protocol):
         """Whether this exception, which is being handled, is interrupting the current task."""
 
     def is_running(self) -> bool:
-        """Any thread may ask."""
+        """Whether the loop is running now. Any thread may ask."""
 
     def is_closed(self) -> bool:
         """Whether the loop will never run again. Any thread may ask."""
 
 
-class Token:
-    """Only the event loop holds it, so it dies when that closes. No loop has a hook for that."""
+class CloseSentinel:
+    """Tells when an event loop closes, for which no loop has a hook.
+
+    Only the event loop holds the sentinel, so the sentinel's finalizer runs at that moment.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

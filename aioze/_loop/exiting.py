@@ -14,12 +14,12 @@ from typing import NoReturn, ParamSpec
 
 P = ParamSpec("P")
 
-_inside: set[int] = set()
+_threads_in_drivers: set[int] = set()
 _barred = False
 
 
 def finalizer(function: Callable[P, None]) -> Callable[P, None]:
-    """For what a `__del__` calls. It is skipped once Python sets the names of modules to None."""
+    """Decorate what a `__del__` calls, so that it is skipped once Python tears modules down."""
     is_finalizing = sys.is_finalizing
 
     @wraps(function)
@@ -38,27 +38,32 @@ def park() -> NoReturn:
 
 @contextmanager
 def delaying_exit() -> Iterator[None]:
-    """For a thread that calls a driver. The exit waits for the block, or else it never begins."""
+    """Make the process's exit wait for this block, in which a thread calls a driver.
+
+    If the exit has begun already, the thread sleeps for ever and the block never runs.
+    """
     thread = threading.get_ident()
-    _inside.add(thread)
+    _threads_in_drivers.add(thread)
     if _barred:
-        _inside.discard(thread)
+        _threads_in_drivers.discard(thread)
         park()
     try:
         yield
     finally:
-        _inside.discard(thread)
+        _threads_in_drivers.discard(thread)
 
 
 def bar_threads() -> None:
+    """From now on, let no thread enter `delaying_exit`."""
     global _barred
     _barred = True
 
 
 def wait_for_threads(timeout: float) -> None:
+    """Block until no thread is inside `delaying_exit`, or the timeout has passed."""
     deadline = time.monotonic() + timeout
-    while _inside and time.monotonic() < deadline:
+    while _threads_in_drivers and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-os.register_at_fork(after_in_child=_inside.clear)
+os.register_at_fork(after_in_child=_threads_in_drivers.clear)

@@ -7,11 +7,13 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from .adapter import Finished, Loop, Token, Wakeup
+from .adapter import CloseSentinel, Finished, Loop, Wakeup
 from .resuming import Resumer
 
 
 class AsyncioLoop:
+    """A `Loop` on asyncio's interface."""
+
     always_yields = False
     request_turn: Callable[[], Any]
 
@@ -33,14 +35,14 @@ class AsyncioLoop:
     def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
         self._fd = fd
         read = partial(self._resumer.run, readable)
-        vars(read)["token"] = Token(self)
-        self._read = weakref.ref(read)  # Only the loop may keep the token alive.
+        vars(read)["sentinel"] = CloseSentinel(self)
+        self._read = weakref.ref(read)  # Only the loop may keep the sentinel alive.
         self._add_reader()
         self._resumer.on_nesting = self._add_reader
         self.request_turn = partial(self._resumer.run_soon, turn)
 
     def _add_reader(self) -> None:
-        # In a context of its own, so that the callback keeps no task's variables alive.
+        # The callback gets a context of its own, so that it keeps no task's variables alive.
         if (read := self._read()) is not None:
             Context().run(self._loop.add_reader, self._fd, read)
 
@@ -50,7 +52,7 @@ class AsyncioLoop:
         self.request_turn = self._resumer.on_nesting = lambda: None
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
-        if self._loop.is_closed():  # A task that it left behind is being destroyed.
+        if self._loop.is_closed():  # A task that the loop left behind is being destroyed.
             return lambda: None
         return self._loop.call_later(seconds, callback, context=Context()).cancel
 
@@ -75,7 +77,7 @@ class AsyncioLoop:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
             finished(task.result() if error is None else None, error)
 
-        # Not create_task: an eager task factory would run user code inside the scheduler.
+        # With `create_task`, an eager task factory would run user code inside the scheduler.
         task = asyncio.Task(coroutine, loop=self._loop, context=context)
         self._tasks.add(task)
         task.add_done_callback(report, context=Context())

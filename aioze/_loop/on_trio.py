@@ -9,13 +9,15 @@ from typing import Any
 import trio
 from trio import lowlevel
 
-from .adapter import Finished, Loop, Token, Wakeup
+from .adapter import CloseSentinel, Finished, Loop, Wakeup
 
 # The private packages that no bookkeeping calls, and whose long calls Ctrl-C should end.
 _INTERRUPTIBLE = ("aioze.__main__", "aioze._bench", "aioze._cli", "aioze._discovery")
 
 
-class _Wakeup:
+class _TrioWakeup:
+    """A `Wakeup` that parks one of trio's tasks."""
+
     __slots__ = ("_task",)
 
     def __init__(self) -> None:
@@ -45,7 +47,10 @@ def _current() -> object:
 
 
 def _protect_code(code: CodeType) -> None:
-    """trio marks code objects, so a throwaway function can stand for a closure or a lambda."""
+    """Mark code, and the closures and lambdas inside it, as safe from Ctrl-C.
+
+    trio takes a function but marks its code object, so a throwaway function stands for each.
+    """
     cells = tuple(CellType() for _ in code.co_freevars)
     lowlevel.enable_ki_protection(FunctionType(code, {}, closure=cells))
     for constant in code.co_consts:
@@ -64,8 +69,11 @@ def _protect(value: object) -> None:
 
 
 def _defer_ctrl_c() -> None:
-    """trio raises `KeyboardInterrupt` at any line of a task, unless a function up the stack is
-    marked. Compiled functions have no frames, so each that they might call needs its own mark."""
+    """Keep Ctrl-C out of all of aioze's bookkeeping.
+
+    trio raises `KeyboardInterrupt` at any line of a task, unless a function up the stack is marked.
+    Compiled functions have no frames, so each function that they might call needs its own mark.
+    """
     for name, module in list(sys.modules.items()):
         if name.startswith("aioze._") and not name.startswith(_INTERRUPTIBLE):
             for value in list(vars(module).values()):
@@ -74,6 +82,8 @@ def _defer_ctrl_c() -> None:
 
 
 class TrioLoop:
+    """A `Loop` on trio. Two system tasks read the eventfd and take the poller's turns."""
+
     always_yields = True
     runnable = ()
     tells_runnable = False
@@ -82,42 +92,43 @@ class TrioLoop:
         self._token = lowlevel.current_trio_token()
         self.identity: object = self._token
         self.current: Callable[[], object] = _current
-        self.wakeup: Callable[[], Wakeup] = _Wakeup
+        self.wakeup: Callable[[], Wakeup] = _TrioWakeup
         self.dropped: Callable[[Loop], None] = lambda _: None
         self.interrupted: Callable[[Loop], None] = lambda _: None
-        self._scopes = trio.CancelScope(), trio.CancelScope()
+        self._reader_scope = trio.CancelScope()
+        self._turns_scope = trio.CancelScope()
         self._turn_wanted = False
-        self._parked: _Wakeup | None = None
+        self._parked: _TrioWakeup | None = None
 
     def start(self, fd: int, readable: Callable[[], None], turn: Callable[[], None]) -> None:
         lowlevel.spawn_system_task(self._read, fd, readable, name="aioze reader")
         lowlevel.spawn_system_task(self._take_turns, turn, name="aioze poller")
 
     async def _read(self, fd: int, readable: Callable[[], None]) -> None:
-        token = Token(self)
+        sentinel = CloseSentinel(self)
         try:
-            with self._scopes[0]:
+            with self._reader_scope:
                 while True:
                     await lowlevel.wait_readable(fd)
                     readable()
         finally:
-            del token
+            del sentinel
 
     async def _take_turns(self, turn: Callable[[], None]) -> None:
-        with self._scopes[1]:
+        with self._turns_scope:
             while True:
                 if self._turn_wanted:
                     await lowlevel.checkpoint()
                 else:
-                    self._parked = _Wakeup()
+                    self._parked = _TrioWakeup()
                     await self._parked
                 self._turn_wanted = False
                 turn()
 
     def stop(self) -> None:
         if _current() is self._token:
-            for scope in self._scopes:
-                scope.cancel()
+            self._reader_scope.cancel()
+            self._turns_scope.cancel()
 
     def request_turn(self) -> None:
         self._turn_wanted = True
@@ -157,7 +168,7 @@ class TrioLoop:
             with scope:
                 try:
                     result = await coroutine
-                except BaseException as error:  # One that left a system task would end trio.
+                except BaseException as error:  # Leaving a system task, it would end trio.
                     finished(None, error)
                 else:
                     finished(result, None)

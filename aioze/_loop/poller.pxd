@@ -1,6 +1,6 @@
 cimport cython
 
-cdef double _SPIN, _SLICE, _LONE_SLICE, _BATCH
+cdef double _SPIN, _SLICE, _LONE_SLICE, _CALLBACK_SLICE
 
 cdef class Polled:
     cdef readonly Py_ssize_t unfinished
@@ -27,7 +27,7 @@ cdef class Poller:
     cpdef kick(self)
     cpdef soon(self, callback)
     cpdef watch(self)
-    @cython.locals(again=bint, is_active=bint, polled=Polled, whole=bint)
+    @cython.locals(again=bint, is_active=bint, polled=Polled, completed=bint)
     cdef _turn(self)
     cpdef run_ready(self)
     cdef fall_asleep(self, dict sleepers)

@@ -1,7 +1,7 @@
 """The poller: one for each event loop, serving all of that loop's devices.
 
-Just after a submission or a completion it polls from the loop, once in each of the loop's turns.
-Then it hands over to the dispatcher's own thread, which wakes the loop through an eventfd.
+Just after a submission or a completion, the poller polls once in each of the loop's turns. Then it
+hands over to the dispatcher's watcher thread, which wakes the loop through an eventfd.
 """
 
 import os
@@ -17,15 +17,16 @@ from .running import running_loop
 
 T = TypeVar("T")
 Sleepers: TypeAlias = dict[Wakeup, None]
+"""The tasks that wait for one thing, in the order in which they began to."""
 
 _SPIN = 150e-6  # how long the loop polls after the latest activity
 _SLICE = 100e-6  # how long a run of awaits that need not suspend keeps the loop
 _LONE_SLICE = 300e-6  # the same, while the loop is known to have no other callback ready
-_BATCH = 300e-6  # how long one turn works through callbacks
+_CALLBACK_SLICE = 300e-6  # how long one turn works through callbacks
 
 
 class Polled:
-    """The work that a poller polls. This one has none: the dispatcher takes its place."""
+    """The work that a poller polls. This base has none, and the dispatcher overrides it."""
 
     def __init__(self) -> None:
         self.unfinished = 0
@@ -35,49 +36,59 @@ class Polled:
         return False
 
     def hand_over(self) -> bool:
-        """Go on without the loop, and write to the descriptor when there is news. Return False
-        instead if the loop should go on polling."""
+        """Go on without the loop, and write to the poller's eventfd when there is news.
+
+        Return False, and hand nothing over, if the loop should go on polling.
+        """
         return True
 
     def stop(self, waits: bool) -> None:
-        """Start nothing more. If it `waits`, block until no thread is at work. Any thread may."""
+        """Start nothing more, from any thread. With `waits`, block until no thread is at work."""
 
     def close(self) -> None:
         """End the threads."""
 
 
 class Poller:
-    """Only `post` may be called from other threads."""
+    """Runs aioze's callbacks and polls its devices, in turns that the event loop gives it.
+
+    Only `post` and the methods that check the loop may be called from other threads.
+    """
 
     def __init__(self, loop: Loop) -> None:
-        self.fd, self._close = -1, os.close  # At exit, the module's names may be gone.
+        self.fd = -1
+        self._close = os.close  # At exit, `__del__` may find the module's names gone.
         self.loop = loop
         self.always_yields = loop.always_yields
         self._wakeup = loop.wakeup
         self.identity = loop.identity
         self.current = loop.current
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._pid = os.getpid()
+        self._thread = threading.get_ident()
         self.ready: deque[Callable[[], object]] = deque()
         """Callbacks for the loop. Whoever adds one outside a turn calls `kick`."""
         self.polled = Polled()
         self.sleeping = 0
         """How many tasks are suspended in aioze."""
         self._inbox: deque[Callable[[], object]] = deque()
+        """The callbacks from `post`, which the next turn moves to `ready`."""
         self._shared: dict[type, object] = {}
         self._users = 0
-        self._turn_due = self._has_new_work = False
+        self._turn_due = False
+        self._has_new_work = False
         self._spin_until = 0.0
         self._resumed_at = 0.0
+        """When a task last came back from a sleep in aioze."""
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         loop.start(self.fd, self._readable, self._requested_turn)
 
     def __del__(self) -> None:
-        # Not before: a finalizer on another thread may still be about to write to it.
+        # The eventfd stays open until now, since a finalizer in any thread may write to it.
         if self.fd >= 0:
             self._close(self.fd)
 
     def shared(self, kind: type[T]) -> T:
-        """The one instance of a class for this loop, for state that its devices share."""
+        """Return the one instance of a class for this loop, for state that its devices share."""
         if kind not in self._shared:
             self._shared.setdefault(kind, kind())  # Two devices may be opening in two threads.
         return cast(T, self._shared[kind])
@@ -108,29 +119,32 @@ class Poller:
         )
 
     def post(self, callback: Callable[[], object]) -> None:
-        """Run the callback on the loop. It takes no lock, so a finalizer may call it."""
+        """Run the callback on the loop. Posting takes no lock, so even a finalizer may post."""
         if self._users and self.identity is not _FORKED:
             self._inbox.append(callback)
             if self.on_loop() and (self._turn_due or self.loop.is_inside_task()):
-                self.kick()  # A turn will find it, which costs far less than the descriptor.
+                self.kick()  # Asking for a turn costs far less than writing to the eventfd.
             else:
                 os.eventfd_write(self.fd, 1)
 
     def kick(self) -> None:
+        """Ask the loop for a turn, unless one is due already."""
         if not self._turn_due:
             self._turn_due = True
             try:
                 self.loop.request_turn()
-            except (KeyboardInterrupt, SystemExit):  # Twice does no harm, and never is a hang.
+            except (KeyboardInterrupt, SystemExit):
+                # The request may not have been made. A second does no harm, and a lost one hangs.
                 self.loop.request_turn()
                 raise
 
     def soon(self, callback: Callable[[], object]) -> None:
+        """Run the callback in a later turn. Only the loop may call this."""
         self.ready.append(callback)
         self.kick()
 
     def watch(self) -> None:
-        """There is new work to poll."""
+        """Note that there is new work, so that the next turns poll."""
         self._has_new_work = True
         self.kick()
 
@@ -149,8 +163,11 @@ class Poller:
             self._turn()
 
     def _turn(self) -> None:
-        due, self._turn_due = self._turn_due, True  # What happens in here need not ask for a turn.
-        again, whole = True, False
+        """Poll once and run the ready callbacks. Then ask for another turn, or hand over."""
+        due = self._turn_due
+        self._turn_due = True  # Until this turn is over, `kick` need not ask for another.
+        again = True
+        completed = False
         try:
             while self._inbox:
                 self.ready.append(self._inbox.popleft())
@@ -163,24 +180,24 @@ class Poller:
             again = bool(self.ready or (polled.unfinished and perf_counter() < self._spin_until))
             if polled.unfinished and not again and not due:
                 again = not polled.hand_over()
-            whole = True
+            completed = True
         finally:
             self._turn_due = due
-            if not whole:
+            if not completed:
                 self.loop.interrupted(self.loop)
             if again or self._inbox:
                 self.kick()
 
     def run_ready(self) -> None:
         """Run callbacks for a bounded time. Outside a turn, the caller then calls `kick`."""
-        ready, deadline = self.ready, perf_counter() + _BATCH
+        ready, deadline = self.ready, perf_counter() + _CALLBACK_SLICE
         while ready:
             ready.popleft()()
             if perf_counter() > deadline:
                 break
 
     def fall_asleep(self, sleepers: Sleepers) -> Wakeup:
-        """What to await until `wake(sleepers)`. However that ends, call `get_up` then."""
+        """Return what to await until `wake(sleepers)`. However that ends, `get_up` must follow."""
         wakeup = self._wakeup()
         sleepers[wakeup] = None
         self.sleeping += 1
@@ -217,6 +234,7 @@ class Poller:
         )
 
     async def checkpoint(self) -> None:
+        """Let other tasks run, if this one has had the loop for long enough."""
         if not self.must_yield():
             return
         self.sleeping += 1
@@ -240,18 +258,20 @@ class Poller:
 
 
 def wake(sleepers: Sleepers) -> None:
+    """Wake every task that sleeps in `sleepers`."""
     for wakeup in sleepers:
         if not wakeup.done():
             wakeup.set_result(None)
 
 
 _FORKED = object()
+"""The `identity` of every poller in a forked child, which no running loop matches."""
 _lock = threading.RLock()
 _pollers: dict[object, Poller] = {}
 
 
 def join() -> Poller:
-    """The running loop's poller, started if this is its first user."""
+    """Return the running loop's poller, started if this is its first user."""
     loop = running_loop()
     with _lock:
         if loop.identity not in _pollers:
@@ -270,7 +290,7 @@ def _disown_after_fork() -> None:
 
 
 def stop_watching() -> None:
-    """Drivers unload at exit, and a thread that still called them could crash."""
+    """Stop every dispatcher at exit. A thread that called a driver as it unloads could crash."""
     with _lock:
         for poller in _pollers.values():
             poller.polled.stop(True)

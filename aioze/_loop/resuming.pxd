@@ -13,11 +13,11 @@ cdef class Resumer:
 
     @cython.locals(sleep=Sleep)
     cdef bint _may_nest(self)
-    cpdef run_soon(self, step)
+    cpdef run_soon(self, work)
     cdef wake(self, Sleep sleep)
     cdef _schedule(self)
     @cython.locals(sleep=Sleep, waits=bint)
-    cpdef run(self, step)
+    cpdef run(self, work)
 
 @cython.final
 cdef class Sleep:

@@ -16,10 +16,12 @@ from sys import modules
 from time import perf_counter
 from typing import Any
 
-_LONG_TURN = 500e-6
+_LONG_TURN = 500e-6  # seconds
 
 
 class Resumer:
+    """Keeps one loop's woken tasks, and runs them after the poller's next piece of work."""
+
     def __init__(self, loop: AbstractEventLoop, runnable: Sized) -> None:
         self.loop = loop
         self._runnable = runnable
@@ -30,7 +32,10 @@ class Resumer:
         """Called once, when the loop turns out to nest, to replace the reader's callback."""
 
     def _may_nest(self) -> bool:
-        """The patch can come at any time, even from the task that `run` has just resumed."""
+        """Whether nest_asyncio is in use. If so, give each woken task a callback of its own.
+
+        Its patch can come at any time, even from the task that `run` has just resumed.
+        """
         if not self._nests and ("nest_asyncio" in modules or hasattr(self.loop, "_nest_patched")):
             self._nests = True
             self.on_nesting()
@@ -48,30 +53,33 @@ class Resumer:
         if not self._may_nest():
             self._schedule()
 
-    def run_soon(self, step: Callable[[], None]) -> None:
+    def run_soon(self, work: Callable[[], None]) -> None:
         # A fresh context keeps no task's variables alive, and no running callback is inside it.
-        self.loop.call_soon(self.run, step, context=Context())
+        self.loop.call_soon(self.run, work, context=Context())
 
     def _schedule(self) -> None:
+        """See to it that `run` is called, if a task is awake and no call is coming."""
         if not (self._running or self._scheduled) and self._woken:
             self._scheduled = True
             try:
                 self.run_soon(self._unschedule)
-            except (KeyboardInterrupt, SystemExit):  # Twice does no harm, and never is a hang.
+            except (KeyboardInterrupt, SystemExit):
+                # The call may not have been made. A second does no harm, and a lost one hangs.
                 self.run_soon(self._unschedule)
                 raise
 
     def _unschedule(self) -> None:
         self._scheduled = False
 
-    def run(self, step: Callable[[], None]) -> None:
-        """A callback for the loop: take the step, then run the tasks that are awake by then."""
+    def run(self, work: Callable[[], None]) -> None:
+        """Do the work, and then run the tasks that are awake by then. The loop calls this."""
         self._running = True
         try:
-            step()
-            # One task alone gains little here, and would double the wait of the loop's others.
-            # But where turns are long, it would lose a whole one, and cost the others a trifle.
-            waits = len(self._woken) == 1 and step != self._unschedule and len(self._runnable) > 0
+            work()
+            # A lone woken task waits for the next turn while other callbacks are ready, since
+            # running it now would double their wait. But where turns are long, the task would lose
+            # much by that, and the others lose little if it runs now.
+            waits = len(self._woken) == 1 and work != self._unschedule and len(self._runnable) > 0
             waits = waits and perf_counter() - self._ran_at < _LONG_TURN
             for _ in range(0 if waits else len(self._woken)):
                 if self._may_nest():
@@ -79,12 +87,13 @@ class Resumer:
                 sleep = self._woken.popleft()
                 sleep.context.run(sleep.callback, sleep)
         finally:  # A task passes KeyboardInterrupt and SystemExit on to the loop.
-            self._running, self._ran_at = False, perf_counter()
+            self._running = False
+            self._ran_at = perf_counter()
             self._schedule()
 
 
 class Sleep:
-    """As much of a future as the one task that awaits it needs. It is its own iterator."""
+    """The part of a future that the one task which awaits it needs. It is its own iterator."""
 
     context: Context
     callback: Callable[[Sleep], object]

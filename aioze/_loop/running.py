@@ -16,7 +16,7 @@ def _in_trio_task(trio: ModuleType) -> bool:
 
 
 def running_loop() -> Loop:
-    # Neither library is imported here: whichever runs the loop already is.
+    # This imports neither library, since the one that runs the loop is imported already.
     trio = sys.modules.get("trio")
     if trio is not None and _in_trio_task(trio):
         if not hasattr(trio.lowlevel, "in_trio_task"):
@@ -27,7 +27,10 @@ def running_loop() -> Loop:
     asyncio = sys.modules.get("asyncio")
     loop = None if asyncio is None else asyncio._get_running_loop()
     if loop is None:
-        raise RuntimeError("a device is opened inside a running asyncio or trio event loop")
+        raise RuntimeError(
+            "a device is opened inside a running asyncio or trio event loop; "
+            "without one, use aioze.blocking.open_device"
+        )
     from .on_asyncio import AsyncioLoop
 
     return AsyncioLoop(loop)

@@ -12,7 +12,10 @@ from .workers import Workers
 
 
 class Share:
-    """Calls past the limit wait in the order given, and hold no thread. Only the loop uses it."""
+    """Lets at most `limit` calls into a pool of threads at once. Only the loop uses it.
+
+    Calls past the limit wait in the order given, and hold no thread.
+    """
 
     def __init__(self, threads: Workers, limit: int) -> None:
         self._threads = threads

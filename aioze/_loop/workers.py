@@ -1,7 +1,7 @@
 """Threads for calls that block.
 
 The loop's default executor can be exhausted by a web framework, and its threads keep the process
-from exiting while a host task hangs. These are daemons, start on demand, and end when closed.
+from exiting while a host task hangs. aioze's threads are daemons, which start on demand.
 """
 
 import _thread
@@ -34,27 +34,28 @@ def in_background(function: Callable[[], object]) -> bool:
 
 
 def _deliver(outcome: list[partial[None]]) -> None:
+    """Call the one callback in the list, which the worker thread then no longer keeps alive."""
     outcome.pop()()
 
 
 class Workers:
-    """With a limit of one, calls run in the order given.
+    """A pool of threads that report to one loop. With a limit of one, calls run in order.
 
     The loop's side uses no `Condition`: Ctrl-C inside its Python code can leave its lock held.
     """
 
     def __init__(self, poller: Poller, name: str, limit: int) -> None:
-        from queue import SimpleQueue  # Not with aioze: the event loop's library loads it.
+        from queue import SimpleQueue  # Importing this with aioze would slow every start.
 
         self._poller = poller
         self._name = name
         self._limit = limit
         self.delays_exit = True
-        """Whether its calls may be inside a driver."""
+        """Whether the pool's calls may be inside a driver, so that an exit must wait for them."""
         self._lock = threading.Lock()
         self._quiet = threading.Condition(self._lock)
         self._jobs: SimpleQueue[tuple[Callable[[], object], Finished] | None] = SimpleQueue()
-        """None tells the threads to end."""
+        """The calls that no thread has taken yet. None tells the threads to end."""
         self._unfinished = 0
         self._threads = 0
         self._closed = False
@@ -62,7 +63,7 @@ class Workers:
     def submit(self, function: Callable[[], object], finished: Finished) -> None:
         """Call `function` in a thread, then `finished` on the loop."""
         with self._lock:
-            if self._unfinished >= self._threads < self._limit:
+            if self._unfinished >= self._threads and self._threads < self._limit:
                 try:
                     self._start_thread()
                 except RuntimeError as error:
@@ -82,11 +83,11 @@ class Workers:
 
     @contextmanager
     def spare_thread(self) -> Iterator[None]:
-        """For a call that waits, perhaps for a queued one: another thread takes its place."""
+        """Allow one more thread during this block, in which a call may wait for a queued call."""
         try:
             with self._lock:
                 self._limit += 1
-                if self._unfinished > self._threads < self._limit:
+                if self._unfinished > self._threads and self._threads < self._limit:
                     self._start_thread()
             yield
         finally:
@@ -112,7 +113,7 @@ class Workers:
             # When the loop hears of the end, this thread must hold nothing of the call.
             del job, function, finished
             with self._lock:
-                # Before `wait` returns: once the last device has closed, a post is dropped.
+                # Post before `wait` can return, since a post is dropped once all devices close.
                 self._poller.post(partial(_deliver, outcome))
                 self._unfinished -= 1
                 self._quiet.notify_all()
@@ -123,8 +124,10 @@ class Workers:
     async def run(
         self, function: Callable[[], T], abandoned: Callable[[T], object] | None = None
     ) -> T:
-        """Await a call. Cancelling ends only the wait: the result then goes to `abandoned`, on
-        any thread."""
+        """Call `function` in a thread, and await its result.
+
+        Cancelling ends only the wait. The result then goes to `abandoned`, on any thread.
+        """
         sleepers: Sleepers = {}
         results: list[T] = []
         outcome: list[BaseException | None] = []
@@ -132,7 +135,7 @@ class Workers:
 
         def discard() -> None:
             try:
-                result = results.pop()  # Atomic: of the two threads, only one gets it.
+                result = results.pop()  # Popping is atomic, so only one of two threads gets it.
             except IndexError:
                 return
             if abandoned is not None:
@@ -154,7 +157,7 @@ class Workers:
             cancelled = True
             discard()
             raise
-        if outcome[0] is not None:  # A name for it would tie its traceback into a cycle.
+        if outcome[0] is not None:  # A variable for the error would tie its traceback into a cycle.
             raise cast(BaseException, outcome.pop())
         return results.pop()
 

@@ -15,7 +15,7 @@ cdef class QueueState(QueueFailures):
 
 cdef class Command
 
-cdef class DeviceState:
+cdef class SchedulerState:
     cdef readonly object engines, native, failures
     cdef readonly Dispatcher dispatcher
     cdef readonly Poller poller
@@ -29,7 +29,7 @@ cdef class DeviceState:
     cpdef poll_in_place(self, Command command)
 
 cdef class Command(Step):
-    cdef readonly DeviceState scheduler
+    cdef readonly SchedulerState scheduler
     cdef readonly QueueState queue
     cdef readonly long long serial
     cdef public tuple reads, writes
@@ -44,14 +44,14 @@ cdef class Command(Step):
     cdef public dict sleepers
     cdef public Py_ssize_t handles
     cdef list dependents
-    cdef Py_ssize_t instruction, _unchecked, _chain
+    cdef Py_ssize_t instruction, _unchecked, _republished
 
     cdef _set_up(self, tuple reads, tuple writes, bytes program, keep_alive)
     cpdef bint may_be_published(self)
     cpdef bint may_follow(self, Command earlier)
-    @cython.locals(after=list, scheduler=DeviceState)
+    @cython.locals(after=list, scheduler=SchedulerState)
     cpdef advance(self)
-    @cython.locals(other=Command, at=Py_ssize_t, chains=bint)
+    @cython.locals(other=Command, at=Py_ssize_t, has_program=bint)
     cdef bint _is_held_up(self)
     @cython.locals(other=Command)
     cdef list _published_predecessors(self)
@@ -67,7 +67,7 @@ cdef class Command(Step):
     @cython.locals(region=Region)
     cdef _end(self)
     @cython.locals(ledger=Ledger)
-    cdef _let_go(self, Region region)
+    cdef _release_region(self, Region region)
 
 @cython.locals(command=Command)
 cpdef advance_all(Poller poller, list commands)

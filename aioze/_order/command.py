@@ -4,14 +4,15 @@
                    |   '-----> RUNNING ------^
                    '--- withdrawn or skipped-'
 
-WAITING    Python holds it, behind something that the dispatcher does not have.
-PUBLISHED  The dispatcher has it and all that it still waits for, and runs it with no help from the
-           loop. If one of those does not succeed, it comes back.
-RUNNING    The loop has started it, as it does a host task.
-ENDED      It touches nothing any more. Only `_end` leads here.
+WAITING    Python holds the command, because it waits for something that is not in the dispatcher.
+PUBLISHED  The dispatcher has the command and its unfinished predecessors, and runs them with no
+           help from the loop. If a predecessor does not succeed, the dispatcher returns the
+           command, which is then WAITING again.
+RUNNING    The loop has started the command itself, as it does a host task.
+ENDED      The command touches no memory any more. Only `_end` leads here.
 
-A command that is withdrawn or skipped is `done` for its awaiters at once. But later commands were
-ordered behind it in place of earlier ones, so it stays WAITING, empty, until those have ended.
+A command that is withdrawn or skipped is `done` for its awaiters at once. But later commands wait
+for it in place of its predecessors, so it stays WAITING, with no work, until those have ended.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ from .hazards import Domain
 
 
 class State(Enum):
+    """Where a command is in its life. The module's docstring draws the transitions."""
+
     WAITING = auto()
     PUBLISHED = auto()
     RUNNING = auto()
@@ -45,25 +48,26 @@ class State(Enum):
 WAITING, PUBLISHED, RUNNING, ENDED = State
 
 CLOSING = " as the device closed"
-_WOKEN_AT_ONCE = 16
-_REPUBLISHED_AT_ONCE = 256
+"""The end of the message of a command that a hasty close withdraws."""
+_ADVANCED_AT_ONCE = 16
+_LONGEST_REPUBLISHED_CHAIN = 256
 
 
 class QueueState(QueueFailures):
-    """The order within one queue."""
+    """One queue's pending commands, and the order among them."""
 
     def __init__(self, ordered: bool, drains_failures: bool = True) -> None:
         super().__init__(drains_failures)
         self.ordered = ordered
         self.route: Route | None = None
-        """Where its kernels run, if it has a priority of its own."""
+        """Where the queue's kernels run, if it has a priority of its own."""
         self.last: Command | None = None
-        """What the next command follows: the latest one if ordered, else the latest barrier."""
+        """What the next command follows: the latest command if ordered, or the latest barrier."""
         self.unfinished = 0
-        """Those of `pending` that are not done."""
+        """How many commands of `pending` are not done."""
 
 
-class DeviceState:
+class SchedulerState:
     """The part of a device's scheduler that its commands keep up to date."""
 
     def __init__(self, engines: Engines, settings: Settings) -> None:
@@ -74,9 +78,12 @@ class DeviceState:
         self.domain = poller.shared(Domain)
         self.failures = FailureLog(poller, self.domain, settings.on_error)
         self.pending: dict[Command, None] = {}
-        """In the order of submission, with the empty ones that were withdrawn or skipped."""
+        """The commands that have not ended, in the order of submission."""
         self.unfinished = 0
-        self.is_lost = self.withdraws_all = False
+        """How many of those are not done. The rest were withdrawn or skipped."""
+        self.is_lost = False
+        self.withdraws_all = False
+        """Whether the device is closing in haste, so that no further command may start."""
         self.observers: list[Any] = []
         """Each has `submitted(command)` and `finished(command)`, for commands that are profiled."""
         self.one_at_a_time = settings.serial
@@ -87,6 +94,7 @@ class DeviceState:
         """Give a command that is being awaited a moment to end."""
 
     def loss(self) -> Error:
+        """Return a fresh copy of the error that says why the device is lost."""
         assert self.engines.lost is not None
         return copy_of(self.engines.lost)
 
@@ -94,13 +102,14 @@ class DeviceState:
 class Command(Step):
     """Work that takes its place in a device's order. Subclasses say what the work is.
 
-    One with a `program` is published as soon as all that it waits for is. One without waits until
-    those have ended, and then the loop calls its `begin`.
+    A command with a `program` is published as soon as all its predecessors are. A command without
+    one waits until its predecessors have ended, and then the loop calls its `begin`.
     """
 
     title = "command"
 
-    scheduler: DeviceState
+    # The scheduler sets these when it takes the command. The last two are the user's call site.
+    scheduler: SchedulerState
     queue: QueueState
     serial: int
     code: CodeType
@@ -113,7 +122,7 @@ class Command(Step):
         program: bytes | None,
         keep_alive: Any,
     ) -> None:
-        """The regions are not empty. `keep_alive` is held until the command is done."""
+        """No region may be empty. The command holds `keep_alive` until it is done."""
         self._set_up(reads, writes, program, keep_alive)
 
     def _set_up(
@@ -123,7 +132,7 @@ class Command(Step):
         program: bytes | None,
         keep_alive: Any,
     ) -> None:
-        """Compiled subclasses call this, which costs far less than calling `__init__`."""
+        """Do the work of `__init__`. Compiled subclasses call this, which costs far less."""
         self.number = -1
         self.state = WAITING
         self.reads = reads
@@ -131,70 +140,72 @@ class Command(Step):
         self.program = program
         self.keep_alive = keep_alive
         self.resources: tuple[Resource, ...] = ()
-        """What must be ready before its program is published."""
+        """What must be ready before the program is published."""
         self.is_instant = False
-        """Whether `begin` is better than its program when there is nothing to wait for."""
+        """Whether to call `begin`, and not publish the program, if no predecessor is left."""
         self.is_stamped = True
-        """Whether its events time the work itself, and not a barrier after it."""
+        """Whether the step's events time the work itself, and not a barrier after the work."""
         self.overwrites = True
-        """Whether it replaces what it writes, without reading it."""
+        """Whether the command replaces the bytes that it writes, without reading them."""
         self.is_barrier = False
         """Whether the later commands of its queue wait for it."""
         self.holds_order = False
-        """Whether later commands count on it to have waited for all that it names."""
+        """Whether the command, even if it is skipped, ends only after all its predecessors."""
         self.done = False
         self.handles = 0
-        """How many `Operation` objects stand for it."""
+        """How many `Operation` objects stand for the command."""
         self.earlier: list[Command] = []
-        """What must end first."""
+        """The predecessors that must end first, whether or not they succeed."""
         self.needs: list[Command] | None = None
-        """What must also succeed, and has not been looked at."""
+        """The predecessors that must succeed, and that `advance` has not yet looked at."""
         self.trusted: list[Command] | None = None
-        """What must also succeed, and was published when it was looked at."""
+        """The predecessors that must succeed, and that `advance` found in the dispatcher."""
         self._unchecked = -1
-        """How many at the front of `earlier` may still hold it up; -1 for all."""
-        self._chain = -1
-        """Once it has come back: how many in a row before it have, and are published again."""
+        """How many commands at the front of `earlier` may still hold this one up; -1 for all."""
+        self._republished = -1
+        """-1 until the dispatcher has returned the command. After that, the length of the chain of
+        returned and republished commands that leads up to it."""
         self.clear_of: set[int] | None = None
-        """The serial numbers of the host tasks that it is known not to wait for."""
+        """The serial numbers of the host tasks that the command is known not to wait for."""
         self.dependents: list[Command] | None = None
+        """The commands to advance when this one is published, is done or ends."""
         self.sleepers: Sleepers | None = None
         self.times: list[float] | None = None
-        """While profiling: when it was submitted, was started and ended, as far as is known."""
+        """While profiling: when the command was submitted, was started and ended, so far."""
         self.lane: Lane | None = None
-        """While profiling: the lane whose events timed it."""
+        """While profiling: the lane whose events timed the command."""
         self.failure: Failure | None = None
         self.value: Any = None
 
     # What subclasses override
 
     def begin(self) -> None:
-        """Run it on the loop. All that it waited for has ended. `finish` must follow."""
+        """Start the work on the loop, after all predecessors have ended. `finish` must follow."""
         self.finish(None)
 
     def may_be_published(self) -> bool:
-        """Whether its program is still the way to run it, given how its predecessors ended."""
+        """Whether the program is still the way to do the work. If not, `begin` is called."""
         return True
 
     def may_follow(self, earlier: Command) -> bool:
-        """Whether being behind `earlier` on a list is as good as its having ended."""
+        """Whether the step may be appended behind `earlier`, before `earlier` has ended."""
         return True
 
     def take_priority(self, route: Route) -> None:
-        """Its queue's kernels run on this route."""
+        """Move any kernel to `route`, which has the priority of the command's queue."""
 
     def cover(self, queue: QueueState) -> None:
         """Add to `earlier` what a barrier waits for."""
 
     def cancel(self) -> None:
-        """Stop it if it is running and can be stopped, since the device is closing in haste."""
+        """Stop the work if it is running and can be stopped. The device is closing in haste."""
 
     def give_up(self, error: Error) -> None:
-        """End an operation that something outside was to end."""
+        """Fail a command that waits for something outside aioze, such as a user's event."""
         raise NotImplementedError
 
     def loss(self) -> Error:
-        """The error for a step that the loss of a device has cut short."""
+        """Return the error for a step that the loss of a device has cut short."""
         return self.scheduler.loss()
 
     # Getting started
@@ -203,7 +214,10 @@ class Command(Step):
         return any(map(region.overlaps, self.writes))
 
     def advance(self) -> None:
-        """Start if nothing stands in the way, or else wait for one thing that does."""
+        """Start the command if nothing stands in its way, or else wait for one thing that does.
+
+        That thing calls `advance` again once it has changed.
+        """
         if self.state is not WAITING:
             return
         scheduler = self.scheduler
@@ -215,30 +229,32 @@ class Command(Step):
                 return
             after = self._published_predecessors()
         if self.done:
+            # The command was withdrawn or skipped, and has now outlived its predecessors.
             wake(self.sleepers or {})
             self._end()
         elif after and self._must_see_ends():
             others = (*self.earlier, *(self.trusted or ()))
             self._wait_for(next(filter(_is_published, others)))
         elif (self.queue.halt is not None or scheduler.domain.checks_first) and self._is_skipped():
-            pass
+            return
         elif self.program is None or (self.is_instant and not after):
             self.state = RUNNING
             if self.times is not None:
                 self.times.append(monotonic())
             self.begin()
         elif not self.may_be_published():
-            self.program, self._unchecked = None, -1
+            self.program = None
+            self._unchecked = -1
             self.advance()
         elif not (self.resources and self._awaits_resource()):
             self.state = PUBLISHED
-            if self._chain > 0 and not after:
-                self._chain = 0
+            if self._republished > 0 and not after:
+                self._republished = 0
             self.publish(self.program, after)
 
     def _is_held_up(self) -> bool:
-        """Whether it waits for a command now, or has been skipped for one."""
-        chains = self.program is not None
+        """Wait for a predecessor that is in the way, or be skipped for one. Return if so."""
+        has_program = self.program is not None
         needs = self.needs
         while needs:
             other = needs[-1]
@@ -246,19 +262,19 @@ class Command(Step):
                 self.skip((other.failure,))
                 return True
             if not other.done:
-                if not chains or other.number < 0:
+                if not has_program or other.number < 0:
                     self._wait_for(other)
                     return True
                 if self.trusted is None:
                     self.trusted = []
                 self.trusted.append(other)
             needs.pop()
-        # Latest first: by the time that one is out of the way, most of the others are too.
+        # By the time that the latest predecessor is out of the way, most of the others are too.
         earlier = self.earlier
         at = len(earlier) if self._unchecked < 0 else self._unchecked
         while at:
             other = earlier[at - 1]
-            if other.state is not ENDED and (not chains or other.number < 0):
+            if other.state is not ENDED and (not has_program or other.number < 0):
                 self._unchecked = at
                 self._wait_for(other)
                 return True
@@ -267,7 +283,10 @@ class Command(Step):
         return False
 
     def _published_predecessors(self) -> list[int] | None:
-        """They as `aioze_publish` takes them, or None if one has come back since it was checked."""
+        """Return the predecessors in the dispatcher, encoded as `aioze_publish` takes them.
+
+        Return None if the dispatcher has returned a predecessor since `_is_held_up` checked it.
+        """
         after: list[int] = []
         if self.trusted is not None:
             for other in self.trusted:
@@ -285,26 +304,28 @@ class Command(Step):
         return after
 
     def _must_see_ends(self) -> bool:
-        """Whether it waits in Python for its published predecessors, and does not follow them."""
-        if self._chain >= 0:
-            # It has come back once. If a whole backlog went in again, each withdrawal from that
-            # would cost as much as the backlog is long.
-            self._chain = 0
+        """Whether to wait in Python until the published predecessors end, and not publish now."""
+        if self._republished >= 0:
+            # The dispatcher has returned this command before. If a whole returned backlog were
+            # published again, each withdrawal from it would cost as much as the backlog is long.
+            self._republished = 0
             for other in self.earlier:
-                if other.number >= 0 and other._chain >= self._chain:
-                    self._chain = other._chain + 1
-            if self._chain > _REPUBLISHED_AT_ONCE:
+                if other.number >= 0 and other._republished >= self._republished:
+                    self._republished = other._republished + 1
+            if self._republished > _LONGEST_REPUBLISHED_CHAIN:
                 return True
-        # A predecessor may be on its way back. Halts and invalid bytes are dealt with in order.
+        # Whether a halted queue or invalid bytes skip this command depends on how its
+        # predecessors end, and the dispatcher may be about to return one of them.
         if self.queue.halt is not None:
             return True
         if self.scheduler.domain.checks_first:
             for region in (*self.reads, *self.writes):
-                if _spoiler(region) is not None:
+                if _failure_in(region) is not None:
                     return True
         return False
 
     def _edge_from(self, other: Command) -> int:
+        """Encode a predecessor: twice its number, plus one if it must have ended first."""
         return 2 * other.number + (self.scheduler.one_at_a_time or not self.may_follow(other))
 
     def _wait_for(self, other: Command) -> None:
@@ -314,6 +335,7 @@ class Command(Step):
             other.dependents.append(self)
 
     def _awaits_resource(self) -> bool:
+        """Request the first resource that is not ready, and return whether there was one."""
         for resource in self.resources:
             if not resource.is_ready:
                 resource.request(self._resource_made)
@@ -327,13 +349,17 @@ class Command(Step):
             self.abort(self.scheduler.failures.add(copy_of(error), self.queue))
 
     def _is_skipped(self) -> bool:
+        """Abort the command for a hasty close, a halted queue or invalid input. Return if so.
+
+        A command that will run makes the bytes that it overwrites valid again.
+        """
         if self.scheduler.withdraws_all:
             return self.withdraw(CLOSING)
         if parents := self.queue.halted_for(self.serial):
             self.skip(parents)
             return True
         for region in self.reads if self.overwrites else (*self.reads, *self.writes):
-            if failure := _spoiler(region):
+            if failure := _failure_in(region):
                 self.skip((failure,))
                 return True
         if self.overwrites:
@@ -345,7 +371,10 @@ class Command(Step):
     # In the dispatcher
 
     def publish(self, program: bytes, after: list[int]) -> None:
-        """A command that is RUNNING may call this too, for the device's part of its work."""
+        """Hand a program to the dispatcher.
+
+        A command that is RUNNING may call this too, for the device's part of its work.
+        """
         scheduler = self.scheduler
         may_be_recalled = self.state is PUBLISHED
         if not scheduler.dispatcher.publish(
@@ -367,7 +396,9 @@ class Command(Step):
     def reported(self, report: Report) -> None:
         outcome, engines = report.state, self.scheduler.engines
         if outcome == lib.AIOZE_RETURNED and self.state is PUBLISHED:
-            self.state, self._unchecked, self._chain = WAITING, -1, 0
+            self.state = WAITING
+            self._unchecked = -1
+            self._republished = 0
             self.advance()
             return
         if self.times is not None and report.started:
@@ -383,7 +414,7 @@ class Command(Step):
     # Ending
 
     def finish(self, error: BaseException | None) -> None:
-        """Its work is over."""
+        """End a command whose work is over, with the error if the work failed."""
         if error is not None:
             self._fail(self._failure_of(error))
         self._announce()
@@ -397,7 +428,8 @@ class Command(Step):
         return failure
 
     def skip(self, parents: tuple[Failure, ...]) -> None:
-        import traceback  # It is slow to import.
+        """Abort the command with a `DependencyError`, because of these earlier failures."""
+        import traceback  # Importing this with aioze would slow every start.
 
         root = parents[0].root
         if self.scheduler.withdraws_all and self.withdraw(CLOSING):
@@ -410,6 +442,7 @@ class Command(Step):
         self.abort(self.scheduler.failures.add(error, self.queue, parents))
 
     def withdraw(self, reason: str) -> bool:
+        """Abort the command unless it has started, and return whether it was aborted."""
         if self.done or self.state is RUNNING:
             return False
         if self.number >= 0 and not self.scheduler.dispatcher.withdraw([self]):
@@ -419,12 +452,15 @@ class Command(Step):
         return True
 
     def lose(self) -> bool:
-        """Fail, as the device is lost and the command has not started. Return whether it did."""
+        """Abort a waiting command because its device is lost. Return whether it was aborted."""
         self.abort(self._failure_of(self.scheduler.loss()))
         return True
 
     def end_stray(self) -> None:
-        """Go on from wherever an interruption left it. Nothing is at work on it any more."""
+        """Take the command on from wherever an exception in the bookkeeping left it.
+
+        The device is lost by then, and no thread is at work on the command any more.
+        """
         scheduler = self.scheduler
         scheduler.dispatcher.disown(self)
         if self.state is ENDED:
@@ -438,7 +474,7 @@ class Command(Step):
             self.advance()
         else:
             if not self.done:
-                # Only its awaiters hear of it, since the interruption has told the rest.
+                # This failure is not reported, because the user has seen the interruption.
                 self._fail(scheduler.failures.add_withdrawal(scheduler.loss()))
                 self._announce()
             self._end()
@@ -446,8 +482,9 @@ class Command(Step):
             wake(self.sleepers or {})
 
     def abort(self, failure: Failure) -> None:
-        """Fail without having started."""
-        self.state, self._unchecked = WAITING, -1
+        """Fail a command that has not started. It ends once its predecessors have."""
+        self.state = WAITING
+        self._unchecked = -1
         self.program = self.needs = self.trusted = None
         self._fail(failure)
         self._announce()
@@ -455,6 +492,7 @@ class Command(Step):
         self.advance()
 
     def _stands_in_for(self, other: Command) -> bool:
+        """Whether later commands may be waiting for this one in place of `other`."""
         if (
             self.holds_order
             or self.scheduler.one_at_a_time
@@ -469,13 +507,14 @@ class Command(Step):
         )
 
     def place(self) -> str:
-        """Where in the user's code it was submitted."""
+        """Describe where in the user's code the command was submitted."""
         line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
         return f"{self.code.co_filename}:{line}, in {self.code.co_name}"
 
     def _fail(self, failure: Failure) -> None:
-        self.failure, self.value = failure, None
-        # Not add_note, which an exception that is a frozen dataclass refuses.
+        self.failure = failure
+        self.value = None
+        # An exception that is a frozen dataclass refuses `add_note`.
         notes = vars(failure.error)
         notes["__notes__"] = [
             *notes.get("__notes__", ()),
@@ -485,7 +524,7 @@ class Command(Step):
             failure.log.drop(failure)
 
     def _announce(self) -> None:
-        """Make it done for its awaiters."""
+        """Mark the command as done, and tell its awaiters, observers and dependents."""
         if self.times is not None:
             if len(self.times) < 3:
                 self.times.append(monotonic())
@@ -506,6 +545,7 @@ class Command(Step):
         self.scheduler.poller.soon(partial(advance_all, self.scheduler.poller, dependents))
 
     def _end(self) -> None:
+        """Take the command out of the order, and release the memory that it touched."""
         self.state = ENDED
         self.program = self.trusted = self.clear_of = None
         self.resources = ()
@@ -514,9 +554,9 @@ class Command(Step):
         if failure is not None:
             self._leave_damage(failure)
         for region in self.writes:
-            self._let_go(region)
+            self._release_region(region)
         for region in self.reads:
-            self._let_go(region)
+            self._release_region(region)
         self.reads = self.writes = ()
         if queue.last is self:
             queue.last = None
@@ -530,7 +570,7 @@ class Command(Step):
         if queue.halt is not None:
             queue.forget_seen_halt()
 
-    def _let_go(self, region: Region) -> None:
+    def _release_region(self, region: Region) -> None:
         allocation = region.allocation
         ledger = self.scheduler.domain.host if allocation is None else allocation.ledger
         ledger.remove(self, region.low, region.high)
@@ -540,7 +580,8 @@ class Command(Step):
                 allocation.owner.release(allocation)
 
     def _leave_damage(self, failure: Failure) -> None:
-        if self.queue.ordered and failure.queue is not None:  # not for a withdrawal
+        """Halt an ordered queue, and mark the bytes that the command was to write as invalid."""
+        if self.queue.ordered and failure.queue is not None:  # A withdrawal halts no queue.
             self.queue.note_failure(failure, self.serial)
         for region in self.writes:
             if region.allocation is not None:
@@ -553,14 +594,14 @@ def _is_published(command: Command) -> bool:
     return command.number >= 0
 
 
-def _spoiler(region: Region) -> Failure | None:
+def _failure_in(region: Region) -> Failure | None:
     is_damaged = region.allocation is not None and region.allocation.damage
     return validity.spoiler(region) if is_damaged else None
 
 
 def advance_all(poller: Poller, commands: list[Command]) -> None:
-    """From the end of the list, a few at a time, so that a long one does not hold up the loop."""
-    for _ in range(min(len(commands), _WOKEN_AT_ONCE)):
+    """Advance the commands from the list's end, a few in each call, so the loop stays free."""
+    for _ in range(min(len(commands), _ADVANCED_AT_ONCE)):
         command = commands.pop()
         command.advance()
     if commands:

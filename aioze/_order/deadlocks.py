@@ -8,7 +8,7 @@ _enclosing: ContextVar[tuple[Command, ...]] = ContextVar("aioze host tasks", def
 
 
 def enclosing_tasks() -> list[Command]:
-    """The unfinished host tasks that the caller is inside."""
+    """Return the unfinished host tasks that the caller is inside."""
     return [task for task in _enclosing.get() if not task.done]
 
 
@@ -18,8 +18,12 @@ def enter_task(task: Command) -> None:
 
 
 def _waits_for(commands: list[Command], task: Command) -> bool:
-    """A command never gains a predecessor, so one that was found clear of the task stays so."""
-    visited, unread = set(), commands.copy()
+    """Whether one of the commands is the task, or has the task among its ancestors.
+
+    A command never gains a predecessor, so each remembers the tasks that it was found clear of.
+    """
+    visited: set[Command] = set()
+    unread = commands.copy()
     while unread:
         command = unread.pop()
         if command is task:
@@ -40,6 +44,7 @@ def wait_for_caller(commands: list[Command]) -> bool:
 
 
 def refuse_deadlock(awaited: list[Command], what: str) -> None:
+    """Raise if waiting for these commands would wait for the caller's own host task."""
     if wait_for_caller(awaited):
         raise RuntimeError(
             f"{what} would wait for the host task that it is called from; "

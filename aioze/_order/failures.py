@@ -14,25 +14,32 @@ from .._settings import ErrorHandler
 from .hazards import Domain
 
 _KEPT = 100
+"""How many reported failures a device keeps for its close, and a queue for its drain."""
 _ABSENT = object()
 
 
 class QueueFailures:
-    """What a queue's failures do: a drain raises them, and one halts an ordered queue."""
+    """The failures of one queue. A drain raises them, and the first halts an ordered queue."""
 
     def __init__(self, drains_failures: bool) -> None:
         self.drains_failures = drains_failures
         self.on_error: ErrorHandler = None
         self.pending: dict[Any, None] = {}
-        """Its commands that have not ended, in the order of submission."""
+        """The queue's commands that have not ended, in the order of submission."""
         self.unseen: dict[Failure, None] = {}
+        """The failures that the next drain raises."""
         self.draining = 0
+        """How many drains are waiting. Meanwhile failures are kept for them, and not reported."""
         self.halt: Failure | None = None
         """The failure that makes an ordered queue skip its commands."""
         self.latest_skip: Failure | None = None
+        """The failure of the latest command that `halt` has skipped."""
 
     def halted_for(self, serial: int) -> tuple[Failure, ...]:
-        """The failures that skip the command with this serial number."""
+        """Return the failures that skip the command with this serial number.
+
+        The halt is over for a command that was submitted after the user saw its failure.
+        """
         halt, latest = self.halt, self.latest_skip
         if halt is None or halt.seen_at < serial:
             self.halt = self.latest_skip = None
@@ -40,7 +47,10 @@ class QueueFailures:
         return (halt,) if latest is None else (halt, latest)
 
     def forget_seen_halt(self) -> None:
-        """A seen failure's traceback holds the user's frames, and with them their buffers."""
+        """Drop a halt that the user has seen, once no command is left for it to skip.
+
+        Its traceback holds the user's frames, and with them their buffers.
+        """
         if self.halt is not None and self.halt.seen_at != math.inf and not self.pending:
             self.halt = self.latest_skip = None
 
@@ -52,13 +62,16 @@ class QueueFailures:
 
 
 class Failure:
-    """It lives apart from its operation, so that the operation can be dropped."""
+    """One command's error, and whether the user has been given it.
+
+    A failure does not refer to its operation, so that the operation can be dropped.
+    """
 
     __slots__ = (
         "error",
         "holders",
+        "is_operation_gone",
         "log",
-        "orphaned",
         "parents",
         "queue",
         "reported",
@@ -82,27 +95,27 @@ class Failure:
         """The failures that this one was skipped for. Seeing it counts as seeing them."""
         self.root: BaseException = parents[0].root if parents else error
         self.seen_at = math.inf
-        """The serial number of the last command that was submitted before it was seen."""
+        """The serial number of the last command before the user saw the failure, or infinity."""
         self.holders = 1
-        """The ways in which it can still be seen: its operation, and each child's."""
-        self.orphaned = False
+        """In how many ways the user can still see it: by its operation, and by each child's."""
+        self.is_operation_gone = False
         self.reported = False
         for parent in self.parents:
             parent.holders += 1
 
     def is_forgotten(self) -> bool:
-        """Whether seeing it would change nothing: no report, drain or halted queue awaits that."""
+        """Whether no report, drain, close or halted queue has any use for the failure now."""
         queue = self.queue
         if self in self.log.kept or self.is_untold():
             return False
         return queue is None or not (self in queue.unseen or self is queue.halt)
 
     def is_untold(self) -> bool:
-        """Whether the user is yet to be given it, by an await or a report."""
+        """Whether the user has yet to be given the error, by an await or a report."""
         return self in self.log._unreported
 
     def drop_tracebacks(self) -> bool:
-        """Return whether it had any."""
+        """Let go of the frames that the error holds, and return whether it held any."""
         had = bool(self.traceback or self.error.__traceback__ or self.root.__traceback__)
         self.traceback = self.error.__traceback__ = self.root.__traceback__ = None
         return had
@@ -120,13 +133,19 @@ class Failure:
 
 
 def _remembered(failures: tuple[Failure, ...]) -> tuple[Failure, ...]:
-    """Each forgotten one gives way to its parents. Or a halted queue, or bytes that stay invalid,
-    would keep a chain of all that was ever skipped for them."""
-    groups = (each.parents if each.is_forgotten() else (each,) for each in failures)
-    return tuple({each: None for group in groups for each in group})
+    """Return the failures, with each forgotten one replaced by its parents.
+
+    Otherwise a halted queue, or bytes that stay invalid, would keep a chain of every command that
+    was ever skipped for them.
+    """
+    remembered: list[Failure] = []
+    for failure in failures:
+        remembered += failure.parents if failure.is_forgotten() else (failure,)
+    return tuple(dict.fromkeys(remembered))
 
 
 def group(message: str, failures: Iterable[Failure]) -> BaseExceptionGroup[BaseException]:
+    """Return the errors as one group. The failures then count as seen."""
     return BaseExceptionGroup(message, [failure.see() for failure in list(failures)])
 
 
@@ -141,8 +160,10 @@ class FailureLog:
         self.on_error = on_error
         self._unreported: dict[Failure, None] = {}
         self._dropped: deque[Failure] = deque()
+        """The failures whose operations are gone, until the next `flush`."""
         self._flush_due = False
         self.kept: dict[Failure, None] = {}
+        """The failures that were only logged, and that closing the device raises."""
 
     def add(
         self, error: BaseException, queue: QueueFailures | None, parents: tuple[Failure, ...] = ()
@@ -154,16 +175,19 @@ class FailureLog:
         return failure
 
     def add_withdrawal(self, error: BaseException) -> Failure:
-        """One that is never reported."""
+        """Return a failure that is never reported, and that halts no queue."""
         return Failure(error, self, None)
 
     def excuse(self, failure: Failure) -> None:
-        """Never report it, because another failure tells the same."""
+        """Never report this failure, because another one tells the same."""
         self._unreported.pop(failure, None)
 
     def forget(self, failure: Failure) -> None:
-        """Any thread may see a failure. So each change here is atomic, and the loop copies these
-        dicts before it walks them."""
+        """Strike a failure that the user has seen from every record.
+
+        Any thread may see a failure. So each change here is atomic, and the loop copies these dicts
+        before it walks them.
+        """
         failure.seen_at = self._domain.serial
         self._unreported.pop(failure, None)
         self.kept.pop(failure, None)
@@ -176,7 +200,7 @@ class FailureLog:
 
     @finalizer
     def drop(self, failure: Failure) -> None:
-        """Its operation is gone. This is called by a finalizer: any thread, at any moment."""
+        """Note that a failure's operation is gone. A finalizer calls this, on any thread."""
         if failure.seen_at == math.inf:
             self._dropped.append(failure)
             if not self._flush_due:
@@ -195,24 +219,25 @@ class FailureLog:
         """Report the failures that can no longer be seen, causes first."""
         while self._dropped:
             failure = self._dropped.popleft()
-            if failure.orphaned:
+            if failure.is_operation_gone:
                 continue
-            failure.orphaned = True
-            chain, lost = [failure], []
+            failure.is_operation_gone = True
+            chain = [failure]
+            unreachable = []
             while chain:
                 failure = chain.pop()
                 failure.holders -= 1
                 if not failure.holders and not failure.reported:
-                    lost.append(failure)
+                    unreachable.append(failure)
                     chain += failure.parents
-            for failure in reversed(lost):
+            for failure in reversed(unreachable):
                 if failure.queue is None or not failure.queue.draining:
                     failure.log.report(failure)
                 failure.parents = _remembered(failure.parents)
 
     def report_left_by(self, queue: QueueFailures) -> None:
         """Report what was held back for a drain that did not finish."""
-        for failure in [each for each in queue.unseen.copy() if not each.holders]:
+        for failure in [unseen for unseen in queue.unseen.copy() if not unseen.holders]:
             self.report(failure)
 
     def report_all(self) -> None:
@@ -224,6 +249,7 @@ class FailureLog:
         self.report(self.add(error, None))
 
     def report(self, failure: Failure) -> None:
+        """Give a failure to `on_error`, or else log it. No failure is reported twice."""
         if self._unreported.pop(failure, _ABSENT) is _ABSENT:
             return
         failure.reported = True

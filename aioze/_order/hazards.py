@@ -14,7 +14,7 @@ _MOST_SEGMENTS = 8
 
 
 class _Segment:
-    """A range, its latest writer, and the readers since then."""
+    """A range of bytes, its latest writer, and the readers since that write."""
 
     def __init__(
         self, low: int, high: int, writer: Command | None, readers: dict[Command, None] | None
@@ -24,12 +24,13 @@ class _Segment:
         self.writer = writer
         self.readers = readers
         self.wide_reads_seen = -1
-        """How many wide reads there had been when its writer looked for those in its way."""
+        """`_WideReads.count` when the writer last looked for the wide reads in its way."""
 
     def is_empty(self) -> bool:
         return self.writer is None and not self.readers
 
     def enter(self, command: Command, writes: bool, earlier: list[Command]) -> None:
+        """Record an access to the whole range, and append to `earlier` what it waits for."""
         if self.writer is not None and self.writer is not command:
             earlier.append(self.writer)
         if not writes:
@@ -54,11 +55,15 @@ class _Segment:
 
 
 class _WideReads:
-    """Reads by their length's power of two, and by the stretch of that length where they begin."""
+    """The reads that would cover too many segments, indexed so that a write finds them quickly.
+
+    A read of under `2**scale` bytes is filed under its scale, and then under the stretch of that
+    many bytes in which it begins. So it can overlap only its own stretch and the next.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        """Of all that were ever added."""
+        """How many reads were ever added."""
         self.by_scale: dict[int, dict[int, dict[tuple[Command, int, int], None]]] = {}
 
     def add(self, command: Command, low: int, high: int) -> None:
@@ -80,16 +85,16 @@ class _WideReads:
         for scale, stretches in self.by_scale.items():
             near = range((low >> scale) - 1, (high >> scale) + 1)
             for stretch in near if near.stop - near.start < len(stretches) else stretches:
-                for read in stretches.get(stretch, ()):
-                    if read[1] < high and low < read[2]:
-                        yield read
+                for command, read_low, read_high in stretches.get(stretch, ()):
+                    if read_low < high and low < read_high:
+                        yield command, read_low, read_high
 
 
 class Ledger:
-    """Disjoint segments in address order.
+    """Which pending commands touch which bytes, as disjoint segments in address order.
 
-    A segment that nothing touches any more stays until most are like it. Deleting each from a long
-    list would cost more the longer the backlog, and the next access often fits one exactly.
+    An empty segment stays until half of the segments are empty. Deleting each from a long list
+    would cost more the longer the backlog, and the next access often fits such a segment exactly.
     """
 
     def __init__(self) -> None:
@@ -99,7 +104,7 @@ class Ledger:
         self._wide: _WideReads | None = None
 
     def _around(self, low: int, high: int) -> tuple[int, int]:
-        """The slice of the segments that overlap the range."""
+        """Return the bounds of the slice of segments that overlap the range."""
         first = bisect_right(self._lows, low)
         if first:
             segment = self._segments[first - 1]
@@ -111,7 +116,7 @@ class Ledger:
         return self._segments[first:last]
 
     def conflicts(self, low: int, high: int, writes: bool) -> list[Command]:
-        """What an access would wait for. Every other conflicting command ends before these."""
+        """Return what an access would wait for. Any other conflicting command ends before these."""
         found = []
         for segment in self._overlapping(low, high):
             if segment.writer is not None:
@@ -119,7 +124,7 @@ class Ledger:
             if writes and segment.readers:
                 found.extend(segment.readers)
         if writes and self._wide is not None:
-            found.extend([read[0] for read in self._wide.overlapping(low, high)])
+            found.extend([reader for reader, _, _ in self._wide.overlapping(low, high)])
         return found
 
     def add(
@@ -174,10 +179,11 @@ class Ledger:
     def _follow_wide_reads(
         self, command: Command, segment: _Segment, earlier: list[Command]
     ) -> None:
+        """Make a write of the segment wait for the wide reads that overlap it."""
         wide = self._wide
         assert wide is not None
         if segment.writer is not None and segment.wide_reads_seen == wide.count:
-            return  # The segment's writer waits for them all.
+            return  # The command follows the segment's writer, which waits for all those reads.
         segment.wide_reads_seen = wide.count
         for reader, low, high in list(wide.overlapping(segment.low, segment.high)):
             if reader is not command:
@@ -226,18 +232,20 @@ class Ledger:
             self._emptied += segment.is_empty()
         if 2 * self._emptied > len(segments):
             self._emptied = 0
-            self._replace(0, len(segments), [each for each in segments if not each.is_empty()])
+            in_use = [segment for segment in segments if not segment.is_empty()]
+            self._replace(0, len(segments), in_use)
 
 
 class Domain:
-    """What the devices of one loop share."""
+    """The part of the order that all devices of one loop share."""
 
     def __init__(self) -> None:
         self.host = Ledger()
+        """The ledger of all host arrays, by address."""
         self.serial = 0
-        """The number of the latest command."""
+        """The serial number of the latest command."""
         self.host_tasks = 0
         """How many host tasks are running."""
         self.checks_first = False
-        """Whether a command must check that it may run. None has to until a buffer was spoiled or
-        a closing cut short."""
+        """Whether commands must check for a reason to be skipped. There can be none until a failure
+        has left invalid bytes, or a device closes in haste."""

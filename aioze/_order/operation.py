@@ -1,3 +1,5 @@
+"""`Operation`, the user's handle on a command, and waiting for several commands."""
+
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable
@@ -121,18 +123,20 @@ class Unsubmitted:
 
 
 def not_an_operation(taker: str, value: object) -> TypeError:
-    why = ": that command was recorded and has not run" * isinstance(value, Unsubmitted)
+    """Return the error for a value that was given to `taker` in place of an operation."""
+    why = ": that command was recorded and has not run" if isinstance(value, Unsubmitted) else ""
     return TypeError(f"{taker} takes operations, not {type(value).__name__}{why}")
 
 
 async def wait_for_all(commands: list[Command]) -> None:
-    # Latest first: by the time that one is done, most of the others are too.
+    """Wait until the commands are done, and empty the list."""
+    # By the time that the latest command is done, most of the others are too.
     while commands:
         await Completion(commands.pop())
 
 
 async def wait_for_ends(commands: list[Command]) -> None:
-    """Also wait for the commands that an aborted one stands in for."""
+    """Wait until the commands have ended. An aborted one ends only after its predecessors."""
     for command in reversed(commands):
         await Completion(command)
         while command.state != ENDED:

@@ -13,18 +13,22 @@ from .._engine.engines import Engines
 from .._errors import ClosedError, Error, OverloadedError, copy_of
 from .._memory.region import Region
 from .._settings import Settings
-from .command import CLOSING, Command, DeviceState, QueueState, advance_all
+from .command import CLOSING, Command, QueueState, SchedulerState, advance_all
 from .deadlocks import enclosing_tasks, refuse_deadlock
 from .hazards import Ledger
 from .operation import After, Operation, not_an_operation
 
-_PATIENCE_NS = 30_000
-_FEW_COMMANDS = 4
-_RESTS = 8
-_CONTENDED = 1e-3
-_MAX_LINGERINGS = 16
+# Polling in place.
+_PATIENCE_NS = 30_000  # It gives up when nothing has happened for this long.
+_FEW_COMMANDS = 4  # With more commands pending, an await suspends at once.
+_RESTS = 8  # This many awaits suspend at once after one that polled in vain.
+_CONTENDED = 1e-3  # A poll that takes more seconds than this was waiting for the GIL.
+_MAX_LINGERINGS = 16  # After this many publishings that lingered, the contention is measured again.
+
+# With more steps in the dispatcher than `_LONG_BACKLOG`, every so many submissions take its news.
 _LONG_BACKLOG = 256
 _LOOK_EVERY = 32
+
 _WITHDRAWN_AT_ONCE = 200
 
 
@@ -37,22 +41,25 @@ class CallSite(Protocol):
     def f_lasti(self) -> int: ...
 
 
-class Scheduler(DeviceState):
+class Scheduler(SchedulerState):
     """Orders one device's commands. Built in a worker thread; after that only its loop uses it."""
 
     def __init__(self, engines: Engines, settings: Settings) -> None:
         super().__init__(engines, settings)
         self.closing = False
         self.own_queue = QueueState(ordered=False, drains_failures=False)
-        self.own_queue.pending = self.pending
+        """The queue of the commands that are given to the `Device` itself."""
+        self.own_queue.pending = self.pending  # The device's barrier and drain cover every queue.
         self.outside = QueueState(ordered=False, drains_failures=False)
-        """Of the operations that something else ends. No barrier or drain waits for one."""
+        """The queue of the commands that end outside aioze. No barrier or drain waits for them."""
         self._clock = engines.clock
-        self._admitted = min(settings.max_pending, sys.maxsize)
+        self._pending_limit = min(settings.max_pending, sys.maxsize)
         """`max_pending`, or zero once every command is refused."""
-        self._resting = self._lingerings = 0
+        self._rests_left = 0
+        self._lingerings = 0
 
     def check_usable(self) -> None:
+        """Raise if the device is closed or lost."""
         if self.closing:
             raise ClosedError("the device is closed")
         if self.engines.lost is not None:
@@ -61,34 +68,35 @@ class Scheduler(DeviceState):
     def admit(self, more: int = 0) -> None:
         """Raise unless a command, and `more` after it, may be submitted now."""
         poller = self.poller
-        if poller.current() is not poller.identity or self.unfinished + more >= self._admitted:
+        if poller.current() is not poller.identity or self.unfinished + more >= self._pending_limit:
             poller.check_loop()
             self.check_usable()
-            if more >= self._admitted:
+            if more >= self._pending_limit:
                 raise OverloadedError(
-                    f"this takes {more + 1} operations, and max_pending is {self._admitted}"
+                    f"this call takes {more + 1} operations at once, and the device's max_pending "
+                    f"is {self._pending_limit}; open the device with a larger one"
                 )
             raise OverloadedError(
                 f"{self.unfinished} operations are pending, and the device's max_pending is "
-                f"{self._admitted}; await some before submitting more"
+                f"{self._pending_limit}; await some before submitting more"
             )
-        if len(self.pending) - self.unfinished > self._admitted:
+        if len(self.pending) - self.unfinished > self._pending_limit:
             raise OverloadedError(
                 "too many withdrawn or skipped commands still keep their place behind earlier "
-                f"ones, and the device's max_pending is {self._admitted}; await those first"
+                f"ones, and the device's max_pending is {self._pending_limit}; await those first"
             )
 
     def submit(
         self, command: Command, queue: QueueState, after: After, frame: CallSite
     ) -> Operation[Any]:
-        """`frame` is the user's code."""
+        """Enter a command, start it if it may start, and return the user's handle on it."""
         self.enter(command, queue, after, frame)
         operation: Operation[Any] = Operation(command)
         self.start(command)
         return operation
 
     def enter(self, command: Command, queue: QueueState, after: After, frame: CallSite) -> None:
-        """Give it its place in the order. Then `start` must follow."""
+        """Find the command's predecessors, and record what it touches. `start` must follow."""
         domain, earlier = self.domain, command.earlier
         if after is not None:
             command.needs = self.commands_of(after)
@@ -111,7 +119,8 @@ class Scheduler(DeviceState):
         if queue.route is not None:
             command.take_priority(queue.route)
         self._enrol(command, queue, frame)
-        for region in command.reads:  # First, or its own write would hide a source's writer.
+        # Reads go first, or the command's own write would hide the earlier writer of its source.
+        for region in command.reads:
             self._record(command, region, region.exclusive, True)
         for region in command.writes:
             self._record(command, region, True, not command.overwrites)
@@ -120,6 +129,7 @@ class Scheduler(DeviceState):
         self.pending[command] = None
 
     def _enrol(self, command: Command, queue: QueueState, frame: CallSite) -> None:
+        """Number the command, and count it as pending in its queue."""
         command.code, command.instruction = frame.f_code, frame.f_lasti
         command.scheduler, command.queue = self, queue
         command.serial = self.domain.serial = self.domain.serial + 1
@@ -131,27 +141,29 @@ class Scheduler(DeviceState):
         queue.unfinished += 1
 
     def start(self, command: Command) -> None:
-        whole = False
-        try:  # Compiled, `finally` costs nothing, and `except` does.
+        """Advance a new command for the first time."""
+        completed = False
+        try:  # In compiled code `finally` costs nothing, and `except` does.
             if command.times is not None:
                 for observer in self.observers:
                     observer.submitted(command)
             command.advance()
-            whole = True
+            completed = True
         finally:
-            if not whole:
+            if not completed:
                 self.poller.loop.interrupted(self.poller.loop)
         if self.dispatcher.unfinished > _LONG_BACKLOG and not command.serial % _LOOK_EVERY:
             # A long run of submissions ends its finished commands as it goes, to keep memory low.
             self.take_news(0)
 
     def adopt(self, command: Command, frame: CallSite) -> None:
-        """Count an operation that waits for nothing here."""
+        """Take a command that has no predecessors, and that something outside aioze ends."""
         self.admit()
         self._enrol(command, self.outside, frame)
         self.start(command)
 
     def commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
+        """Check a user's `after`, and return its commands with the first one last."""
         if isinstance(after, Operation):
             raise TypeError("after takes an iterable of operations: write after=[operation]")
         commands = []
@@ -159,12 +171,15 @@ class Scheduler(DeviceState):
             if not isinstance(operation, Operation):
                 raise not_an_operation("after", operation)
             if operation._command.scheduler.poller.identity is not self.poller.identity:
-                raise RuntimeError("after names an operation of another event loop")
+                raise RuntimeError(
+                    "after names an operation of another event loop; await it in that loop first"
+                )
             commands.append(operation._command)
         commands.reverse()
         return commands
 
     def _record(self, command: Command, region: Region, writes: bool, reads: bool) -> None:
+        """Enter one access in its ledger, which adds to the command's predecessors."""
         allocation = region.allocation
         if allocation is not None:
             ledger = allocation.ledger
@@ -177,12 +192,13 @@ class Scheduler(DeviceState):
         earlier, count = command.earlier, len(command.earlier)
         self.domain.host.add(command, region.low, region.high, writes, earlier)
         if reads and len(earlier) > count:
-            # A host array keeps no record of a failed write, so only its waiting readers are told.
-            sources = [each for each in earlier[count:] if not each.done and each.writes_to(region)]
+            # A host array keeps no record of a failed write, so a reader needs its writers.
+            added = earlier[count:]
+            sources = [other for other in added if not other.done and other.writes_to(region)]
             command.needs = (command.needs or []) + sources
 
     def conflicts(self, reads: Iterable[Region], writes: Iterable[Region]) -> list[Command]:
-        """What a command with these accesses would wait for."""
+        """Return the commands that a command with these accesses would wait for."""
         found: list[Command] = []
         for regions, written in ((reads, False), (writes, True)):
             for region in regions:
@@ -194,44 +210,48 @@ class Scheduler(DeviceState):
 
     def take_news(self, patience: int) -> bool:
         """Take the dispatcher's news outside the poller's turn. Return whether there was any."""
-        poller, whole = self.poller, False
+        poller = self.poller
+        completed = False
         try:
-            poller.kick()  # Whoever has polled must see to it that polling goes on.
+            poller.kick()  # A poll stands the watcher down, so the loop must poll again.
             progress = self.dispatcher.poll(patience)
             if poller.ready:
                 poller.run_ready()
-            whole = True
+            completed = True
         finally:
-            if not whole:
+            if not completed:
                 poller.loop.interrupted(poller.loop)
         return progress
 
     def poll_in_place(self, command: Command) -> None:
         """Poll for a command that may be microseconds from its end, and do not suspend.
 
-        Suspending costs two turns of the loop, which is more than a small kernel takes. This is for
-        a task that is alone in aioze, and it rests for a while each time that it does not pay.
+        Suspending costs two turns of the loop, which is more than a small kernel takes. Only a task
+        that is alone in aioze polls in place. Where that was in vain, the next few awaits do not.
         """
         if command.number < 0 or self.unfinished > _FEW_COMMANDS or self.poller.is_crowded():
             return
-        if self._resting:
-            self._resting -= 1
+        if self._rests_left:
+            self._rests_left -= 1
             return
-        dispatcher, began = self.dispatcher, perf_counter()
+        dispatcher = self.dispatcher
+        began = perf_counter()
         lingered, dispatcher.has_lingered = dispatcher.has_lingered, False
         while not command.done and self.take_news(_PATIENCE_NS):
             pass
         if not command.done:
-            self._resting = _RESTS
-        # A long time here went into getting the GIL back, which lingering in the publishing spares.
+            self._rests_left = _RESTS
+        # A slow poll spent its time on getting the GIL back. The next publishing then lingers for
+        # its news, so that a round trip gives up the GIL once and not twice.
         contended = command.done and (lingered or perf_counter() - began > _CONTENDED)
         self._lingerings = self._lingerings + 1 if contended else 0
-        if self._lingerings % _MAX_LINGERINGS:  # Every so often, it finds out anew.
+        if self._lingerings % _MAX_LINGERINGS:
             dispatcher.linger = _PATIENCE_NS
 
     def refuse_commands(self) -> None:
+        """Admit no more commands, because the device is closing."""
         self.closing = True
-        self._admitted = 0
+        self._pending_limit = 0
         self._give_up_outside(ClosedError("the device was closed before the event was set"))
 
     def _give_up_outside(self, error: Error) -> None:
@@ -239,7 +259,7 @@ class Scheduler(DeviceState):
             command.give_up(copy_of(error))
 
     def withdraw_all(self) -> None:
-        """Stop all new starts in one act, and then tell each command."""
+        """Stop all new starts in one act, and then withdraw or cancel each command."""
         if self.withdraws_all:
             return
         self.withdraws_all = self.domain.checks_first = True
@@ -250,15 +270,16 @@ class Scheduler(DeviceState):
         self._withdraw_some(list(self.pending))
 
     def _withdraw_some(self, commands: list[Command]) -> None:
-        # Latest first, so that few are woken; and in slices, so that a deadline can pass.
+        # Going from the latest command wakes few dependents. Going in slices lets a deadline pass.
         for _ in range(min(len(commands), _WITHDRAWN_AT_ONCE)):
             commands.pop().withdraw(CLOSING)
         if commands:
             self.poller.soon(partial(self._withdraw_some, commands))
 
     def note_loss(self) -> None:
-        """Fail the commands that wait in Python. The dispatcher sends the others back."""
+        """Fail the commands that wait in Python. The dispatcher returns the others."""
         assert self.engines.lost is not None
-        self.is_lost, self._admitted = True, 0
+        self.is_lost = True
+        self._pending_limit = 0
         self._give_up_outside(self.engines.lost)
         self.poller.soon(partial(advance_all, self.poller, list(reversed(self.pending))))

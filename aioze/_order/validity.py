@@ -1,6 +1,6 @@
 """The bytes of a buffer that a failed command left invalid.
 
-They are kept exactly, as sorted runs. A strided view with too many runs for that counts as its
+Invalid bytes are recorded exactly, as sorted runs. A strided view with too many runs counts as its
 whole range, and only an overwrite of that range or of the same view repairs it.
 """
 
@@ -23,22 +23,25 @@ Edges: TypeAlias = NDArray[np.int64]
 """The start and end offsets of runs, alternating and ascending."""
 
 
-class _Marks:
-    """From each offset up to the next, the failure that spoiled those bytes, or None."""
+class _Damage:
+    """For the bytes from each offset up to the next, the failure that spoiled them, or None."""
 
     def __init__(self) -> None:
         self.offsets = [-1]
         self.failures: list[Failure | None] = [None]
 
     def _window(self, edges: Edges) -> slice:
-        """From the mark before the first run to the last one that is not past the last run."""
+        """Return the slice of the offsets that the runs touch, with the one before them."""
         first = bisect_left(self.offsets, int(edges[0])) - 1
         return slice(first, bisect_right(self.offsets, int(edges[-1])))
 
     def _cut(
         self, edges: Edges, window: slice
     ) -> tuple[Edges, NDArray[np.object_], NDArray[np.bool_]]:
-        """The window's marks cut at the edges, and which of them lie inside the runs."""
+        """Cut the window's ranges at the edges.
+
+        Return each part's offset, its failure, and whether it lies inside a run.
+        """
         offsets = np.array(self.offsets[window])
         points = np.sort(np.concatenate([offsets, edges]), kind="stable")
         points = points[np.append(points[1:] != points[:-1], True)]
@@ -47,6 +50,7 @@ class _Marks:
         return points, failures[np.searchsorted(offsets, points, "right") - 1], inside
 
     def assign(self, edges: Edges, failure: Failure | None) -> None:
+        """Put a failure on the bytes of the runs, or with None make them valid."""
         window = self._window(edges)
         points, failures, inside = self._cut(edges, window)
         failures[inside] = failure
@@ -55,7 +59,7 @@ class _Marks:
         self.failures[window] = failures[changes].tolist()
 
     def causes(self) -> set[Failure]:
-        """Every failure that these marks keep alive."""
+        """Return every failure that this record keeps alive."""
         found: set[Failure] = set()
         unread = list(filter(None, self.failures))
         while unread:
@@ -65,6 +69,7 @@ class _Marks:
         return found
 
     def find(self, edges: Edges) -> Failure | None:
+        """Return a failure that spoiled some byte of the runs."""
         if len(edges) == 2:
             first = bisect_right(self.offsets, int(edges[0])) - 1
             at = range(first, bisect_left(self.offsets, int(edges[1])))
@@ -74,7 +79,7 @@ class _Marks:
 
 
 def _locate(region: Region) -> tuple[Edges, bool, object]:
-    """A region's edges, whether they are exact, and a key that is equal for equal views."""
+    """Return a region's edges, whether they are exact, and a key that is equal for equal views."""
     assert region.allocation is not None
     address, _, axes = align(region, region)
     run, axes = split_run(axes, region.dtype.itemsize)
@@ -82,7 +87,7 @@ def _locate(region: Region) -> tuple[Edges, bool, object]:
     view = start, run, *axes
     span = run
     for extent, stride, _ in reversed(axes):
-        nested = stride >= span  # not so for some views that NumPy can make of pinned memory
+        nested = stride >= span  # NumPy can make views of pinned memory whose axes interleave.
         span += (extent - 1) * stride
         if not nested:
             break
@@ -97,29 +102,31 @@ def _locate(region: Region) -> tuple[Edges, bool, object]:
 
 
 def spoil(region: Region, failure: Failure) -> None:
+    """Mark the region's bytes as invalid because of the failure."""
     allocation = region.allocation
     assert allocation is not None
     edges, exact, view = _locate(region)
     if allocation.damage is None:
         allocation.damage = {}
-    # What is not exact is kept apart, for each view, and so overwrites no other record.
-    allocation.damage.setdefault(None if exact else view, _Marks()).assign(edges, failure)
+    # Each inexact view has a record of its own, so that it overwrites no other record.
+    allocation.damage.setdefault(None if exact else view, _Damage()).assign(edges, failure)
 
 
 def repair(region: Region) -> None:
+    """Mark the region's bytes as valid, because a command overwrites them."""
     assert region.allocation is not None
-    damage: dict[object, _Marks] = region.allocation.damage
+    damage: dict[object, _Damage] = region.allocation.damage
     edges, exact, view = _locate(region)
     damage.pop(view, None)
-    for key, marks in list(damage.items()) if exact else ():
-        marks.assign(edges, None)
-        if len(marks.offsets) == 1:
+    for key, record in list(damage.items()) if exact else ():
+        record.assign(edges, None)
+        if len(record.offsets) == 1:
             del damage[key]
 
 
 def spoiler(region: Region) -> Failure | None:
-    """The failure that left some of the region's bytes invalid."""
+    """Return the failure that left some of the region's bytes invalid."""
     assert region.allocation is not None
-    damage: dict[object, _Marks] = region.allocation.damage
+    damage: dict[object, _Damage] = region.allocation.damage
     edges = _locate(region)[0]
-    return next(filter(None, (marks.find(edges) for marks in damage.values())), None)
+    return next(filter(None, (record.find(edges) for record in damage.values())), None)

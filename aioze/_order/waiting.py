@@ -10,7 +10,7 @@ from .deadlocks import refuse_deadlock
 
 
 class Completion:
-    """Awaiting it waits until the command is done, without looking at how."""
+    """An awaitable that waits until a command is done, and ignores how it ended."""
 
     __slots__ = ("_command",)
 
@@ -44,7 +44,10 @@ class Completion:
 
 
 class Outcome(Completion):
-    """The part of `Operation` that every command pays for."""
+    """The compiled part of `Operation`, which returns a command's value or raises its failure.
+
+    When the last `Outcome` of a failed command is dropped, the failure is reported.
+    """
 
     __slots__ = ()
 
@@ -57,7 +60,7 @@ class Outcome(Completion):
             command: Command | None = self._command
         except AttributeError:
             command = None
-        if command is None:  # It was made without one, which failed.
+        if command is None:  # A user called the class without a command, so `__init__` failed.
             return
         command.handles -= 1
         if command.failure is not None and not command.handles:

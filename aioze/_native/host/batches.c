@@ -1,5 +1,6 @@
-/* For chips whose immediate lists are not trusted. The ring's events still tell when each command
- * has ended; a batch's fence only tells when its list may be used again. */
+/* Runs a ring's commands in batches, on chips whose immediate lists are not trusted. The ring's
+ * events still tell when each command has ended. A batch's fence only tells when its list may be
+ * used again. */
 #include "api.h"
 
 void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t queue,
@@ -10,11 +11,12 @@ void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t que
 }
 
 ze_result_t make_room(struct aioze_ring *ring) {
-    for (uint32_t i = 0; i < 2; i++) { /* A recorded list takes the fence of one more. */
+    for (uint32_t i = 0; i < 2; i++) { /* Running a recorded list takes a second batch's fence. */
         struct batch *batch = &ring->batches[(ring->batch + i) % AIOZE_BATCHES];
         if (!batch->running) continue;
         CALL(zeFenceQueryStatus, batch->fence);
-        batch->running = false; /* Now, or after a failure closing would wait for a reset fence. */
+        /* If a call below fails, closing the device must not wait for a fence that was reset. */
+        batch->running = false;
         /* Only this makes Intel's queue forget the printing kernels that it has run. */
         CALL(zeFenceHostSynchronize, batch->fence, 0);
         CALL(zeFenceReset, batch->fence);

@@ -10,6 +10,7 @@ struct dimension {
     int64_t extent, dst_stride, src_stride;
 };
 
+/* Some bytes of each item. `swapped` is the width of the numbers whose bytes are reversed. */
 struct part {
     int64_t offset, length, swapped;
 };
@@ -87,6 +88,7 @@ void aioze_copy(const char *words, uintptr_t dst, uintptr_t src, uint64_t first,
         if (step > left) step = left;
         copy_row(plan, (char *)dst, (const char *)src, step);
         left -= step;
+        /* Move on like an odometer: a dimension that wraps carries one into the next. */
         for (int64_t d = last; d >= 0; d--, step = 1) {
             bool wraps = index[d] + step == dimensions[d].extent;
             if (wraps) step = -index[d];

@@ -5,13 +5,13 @@
 
 #include "state.h"
 
-struct failure describe(const struct aioze_device *device, ze_result_t result, const char *call) {
+struct failure failure_of(const struct aioze_device *device, ze_result_t result, const char *call) {
     if (!result) return (struct failure){0};
     const struct aioze_api *api = device->api;
     const char *text = NULL;
-    bool told = api->zeDriverGetLastErrorDescription &&
+    bool has_text = api->zeDriverGetLastErrorDescription &&
                 !api->zeDriverGetLastErrorDescription(device->driver, &text) && text;
-    return (struct failure){result, call, told ? strdup(text) : NULL};
+    return (struct failure){result, call, has_text ? strdup(text) : NULL};
 }
 
 void fill_report(struct aioze_report *report, const struct failure *failure) {
@@ -59,7 +59,7 @@ void lose_device(struct aioze_device *device, enum aioze_loss loss, struct failu
     }
     device->loss = loss;
     device->failure = failure;
-    dispatcher->has_device_news |= loss != AIOZE_TOLD;
+    dispatcher->has_device_news |= loss != AIOZE_LOST_BY_PYTHON;
     if (dispatcher->stopped) return; /* Its steps stay as they are, and may name freed devices. */
     for (uint32_t number = 0; number < dispatcher->step_room; number++) {
         struct step *step = dispatcher->steps[number];
@@ -71,7 +71,7 @@ void lose_device(struct aioze_device *device, enum aioze_loss loss, struct failu
 
 void aioze_device_lose(struct aioze_device *device) {
     lock(device->dispatcher);
-    lose_device(device, AIOZE_TOLD, (struct failure){0});
+    lose_device(device, AIOZE_LOST_BY_PYTHON, (struct failure){0});
     poll_events(device->dispatcher);
     leave(device->dispatcher);
 }
@@ -106,12 +106,14 @@ static bool has_running_steps(const struct aioze_device *device) {
 void aioze_device_detach(struct aioze_device *device) {
     struct aioze_dispatcher *dispatcher = device->dispatcher;
     lock(dispatcher);
-    lose_device(device, AIOZE_TOLD, (struct failure){0});
-    while (poll_events(dispatcher), !dispatcher->stopped && has_running_steps(device)) {
+    lose_device(device, AIOZE_LOST_BY_PYTHON, (struct failure){0});
+    poll_events(dispatcher);
+    while (!dispatcher->stopped && has_running_steps(device)) {
         const struct timespec pause = as_timespec(200 * MICROSECOND);
         leave(dispatcher);
         nanosleep(&pause, NULL);
         lock(dispatcher);
+        poll_events(dispatcher);
     }
     /* Both roles walk the list of devices, and let go of the mutex on their way. */
     dispatcher->pausing++;

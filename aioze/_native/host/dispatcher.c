@@ -9,16 +9,18 @@
 
 /* The longest that the loop works here in one call, give or take one piece. */
 #define SLICE (300 * MICROSECOND)
-/* The watcher leaves the work to a loop that has polled this recently. Waking it costs the loop
- * more than a small command does, so it goes on napping for a while after it was last needed. */
+/* The watcher naps for this long at a time, and leaves the work to a loop that polled meanwhile. */
 #define NAP (200 * MICROSECOND)
-#define LINGER (2 * MILLISECOND)
+/* Waking the watcher costs the loop more than a small command does. So the watcher goes on taking
+ * naps for this long after it was last needed, before it sleeps until it is woken. */
+#define NAPPING_TIME (2 * MILLISECOND)
 /* How long after the latest progress the watcher spins, where cores are to spare. */
 #define SPIN (200 * MICROSECOND)
 #define SPIN_IN_LONG_RUN MILLISECOND
 
-/* A driver takes as long over an append as all of Python does. So once the loop has published this
- * many steps in quick succession, with work piling up, the watcher makes the appends. */
+/* A driver takes as long over an append as all of Python does. So the watcher makes the appends
+ * once the loop has published LONG_RUN steps with at least PILE steps uncollected. A pause between
+ * two steps ends the run. */
 enum { LONG_RUN = 128, PILE = 4 };
 #define PAUSE_IN_RUN (5 * MILLISECOND)
 
@@ -97,7 +99,7 @@ void leave(struct aioze_dispatcher *dispatcher) {
 
 /* ---- The watcher ---- */
 
-/* Unlocks. */
+/* Unlocks. Puts the watcher to sleep, unless it must first wake another thread. */
 static void sleep_until(struct aioze_dispatcher *dispatcher, uint64_t moment) {
     if (dispatcher->wake_loop || dispatcher->wake_worker) {
         unlock(dispatcher);
@@ -111,11 +113,11 @@ static void sleep_until(struct aioze_dispatcher *dispatcher, uint64_t moment) {
     dispatcher->watcher_wakes_at = 0;
 }
 
-/* Unlocks. One look at the devices, and the wait until the next. */
-static void look(struct aioze_dispatcher *dispatcher) {
+/* Unlocks. The watcher appends and polls once, and then spins or sleeps if nothing happened. */
+static void watch_once(struct aioze_dispatcher *dispatcher) {
     uint64_t now = now_ns(), window = 0;
     dispatcher->watcher_appends = dispatcher->in_long_run;
-    /* While it has appends to make for a loop that polls, the queries are left to that loop. */
+    /* While the watcher has appends to make for a loop that polls, that loop makes the queries. */
     bool progress = append_pieces(dispatcher, now + SLICE / 4, true);
     if (!progress || now > dispatcher->polled_at + NAP) progress |= poll_events(dispatcher);
     now = now_ns();
@@ -124,12 +126,14 @@ static void look(struct aioze_dispatcher *dispatcher) {
     bool is_free_to_append = !dispatcher->has_appender && !dispatcher->pausing;
     if (progress || (dispatcher->may_append && is_free_to_append)) return;
     uint64_t pause = pause_for_lanes(dispatcher, now, &window);
+    /* An end is near. The watcher spins for it if it has work to do then, and else the loop polls. */
     if (window && dispatcher->needing_watcher) dispatcher->progress_at = now + window;
     else if (window) dispatcher->loop_polls_until = now + window;
     wake_loop_if_useful(dispatcher);
     if (dispatcher->may_append) pause = NAP / 10;
-    uint64_t spin_for = dispatcher->in_long_run ? SPIN_IN_LONG_RUN
-                        : dispatcher->spare_cores && dispatcher->needing_watcher ? SPIN : 0;
+    uint64_t spin_for = 0;
+    if (dispatcher->in_long_run) spin_for = SPIN_IN_LONG_RUN;
+    else if (dispatcher->spare_cores && dispatcher->needing_watcher) spin_for = SPIN;
     if (spin_for && now < dispatcher->progress_at + spin_for) {
         spin(dispatcher, &dispatcher->changes, now + 4 * MICROSECOND);
     } else {
@@ -144,11 +148,11 @@ static void *watch(void *argument) {
     lock(dispatcher);
     while (!dispatcher->ending) {
         uint64_t now = now_ns();
-        bool loop_looks = !dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP;
+        bool loop_polls = !dispatcher->loop_sleeps && now < dispatcher->polled_at + NAP;
         if (dispatcher->stopped) sleep_until(dispatcher, UINT64_MAX);
-        else if (dispatcher->in_long_run || (needs_watcher(dispatcher) && !loop_looks))
-            look(dispatcher);
-        else if (needs_watcher(dispatcher) || now < dispatcher->needed_at + LINGER)
+        else if (dispatcher->in_long_run || (needs_watcher(dispatcher) && !loop_polls))
+            watch_once(dispatcher);
+        else if (needs_watcher(dispatcher) || now < dispatcher->needed_at + NAPPING_TIME)
             sleep_until(dispatcher, now + NAP);
         else sleep_until(dispatcher, UINT64_MAX);
     }
@@ -158,13 +162,13 @@ static void *watch(void *argument) {
 
 /* ---- The loop ---- */
 
-static struct gate *_Atomic heeded;
+static struct gate *_Atomic driver_gate;
 
-void aioze_heed_gate(void *gate) { heeded = gate; }
+void aioze_heed_gate(void *gate) { driver_gate = gate; }
 
 /* Says whether the loop may call the drivers. Pass `gate` to end_calls() afterwards in any case. */
 static bool begin_calls(struct gate **gate) {
-    if (!(*gate = heeded) || enter_gate(*gate)) return true;
+    if (!(*gate = driver_gate) || enter_gate(*gate)) return true;
     *gate = NULL;
     return false;
 }
@@ -195,7 +199,8 @@ static int collect_and_leave(struct aioze_dispatcher *dispatcher) {
     return count;
 }
 
-/* Unlocks. */
+/* Unlocks. The loop polls and appends once. With `patience` it goes on until there is news, or
+ * until nothing has happened for that long. */
 static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
     uint64_t now = now_ns(), deadline = now + SLICE, gives_up_at = now + patience;
     dispatcher->loop_sleeps = false;
@@ -212,9 +217,12 @@ static void advance(struct aioze_dispatcher *dispatcher, uint64_t patience) {
         if (progress || dispatcher->copying || dispatcher->expects_end) gives_up_at = now + patience;
         if (!patience || has_news(dispatcher) || now >= gives_up_at || now >= deadline) return;
         /* While other threads are at work, they need the mutex more than this one does. */
-        if (!progress && (dispatcher->busy_workers || !is_quiet(dispatcher)))
+        if (!progress && (dispatcher->busy_workers || !is_quiet(dispatcher))) {
             spin(dispatcher, &dispatcher->jobs_posted, now + MICROSECOND / 2);
-        else if (!progress && dispatcher->needing_watcher) unlock(dispatcher), lock(dispatcher);
+        } else if (!progress && dispatcher->needing_watcher) {
+            unlock(dispatcher);
+            lock(dispatcher);
+        }
     }
 }
 
@@ -229,11 +237,11 @@ int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience) {
 /* Counts one more step of a run, and says whether the watcher is to append it. */
 static bool is_left_to_watcher(struct aioze_dispatcher *dispatcher, uint64_t now) {
     bool piles_up = dispatcher->uncollected >= PILE;
-    if (now > dispatcher->published_at + PAUSE_IN_RUN) dispatcher->run = 0;
+    if (now > dispatcher->published_at + PAUSE_IN_RUN) dispatcher->run_length = 0;
     dispatcher->published_at = dispatcher->progress_at = now;
-    if (piles_up && dispatcher->run < LONG_RUN + 4 * PILE) dispatcher->run++;
-    if (!piles_up && dispatcher->run) dispatcher->run--;
-    dispatcher->in_long_run = dispatcher->spare_cores && dispatcher->run >= LONG_RUN;
+    if (piles_up && dispatcher->run_length < LONG_RUN + 4 * PILE) dispatcher->run_length++;
+    if (!piles_up && dispatcher->run_length) dispatcher->run_length--;
+    dispatcher->in_long_run = dispatcher->spare_cores && dispatcher->run_length >= LONG_RUN;
     dispatcher->watcher_appends &= dispatcher->in_long_run;
     return dispatcher->watcher_appends && piles_up;
 }
@@ -321,17 +329,17 @@ int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers,
         sched_yield();
         lock(dispatcher);
     }
-    bool may = true;
+    bool may_withdraw = true;
     for (uint32_t i = 0; i < count; i++) {
         const struct step *step =
             numbers[i] < dispatcher->step_room ? dispatcher->steps[numbers[i]] : NULL;
-        may &= step && (step->state <= AIOZE_READY || step->state == AIOZE_RETURNED);
+        may_withdraw &= step && (step->state <= AIOZE_READY || step->state == AIOZE_RETURNED);
     }
-    for (uint32_t i = 0; may && i < count; i++)
+    for (uint32_t i = 0; may_withdraw && i < count; i++)
         if (dispatcher->steps[numbers[i]]->state <= AIOZE_READY)
             return_step(dispatcher->steps[numbers[i]]);
     leave(dispatcher);
-    return may;
+    return may_withdraw;
 }
 
 void aioze_take_report(struct aioze_dispatcher *dispatcher, uint32_t number,
@@ -350,7 +358,7 @@ void aioze_take_report(struct aioze_dispatcher *dispatcher, uint32_t number,
     free_step(step);
 }
 
-/* ---- Its life ---- */
+/* ---- Starting and stopping ---- */
 
 bool is_quiet(const struct aioze_dispatcher *dispatcher) {
     return !dispatcher->has_poller && !dispatcher->has_appender &&
@@ -370,7 +378,10 @@ void aioze_dispatcher_stop(struct aioze_dispatcher *dispatcher, int waits) {
 }
 
 void free_pieces(struct link *line) {
-    for (struct link *at = line->next, *next; at != line; at = next) next = at->next, free(at);
+    for (struct link *at = line->next, *next; at != line; at = next) {
+        next = at->next;
+        free(at);
+    }
     list_init(line);
 }
 

@@ -12,14 +12,18 @@
  *                    v           v          '------> LOST    one of its devices is lost
  *                    RETURNED  it was withdrawn or recalled, or a predecessor did not succeed
  *
- * WAITING: a predecessor is in the way. READY: it is in line for a lane. A step that does not
- * succeed starts nothing: all that follows it is returned, and Python decides what becomes of it.
+ * A step is WAITING while a predecessor is in its way, and READY while it is in line for a lane. A
+ * step that does not succeed starts nothing: all that follows it is returned to Python, which
+ * decides what becomes of it.
  *
  * The threads:
  *
  *     the loop      publishes, withdraws and collects. While it is here, it polls and appends.
  *     the watcher   polls and appends whenever there is work and the loop has stopped looking.
  *     the workers   make the large host copies, file reads and writes, and appends that may block.
+ *
+ * steps.c says when a step may start, placing.c which piece goes next and onto which lane, and
+ * lanes.c makes the driver's calls. dispatcher.c has the loop's side and the watcher.
  *
  * One mutex guards all state, and nobody holds it during a driver call or a copy. Two roles may be
  * taken by any of those threads, one thread at a time: the POLLER queries events and commits small
@@ -48,8 +52,8 @@ enum aioze_kind {
     AIOZE_DO_UPLOAD,         /* These two pass through chunks of the aioze_staging in `other`. The */
     AIOZE_DO_DOWNLOAD,       /* tiling's offsets on the host side count bytes of the packed array. */
     AIOZE_DO_HOST_COPY,      /* It has no route. */
-    AIOZE_DO_WATCH           /* It has no route, and ends when the event in `dst` has fired.
-                              * semaphores.h has its other use. */
+    AIOZE_DO_WATCH           /* It has no route, and ends when the event in `dst` has fired, or
+                              * when a semaphore has a value (see semaphores.h). */
 };
 
 enum aioze_flag {
@@ -99,15 +103,16 @@ struct aioze_tiling {
     uint64_t cut, extent, axis_count;
 };
 
-/* A path follows it, which is empty if `descriptor` is open. Else that is -1, and the first piece
- * opens the path and the last one closes it. The other fields start at zero, and are the step's. */
+/* The file of a phase. A path follows this struct, and is empty if Python gives an open descriptor.
+ * Otherwise `descriptor` is -1, the first piece opens the path, and the last piece closes it. The
+ * other fields start at zero. */
 struct aioze_file {
     int32_t descriptor;
-    uint32_t users; /* workers that are reading or writing it */
+    uint32_t users; /* the workers that are reading or writing the file */
     uint64_t pieces_done;
 };
 
-/* The result of a step that its file has failed is this plus errno, or plus zero at its end. */
+/* When a call on its file fails, a step's result is this plus errno. Zero means the file's end. */
 enum { AIOZE_FILE_FAULT = 65536 };
 
 /* Appends a program of one piece to a ring that records. Returns the driver's result. */
@@ -124,13 +129,14 @@ enum { AIOZE_DEVICE_NEWS = -1 };
  * sleep, and the watcher takes over the appends of a long run. Null if no thread can be started. */
 struct aioze_dispatcher *aioze_dispatcher_new(int wake_fd, int32_t *news, uint32_t copy_threads,
                                               int spare_cores);
-/* Starts nothing from now on. If it `waits`, no thread is in a driver or a copy when it returns. */
+/* Starts nothing from now on. With `waits`, blocks until no thread is in a driver or a copy. */
 void aioze_dispatcher_stop(struct aioze_dispatcher *dispatcher, int waits);
-/* Stops it, and ends its threads. Calls are harmless after that, until it is freed. */
+/* Stops the dispatcher, and ends its threads. Calls are harmless after that, until it is freed. */
 void aioze_dispatcher_end(struct aioze_dispatcher *dispatcher);
 void aioze_dispatcher_free(struct aioze_dispatcher *dispatcher);
 
-/* Python chooses the `number`, and may use it again once it has the step's news and report. Each
+/* Takes one step, and appends it at once if it may run.
+ * Python chooses the `number`, and may use it again once it has the step's news and report. Each
  * item of `after` is twice a predecessor's number, plus one if that step must have ended, and not
  * merely be ahead on the same list. An empty program only waits. With `patience`, this goes on as
  * aioze_poll() does. Returns the number of items of news, or -1 if memory is short. */
@@ -140,16 +146,17 @@ int aioze_publish(struct aioze_device *device, uint32_t number, const char *prog
  * Returns the number of items of news. */
 int aioze_poll(struct aioze_dispatcher *dispatcher, uint32_t patience);
 /* Says whether this step is on a list with nothing ahead of it, and so is moments from its end. If
- * it is, it becomes the device's arrival, which any thread can spin for with the next call. */
+ * so, the step becomes the device's "arrival": an upload that `from_host` does not wait for. */
 int aioze_run_ahead(struct aioze_device *device, uint32_t number);
+/* Spins until the device's arrival has ended. Any thread may call this. */
 void aioze_await_arrival(struct aioze_device *device);
 /* Says whether work outside the lists can be queued behind this step. Then `event` is null if the
  * step has succeeded, and else fires at its end. The event is good only for the moment. */
 int aioze_event_of(struct aioze_dispatcher *dispatcher, uint32_t number, ze_event_handle_t *event);
-/* The loop stops polling, and the descriptor is written when there is news or a step is about to
- * end. Returns false, and changes nothing, if that is so already. */
+/* Leaves the polling to the watcher, which writes to the descriptor when there is news or a step is
+ * about to end. Returns false if that is so already, and then the loop must go on polling. */
 int aioze_hand_over(struct aioze_dispatcher *dispatcher);
-/* Returns all of these steps, unless one of them has started. Says whether it did. */
+/* Puts all of these steps in the state RETURNED unless one has started, and says whether it did. */
 int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count);
 /* From now on, every loop leaves its work to its watcher while this gate of gate.h is closed. */
 void aioze_heed_gate(void *gate);
@@ -167,10 +174,17 @@ enum aioze_state {
 };
 
 /* Why a device counts as lost. */
-enum aioze_loss { AIOZE_NOT_LOST, AIOZE_TOLD, AIOZE_CALL_FAILED, AIOZE_BATCH_REFUSED, AIOZE_DEAF };
+enum aioze_loss {
+    AIOZE_NOT_LOST,
+    AIOZE_LOST_BY_PYTHON, /* Python has lost or detached the device, so it knows why. */
+    AIOZE_CALL_FAILED,    /* A call failed that no single step can answer for. */
+    AIOZE_BATCH_REFUSED,  /* A queue refused a batch, whose steps others may count on. */
+    AIOZE_UNRESPONSIVE    /* After a failed append, the list refused even a barrier. */
+};
 
+/* How a step ended, or why a device is lost. */
 struct aioze_report {
-    uint32_t state; /* of a step; for a device, an aioze_loss */
+    uint32_t state; /* an aioze_state for a step, and an aioze_loss for a device */
     uint32_t result;
     const char *call;
     char description[512];
@@ -188,8 +202,8 @@ struct aioze_device *aioze_device_new(struct aioze_dispatcher *dispatcher,
                                       const struct aioze_api *api, ze_driver_handle_t driver,
                                       ze_device_handle_t handle, ze_context_handle_t context,
                                       int timed);
-/* It is in use between these two. Detaching gives its steps up, and blocks until no thread is at
- * work for it. */
+/* A device may have steps only between these two calls. Detaching gives those steps up, and blocks
+ * until no thread is at work for the device. */
 void aioze_device_attach(struct aioze_device *device);
 void aioze_device_detach(struct aioze_device *device);
 void aioze_device_free(struct aioze_device *device);
@@ -197,7 +211,7 @@ void aioze_device_free(struct aioze_device *device);
 void aioze_device_recall(struct aioze_device *device);
 void aioze_device_lose(struct aioze_device *device);
 void aioze_device_report(struct aioze_device *device, struct aioze_report *report);
-/* Between these two, the caller owns the device's kernel handles. The first blocks. */
+/* Between these two calls, the caller owns the device's kernel handles. Borrowing blocks. */
 void aioze_borrow_kernels(struct aioze_device *device);
 void aioze_return_kernels(struct aioze_device *device);
 
@@ -206,10 +220,10 @@ struct aioze_route *aioze_route_new(struct aioze_device *device, int computes,
 /* The ring has four events more than `depth`. `number` stands for the lane in reports. */
 int aioze_route_add_lane(struct aioze_route *route, struct aioze_ring *ring, uint32_t depth,
                          uintptr_t strip, uint32_t strip_size, int32_t number);
-/* Whether a step waits for one more lane. Adding one answers that, and so does the next call. */
+/* Whether a step waits for one more lane. Python then adds a lane, or stops the route's growth. */
 int aioze_route_wants_lane(struct aioze_route *route);
 void aioze_route_stop_growing(struct aioze_route *route);
 
-/* No step may use it before it has its memory. */
+/* No step may use a staging before aioze_staging_fill() has given it its memory. */
 struct aioze_staging *aioze_staging_new(struct aioze_device *device, uint32_t chunks);
 void aioze_staging_fill(struct aioze_staging *staging, uintptr_t address, size_t chunk_size);

@@ -6,15 +6,16 @@
 #include <string.h>
 #include <unistd.h>
 
-/* It lies in the step's own copy of the program. */
+/* The struct lies in the step's own copy of the program, so it may be changed. */
 static struct aioze_file *file_of(const struct aioze_phase *phase) {
     return (struct aioze_file *)(uintptr_t)tail_of(phase);
 }
 
 static const char *path_of(const struct aioze_file *file) { return (const char *)(file + 1); }
 
-/* It follows the path, at the next multiple of 8 bytes. A read with parts is staged, in pieces of
- * whole items. Each part of an item holds numbers of `width` bytes, in the other byte order. */
+/* Which bytes to swap after a read. It follows the path, at the next multiple of 8 bytes. Each part
+ * of an item holds numbers of `width` bytes, in the other byte order. A read with parts is staged,
+ * in pieces of whole items. */
 struct swapping {
     uint64_t item_size, part_count;
     struct swapped_part {
@@ -60,8 +61,8 @@ static struct failure fault(int number, const char *call) {
     return (struct failure){(ze_result_t)(AIOZE_FILE_FAULT + number), call, NULL};
 }
 
-/* Unlocks. Of several workers that open it at once the first wins, so all pieces use one file even
- * if the path is given to another meanwhile. */
+/* Unlocks. If several workers open the path at once, all take the first one's descriptor. So every
+ * piece uses the same file, even if another file takes the path meanwhile. */
 static struct failure open_file(struct aioze_dispatcher *dispatcher,
                                 const struct aioze_phase *phase) {
     struct aioze_file *file = file_of(phase);
@@ -82,7 +83,7 @@ static struct failure open_file(struct aioze_dispatcher *dispatcher,
     return failure;
 }
 
-/* Unlocked. */
+/* Unlocked. Reads or writes all of the piece's bytes. */
 static struct failure move_bytes(const struct piece *piece, int descriptor) {
     const struct aioze_phase *phase = piece->phase;
     bool reads = phase->flags & AIOZE_READS_FILE;
@@ -115,7 +116,9 @@ void copy_with_file(struct piece *piece) {
     }
     if (failure.result) fail_step(step, failure);
     bool is_over = ++file->pieces_done == step->piece_count || step->failure.result;
-    if (--file->users || !is_over || !*path_of(file) || (descriptor = file->descriptor) < 0) return;
+    /* The last worker to leave closes a file that the step has opened. */
+    descriptor = file->descriptor;
+    if (--file->users || !is_over || !*path_of(file) || descriptor < 0) return;
     file->descriptor = -1;
     unlock(dispatcher);
     /* A network file system may tell of a failed write only now. */
@@ -124,7 +127,7 @@ void copy_with_file(struct piece *piece) {
     if (number) fail_step(step, fault(number, "close"));
 }
 
-void forget_file(const struct aioze_phase *phase) {
+void close_leftover_file(const struct aioze_phase *phase) {
     const struct aioze_file *file = file_of(phase);
     if (*path_of(file) && file->descriptor >= 0) close(file->descriptor);
 }

@@ -5,7 +5,7 @@
 /* ---- ring.c: a command list with a ring of events ----
  *
  * Each append signals the next event of the ring and waits for the one before it. The caller keeps
- * at least four slots unused, so an event comes round only after its one waiter has ended.
+ * at least four events unused, so an event comes round only after its one waiter has ended.
  *
  * A ring with no events records a regular list, with a barrier before each command. */
 
@@ -18,7 +18,7 @@ void aioze_ring_free(struct aioze_ring *ring);
 /* For a ring that the dispatcher has let go of. Returns success if the list is empty or the device
  * is lost, NOT_READY if work is running, and else the error that keeps the driver from telling. */
 uint32_t aioze_ring_drain(struct aioze_ring *ring);
-/* The name of the call that last failed. */
+/* Returns the name of the call that last failed. */
 const char *aioze_ring_failed_call(const struct aioze_ring *ring);
 
 /* ---- batches.c: regular lists on a queue, in place of a ring's immediate list ---- */

@@ -3,17 +3,22 @@
 
 #include "state.h"
 
+/* How often the driver is asked for the status of a device that makes no progress. */
 #define WATCHDOG (500 * MILLISECOND)
 /* How long the loop may go on adding to a batch before another thread sends it. */
 #define BATCH_DELAY (300 * MICROSECOND)
 
-enum { LEAP = 16, MOST_ASKED = 64, MOST_COMMITTED = 1 << 20 };
+enum {
+    QUERY_AHEAD = 16,              /* the pieces that one query of a later event may settle */
+    MOST_ASKED = 64,               /* the watched steps that one poll asks about */
+    MOST_BYTES_COMMITTED = 1 << 20 /* the small downloads that one poll of a lane copies out */
+};
 
 static bool may_take_role(const struct aioze_dispatcher *dispatcher) {
     return !dispatcher->stopped && !dispatcher->pausing;
 }
 
-static void tell_those_who_wait(struct aioze_dispatcher *dispatcher) {
+static void announce_free_role(struct aioze_dispatcher *dispatcher) {
     if (!may_take_role(dispatcher)) pthread_cond_broadcast(&dispatcher->quiet);
 }
 
@@ -40,9 +45,10 @@ static void count_piece(const struct piece *piece, int sign) {
 /* ---- The appender ---- */
 
 static struct failure ring_failure(const struct lane *lane) {
-    return describe(lane->route->device, lane->ring->failure, lane->ring->call);
+    return failure_of(lane->route->device, lane->ring->failure, lane->ring->call);
 }
 
+/* Notes that all of the lane's pieces have reached the device. */
 static void mark_sent(struct lane *lane) {
     bool was_idle = lane->head == lane->sent;
     lane->sent = lane->tail;
@@ -92,7 +98,7 @@ static void tend(struct lane *lane, uint64_t now) {
     }
 }
 
-/* Unlocks. */
+/* Unlocks. Tends every lane, and notes whether any will need that again. */
 static void tend_lanes(struct aioze_dispatcher *dispatcher) {
     uint64_t now = now_ns();
     dispatcher->needs_tending = false;
@@ -109,6 +115,7 @@ void hasten_batches(struct aioze_dispatcher *dispatcher) {
         EACH_LANE(lane, route) lane->send_at = 0;
 }
 
+/* Records a piece that has just been appended as the lane's last. */
 static void put_on_lane(struct piece *piece, bool sends) {
     struct lane *lane = piece->lane;
     uint64_t now = piece->appended_at = now_ns();
@@ -121,7 +128,7 @@ static void put_on_lane(struct piece *piece, bool sends) {
         lane->send_at = now + BATCH_DELAY;
     }
     if (sends) lane->send_at = 0;
-    if (is_empty(lane)) lane->since = lane->busy_at = now;
+    if (is_empty(lane)) lane->head_since = lane->seen_running_at = now;
     lane->pieces[lane->tail++ % MOST_DEPTH] = piece;
     if (!lane->batches) mark_sent(lane);
 }
@@ -130,11 +137,12 @@ void append_owned(struct piece *piece, bool sends) {
     struct lane *lane = piece->lane;
     struct aioze_ring *ring = lane->ring;
     struct aioze_device *device = lane->route->device;
-    struct failure refusal = {0}, fatal = {0};
+    struct failure refusal = {0}; /* This fails only the step. */
+    struct failure fatal = {0};   /* This loses the device. */
     enum aioze_loss loss = AIOZE_NOT_LOST;
     bool own_batch = lane->batches && piece->phase->flags & AIOZE_MAY_BLOCK;
     bool is_wanted = !device->loss;
-    /* Another core wrote the step that comes next in a chain. It can arrive during the append. */
+    /* Another core wrote the next step of a chain, so fetch that into the cache during the append. */
     for (int at = -4; at < 4; at++)
         __builtin_prefetch((void *)((uintptr_t)piece->step->successors.next + 64 * at), 1);
     unlock(device->dispatcher);
@@ -144,7 +152,7 @@ void append_owned(struct piece *piece, bool sends) {
     } else if (result) {
         /* Part of the work may have reached the device, so the piece ends with a barrier. */
         refusal = ring_failure(lane);
-        if (fence_off(ring)) loss = AIOZE_DEAF;
+        if (fence_off(ring)) loss = AIOZE_UNRESPONSIVE;
     }
     if (is_wanted && !loss && own_batch && send_batch(ring)) loss = AIOZE_BATCH_REFUSED;
     if (loss) fatal = ring_failure(lane);
@@ -164,9 +172,10 @@ void append_owned(struct piece *piece, bool sends) {
         fail_step(piece->step, refusal);
     }
     if (loss) lose_device(device, loss, fatal);
-    piece_is_listed(piece);
+    note_appended(piece);
 }
 
+/* Unlocks. Takes the piece's lane, and appends the piece or has a worker append it. */
 static void start_append(struct aioze_dispatcher *dispatcher, struct piece *piece, bool sends) {
     piece->lane->is_owned = true;
     if (piece->phase->kind == AIOZE_DO_LAUNCH) piece->lane->route->device->kernels_are_owned = true;
@@ -192,21 +201,22 @@ bool append_pieces(struct aioze_dispatcher *dispatcher, uint64_t deadline, bool 
         if (dispatcher->needs_tending) tend_lanes(dispatcher);
     } while (dispatcher->may_append && !is_late && may_take_role(dispatcher));
     dispatcher->has_appender = false;
-    tell_those_who_wait(dispatcher);
+    announce_free_role(dispatcher);
     return progress;
 }
 
 /* ---- The poller ---- */
 
-/* Unlocked. What is left to do for a piece whose event has fired. Returns the bytes it copied. */
+/* Unlocked. Prints, reads timestamps or commits a download, for a piece whose event has fired.
+ * Returns the number of bytes that it copied. */
 static uint64_t finish_piece(const struct aioze_device *device, struct piece *piece) {
     if (piece->failure.result) return 0;
-    /* Only a synchronize prints. The query has already given the event's result. */
+    /* A kernel's output appears only on a synchronize, whose result the query has given already. */
     if (piece->phase->kind == AIOZE_DO_LAUNCH && launch_prints(piece->phase))
         device->api->zeEventHostSynchronize(piece->event, 0);
     if (device->timed && !is_staged(piece->phase)) {
         ze_result_t result = device->api->zeEventQueryKernelTimestamp(piece->event, &piece->ticks);
-        if (result) piece->failure = describe(device, result, "zeEventQueryKernelTimestamp");
+        if (result) piece->failure = failure_of(device, result, "zeEventQueryKernelTimestamp");
     }
     if (piece->phase->kind != AIOZE_DO_SMALL_DOWNLOAD || piece->failure.result) return 0;
     copy_on_host(piece);
@@ -218,16 +228,16 @@ static uint64_t query_pieces(const struct lane *lane, uint64_t first, uint64_t c
                              struct failure *failure) {
     const struct aioze_device *device = lane->route->device;
     uint64_t ended = 0, known = 0, committed = 0;
-    while (ended < count && committed < MOST_COMMITTED) {
+    while (ended < count && committed < MOST_BYTES_COMMITTED) {
         /* When several have ended, the host is the slower side, and one query may settle many. */
-        if (ended >= 2 && ended >= known && count - ended > LEAP &&
-            !device->api->zeEventQueryStatus(piece_at(lane, first + ended + LEAP - 1)->event))
-            known = ended + LEAP;
+        if (ended >= 2 && ended >= known && count - ended > QUERY_AHEAD &&
+            !device->api->zeEventQueryStatus(piece_at(lane, first + ended + QUERY_AHEAD - 1)->event))
+            known = ended + QUERY_AHEAD;
         struct piece *piece = piece_at(lane, first + ended);
         ze_result_t result =
             ended < known ? ZE_RESULT_SUCCESS : device->api->zeEventQueryStatus(piece->event);
         if (result && result != ZE_RESULT_NOT_READY)
-            *failure = describe(device, result, "zeEventQueryStatus");
+            *failure = failure_of(device, result, "zeEventQueryStatus");
         if (result) break;
         committed += finish_piece(device, piece);
         ended++;
@@ -235,6 +245,7 @@ static uint64_t query_pieces(const struct lane *lane, uint64_t first, uint64_t c
     return ended;
 }
 
+/* Takes the piece that has ended off its lane. A staged download then goes to the workers. */
 static void retire_head(struct lane *lane) {
     struct aioze_device *device = lane->route->device;
     struct piece *piece = piece_at(lane, lane->head++);
@@ -255,8 +266,8 @@ static void retire_head(struct lane *lane) {
     else end_piece(piece);
 }
 
-/* Gives up the pieces of a lost device. Its pool is frozen, so their memory is not used again. */
-static bool abandon(struct lane *lane) {
+/* Gives up the pieces of a lost device. Python never uses their memory again. */
+static bool abandon_pieces(struct lane *lane) {
     bool any = !is_empty(lane) || !list_is_empty(&lane->packed);
     if (lane->sent != lane->tail) close_batch(lane);
     while (!is_empty(lane)) retire_head(lane);
@@ -264,7 +275,7 @@ static bool abandon(struct lane *lane) {
     return any;
 }
 
-/* Unlocks. */
+/* Unlocks. Retires the lane's pieces that have ended, and says whether there were any. */
 static bool poll_lane(struct lane *lane) {
     struct aioze_device *device = lane->route->device;
     uint64_t first = lane->head, count = lane->sent - first;
@@ -273,11 +284,11 @@ static bool poll_lane(struct lane *lane) {
     uint64_t asked_at = now_ns(), ended = query_pieces(lane, first, count, &failure);
     lock(device->dispatcher);
     uint64_t now = ended ? now_ns() : 0;
-    if (!ended && asked_at > lane->busy_at) lane->busy_at = asked_at;
+    if (!ended && asked_at > lane->seen_running_at) lane->seen_running_at = asked_at;
     device->dispatcher->expects_end |= is_about_to_end(lane, asked_at);
-    if (ended) remember(lane, ended, now);
+    if (ended) record_durations(lane, ended, now);
     for (uint64_t i = 0; i < ended; i++) retire_head(lane);
-    if (ended) lane->since = lane->busy_at = now;
+    if (ended) lane->head_since = lane->seen_running_at = now;
     if (ended && lane->head != lane->sent) start_head(lane, now);
     if (failure.result) lose_device(device, AIOZE_CALL_FAILED, failure);
     return ended;
@@ -291,7 +302,7 @@ static void check_alive(struct aioze_device *device, uint64_t waiting_since) {
     device->checked_at = now;
     unlock(device->dispatcher);
     ze_result_t result = device_status(device->api, device->handle);
-    struct failure failure = describe(device, result, "zeDeviceGetStatus");
+    struct failure failure = failure_of(device, result, "zeDeviceGetStatus");
     lock(device->dispatcher);
     if (result) lose_device(device, AIOZE_CALL_FAILED, failure);
 }
@@ -311,14 +322,14 @@ static bool poll_watched(struct aioze_dispatcher *dispatcher) {
         unlock(dispatcher);
         ze_result_t result = watch->src ? aioze_semaphore_try(subject, watch->src, watch->width)
                                         : device->api->zeEventQueryStatus(subject);
-        bool runs = result == ZE_RESULT_NOT_READY;
+        bool is_pending = result == ZE_RESULT_NOT_READY;
         const char *call = watch->src ? "a call on Vulkan's semaphore" : "zeEventQueryStatus";
-        struct failure failure = describe(device, runs ? 0 : result, call);
+        struct failure failure = failure_of(device, is_pending ? 0 : result, call);
         lock(dispatcher);
         dispatcher->queried = NULL;
         if (step->state != AIOZE_READY) { /* Its device was lost meanwhile. */
             free(failure.description);
-        } else if (runs) {
+        } else if (is_pending) {
             check_alive(device, dispatcher->watched_since);
         } else {
             end_watch(step, failure);
@@ -337,11 +348,11 @@ bool poll_events(struct aioze_dispatcher *dispatcher) {
         EACH_LANE(lane, route) {
             if (!route->device->loss && lane->head != lane->sent) {
                 if (poll_lane(lane)) progress = true;
-                else check_alive(route->device, lane->since);
+                else check_alive(route->device, lane->head_since);
             }
-            if (route->device->loss && !lane->is_owned) progress |= abandon(lane);
+            if (route->device->loss && !lane->is_owned) progress |= abandon_pieces(lane);
         }
     dispatcher->has_poller = false;
-    tell_those_who_wait(dispatcher);
+    announce_free_role(dispatcher);
     return progress;
 }

@@ -1,4 +1,4 @@
-/* Sets a kernel up, and appends its launch. */
+/* Sets a kernel up, and appends its launch. host.h describes the grid, the layout and the values. */
 #include <stdio.h>
 #include <string.h>
 
@@ -18,22 +18,24 @@ static const char *layout_of(const struct aioze_phase *phase) {
     return grid_of(phase) + 4 * GRID_WORDS;
 }
 
-static const char *values_after(const char *layout) { return layout + 8 + 8 * word(layout, 1); }
+static uint32_t argument_count(const char *layout) { return word(layout, 1); }
+static uint32_t argument_kind(const char *layout, uint32_t i) { return word(layout, 2 + 2 * i); }
+static uint32_t argument_size(const char *layout, uint32_t i) { return word(layout, 3 + 2 * i); }
+
+static const char *values_after(const char *layout) {
+    return layout + 8 + 8 * argument_count(layout);
+}
 
 bool launch_prints(const struct aioze_phase *phase) { return word(layout_of(phase), 0); }
-
-bool may_wait(const struct aioze_phase *phase) {
-    return phase->flags & AIOZE_MAY_WAIT;
-}
 
 void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *same) {
     const char *layout = layout_of(phase), *values = values_after(layout);
     uint64_t hash = phase->dst;
     for (int i = 0; i < GRID_WORDS; i++) hash = hash * 31 + word(grid_of(phase), i);
     *alike = hash++;
-    for (uint32_t i = 0; i < word(layout, 1); i++) {
-        uint32_t size = word(layout, 3 + 2 * i);
-        if (word(layout, 2 + 2 * i) != AIOZE_ARGUMENT_POINTER)
+    for (uint32_t i = 0; i < argument_count(layout); i++) {
+        uint32_t size = argument_size(layout, i);
+        if (argument_kind(layout, i) != AIOZE_ARGUMENT_POINTER)
             for (uint32_t at = 0; at < size; at++) hash = hash * 1000003 + (uint8_t)values[at];
         values += size;
     }
@@ -43,12 +45,12 @@ void hash_launch(const struct aioze_phase *phase, uint64_t *alike, uint64_t *sam
 static ze_result_t set_arguments(struct aioze_ring *ring, ze_kernel_handle_t kernel,
                                  const char *layout) {
     const char *values = values_after(layout);
-    for (uint32_t i = 0; i < word(layout, 1); i++) {
-        uint32_t role = word(layout, 2 + 2 * i), size = word(layout, 3 + 2 * i);
-        uint64_t number = 0; /* drivers read a value of up to eight bytes as an aligned one */
+    for (uint32_t i = 0; i < argument_count(layout); i++) {
+        uint32_t kind = argument_kind(layout, i), size = argument_size(layout, i);
+        uint64_t number = 0; /* Drivers expect a value of up to eight bytes to be aligned. */
         if (size <= sizeof number) memcpy(&number, values, size);
-        if (role == AIOZE_ARGUMENT_LOCAL) CALL(zeKernelSetArgumentValue, kernel, i, number, NULL);
-        else if (role == AIOZE_ARGUMENT_POINTER)
+        if (kind == AIOZE_ARGUMENT_LOCAL) CALL(zeKernelSetArgumentValue, kernel, i, number, NULL);
+        else if (kind == AIOZE_ARGUMENT_POINTER)
             CALL(zeKernelSetArgumentValue, kernel, i, size, number ? &number : NULL);
         else
             CALL(zeKernelSetArgumentValue, kernel, i, size,
@@ -68,10 +70,10 @@ struct cluster {
 static ze_result_t append_in_clusters(struct aioze_ring *ring, const struct aioze_phase *phase,
                                       ze_kernel_handle_t kernel, const ze_group_count_t *counts) {
     const char *layout = layout_of(phase), *tail = values_after(layout);
-    for (uint32_t i = 0; i < word(layout, 1); i++) tail += word(layout, 3 + 2 * i);
+    for (uint32_t i = 0; i < argument_count(layout); i++) tail += argument_size(layout, i);
     struct cluster cluster;
     memcpy(&cluster, tail, sizeof cluster);
-    struct events events;
+    struct append_events events;
     TRY(begin_append(ring, &events));
     ze_result_t result =
         cluster.append(ring->list, kernel, counts, cluster.extents,

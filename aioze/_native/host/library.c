@@ -1,3 +1,4 @@
+/* Loads drivers, and says which API version has which function. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>

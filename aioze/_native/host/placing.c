@@ -5,23 +5,25 @@
 #define MIB (1024 * KIB)
 /* A copy over the bus up to this size takes no turns: it goes straight onto the list. */
 #define SMALL_COPY (256 * KIB)
-/* A list with more bytes of larger copies gets no further piece: a small copy may have to wait. */
+/* A lane that holds this many bytes of copies over the bus gets no further piece of a large one.
+ * That bounds the wait of a small copy. */
 #define BUS_WINDOW (32 * MIB)
-/* The work on one list, once the device has a high-priority route that may need to get ahead. */
+/* The most work on one lane, once the device has a high-priority route that must get ahead. */
 #define SHALLOW MILLISECOND
 
 enum {
-    PIECES_IN_FLIGHT = 16, /* of one step that is not staged */
+    PIECES_IN_FLIGHT = 16, /* the most, for one step that is not staged */
     CROWD = 4,             /* With this many steps under way, tiny kernels share a lane. */
     PARKING_LANES = 3      /* With copies behind kernels on more, CUDA holds up unrelated copies. */
 };
 
-static _Atomic int filling_lists;
+static _Atomic int filling_lists; /* Above zero, SHALLOW does not apply. */
 
 void aioze_fill_lists(int change) { filling_lists += change; }
 
 /* ---- Lines ---- */
 
+/* The line for the step's direction and size. Each class of size is eight times the last. */
 static struct link *transfer_line(struct aioze_route *route, const struct step *step) {
     struct box box = box_of(step->phase, 0);
     uint32_t class = 0;
@@ -38,14 +40,14 @@ static bool takes_turns(const struct step *step) {
     return step->phase->flags & AIOZE_CROSSES_BUS && bytes_of(&box) > SMALL_COPY;
 }
 
-/* Some kernels can run on no lane but the first, so one that may wait for the host shuns it. */
-static bool shuns(const struct aioze_phase *phase, const struct lane *lane) {
+/* Some kernels can run on no lane but the first, so one that may wait for the host avoids that. */
+static bool avoids(const struct aioze_phase *phase, const struct lane *lane) {
     return may_wait(phase) && lane == lane->route->lanes && !(phase->flags & AIOZE_FIRST_LANE);
 }
 
 static bool may_follow_on(const struct step *step, const struct lane *lane) {
     const struct aioze_phase *phase = step->phase;
-    if (shuns(phase, lane)) return false;
+    if (avoids(phase, lane)) return false;
     if (lane->route == phase->route)
         return !(phase->flags & AIOZE_EXCLUSIVE) &&
                (!(phase->flags & AIOZE_FIRST_LANE) || lane == lane->route->lanes);
@@ -142,17 +144,18 @@ static bool has_lane_to_come(const struct aioze_route *route) {
     return any_ends && !(any_waits && route->device->exclusive[route->priority]);
 }
 
-/* A lane that is free; else a new one, if that can be had; else the one that ends soonest. */
+/* Chooses the lane for a single step, or null if it has to wait. In a crowd that is a lane of tiny
+ * kernels. Otherwise it is a free lane, a new one if that can be had, or the one that ends first. */
 static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase *phase) {
     struct aioze_dispatcher *dispatcher = route->device->dispatcher;
     if (route->most_lanes == 1) return has_room(route->lanes, phase) ? route->lanes : NULL;
     if (dispatcher->uncollected >= CROWD && !may_wait(phase))
         EACH_LANE(lane, route)
-            if (!is_empty(lane) && !lane->not_tiny && lane->busy_at - lane->since < MILLISECOND)
+            if (!is_empty(lane) && !lane->not_tiny && head_run_time(lane) < MILLISECOND)
                 return has_room(lane, phase) ? lane : NULL;
     bool any_free = false;
     EACH_LANE(lane, route) {
-        if (!is_empty(lane) || lane->is_owned || shuns(phase, lane)) continue;
+        if (!is_empty(lane) || lane->is_owned || avoids(phase, lane)) continue;
         if (has_room(lane, phase)) return lane;
         any_free = true;
     }
@@ -164,10 +167,13 @@ static struct lane *lane_for(struct aioze_route *route, const struct aioze_phase
     struct lane *best = NULL;
     uint64_t least = UINT64_MAX;
     EACH_LANE(lane, route) {
-        if (lane->waiting_kernels || (shuns(phase, lane) && has_lane_to_come(route))) continue;
+        if (lane->waiting_kernels || (avoids(phase, lane) && has_lane_to_come(route))) continue;
         /* A piece that has run for long is likely to run for as long again. */
-        uint64_t wait = lane->queued_time + (is_empty(lane) ? 0 : lane->busy_at - lane->since);
-        if (wait < least && has_room(lane, phase)) best = lane, least = wait;
+        uint64_t wait = lane->queued_time + (is_empty(lane) ? 0 : head_run_time(lane));
+        if (wait < least && has_room(lane, phase)) {
+            best = lane;
+            least = wait;
+        }
     }
     return best;
 }
@@ -180,12 +186,13 @@ static struct piece *choose_ready(struct aioze_route *route) {
     return lane ? begin_on(step, lane) : NULL;
 }
 
-/* Anything between a follower and its predecessor would be unrelated work to wait for. */
+/* Begins a step that may go behind the lane's last piece. If unrelated work has come between a step
+ * and its predecessor, the step waits for that predecessor's end and then chooses its lane anew. */
 static struct piece *choose_follower(struct lane *lane) {
     for (struct step *step; (step = list_first(&lane->followers));) {
-        bool is_guest = step->phase->route != lane->route;
-        bool parks = is_guest && lane->kernels;
-        bool in_place = follows_last(step, lane) || (!is_guest && !lane->not_tiny);
+        bool changes_route = step->phase->route != lane->route;
+        bool parks = changes_route && lane->kernels;
+        bool in_place = follows_last(step, lane) || (!changes_route && !lane->not_tiny);
         if (!in_place || (parks && !may_park(lane))) {
             wait_for_end(step);
             continue;
@@ -203,17 +210,17 @@ static struct piece *choose_follower(struct lane *lane) {
 static bool may_take_chunk(const struct aioze_phase *phase, const struct lane *lane) {
     const struct aioze_staging *staging = staging_of(phase);
     /* Behind a kernel a chunk may be held for long, so half of them are left for others. */
-    bool may_wait = phase->flags & AIOZE_DETOUR && lane->kernels;
-    return staging->free_count > (may_wait ? (staging->chunks + 1) / 2 : 0);
+    bool is_behind_kernel = phase->flags & AIOZE_DETOUR && lane->kernels;
+    return staging->free_count > (is_behind_kernel ? (staging->chunks + 1) / 2 : 0);
 }
 
-/* Whether its next piece would be a copy behind a kernel of its own. */
+/* Whether the step's next piece would be a copy behind a kernel of its own. */
 static bool parks_behind_itself(const struct step *step, const struct lane *lane) {
     return step->phase->flags & AIOZE_IN_LIST_ORDER && step->in_flight && lane->kernels &&
            !is_kernel(step->phase);
 }
 
-static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *step,
+static bool may_begin_piece(struct aioze_dispatcher *dispatcher, const struct step *step,
                       struct lane *lane) {
     const struct aioze_phase *phase = step->phase;
     if (!lane) return dispatcher->host_pieces < 2 * dispatcher->copy_threads;
@@ -225,13 +232,15 @@ static bool may_go_on(struct aioze_dispatcher *dispatcher, const struct step *st
     return step->in_flight < PIECES_IN_FLIGHT && has_room(lane, phase);
 }
 
+/* Gives each line of transfers a turn. Pieces that start on the host go to the workers, and the
+ * first piece that starts with an append is returned. */
 static struct piece *choose_transfer(struct aioze_dispatcher *dispatcher,
                                      struct aioze_route *route) {
     for (uint32_t passed = 0; route->used_lines && passed < TRANSFER_LINES; passed++) {
         route->turn = (route->turn + 1) % TRANSFER_LINES;
         struct step *step = list_first(&route->transfers[route->turn]);
         if (!step) route->used_lines &= ~(1u << route->turn);
-        if (!step || !may_go_on(dispatcher, step, route->lanes)) continue;
+        if (!step || !may_begin_piece(dispatcher, step, route->lanes)) continue;
         bool parks = route->lanes && parks_behind_itself(step, route->lanes);
         struct piece *piece = begin_on(step, route->lanes);
         if (!piece) continue;
@@ -239,7 +248,7 @@ static struct piece *choose_transfer(struct aioze_dispatcher *dispatcher,
         if (piece->lane && piece->phase->kind != AIOZE_DO_UPLOAD) return piece;
         dispatcher->host_pieces += !piece->lane;
         give_to_workers(&dispatcher->copies, piece);
-        passed = UINT32_MAX; /* Every line gets another turn. */
+        passed = UINT32_MAX; /* The count starts again, so every line gets another turn. */
     }
     return NULL;
 }

@@ -3,8 +3,8 @@
 
 #include "api.h"
 
-static struct slot *slot_at(struct aioze_ring *ring, uint64_t position) {
-    return &ring->slots[position % ring->size];
+static struct ring_event *event_at(struct aioze_ring *ring, uint64_t position) {
+    return &ring->events[position % ring->size];
 }
 
 ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) {
@@ -16,31 +16,31 @@ ze_result_t fail(struct aioze_ring *ring, ze_result_t result, const char *call) 
 struct aioze_ring *aioze_ring_new(const struct aioze_api *api, ze_device_handle_t device,
                                   ze_command_list_handle_t list, ze_event_handle_t *events,
                                   uint32_t size) {
-    struct aioze_ring *ring = calloc(1, sizeof *ring + size * sizeof *ring->slots);
+    struct aioze_ring *ring = calloc(1, sizeof *ring + size * sizeof *ring->events);
     if (!ring) return NULL;
     ring->api = api;
     ring->device = device;
     ring->list = list;
     ring->size = size;
-    for (uint32_t i = 0; i < size; i++) ring->slots[i].event = events[i];
+    for (uint32_t i = 0; i < size; i++) ring->events[i].event = events[i];
     return ring;
 }
 
 void aioze_ring_free(struct aioze_ring *ring) { free(ring); }
 const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring->call; }
 
-ze_result_t begin_append(struct aioze_ring *ring, struct events *out) {
-    if (!ring->size) {
-        *out = (struct events){NULL, 0, NULL};
+ze_result_t begin_append(struct aioze_ring *ring, struct append_events *out) {
+    if (!ring->size) { /* The ring records a regular list. */
+        *out = (struct append_events){NULL, 0, NULL};
         CALL(zeCommandListAppendBarrier, ring->list, NULL, 0, NULL);
         return ZE_RESULT_SUCCESS;
     }
     open_batch(ring);
-    struct slot *slot = slot_at(ring, ring->appended);
-    if (slot->used) CALL(zeEventHostReset, slot->event);
-    slot->used = true;
-    *out = (struct events){slot->event, ring->appended > 0, NULL};
-    if (out->count) out->waits = &slot_at(ring, ring->appended - 1)->event;
+    struct ring_event *next = event_at(ring, ring->appended);
+    if (next->used) CALL(zeEventHostReset, next->event);
+    next->used = true;
+    *out = (struct append_events){next->event, ring->appended > 0, NULL};
+    if (out->count) out->waits = &event_at(ring, ring->appended - 1)->event;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -50,13 +50,13 @@ void end_append(struct aioze_ring *ring) {
 }
 
 ze_event_handle_t last_event(struct aioze_ring *ring) {
-    return slot_at(ring, ring->appended - 1)->event;
+    return event_at(ring, ring->appended - 1)->event;
 }
 
 ze_result_t append_barrier(struct aioze_ring *ring) {
-    struct events events;
+    struct append_events events;
     TRY(begin_append(ring, &events));
-    /* With no wait events, it waits for all before it. */
+    /* A barrier with no wait events waits for everything before it. */
     CALL(zeCommandListAppendBarrier, ring->list, events.signal, 0, NULL);
     end_append(ring);
     return ZE_RESULT_SUCCESS;
@@ -80,13 +80,14 @@ ze_result_t release_patterns(struct aioze_ring *ring) {
     return fail(ring, result, "zeCommandListHostSynchronize");
 }
 
-/* Intel's driver of API 1.3 has the call, and answers that it does not. */
+/* Intel's driver of API 1.3 has the call, but answers that it is unsupported. */
 ze_result_t device_status(const struct aioze_api *api, ze_device_handle_t device) {
     ze_result_t result = api->zeDeviceGetStatus(device);
     return result == ZE_RESULT_ERROR_UNSUPPORTED_FEATURE ? ZE_RESULT_SUCCESS : result;
 }
 
-/* A query that fails may be the only thing wrong, so the driver is also asked the other way. */
+/* Returns success if all of the ring's work has ended. A failing query may be the only thing wrong
+ * with the driver, so a synchronize that does not wait is tried next. */
 static ze_result_t ask_whether_empty(struct aioze_ring *ring) {
     if (ring->appended) {
         ze_result_t result = ring->api->zeEventQueryStatus(last_event(ring));

@@ -7,13 +7,13 @@
 #include "../memfd.h"
 #include "api.h"
 
-/* All of an own semaphore's file. */
+/* The whole file of one of aioze's own semaphores. */
 struct contents {
     uint64_t counter;
-    char mark[24];
+    char signature[24];
 };
 
-static const struct contents initial = {.mark = "aioze semaphore 1"};
+static const struct contents initial = {.signature = "aioze semaphore 1"};
 
 int aioze_semaphore_create(void) {
     int file = create_memfd("aioze-semaphore", sizeof initial);
@@ -28,7 +28,7 @@ int aioze_semaphore_is_own(int descriptor) {
     struct contents found;
     return is_memfd(descriptor) && !fstat(descriptor, &file) && file.st_size == sizeof found &&
            pread(descriptor, &found, sizeof found, 0) == sizeof found &&
-           !memcmp(found.mark, initial.mark, sizeof found.mark);
+           !memcmp(found.signature, initial.signature, sizeof found.signature);
 }
 
 int aioze_semaphore_map(int descriptor, struct aioze_semaphore *out) {
@@ -59,7 +59,7 @@ uint32_t aioze_semaphore_try(const struct aioze_semaphore *semaphore, uint64_t a
     uint64_t current;
     if (semaphore->counter) current = advance_own(semaphore->counter, signals, value);
     else if (aioze_vulkan_read(semaphore, &current)) return ZE_RESULT_ERROR_UNKNOWN;
-    if (current >= value) return ZE_RESULT_SUCCESS; /* Vulkan forbids a signal that is no rise. */
+    if (current >= value) return ZE_RESULT_SUCCESS; /* Vulkan forbids a signal that does not raise. */
     if (!signals) return ZE_RESULT_NOT_READY;
     return aioze_vulkan_signal(semaphore, value) ? ZE_RESULT_ERROR_UNKNOWN : ZE_RESULT_SUCCESS;
 }

@@ -23,7 +23,7 @@ int aioze_semaphore_create(void);
 int aioze_semaphore_is_own(int descriptor);
 /* Returns zero, or -1 with errno set. The descriptor stays the caller's. */
 int aioze_semaphore_map(int descriptor, struct aioze_semaphore *out);
-/* For either kind. No step may have it any more. */
+/* Releases a semaphore of either kind, which no step may be using. */
 void aioze_semaphore_release(const struct aioze_semaphore *semaphore);
 
 /* Success if the counter is at the value or above, NOT_READY if it is below, or else an error. A

@@ -31,67 +31,74 @@ static inline void list_move(struct link *list, struct link *item) {
     list->previous = list->previous->next = item;
 }
 
-/* Moves all items of a list that has some into one that has none. */
+/* Moves all items of a list, which must have some, into an empty list. */
 static inline void list_move_all(struct link *empty, struct link *list) {
     *empty = *list;
     empty->next->previous = empty->previous->next = empty;
     list_init(list);
 }
 
-/* ---- Steps and their pieces ---- */
+/* ---- Steps and their pieces. Times are nanoseconds of now_ns(). ---- */
 
+/* A driver call, or a call on a file, that has failed. A zero `result` means that none has. */
 struct failure {
     ze_result_t result;
     const char *call;
     char *description; /* the driver's message, or null */
 };
 
-/* It lies inside the later step, and is linked into the successors of the earlier one. */
+/* One step's wait for another. It lies in the later step, and is among the earlier's successors. */
 struct edge {
     struct link link;
-    struct step *earlier, *later; /* `earlier` is null once that has ended */
-    bool needs_end;
+    struct step *earlier, *later; /* `earlier` is null once either step has ended */
+    bool needs_end;               /* Being behind `earlier` on a list is not enough. */
 };
 
 struct step {
-    struct link link; /* in a line for a lane, among the watched, or in the news */
+    struct link link; /* in a line for a lane, among the watched steps, or in the news */
     struct link successors;
     struct aioze_device *device;
-    const struct aioze_phase *program, *phase; /* null if there is none, or none left */
-    uint64_t next_piece, piece_count;          /* of `phase` */
-    uint32_t number, in_flight;                /* pieces that have begun and not ended */
-    uint32_t unended;                          /* predecessors */
+    const struct aioze_phase *program; /* null for a step that only waits */
+    const struct aioze_phase *phase;   /* the current phase, or null when none is left */
+    uint64_t next_piece, piece_count;  /* of `phase` */
+    uint32_t number;
+    uint32_t in_flight;  /* its pieces that have begun and not ended */
+    uint32_t unended;    /* its predecessors that have not ended */
     uint32_t in_the_way; /* those of them that it cannot get behind on a list */
     enum aioze_state state;
-    bool is_single;       /* It is one append, so it can follow and be followed on a list. */
-    bool needs_watcher;   /* The host has something left to do for it, other than to see it end. */
+    bool is_single;     /* The step is one append, so it can follow and be followed on a list. */
+    bool needs_watcher; /* The host has something left to do for it, other than to see it end. */
     bool is_lost, may_be_recalled;
-    struct lane *lane;    /* where a single step is, or where it is in line to follow */
-    uint64_t position;    /* the lane's `tail` just after the driver took it; else zero */
+    struct lane *lane; /* where a single step is, or where it is in line to follow */
+    uint64_t position; /* the lane's `tail` just after a single step was appended; else zero */
     struct failure failure;
-    int32_t timing_lane;
+    int32_t timing_lane; /* This and the next four are for the step's aioze_report. */
     uint64_t started, ended, first_tick, last_tick;
     uint32_t edge_count;
-    struct edge edges[]; /* and then the program */
+    struct edge edges[]; /* The step's copy of its program follows these. */
 };
 
-/* The offsets count from the phase's two addresses. */
+/* The bytes that one piece moves. The offsets count from the phase's two addresses. */
 struct box {
     uint64_t dst, src, width, height, depth;
 };
 
+/* One append or one host copy of a phase. A staged piece is both, one after the other. */
 struct piece {
     struct link link; /* in a line of the workers or of a lane, or among the spare pieces */
     struct step *step;
     const struct aioze_phase *phase;
-    struct lane *lane;
+    struct lane *lane; /* null for a host copy */
     struct box box;
-    uintptr_t pinned; /* its chunk of staging, or its part of the lane's strip */
-    uint64_t strip_head, ring_position, appended_at;
+    uintptr_t pinned;                   /* its chunk of staging, or its part of the lane's strip */
+    uint64_t strip_head, ring_position; /* how far the strip and the ring are free once it ends */
+    uint64_t appended_at;
     ze_event_handle_t event;
-    uint64_t alike, same; /* keys to the durations of earlier pieces */
-    uint64_t expected;    /* how long it is likely to take */
-    bool is_tiny, is_parked, is_first;
+    uint64_t alike, same; /* keys to the durations of earlier pieces: see hash_launch() */
+    uint64_t expected;    /* how long the piece is likely to take */
+    bool is_tiny;         /* It is known to be so short that unrelated work may queue behind it. */
+    bool is_parked;       /* It is a copy or a fill that waits behind a kernel on its lane. */
+    bool is_first;        /* of its step */
     struct failure failure;
     ze_kernel_timestamp_result_t ticks;
 };
@@ -107,28 +114,35 @@ struct lane {
     struct aioze_route *route;
     struct aioze_ring *ring;
     int32_t number;
-    uint32_t depth;
-    bool batches, is_owned, has_batch_room;
-    struct link followers; /* steps that may go behind its last piece */
+    uint32_t depth;        /* the most appends that the list may hold */
+    bool batches;          /* The lane runs regular lists on a queue. */
+    bool is_owned;         /* A thread is calling the list, without the mutex. */
+    bool has_batch_room;   /* A batch is open, or one may be opened. */
+    struct link followers; /* steps that may go behind the lane's last piece */
     struct link packed;    /* pieces of uploads whose chunks are filled */
 
     /* Pieces before `head` have ended, those before `sent` have reached the device, and those
      * before `tail` are appended. The poller reads those from `head` to `sent` unlocked. */
     uint64_t head, sent, tail;
-    uint64_t ring_head, ring_tail; /* the same in slots, of which a refused append takes two */
+    uint64_t ring_head, ring_tail; /* the same in events, of which a refused append takes two */
     uint64_t send_at;              /* when the open batch is due */
-    uint64_t queued_time, bus_bytes;
-    uint32_t not_tiny, kernels, waiting_kernels, parked, patterns;
 
+    /* Sums over the lane's pieces, which count_piece() keeps. */
+    uint64_t queued_time, bus_bytes;
+    uint32_t not_tiny, kernels, waiting_kernels, parked;
+    uint32_t patterns; /* the fills since the list was last synchronized */
+
+    /* The strip is used as a circle. Its head and tail count bytes since the lane was last empty. */
     uintptr_t strip;
     uint64_t strip_size, strip_head, strip_tail;
 
-    uint64_t since;   /* when the piece at the head got there */
-    uint64_t busy_at; /* when it was last seen running */
-    uint64_t origin;  /* from when the watcher's pauses grow */
-    uint64_t due;     /* from when the head is expected to end; zero if unknown, or past */
-    uint64_t steady;  /* its duration, if that has been the same twice */
-    uint64_t ends_by; /* when the head should have ended, if it is short enough to poll for */
+    /* What durations.c knows about the piece at the head. */
+    uint64_t head_since;      /* when the piece became the head */
+    uint64_t seen_running_at; /* when the piece was last seen running */
+    uint64_t pauses_from;     /* The watcher's pauses grow with the time since this moment. */
+    uint64_t due;             /* from when the piece may end; zero if that is unknown or past */
+    uint64_t steady_duration; /* the piece's duration, if that has been the same twice */
+    uint64_t ends_by;         /* when it should have ended, if it is short enough to poll for */
     struct piece *pieces[MOST_DEPTH];
 };
 
@@ -140,18 +154,21 @@ struct aioze_route {
     uint32_t lane_count, most_lanes;
     struct lane *lanes;
     struct link ready;      /* single steps that may take any lane */
-    struct link first_only; /* single steps that must take the first */
-    /* Steps that go piece by piece. The lines take turns, so a small one passes a large one. */
+    struct link first_only; /* single steps that must take the first lane */
+    /* Steps that go piece by piece, in one line for each direction and class of size. The lines
+     * take turns, so a small transfer passes a large one. */
     struct link transfers[TRANSFER_LINES];
-    uint32_t turn, used_lines; /* a bit for each line that may have a step */
+    uint32_t turn;       /* the line whose turn came last */
+    uint32_t used_lines; /* a bit for each line that may have a step */
 };
 
 struct aioze_staging {
     struct aioze_staging *next; /* of its device */
     uint32_t chunks, free_count;
-    uintptr_t free[];
+    uintptr_t free[]; /* the addresses of the chunks that no piece has */
 };
 
+/* How long the latest piece with this key took. */
 struct duration {
     uint64_t key, at_least;
     bool is_tiny, is_steady;
@@ -169,61 +186,74 @@ struct aioze_device {
     bool timed, is_attached, has_urgent_route;
     bool kernels_are_owned;            /* by whoever appends a launch */
     bool kernels_are_borrowed;         /* by a thread of Python's */
-    uint32_t borrowers;                /* such threads, with those that wait for their turn */
-    uint32_t exclusive[PRIORITIES];    /* such steps that are ready or running */
-    uint32_t beside_first[PRIORITIES]; /* kernels on lanes other than a route's first */
-    uint32_t parking_lanes;            /* lanes with a copy behind a kernel */
+    uint32_t borrowers;                /* that thread, and those that wait for their turn */
+    uint32_t exclusive[PRIORITIES];    /* the exclusive steps that are ready or running */
+    uint32_t beside_first[PRIORITIES]; /* the kernels on lanes other than a route's first */
+    uint32_t parking_lanes;            /* the lanes that have a parked piece */
     uint64_t checked_at;               /* when the driver was last asked whether it is alive */
     struct step *arrival;              /* the step that aioze_run_ahead() accepted, until it ends */
     enum aioze_loss loss;
-    struct failure failure;
-    struct duration durations[256];
+    struct failure failure;         /* the call that showed the loss */
+    struct duration durations[256]; /* a hash table, in which a new key replaces an old one */
 };
 
 enum { MOST_WORKERS = 32 };
 
 struct aioze_dispatcher {
     pthread_mutex_t mutex;
-    pthread_cond_t for_watcher, for_workers, quiet;
+    pthread_cond_t for_watcher, for_workers;
+    pthread_cond_t quiet; /* A role, a worker or a device's kernel handles have become free. */
     int wake_fd;
     int32_t *news_out;
     bool spare_cores, stopped, ending;
 
+    /* The steps. */
     struct step **steps; /* by number */
     uint32_t step_room, unfinished;
-    uint32_t uncollected;     /* The unfinished steps, and those in the news. */
-    uint32_t needing_watcher; /* such steps, and open batches */
-    struct link news, settling, spare_pieces;
-    struct link watched, unasked; /* The second has those that this round of queries has yet to ask. */
+    uint32_t uncollected;     /* the unfinished steps, and those in the news */
+    uint32_t needing_watcher; /* the steps with `needs_watcher`, and the open batches */
+    struct link news;
+    struct link settling; /* steps that have ended, and whose successors have not been told */
+    struct link spare_pieces;
+    struct link watched, unasked; /* steps that watch an event, and those left in this round */
     bool has_device_news;
     struct aioze_device *devices;
-    struct aioze_route host; /* for host copies */
-    uint32_t host_pieces;
+    struct aioze_route host; /* the route of host copies, which has no lanes */
+    uint32_t host_pieces;    /* the pieces of host copies that are in flight */
 
+    /* The two roles. */
     bool has_poller, has_appender;
     bool may_append;      /* Something has changed since the appender last looked. */
     bool needs_tending;   /* Some lane has batches, or fill patterns to release. */
     bool expects_end;     /* The poller last saw a piece running whose end is moments away. */
     bool awaits_fence;    /* A lane has no room for a batch, and no event will tell when it has. */
-    uint32_t pausing;     /* Threads that keep both roles free, to take a device away. */
+    uint32_t pausing;     /* the threads that keep both roles free, to take a device away */
     struct step *queried; /* the watched step whose event the poller is asking about */
     uint64_t watched_since;
 
-    bool loop_sleeps;
+    /* The loop. */
+    bool loop_sleeps;                 /* The loop has handed the polling over. */
     uint64_t loop_polls_until;        /* A step is about to end, so the loop may not sleep. */
-    uint64_t polled_at, published_at; /* by the loop */
-    uint32_t run;                     /* steps published in quick succession */
-    uint64_t progress_at, needed_at;
+    uint64_t polled_at, published_at; /* when the loop last did either */
+    uint32_t run_length;              /* the steps that it has published in quick succession */
 
+    /* The watcher. */
+    uint64_t progress_at; /* when any piece last began or ended */
+    uint64_t needed_at;   /* when a step last needed the watcher */
     pthread_t watcher;
-    uint64_t watcher_wakes_at; /* zero while it is awake */
+    uint64_t watcher_wakes_at; /* zero while the watcher is awake */
     bool has_watcher;
-    bool in_long_run, watcher_appends; /* The second follows the first once the watcher is awake. */
-    bool wake_watcher, wake_worker, wake_loop;
-    _Atomic uint32_t changes, jobs_posted; /* what spinning threads look at */
+    bool in_long_run;
+    bool watcher_appends; /* In a long run, the watcher is awake and has taken over the appends. */
 
-    struct link copies, slow_appends; /* pieces for the workers */
-    uint32_t copies_waiting, copying, copy_threads, busy_workers, spinning_workers, worker_count;
+    bool wake_watcher, wake_worker, wake_loop; /* The next unlock() wakes these threads. */
+    _Atomic uint32_t changes, jobs_posted;     /* the counters that the watcher and workers spin on */
+
+    /* The workers. */
+    struct link copies, slow_appends; /* the pieces that wait for a worker */
+    uint32_t copies_waiting;
+    uint32_t copying, copy_threads; /* how many workers are copying, and how many may */
+    uint32_t busy_workers, spinning_workers, worker_count;
     pthread_t workers[MOST_WORKERS];
 };
 
@@ -237,9 +267,16 @@ static inline struct piece *piece_at(const struct lane *lane, uint64_t position)
     return lane->pieces[position % MOST_DEPTH];
 }
 
+/* How long the lane's head is known to have run. */
+static inline uint64_t head_run_time(const struct lane *lane) {
+    return lane->seen_running_at - lane->head_since;
+}
+
 static inline bool is_kernel(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_LAUNCH || phase->kind == AIOZE_DO_EXECUTE;
 }
+
+static inline bool may_wait(const struct aioze_phase *phase) { return phase->flags & AIOZE_MAY_WAIT; }
 
 static inline bool is_staged(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_UPLOAD || phase->kind == AIOZE_DO_DOWNLOAD;
@@ -267,7 +304,7 @@ const struct aioze_phase *next_phase(const struct aioze_phase *phase);
 const char *tail_of(const struct aioze_phase *phase);
 uint64_t count_pieces(const struct aioze_phase *phase);
 struct box box_of(const struct aioze_phase *phase, uint64_t index);
-/* Unlocked. */
+/* Unlocked. Makes the driver's calls for one piece. */
 ze_result_t append_piece(struct aioze_ring *ring, const struct piece *piece);
 /* In images.c. Of `dst` and `src`, it uses the one that is not the image's side. */
 ze_result_t append_image_copy(struct aioze_ring *ring, const struct piece *piece, void *dst,
@@ -277,9 +314,10 @@ void copy_on_host(const struct piece *piece);
 
 /* ---- steps.c: who waits for whom ---- */
 
-/* Unlocked. Null if memory is short. */
+/* Unlocked. Returns null if memory is short. */
 struct step *new_step(struct aioze_device *device, uint32_t number, const char *program,
                       size_t size, uint32_t edge_count);
+/* Links a new step to its predecessors, and lines it up if it may start. False if memory is short. */
 bool enter_step(struct step *step, const uint32_t *after);
 /* Unlocked. */
 void free_step(struct step *step);
@@ -287,19 +325,24 @@ void free_step(struct step *step);
 void wait_for_end(struct step *step);
 /* Whether the lane's last piece is that of one of the step's predecessors. */
 bool follows_last(const struct step *step, const struct lane *lane);
-/* The step's next piece. Null if memory is short, and then the step has failed. */
+/* Returns the step's next piece, or null if memory is short, and then the step has failed. */
 struct piece *begin_piece(struct step *step, struct lane *lane);
-void piece_is_listed(struct piece *piece);
+/* Notes that a piece is on its lane, so that the next phase or a successor may follow it. */
+void note_appended(struct piece *piece);
 void end_piece(struct piece *piece);
 void end_watch(struct step *step, struct failure failure);
 /* The step begins no more pieces. It keeps the first failure, and frees a later one. */
 void fail_step(struct step *step, struct failure failure);
+/* Ends a step that has not started, as RETURNED. */
 void return_step(struct step *step);
+/* Makes a step that has started end as LOST, once its pieces in flight have ended. */
 void lose_step(struct step *step);
+/* Whether the step belongs to the device, or some phase of it uses the device. */
 bool involves(const struct step *step, const struct aioze_device *device);
 
 /* ---- placing.c: which piece goes next, and onto which lane ---- */
 
+/* Puts a ready step in the line that its phase needs. `behind` is its predecessors' lane, or null. */
 void line_up(struct step *step, struct lane *behind);
 /* Begins a piece that its lane has room for. Pieces that start on the host go to the workers. */
 struct piece *choose_piece(struct aioze_dispatcher *dispatcher);
@@ -318,21 +361,25 @@ bool poll_events(struct aioze_dispatcher *dispatcher);
 
 /* ---- durations.c: how long pieces take, and when to look at them ---- */
 
+/* Sets how long a piece is expected to take, and whether it is tiny. */
 void predict(struct piece *piece);
+/* Sets when to look for the end of the piece that has just become the lane's head. */
 void start_head(struct lane *lane, uint64_t now);
 /* Notes how long the first `count` pieces of the lane took, which have just been seen to end. */
-void remember(const struct lane *lane, uint64_t count, uint64_t now);
+void record_durations(const struct lane *lane, uint64_t count, uint64_t now);
 /* Whether the lane's head, which is running, is likely to end within a few hundred microseconds. */
 bool is_about_to_end(const struct lane *lane, uint64_t now);
 /* Whether some lane's head is too short to be worth a sleep of the loop. */
 bool runs_short_piece(const struct aioze_dispatcher *dispatcher);
-/* How long the watcher may sleep. If a step is about to end, `window` is how long to poll for. */
+/* Returns how long the watcher may sleep. If a step is about to end, `window` is how long to
+ * poll for that end. */
 uint64_t pause_for_lanes(struct aioze_dispatcher *dispatcher, uint64_t now, uint64_t *window);
 
 /* ---- devices.c ---- */
 
-/* Unlocked, on the thread that made the call: a driver keeps its message for each thread. */
-struct failure describe(const struct aioze_device *device, ze_result_t result, const char *call);
+/* Unlocked. Turns a result into a failure. Call this on the thread that got the result, since a
+ * driver keeps its message for each thread. */
+struct failure failure_of(const struct aioze_device *device, ze_result_t result, const char *call);
 void fill_report(struct aioze_report *report, const struct failure *failure);
 void lose_device(struct aioze_device *device, enum aioze_loss loss, struct failure failure);
 void init_route(struct aioze_route *route);
@@ -342,7 +389,7 @@ void init_route(struct aioze_route *route);
 /* Unlocks. Reads or writes the piece's part of its file. If it cannot, the step has failed. */
 void copy_with_file(struct piece *piece);
 /* Unlocked. Closes what a step has opened, if it was cut short between two pieces. */
-void forget_file(const struct aioze_phase *phase);
+void close_leftover_file(const struct aioze_phase *phase);
 
 /* ---- workers.c ---- */
 
@@ -356,13 +403,13 @@ bool help_to_copy(struct aioze_dispatcher *dispatcher);
 void lock(struct aioze_dispatcher *dispatcher);
 /* Also wakes the threads that have been asked for. */
 void unlock(struct aioze_dispatcher *dispatcher);
-/* For a thread that is done here: makes sure that the loop or the watcher goes on, and unlocks. */
+/* Makes sure that the loop or the watcher carries on the caller's work, and then unlocks. */
 void leave(struct aioze_dispatcher *dispatcher);
-/* The same without unlocking, for a thread that stays. */
+/* Does the same without unlocking. A watcher that is due to wake within `tolerance` sleeps on. */
 void pass_on(struct aioze_dispatcher *dispatcher, uint64_t tolerance);
 /* Whether both roles are free and, in a stopped dispatcher, no worker is at work. */
 bool is_quiet(const struct aioze_dispatcher *dispatcher);
-/* Unlocks. The dispatcher is stopped or pausing. */
+/* Unlocks. Blocks until is_quiet(). The dispatcher must be stopped or pausing. */
 void wait_until_quiet(struct aioze_dispatcher *dispatcher);
 void free_pieces(struct link *line);
 /* Unlocks. Spins until the counter changes or the deadline passes. */

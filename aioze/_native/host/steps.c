@@ -31,11 +31,12 @@ struct step *new_step(struct aioze_device *device, uint32_t number, const char *
 
 void free_step(struct step *step) {
     if (!step) return;
-    if (step->program && has_file(step->program)) forget_file(step->program);
+    if (step->program && has_file(step->program)) close_leftover_file(step->program);
     free(step->failure.description);
     free(step);
 }
 
+/* The other device whose memory the phase reads, if there is one. */
 static const struct aioze_device *lender_of(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_PULL ? (const void *)(uintptr_t)phase->other : NULL;
 }
@@ -55,7 +56,7 @@ static bool involves_a_lost_device(const struct step *step) {
     return step->device->loss;
 }
 
-static void spare_watcher(struct step *step) {
+static void stop_needing_watcher(struct step *step) {
     dispatcher_of(step)->needing_watcher -= step->needs_watcher;
     step->needs_watcher = false;
 }
@@ -93,7 +94,7 @@ bool follows_last(const struct step *step, const struct lane *lane) {
     return false;
 }
 
-/* A step that ends is first put in line, so that a long chain of them needs no recursion. */
+/* Puts a step that ends in line for settle(), so that a long chain of ends needs no recursion. */
 static void mark_ended(struct step *step, enum aioze_state state) {
     set_state(step, state);
     for (uint32_t i = 0; i < step->edge_count; i++) {
@@ -135,7 +136,7 @@ static void settle(struct aioze_dispatcher *dispatcher) {
         list_move(&dispatcher->news, &step->link);
         dispatcher->unfinished--;
         dispatcher->may_append = true;
-        spare_watcher(step);
+        stop_needing_watcher(step);
         if (step->device->arrival == step) step->device->arrival = NULL;
         if (step->device->timed && step->state != AIOZE_RETURNED) {
             step->ended = now_ns();
@@ -195,9 +196,10 @@ bool enter_step(struct step *step, const uint32_t *after) {
         step->unended++;
         step->in_the_way += is_in_the_way(edge);
     }
+    /* A step that only waits for an event or a semaphore leaves the host nothing to do. */
     const struct aioze_phase *first = step->program;
     if (first && first->kind == AIOZE_DO_WATCH && first->src != AIOZE_SEMAPHORE_SIGNAL)
-        spare_watcher(step);
+        stop_needing_watcher(step);
     if (may_run) consider(step);
     else mark_ended(step, AIOZE_RETURNED);
     settle(dispatcher);
@@ -205,7 +207,7 @@ bool enter_step(struct step *step, const uint32_t *after) {
 }
 
 /* Takes a step that has started to its next phase or to its end, if its pieces allow that. */
-static void go_on(struct step *step) {
+static void advance_step(struct step *step) {
     if (step->phase && step->next_piece == step->piece_count) {
         const struct aioze_phase *next = next_phase(step->phase);
         if (next && step->in_flight && !(next->flags & AIOZE_IN_LIST_ORDER)) return;
@@ -216,10 +218,9 @@ static void go_on(struct step *step) {
             line_up(step, NULL);
         }
     }
-    if (!step->phase && !step->in_flight)
-        end_step(step, step->is_lost           ? AIOZE_LOST
-                       : step->failure.result ? AIOZE_FAILED
-                                              : AIOZE_SUCCEEDED);
+    if (step->phase || step->in_flight) return;
+    if (step->is_lost) end_step(step, AIOZE_LOST);
+    else end_step(step, step->failure.result ? AIOZE_FAILED : AIOZE_SUCCEEDED);
 }
 
 void fail_step(struct step *step, struct failure failure) {
@@ -232,7 +233,7 @@ void fail_step(struct step *step, struct failure failure) {
 void lose_step(struct step *step) {
     step->is_lost = true;
     fail_step(step, (struct failure){0});
-    go_on(step);
+    advance_step(step);
 }
 
 void end_watch(struct step *step, struct failure failure) {
@@ -249,7 +250,7 @@ struct piece *begin_piece(struct step *step, struct lane *lane) {
     if (piece) list_remove(&piece->link);
     else if (!(piece = malloc(sizeof *piece))) {
         fail_step(step, (struct failure){ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, "malloc", NULL});
-        go_on(step);
+        advance_step(step);
         return NULL;
     }
     *piece = (struct piece){.step = step, .phase = step->phase, .lane = lane, .is_first = is_first};
@@ -263,16 +264,16 @@ struct piece *begin_piece(struct step *step, struct lane *lane) {
     return piece;
 }
 
-void piece_is_listed(struct piece *piece) {
+void note_appended(struct piece *piece) {
     struct step *step = piece->step;
     if (!step->is_single) {
-        go_on(step);
+        advance_step(step);
         return;
     }
     if (step->failure.result || step->is_lost) return;
     step->lane = piece->lane;
     step->position = piece->lane->tail;
-    if (piece->phase->kind != AIOZE_DO_SMALL_DOWNLOAD) spare_watcher(step);
+    if (piece->phase->kind != AIOZE_DO_SMALL_DOWNLOAD) stop_needing_watcher(step);
     for (struct link *at = step->successors.next; at != &step->successors; at = at->next) {
         struct edge *edge = (struct edge *)at;
         if (edge->needs_end) continue;
@@ -292,5 +293,5 @@ void end_piece(struct piece *piece) {
     dispatcher->may_append = true;
     list_move(&dispatcher->spare_pieces, &piece->link);
     step->in_flight--;
-    go_on(step);
+    advance_step(step);
 }

@@ -31,6 +31,8 @@ enum {
     SEMAPHORE_SIGNAL_INFO = 1000207005,
 };
 
+/* Vulkan's structs are declared where they are used, so that building needs no Vulkan headers.
+ * Each begins with this. */
 struct head {
     uint32_t type;
     const void *next;

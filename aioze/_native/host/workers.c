@@ -6,13 +6,15 @@
 #define SPIN (250 * MICROSECOND)
 
 /* Threads beyond those for copies, so that an append which blocks holds up no copy. */
-enum { APPEND_THREADS = 4, MOST_FOR_THE_LOOP = 256 << 10 };
+enum { APPEND_THREADS = 4 };
+/* The bytes of the largest piece that a waiting loop copies itself. */
+enum { MOST_FOR_THE_LOOP = 256 << 10 };
 
 static bool may_copy(const struct aioze_dispatcher *dispatcher) {
     return dispatcher->copies_waiting && dispatcher->copying < dispatcher->copy_threads;
 }
 
-/* Wakes or starts one worker if those that are awake are too few. That one finds the next. */
+/* Wakes or starts one worker if those that are awake are too few. That worker wakes the next. */
 static void find_worker(struct aioze_dispatcher *dispatcher) {
     uint32_t jobs = may_copy(dispatcher) ? dispatcher->copies_waiting : 0;
     jobs += !list_is_empty(&dispatcher->slow_appends);
@@ -37,7 +39,7 @@ static void take_copy(struct aioze_dispatcher *dispatcher, struct piece *piece) 
     dispatcher->copies_waiting--;
 }
 
-/* Unlocks. */
+/* Unlocks. Does the host's part of a piece. An upload then waits for its lane, and others end. */
 static void make_copy(struct aioze_dispatcher *dispatcher, struct piece *piece) {
     const struct step *step = piece->step;
     if (has_file(piece->phase)) {
@@ -66,7 +68,7 @@ bool help_to_copy(struct aioze_dispatcher *dispatcher) {
     return true;
 }
 
-/* Unlocks. */
+/* Unlocks. Makes one slow append or one copy, and then any appends that this has made possible. */
 static bool do_job(struct aioze_dispatcher *dispatcher) {
     struct piece *piece = list_first(&dispatcher->slow_appends);
     if (dispatcher->stopped || !(piece || may_copy(dispatcher))) return false;
@@ -82,7 +84,7 @@ static bool do_job(struct aioze_dispatcher *dispatcher) {
         make_copy(dispatcher, piece);
         dispatcher->copying--;
     }
-    /* It counts as looking for work from here on, so that no other worker is woken in its place. */
+    /* From here this worker counts as looking for work, so that no other is woken in its place. */
     dispatcher->busy_workers--;
     dispatcher->spinning_workers++;
     pthread_cond_broadcast(&dispatcher->quiet);
