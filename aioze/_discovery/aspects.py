@@ -7,6 +7,9 @@ from .._ze import external
 from .._ze.hardware import INTEL, NVIDIA, Hardware
 from .partitions import sliced_group
 
+# An NVIDIA GPU's `device_id` is its compute capability.
+_VOLTA, _HOPPER = 70, 90
+
 
 def _large_buffers(hardware: Hardware) -> bool:
     relaxed = hardware.relaxes_limit_for(hardware.total_memory)
@@ -14,16 +17,16 @@ def _large_buffers(hardware: Hardware) -> bool:
 
 
 def _live_pipes(hardware: Hardware) -> bool:
-    """Intel promises nothing of what a running kernel and the host see of each other's writes."""
+    """Whether a running kernel and the host see each other's writes. Intel does not promise it."""
     return ASPECTS["item_progress"](hardware) or hardware.type == lib.ZE_DEVICE_TYPE_CPU
 
 
 def _clusters(hardware: Hardware) -> bool:
-    return "AIOZE_clusters" in hardware.extensions and hardware.device_id >= 90
+    return "AIOZE_clusters" in hardware.extensions and hardware.device_id >= _HOPPER
 
 
 def _never(hardware: Hardware) -> bool:
-    """For what aioze offers on no device, whatever the hardware could do."""
+    """The answer for a capability that aioze offers on no device, whatever the hardware can do."""
     return False
 
 
@@ -51,7 +54,7 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
     # runtime runs a group's items one after another. NVIDIA's are independent from Volta on.
     "group_progress": lambda h: h.cooperative and h.vendor_id in (INTEL, NVIDIA),
     "sub_group_progress": lambda h: h.vendor_id in (INTEL, NVIDIA),
-    "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= 70,
+    "item_progress": lambda h: h.vendor_id == NVIDIA and h.device_id >= _VOLTA,
     "tiles": lambda h: bool(h.tiles),
     "compute_slices": lambda h: sliced_group(h) is not None,
     "images": lambda h: h.has_device,  # They are in plain memory where the driver has none.

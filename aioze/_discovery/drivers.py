@@ -1,4 +1,8 @@
-"""The three places that drivers come from. Each is started on first need, once per process."""
+"""Starts the drivers and lists their devices.
+
+There are three *families* of drivers: Intel's behind the Level Zero loader, the CUDA bridge and the
+CPU driver. Each is started when it is first needed, once for the process.
+"""
 
 import os
 import threading
@@ -30,19 +34,23 @@ _LOADER_HINTS = {
 }
 
 
-class _Source:
+class _Findings:
+    """What starting one library gave: its devices, and a message for each thing that failed."""
+
     def __init__(self) -> None:
         self.devices: list[Hardware] = []
         self.problems: list[str] = []
 
 
 exit_hooks: list[Callable[[], object]] = []
-"""What stops a driver's engines. They run after the exit functions that may still use a device."""
+"""Functions that stop a driver's engines at exit, after those that may still use a device."""
 
 _lock = threading.Lock()
-_sources: dict[str, _Source] = {}
+_sources: dict[str, _Findings] = {}
+"""The libraries that have been started: by family, or by path for a test driver."""
 _forked = False
-_stand_in: _Source | None = None
+_stand_in: _Findings | None = None
+"""The test driver of `aioze.testing`, while it hides every other driver."""
 
 
 def _note_fork() -> None:
@@ -50,18 +58,23 @@ def _note_fork() -> None:
     _forked = bool(_sources) or _lock.locked()
 
 
+def _check_not_forked() -> None:
+    if _forked:
+        raise RuntimeError(FORKED)
+
+
 os.register_at_fork(after_in_child=_note_fork)
 
 
 def bundled_path(family: str) -> str:
-    """The file of the "cpu" driver or the "cuda" bridge."""
+    """Return the path of the library of the "cpu" driver or the "cuda" bridge."""
     spec = find_spec(f"aioze._native._{family}_driver")
     if spec is None or spec.origin is None:
         raise OSError(f"the bundled {family} driver was not built; reinstall aioze")
     return spec.origin
 
 
-def _explain(library: Library | None, error: Exception) -> str:
+def _why_not_started(library: Library | None, error: Exception) -> str:
     if library is None:
         return f"cannot load its library ({error})"
     own_reason = library.function("aiozeStartFailure", "const char *(*)(void)")
@@ -72,25 +85,25 @@ def _explain(library: Library | None, error: Exception) -> str:
     return str(error)
 
 
-def _start(locate: Callable[[], str]) -> _Source:
-    source, library = _Source(), None
+def _start(locate: Callable[[], str]) -> _Findings:
+    """Load and start the library whose path `locate` returns. A failure is noted, not raised."""
+    findings, library = _Findings(), None
     try:
         library = Library(locate())
         drivers = start_drivers(library)
     except (OSError, Error) as error:
-        source.problems.append(_explain(library, error))
-        return source
+        findings.problems.append(_why_not_started(library, error))
+        return findings
     for driver in drivers:
         try:
-            source.devices += read_devices(library, driver)
+            findings.devices += read_devices(library, driver)
         except Error as error:
-            source.problems.append(str(error))
-    return source
+            findings.problems.append(str(error))
+    return findings
 
 
-def _source(family: str) -> _Source:
-    if _forked:
-        raise RuntimeError(FORKED)
+def _start_once(family: str) -> _Findings:
+    _check_not_forked()
     with _lock:
         if family not in _sources:
             _sources[family] = _start(lambda: LOADER if family == "intel" else bundled_path(family))
@@ -99,13 +112,12 @@ def _source(family: str) -> _Source:
 
 @contextmanager
 def standing_in(path: str, settings: dict[str, str]) -> Iterator[None]:
-    """Make a copy of the CPU driver the only driver, whatever the selection variables say.
+    """Make the copy of the CPU driver at `path` the only driver, whatever the variables select.
 
-    If it has yet to start, it does so with these environment variables.
+    If that copy has yet to start, it starts with `settings` in the environment.
     """
     global _stand_in
-    if _forked:
-        raise RuntimeError(FORKED)
+    _check_not_forked()
     with _lock:  # No other driver starts meanwhile, and so none reads the settings.
         if _stand_in is not None:
             raise RuntimeError("another test driver is in use, and there can be only one at a time")
@@ -129,14 +141,14 @@ def has_stand_in() -> bool:
     return _stand_in is not None
 
 
-def _stand_ins(source: _Source, families: tuple[str, ...]) -> list[DeviceInfo]:
-    if _forked:
-        raise RuntimeError(FORKED)
-    found = source.devices if "cpu" in families else []
+def _stand_in_devices(stand_in: _Findings, families: tuple[str, ...]) -> list[DeviceInfo]:
+    _check_not_forked()
+    found = stand_in.devices if "cpu" in families else []
     return [describe(hardware, f"cpu:{index}") for index, hardware in enumerate(found)]
 
 
 def _family_of(hardware: Hardware) -> str | None:
+    """Return the family of a device behind the loader, or None if aioze does not use it."""
     for family in FAMILIES:
         if f"AIOZE_driver_{family}" in hardware.extensions:
             return family
@@ -147,23 +159,27 @@ def _hardware_of(family: str) -> list[Hardware]:
     # A bundled driver that the user put behind the loader is reached only through it, so that the
     # loader's layers see every call.
     if family == "intel" or os.environ.get("ZE_ENABLE_ALT_DRIVERS"):
-        found = [each for each in _source("intel").devices if _family_of(each) == family]
+        found = [each for each in _start_once("intel").devices if _family_of(each) == family]
         if found or family == "intel":
             return found
-    return _source(family).devices
+    return _start_once(family).devices
 
 
 def all_of(family: str, visibility: Visibility) -> Iterator[DeviceInfo]:
-    """Roots and sub-devices. They are numbered before `visibility` hides any."""
+    """Yield the family's devices and sub-devices, hidden ones included.
+
+    So a device has the same id whatever `visibility` hides. If that omits the whole family, its
+    driver is not started and nothing is yielded.
+    """
     if visibility.needs(family):
         for index, hardware in enumerate(_hardware_of(family)):
             yield from walk(describe(hardware, f"{family}:{index}"))
 
 
 def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
-    """The listed devices of these families, best first."""
-    if source := _stand_in:
-        return _stand_ins(source, families)
+    """Return the listed devices of these families, best first."""
+    if stand_in := _stand_in:
+        return _stand_in_devices(stand_in, families)
     visibility = Visibility()
     found = [
         info for family in families for info in all_of(family, visibility) if visibility.lists(info)
@@ -174,22 +190,22 @@ def find(families: tuple[str, ...] = FAMILIES) -> list[DeviceInfo]:
 
 
 def find_selectable(family: str) -> list[DeviceInfo]:
-    """The devices and sub-devices of a family that an id can select."""
-    if source := _stand_in:
-        return [info for root in _stand_ins(source, (family,)) for info in walk(root)]
+    """Return the devices and sub-devices of a family that an id can select."""
+    if stand_in := _stand_in:
+        return [info for root in _stand_in_devices(stand_in, (family,)) for info in walk(root)]
     visibility = Visibility()
     return list(filter(visibility.allows, all_of(family, visibility)))
 
 
 def problems(family: str) -> list[str]:
-    """What went wrong when the family's own library started, if it has."""
+    """Return what went wrong when the family's own library started, if it has started."""
     return list(_sources[family].problems) if family in _sources else []
 
 
 def absences(families: tuple[str, ...] = FAMILIES) -> list[str]:
-    """A line for each family with a fault, a hidden device or no device, saying why."""
-    if source := _stand_in:
-        return [*source.problems, "aioze.testing hides every other driver"]
+    """Return a line that says why, for each family with a fault, a hidden device or no device."""
+    if stand_in := _stand_in:
+        return [*stand_in.problems, "aioze.testing hides every other driver"]
     visibility = Visibility()
     lines = []
     for family in families:

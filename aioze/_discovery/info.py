@@ -1,3 +1,5 @@
+"""The public `DeviceInfo`."""
+
 from __future__ import annotations
 
 import os
@@ -45,7 +47,7 @@ class DeviceInfo:
     _hardware: Hardware = field(repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the facts and no handles. As a selector, it finds the device again."""
+        """Pickle the facts without the handles. As a selector, the copy finds the device again."""
         return vars(self) | {"_hardware": _without_handles(self._hardware)}
 
     @property
@@ -254,7 +256,7 @@ def describe(hardware: Hardware, id: str, parent: DeviceInfo | None = None) -> D
 
 
 def walk(info: DeviceInfo) -> Iterator[DeviceInfo]:
-    """The device and all of its sub-devices, each before its own parts."""
+    """Yield the device and all of its sub-devices, each before its own parts."""
     yield info
     for index, part in enumerate(partitions.parts(info._hardware)):
         yield from walk(describe(part, f"{info.id}.{index}", info))

@@ -10,23 +10,23 @@ from .._errors import UnsupportedError
 from .._native._binding import lib
 from .._ze.hardware import NVIDIA, Hardware, QueueGroup
 
-Path: TypeAlias = tuple[int, ...]
-"""The way down to a sub-device: an index into `parts` for each level."""
+Indices: TypeAlias = tuple[int, ...]
+"""The path from a device down to a sub-device: an index into `parts` for each level."""
 
 _CACHE_DOMAINS = ("l1_cache", "l2_cache", "l3_cache", "l4_cache")
 _DOMAINS = ("numa", "compute_slice", "next_partitionable", *_CACHE_DOMAINS)
 
 
 def sliced_group(hardware: Hardware) -> QueueGroup | None:
-    """The group that has an engine for each of the device's compute slices, if it has any."""
+    """Return the queue group that has an engine for each compute slice, if there are slices."""
     if hardware.vendor_id == NVIDIA or hardware.type != lib.ZE_DEVICE_TYPE_GPU:
-        return None  # Their queues share all compute units.
+        return None  # The queues of such a device share all of its compute units.
     group = next((group for group in hardware.groups if group.computes and group.engines), None)
     return group if group and group.engines > 1 and not hardware.tiles else None
 
 
 def parts(hardware: Hardware) -> tuple[Hardware, ...]:
-    """The sub-devices of the next level."""
+    """Return the sub-devices of the next level: tiles, or else compute slices."""
     sliced = sliced_group(hardware)
     if sliced is None:
         return hardware.tiles
@@ -46,13 +46,15 @@ def parts(hardware: Hardware) -> tuple[Hardware, ...]:
     )
 
 
-def by_domain(hardware: Hardware, name: str, domain: str) -> list[Path]:
+def by_domain(hardware: Hardware, name: str, domain: str) -> list[Indices]:
     if not isinstance(domain, str):
         raise TypeError(f"by must be a string, not {type(domain).__name__}")
     if domain not in _DOMAINS:
         raise ValueError(f"by must be one of {', '.join(_DOMAINS)}, not {domain!r}")
     if domain in _CACHE_DOMAINS:
-        raise UnsupportedError(f"the driver cannot partition {name} by {domain}")
+        raise UnsupportedError(
+            f"the driver cannot partition {name} by {domain}; try by='next_partitionable'"
+        )
     if domain == "numa" and not hardware.tiles:
         raise UnsupportedError(f"{name} has no tiles")
     if domain == "compute_slice" and not sliced_group(hardware):
@@ -61,7 +63,7 @@ def by_domain(hardware: Hardware, name: str, domain: str) -> list[Path]:
     return [path for path in _sizes(hardware, name) if len(path) == 1]
 
 
-def equally(hardware: Hardware, name: str, units: int) -> list[Path]:
+def equally(hardware: Hardware, name: str, units: int) -> list[Indices]:
     _check_count("equally", units)
     sizes = _sizes(hardware, name)
     if units not in sizes.values():
@@ -69,7 +71,7 @@ def equally(hardware: Hardware, name: str, units: int) -> list[Path]:
     return [path for path, size in sizes.items() if size == units]
 
 
-def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Path]:
+def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Indices]:
     if not isinstance(counts, Iterable):
         raise TypeError(f"counts must be an iterable of integers, not {type(counts).__name__}")
     wanted = list(islice(counts, hardware.compute_units + 1))  # More cannot fit.
@@ -84,14 +86,14 @@ def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Path
         )
     sizes = _sizes(hardware, name)
     free, chosen = list(sizes), {}
-    # The largest go first, so that no slice breaks into a tile that is wanted whole.
-    for place in sorted(range(len(wanted)), key=lambda place: -wanted[place]):
-        path = next((path for path in free if sizes[path] == wanted[place]), None)
+    # The largest parts go first, so that no slice is taken from a tile that is wanted whole.
+    for index in sorted(range(len(wanted)), key=lambda index: -wanted[index]):
+        path = next((path for path in free if sizes[path] == wanted[index]), None)
         if path is None:
             raise _misfit(name, f"parts of {wanted}", sizes)
-        chosen[place] = path
+        chosen[index] = path
         free = [other for other in free if other[: len(path)] != path]
-    return [chosen[place] for place in range(len(wanted))]
+    return [chosen[index] for index in range(len(wanted))]
 
 
 def _check_count(what: str, units: object) -> None:
@@ -101,11 +103,11 @@ def _check_count(what: str, units: object) -> None:
         raise ValueError(f"{what} must be at least 1, not {units}")
 
 
-def _sizes(hardware: Hardware, name: str) -> dict[Path, int]:
-    """The compute units of every sub-device, at any depth."""
-    sizes: dict[Path, int] = {}
+def _sizes(hardware: Hardware, name: str) -> dict[Indices, int]:
+    """Return the compute units of every sub-device, at any depth. Raise if there is none."""
+    sizes: dict[Indices, int] = {}
 
-    def visit(whole: Hardware, path: Path) -> None:
+    def visit(whole: Hardware, path: Indices) -> None:
         for index, part in enumerate(parts(whole)):
             sizes[*path, index] = part.compute_units
             visit(part, (*path, index))
@@ -116,7 +118,7 @@ def _sizes(hardware: Hardware, name: str) -> dict[Path, int]:
     return sizes
 
 
-def _misfit(name: str, wanted: str, sizes: dict[Path, int]) -> UnsupportedError:
+def _misfit(name: str, wanted: str, sizes: dict[Indices, int]) -> UnsupportedError:
     offered = " or ".join(map(str, sorted(set(sizes.values()), reverse=True)))
     return UnsupportedError(
         f"the driver cannot divide {name} into {wanted} compute units: "

@@ -16,6 +16,7 @@ _warned_of_fallback = False
 
 
 def _from_environment() -> str | None:
+    """Return the selector in `AIOZE_DEVICE`. It does not apply to a test driver."""
     if has_stand_in():
         return None
     return os.environ.get("AIOZE_DEVICE", "").strip() or None
@@ -75,7 +76,7 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
 
 
 def select(selector: Selector) -> DeviceInfo:
-    """The best device for the selector."""
+    """Return the best device for the selector, or raise an error that says what there is."""
     global _warned_of_fallback
     found = devices(selector)
     if not found:

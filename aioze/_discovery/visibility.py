@@ -26,24 +26,28 @@ class _Term:
 
     def __init__(self, backend: str, device: str) -> None:
         self.families: tuple[str, ...] = _BACKENDS[backend]
-        self._levels = [each.lstrip("0") or "0" for each in device.split(".")]
+        self._levels = [level.lstrip("0") or "0" for level in device.split(".")]
 
     def names(self, info: DeviceInfo) -> bool:
+        """Whether the pattern matches this very device."""
         family, _, numbers = info.id.partition(":")
         path = numbers.split(".")
         return (
             family in self.families
             and len(path) == len(self._levels)
-            and all(a in ("*", b, info.type) for a, b in zip(self._levels, path, strict=True))
+            and all(
+                level in ("*", number, info.type)
+                for level, number in zip(self._levels, path, strict=True)
+            )
         )
 
     def covers(self, info: DeviceInfo) -> bool:
-        """Whether it names the device, or one that the device is a part of."""
+        """Whether the pattern names the device, or one that the device is a part of."""
         return self.names(info) or (info.parent is not None and self.covers(info.parent))
 
 
 class Visibility:
-    """What the variable allows at this moment."""
+    """Which devices the variable lets through, by its value when this object was made."""
 
     def __init__(self) -> None:
         self.text = os.environ.get(VARIABLE, "").strip()
@@ -70,13 +74,14 @@ class Visibility:
         return ValueError(f"{VARIABLE}={self.text!r} is invalid: {why}")
 
     def needs(self, family: str) -> bool:
-        """False if no device of the family can be visible, so that its driver need not start."""
+        """Whether a device of the family may be visible. If not, its driver need not start."""
         return any(family in term.families for term in self._accepted)
 
     def lists(self, info: DeviceInfo) -> bool:
+        """Whether `aioze.devices()` lists the device."""
         return any(term.names(info) for term in self._accepted) and self.allows(info)
 
     def allows(self, info: DeviceInfo) -> bool:
-        """Whether its id selects the device. A listed one's parts need no term of their own."""
+        """Whether the device can be selected by its id. So can the parts of a listed device."""
         accepted = any(term.covers(info) for term in self._accepted)
         return accepted and not any(term.covers(info) for term in self._discarded)
