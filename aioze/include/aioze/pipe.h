@@ -49,11 +49,13 @@ typedef unsigned long aioze_word_;
 #define AIOZE_PIPE_ON_NVIDIA_
 #endif
 
-/* It lies in device memory, since many devices have no atomics on the host's. */
+/* The device's side of one pipe. It lies in device memory, since many devices have no atomics on
+ * the host's. Counters and limits go in steps of two: their lowest bit says "closed". */
 struct aioze_pipe_state {
     aioze_word_ host;    /* the address of the words in pinned memory */
-    aioze_word_ glimpse; /* when the limit was last read from there, and what it was */
-    unsigned claims, tickets;
+    aioze_word_ glimpse; /* the time of the last read of the limit from there, and that limit */
+    unsigned claims;     /* counts the tickets, and the attempts at one that are under way */
+    unsigned tickets;    /* the next ticket */
     unsigned item_size, slot_mask, to_device, is_live;
 };
 
@@ -61,11 +63,15 @@ typedef AIOZE_PIPE_GLOBAL_ struct aioze_pipe_state *aioze_pipe;
 typedef volatile AIOZE_PIPE_GLOBAL_ aioze_word_ *aioze_words_;
 typedef volatile AIOZE_PIPE_GLOBAL_ unsigned *aioze_counter_;
 
+/* Indices of the words in pinned memory. */
 enum { AIOZE_PIPE_LIMIT_ = 0, AIOZE_PIPE_END_ = 16, AIOZE_PIPE_FAULT_, AIOZE_PIPE_SLOTS_ = 32 };
+/* The faults that a kernel reports to the host. */
 enum { AIOZE_PIPE_WRONG_SIZE_ = 1, AIOZE_PIPE_WRONG_WAY_, AIOZE_PIPE_CANNOT_WAIT_ };
+/* The outcomes of one attempt to read or write. */
 enum { AIOZE_PIPE_DONE_, AIOZE_PIPE_NOT_YET_, AIOZE_PIPE_GIVE_UP_ };
-/* The host has stored an item before it raises the limit, so its words take only a few looks. */
-enum { AIOZE_PIPE_MOST_LOOKS_ = 1 << 20 };
+/* How often a reader polls a word of its item before it gives up. The host stores an item before
+ * it raises the limit, so a few polls are enough. */
+enum { AIOZE_PIPE_MOST_POLLS_ = 1 << 20 };
 
 #ifdef AIOZE_PIPE_ON_NVIDIA_
 
@@ -75,12 +81,14 @@ AIOZE_PIPE_FUNCTION_ aioze_word_ aioze_pipe_nanoseconds_(void) {
     return now;
 }
 
+/* Returns the value, in a way that the optimizer cannot see through. */
 AIOZE_PIPE_FUNCTION_ int aioze_pipe_hide_(int value) {
     AIOZE_PIPE_ASM_ volatile("mov.b32 %0, %0;" : "+r"(value));
     return value;
 }
 
-/* Returns the microseconds waited so far. Pauses grow, to keep waiting work-items off the bus. */
+/* Pauses, and returns the microseconds waited so far. The pauses grow, to keep waiting work-items
+ * off the bus. */
 AIOZE_PIPE_FUNCTION_ aioze_word_ aioze_pipe_pause_(aioze_word_ waited, aioze_word_ *began) {
     aioze_word_ now = aioze_pipe_nanoseconds_(), from = now;
     if (!*began) *began = now;
@@ -88,8 +96,8 @@ AIOZE_PIPE_FUNCTION_ aioze_word_ aioze_pipe_pause_(aioze_word_ waited, aioze_wor
     return now > *began ? (now - *began) / 1000 : waited;
 }
 
-/* A read over the bus takes longer than all the rest of a call. So a limit that leaves room is
- * trusted for up to 66 microseconds. */
+/* Returns the host's limit. A read over the bus takes longer than all the rest of a call. So while
+ * the last limit that was read still leaves room, it is used for up to 66 microseconds. */
 AIOZE_PIPE_FUNCTION_ unsigned aioze_pipe_limit_(aioze_pipe p, unsigned claims) {
     aioze_word_ glimpse = *(aioze_words_)&p->glimpse;
     unsigned now = (unsigned)(aioze_pipe_nanoseconds_() >> 16), limit = (unsigned)glimpse;
@@ -130,13 +138,15 @@ AIOZE_PIPE_FUNCTION_ void aioze_pipe_close(aioze_pipe p) {
     if (!(tickets & 1)) ((aioze_words_)p->host)[AIOZE_PIPE_END_] = tickets | 1;
 }
 
+/* Tells the host what the kernel did wrong, and the size of the kernel's item. */
 AIOZE_PIPE_FUNCTION_ int aioze_pipe_fault_(aioze_pipe p, unsigned fault, unsigned size) {
     ((aioze_words_)p->host)[AIOZE_PIPE_FAULT_] = (aioze_word_)fault << 32 | size;
     return AIOZE_PIPE_GIVE_UP_;
 }
 
-/* A claim that passes the limit is taken back, and only one that stands gets a ticket. So tickets
- * have no gaps, and nobody waits while holding one. */
+/* Tries once to draw a ticket, and returns the outcome. A work-item first raises `claims`, and
+ * takes that back if it has passed the limit. Only a claim within the limit gets a ticket. So
+ * tickets have no gaps, and no work-item waits for room while it holds one. */
 AIOZE_PIPE_FUNCTION_ int aioze_pipe_claim_(aioze_pipe p, unsigned size, unsigned reads,
                                            unsigned *ticket) {
     if (p->to_device != reads) return aioze_pipe_fault_(p, AIOZE_PIPE_WRONG_WAY_, size);
@@ -145,7 +155,8 @@ AIOZE_PIPE_FUNCTION_ int aioze_pipe_claim_(aioze_pipe p, unsigned size, unsigned
     unsigned is_closed = limit & 1;
     if (is_closed && !reads) return AIOZE_PIPE_GIVE_UP_;
     limit -= is_closed;
-    if ((int)(limit - claims) > 0) { /* Else a crowd of vain claims would keep the room taken. */
+    /* Without this first test, many failing claims at once could keep `claims` over the limit. */
+    if ((int)(limit - claims) > 0) {
         if ((int)(limit - AIOZE_PIPE_ADD_(&p->claims, 2u)) > 0) {
             *ticket = AIOZE_PIPE_ADD_(&p->tickets, 2u);
             return *ticket & 1 ? AIOZE_PIPE_GIVE_UP_ : AIOZE_PIPE_DONE_;
@@ -183,16 +194,19 @@ AIOZE_PIPE_FUNCTION_ int aioze_pipe_get_(aioze_pipe p, unsigned char *item, unsi
     for (unsigned at = 0; at < size; at += 4) {
         aioze_word_ word = slot[at / 4];
         for (int looks = 0; word >> 32 != (ticket | 1); word = slot[at / 4])
-            if (++looks > AIOZE_PIPE_MOST_LOOKS_) return AIOZE_PIPE_GIVE_UP_;
+            if (++looks > AIOZE_PIPE_MOST_POLLS_) return AIOZE_PIPE_GIVE_UP_;
         for (unsigned i = 0; i < 4 && at + i < size; i++)
             item[at + i] = (unsigned char)(word >> 8 * i);
     }
-    slot[0] = 0;
+    slot[0] = 0; /* This gives the slot back to the host. */
     return AIOZE_PIPE_DONE_;
 }
 
-/* The outcome is hidden from the compiler, or that would move the last attempt's stores behind the
- * loop. Work-items in lockstep leave the loop together, and some may be waiting for those stores. */
+/* The body of a function that repeats an attempt until it is done, fails or runs out of time.
+ *
+ * The outcome is hidden from the compiler, which would otherwise move the last attempt's stores
+ * behind the loop. Work-items in lockstep leave the loop together, and some of them may be waiting
+ * for those stores. */
 #define AIOZE_PIPE_KEEP_TRYING_(attempt)                                                           \
     aioze_word_ waited = 0, began = 0;                                                             \
     int outcome;                                                                                   \
