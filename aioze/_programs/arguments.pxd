@@ -11,22 +11,22 @@ cdef class Bound:
 
 @cython.final
 cdef class _Check:
-    cdef object plain
+    cdef object fast_type
     cdef tuple dtypes
     cdef size_t alignment
-    cdef bint pointer, reads_only, compares
+    cdef bint is_pointer, is_const, compares_layout
 
     @cython.locals(address=size_t)
     cdef bint passes(self, Region region)
 
 cdef class Binder:
     cdef readonly object _kernel, _allocator, _local_room
-    cdef readonly tuple _parameters, _reads, _writes
+    cdef readonly tuple _parameters, _global_reads, _global_writes
     cdef readonly bint _prints
-    cdef readonly dict _image_uses
+    cdef readonly dict _image_keys
     cdef tuple _checks
-    cdef object _layout, _pack, _largest
-    cdef bint _has_local, _capped
+    cdef object _layout, _pack, _narrow_limit
+    cdef bint _has_local, _has_narrow_limit
 
     @cython.locals(check=_Check, index=Py_ssize_t)
     cpdef Bound bind(self, tuple args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -24,19 +24,23 @@ from .._ze.hardware import Hardware
 from . import image_arguments, layouts
 from .signature import Parameter, integers
 
+# The codes of `struct`: by a dtype's kind and size, and by the layout of a float2 or a double2.
 _CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _CODES |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
-_COMPLEX = {"f---" * 2: "=2f", "d-------" * 2: "=2d"}
+_COMPLEX_CODES = {"f---" * 2: "=2f", "d-------" * 2: "=2d"}
 _NATIVE_KINDS = {
     "pointer": lib.AIOZE_ARGUMENT_POINTER,
     "described_image": lib.AIOZE_ARGUMENT_POINTER,
     "local": lib.AIOZE_ARGUMENT_LOCAL,
 }
-_INDIRECT = {
+_INDIRECT_FLAGS = {
     "host": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST,
     "device": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE,
     "shared": lib.ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED,
 }
+_LOCAL_ALIGNMENT = 128
+_SIZED_BY_VALUE = (np.ndarray, np.void, np.character)
+"""The NumPy types whose instances differ in size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,16 +61,28 @@ class Local:
             object.__setattr__(self, "nbytes", nbytes)
 
 
+def local_bytes(args: Iterable[object]) -> int:
+    """Return the local memory that the `Local` arguments take together, with their padding."""
+    total = 0
+    for value in args:
+        if isinstance(value, Local):
+            total += -total % _LOCAL_ALIGNMENT + value.nbytes
+    return total
+
+
 def narrow_limit(hardware: Hardware) -> int | None:
-    """The largest allocation that a kernel of the usual build can address, if there is a limit."""
+    """Return the largest allocation that a kernel can address, or None if there is no limit.
+
+    A launch with a larger allocation needs a *wide* build of its module, which has 64-bit offsets.
+    """
     if hardware.max_allocation < hardware.total_memory:
         return hardware.max_allocation
     # Intel's cards of 4 GiB or less report no limit, and pinned memory can be larger than they are.
-    small = hardware.max_allocation <= 1 << 32 and hardware.spirv_version >= (1, 0)
-    return 1 << 32 if small else None
+    is_small_card = hardware.max_allocation <= 1 << 32 and hardware.spirv_version >= (1, 0)
+    return 1 << 32 if is_small_card else None
 
 
-def _code(parameter: Parameter) -> str:
+def _struct_code(parameter: Parameter) -> str:
     if parameter.kind == "number":
         return _CODES[parameter.dtypes[0].str[1:]]
     if parameter.kind == "sampler_bits":
@@ -78,39 +94,43 @@ def _element_names(parameter: Parameter) -> str:
     return " or ".join(map(str, parameter.dtypes))
 
 
-def _number(parameter: Parameter, value: Any, label: str) -> float:
-    """The value as the parameter's first dtype holds it."""
-    first = parameter.dtypes[0]
+def _convert_number(parameter: Parameter, value: Any, label: str) -> float:
+    """Check a number, and return it as the parameter's first dtype holds it.
+
+    An integer whose sign the binary does not tell has two dtypes, and takes the range of both.
+    """
+    dtype = parameter.dtypes[0]
     if isinstance(value, np.bool_):
         value = bool(value)
-    if first.kind == "f" and isinstance(value, Real):
+    if dtype.kind == "f" and isinstance(value, Real):
         try:
-            struct.pack("=" + _code(parameter), number := float(value))
+            struct.pack("=" + _struct_code(parameter), number := float(value))
         except OverflowError:
-            raise OverflowError(f"{label}: {value} does not fit {first}") from None
+            raise OverflowError(f"{label}: {value} does not fit {dtype}") from None
         return number
-    if first.kind == "f" or not isinstance(value, int | np.integer):
-        wanted = "a real number" if first.kind == "f" else "an integer"
+    if dtype.kind == "f" or not isinstance(value, int | np.integer):
+        wanted = "a real number" if dtype.kind == "f" else "an integer"
         raise TypeError(f"{label} takes {wanted}, not {type(value).__name__}")
-    whole = int(value)
-    low, high = (0, 1) if first.kind == "b" else (np.iinfo(first).min, np.iinfo(first).max)
-    if not low <= whole <= (high if len(parameter.dtypes) == 1 else 2 * high + 1):
-        raise OverflowError(f"{label}: {whole} does not fit {_element_names(parameter)}")
-    return whole if whole <= high else whole - (1 << 8 * first.itemsize)
+    integer = int(value)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= integer <= (high if len(parameter.dtypes) == 1 else 2 * high + 1):
+        raise OverflowError(f"{label}: {integer} does not fit {_element_names(parameter)}")
+    return integer if integer <= high else integer - (1 << 8 * dtype.itemsize)
 
 
 def pack_number(parameter: Parameter, value: object, label: str) -> bytes:
-    return struct.pack("=" + _code(parameter), _number(parameter, value, label))
+    return struct.pack("=" + _struct_code(parameter), _convert_number(parameter, value, label))
 
 
 def _warn(label: str, doubt: str) -> None:
     warnings.warn(f"{label} may be misread: {doubt}", RuntimeWarning, stacklevel=outside_aioze())
 
 
-def _record(parameter: Parameter, value: Any, label: str) -> bytes:
-    if type(value) is complex and parameter.layout in _COMPLEX:
+def _convert_record(parameter: Parameter, value: Any, label: str) -> bytes:
+    """Check a vector or a struct that is passed by value, and return its bytes."""
+    if type(value) is complex and parameter.layout in _COMPLEX_CODES:
         try:
-            return struct.pack(_COMPLEX[parameter.layout], value.real, value.imag)
+            return struct.pack(_COMPLEX_CODES[parameter.layout], value.real, value.imag)
         except OverflowError:
             raise OverflowError(f"{label}: {value} does not fit complex64") from None
     if not isinstance(value, np.generic | np.ndarray) or value.dtype.hasobject:
@@ -137,8 +157,8 @@ def _record(parameter: Parameter, value: Any, label: str) -> bytes:
     return data
 
 
-def _means_the_same(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
-    """Whether it is a complex number or a record that has the bytes of the parameter's vector."""
+def _is_same_vector(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
+    """Whether the dtype is complex or a record, and is laid out as the parameter's vector."""
     return (
         (dtype.kind == "c" or bool(dtype.names))
         and layouts.components(dtype) <= set(parameter.dtypes)
@@ -147,45 +167,50 @@ def _means_the_same(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
 
 
 class Bound:
-    """One launch's arguments, as its program holds them, and the memory that they name."""
+    """One launch's arguments, packed for its program, and the memory that they name."""
 
     def __init__(self) -> None:
-        self.layout = self.values = b""
+        self.layout = b""
+        """Tells the dispatcher whether the kernel prints, and each argument's kind and size."""
+        self.values = b""
         self.reads: tuple[Region, ...] = ()
         self.writes: tuple[Region, ...] = ()
         self.pipes: tuple[Any, ...] = ()
         """The channels of the pipes among the arguments."""
         self.migrates = False
+        """Whether some of the memory moves between host and device, so that an append may block."""
         self.wide = False
-        """Whether some of that memory is an allocation over the device's usual limit."""
+        """Whether some of the memory is an allocation over the device's `narrow_limit`."""
 
 
 class _Check:
-    """What the usual argument for one parameter must pass."""
+    """The quick check of one parameter's usual argument: a buffer, or a Python number.
+
+    An argument that fails it is not yet refused. `Binder` then examines it in full.
+    """
 
     def __init__(self, parameter: Parameter) -> None:
-        numbers = {"i": int, "u": int, "f": float}
-        self.plain: Any = Buffer if parameter.kind == "pointer" else None
-        """Numbers of this type go straight to `struct`, which checks their range."""
+        self.is_pointer = parameter.kind == "pointer"
+        self.fast_type: Any = Buffer if self.is_pointer else None
+        """The exact type that needs no conversion. `struct` checks the range of such a number."""
         if parameter.kind == "number":
-            self.plain = numbers.get(parameter.dtypes[0].kind)
-        self.pointer = parameter.kind == "pointer"
+            self.fast_type = {"i": int, "u": int, "f": float}.get(parameter.dtypes[0].kind)
         self.dtypes = parameter.dtypes
         self.alignment = parameter.alignment
-        self.reads_only = parameter.const
+        self.is_const = parameter.const
         is_struct = bool(parameter.layout) and not parameter.dtypes
-        self.compares = is_struct or layouts.PADDING in parameter.layout
-        """Whether each buffer's layout must be compared with the type's."""
+        self.compares_layout = is_struct or layouts.PADDING in parameter.layout
+        """Whether each buffer's layout must be compared with that of the type pointed at."""
 
     def passes(self, region: Region) -> bool:
         address = region.address
-        if not region.contiguous or address % self.alignment or self.compares:
+        if not region.contiguous or address % self.alignment or self.compares_layout:
             return False
         return region.dtype in self.dtypes if self.dtypes else region.dtype.isnative
 
 
 class Binder:
-    """One kernel's arguments, for a signature in which every kind is known."""
+    """Checks and packs the arguments of one kernel. The kind of every parameter must be known."""
 
     def __init__(
         self,
@@ -194,24 +219,23 @@ class Binder:
         prints: bool,
         allocator: Allocator,
         local_room: int,
-        reads: tuple[Region, ...],
-        writes: tuple[Region, ...],
+        global_reads: tuple[Region, ...],
+        global_writes: tuple[Region, ...],
     ) -> None:
-        """Every launch `reads` and `writes` these, beside its arguments."""
-        hardware = allocator.hardware
-        self._reads, self._writes = reads, writes
-        self._largest = narrow_limit(hardware) or 0
-        self._capped = bool(self._largest)
+        """Beside its arguments, every launch reads and writes these globals of the module."""
+        self._global_reads, self._global_writes = global_reads, global_writes
+        self._narrow_limit = narrow_limit(allocator.hardware) or 0
+        self._has_narrow_limit = bool(self._narrow_limit)
         self._kernel = kernel
         self._parameters = tuple(parameters)
         self._prints = prints
         self._allocator = allocator
         self._local_room = local_room
         self._has_local = any(parameter.kind == "local" for parameter in parameters)
-        self._pack = struct.Struct("=" + "".join(map(_code, parameters))).pack
+        self._pack = struct.Struct("=" + "".join(map(_struct_code, parameters))).pack
         self._checks = tuple(map(_Check, parameters))
-        self._image_uses = {
-            index: image_arguments.use_of(allocator, parameter)
+        self._image_keys = {
+            index: image_arguments.cache_key(allocator, parameter)
             for index, parameter in enumerate(parameters)
             if parameter.kind in image_arguments.KINDS
         }
@@ -223,7 +247,8 @@ class Binder:
     def _label(self, index: int) -> str:
         parameter = self._parameters[index]
         declaration = f"{parameter.type_name} {parameter.name}".strip()
-        return f"argument {index} {f'({declaration}) ' * bool(declaration)}of {self._kernel}"
+        detail = f" ({declaration})" if declaration else ""
+        return f"argument {index}{detail} of {self._kernel}"
 
     def _wrong_count(self, given: int) -> TypeError:
         names = ", ".join(parameter.name or "?" for parameter in self._parameters)
@@ -235,12 +260,12 @@ class Binder:
         if len(args) != len(self._checks):
             raise self._wrong_count(len(args))
         bound, values = Bound(), list(args)
-        bound.reads, bound.writes = self._reads, self._writes
+        bound.reads, bound.writes = self._global_reads, self._global_writes
         for index in range(len(args)):
             check = self._checks[index]
-            if type(args[index]) is not check.plain:
+            if type(args[index]) is not check.fast_type:
                 values[index] = self._convert(index, args[index], bound)
-            elif check.pointer:
+            elif check.is_pointer:
                 values[index] = self._point_at(index, args[index], check, bound)
         if self._has_local:
             self._check_local(args)
@@ -248,30 +273,35 @@ class Binder:
         try:
             bound.values = self._pack(*values)
         except (struct.error, OverflowError):
+            # A number is out of range. The full conversion names it, or wraps an unsigned value.
             for index, check in enumerate(self._checks):
-                if check.plain in (int, float):
+                if check.fast_type in (int, float):
                     values[index] = self._convert(index, args[index], bound)
             bound.values = self._pack(*values)
         return bound
 
     def _point_at(self, index: int, buffer: Buffer, check: _Check, bound: Bound) -> int:
+        """Add a buffer argument to the launch's regions, and return its address."""
         region, allocation = buffer._region, buffer._allocation
         foreign = allocation.owner is not self._allocator
         if buffer._lease.claim is None or foreign or not check.passes(region):
-            self._review(index, buffer)
+            self._examine_buffer(index, buffer)
         if not region.nbytes:
             return 0
-        if check.reads_only or buffer._readonly:
+        if check.is_const or buffer._readonly:
             bound.reads += buffer._region_alone()
         else:
             bound.writes += buffer._region_alone()
         bound.migrates |= allocation.migrates
-        if self._capped and allocation.block.size > self._largest:
+        if self._has_narrow_limit and allocation.block.size > self._narrow_limit:
             bound.wide = True
         return region.address
 
     def reach(self, bound: Bound, buffers: tuple[Any, ...]) -> int:
-        """Add buffers that the kernel finds by stored pointers. Return their indirect flags."""
+        """Add buffers that the kernel finds through stored pointers to the launch's regions.
+
+        Returns the flags of indirect access that the kernel's handle needs for them.
+        """
         flags = 0
         for buffer in buffers:
             region, allocation = buffer._open_region(), buffer._allocation
@@ -284,26 +314,29 @@ class Binder:
             else:
                 bound.writes += (region,)
             bound.migrates |= allocation.migrates
-            bound.wide |= self._capped and allocation.block.size > self._largest
-            flags |= _INDIRECT[allocation.kind]
+            bound.wide |= self._has_narrow_limit and allocation.block.size > self._narrow_limit
+            flags |= _INDIRECT_FLAGS[allocation.kind]
         return flags
 
     def _pass_image(self, index: int, value: Any, bound: Bound) -> int:
+        """Add an image or a texture to the launch's regions, and return its handle or address."""
         passed = None
         if (type(value) is Image or type(value) is Texture) and value._pixels._lease.claim:
-            passed = value._passed.get(self._image_uses[index])
+            passed = value._passed.get(self._image_keys[index])
         if passed is None:
-            facts = self._allocator, self._parameters[index], value, self._label(index)
-            passed = image_arguments.pass_image(*facts)
-        number, reads, writes = passed
+            passed = image_arguments.pass_image(
+                self._allocator, self._parameters[index], value, self._label(index)
+            )
+        argument, reads, writes = passed
         bound.reads += reads
         bound.writes += writes
-        if self._capped and self._parameters[index].kind == "described_image":
-            bound.wide |= value._pixels._allocation.block.size > self._largest
-        return number
+        if self._has_narrow_limit and self._parameters[index].kind == "described_image":
+            bound.wide |= value._pixels._allocation.block.size > self._narrow_limit
+        return argument
 
     def _convert(self, index: int, value: Any, bound: Bound) -> object:
-        if index in self._image_uses:
+        """Check an argument that is not of its parameter's `fast_type`, and return what to pack."""
+        if index in self._image_keys:
             return self._pass_image(index, value, bound)
         parameter = self._parameters[index]
         if parameter.kind == "pointer":
@@ -328,11 +361,11 @@ class Binder:
             return image_arguments.pass_sampler(images, parameter, value, self._label(index))
         if parameter.kind == "object":
             raise image_arguments.cannot_pass(self._label(index))
-        convert = _number if parameter.kind == "number" else _record
+        convert = _convert_number if parameter.kind == "number" else _convert_record
         return convert(parameter, value, self._label(index))
 
-    def _review(self, index: int, buffer: Buffer) -> None:
-        """Refuse a buffer that the quick check did not pass, warn of it, or let it through."""
+    def _examine_buffer(self, index: int, buffer: Buffer) -> None:
+        """Check in full a buffer that failed the quick check. It may raise, warn or do neither."""
         parameter, region = self._parameters[index], buffer._region
         dtype = region.dtype
         if PipeArgument._C_TYPE.match(parameter.type_name):
@@ -349,8 +382,8 @@ class Binder:
         if is_small_float(dtype) and bits_of(dtype) in parameter.dtypes:
             dtype = bits_of(dtype)  # OpenCL C has no such type, so kernels take its bits.
         doubt = layouts.doubt(parameter.layout, dtype, region.shape) if parameter.layout else None
-        other = parameter.dtypes and dtype not in parameter.dtypes
-        if other and not _means_the_same(parameter, dtype):
+        is_other_type = parameter.dtypes and dtype not in parameter.dtypes
+        if is_other_type and not _is_same_vector(parameter, dtype):
             mismatch = f"takes {_element_names(parameter)}, not {dtype}"
             if parameter.strict:
                 advice = f": {doubt}" if doubt and dtype.names else ""
@@ -371,11 +404,7 @@ class Binder:
             _warn(self._label(index), doubt)
 
     def _check_local(self, args: tuple[Any, ...]) -> None:
-        total = 0
-        for value in args:
-            if isinstance(value, Local):
-                total += -total % 128 + value.nbytes
-        if total > self._local_room:
+        if (total := local_bytes(args)) > self._local_room:
             raise ValueError(
                 f"{self._kernel} is given {total} bytes of local memory, "
                 f"and the device has room for {self._local_room}"
@@ -383,23 +412,33 @@ class Binder:
 
 
 class LooseBinder(Binder):
-    """A binder for a signature with gaps, which each launch's own arguments fill."""
+    """A binder for a kernel whose binary does not tell the kind of every parameter.
+
+    It guesses those kinds from each launch's arguments, and keeps a `Binder` for each guess.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._variants: dict[tuple[object, ...], Binder] = {}
+        self._binders: dict[tuple[object, ...], Binder] = {}
 
     def bind(self, args: tuple[Any, ...]) -> Bound:
         if len(args) != len(self._parameters):
             raise self._wrong_count(len(args))
-        key = tuple([each.nbytes if isinstance(each, _SIZED) else type(each) for each in args])
-        if key not in self._variants:
-            parameters = [self._guess(index, value) for index, value in enumerate(args)]
-            facts = self._prints, self._allocator, self._local_room, self._reads, self._writes
-            self._variants[key] = Binder(self._kernel, parameters, *facts)
-        return self._variants[key].bind(args)
+        key = tuple([arg.nbytes if isinstance(arg, _SIZED_BY_VALUE) else type(arg) for arg in args])
+        if key not in self._binders:
+            self._binders[key] = Binder(
+                self._kernel,
+                [self._guess(index, value) for index, value in enumerate(args)],
+                self._prints,
+                self._allocator,
+                self._local_room,
+                self._global_reads,
+                self._global_writes,
+            )
+        return self._binders[key].bind(args)
 
     def _guess(self, index: int, value: object) -> Parameter:
+        """Return the parameter, with the kind that this argument implies if it had none."""
         parameter = self._parameters[index]
         if parameter.kind not in ("word", "unknown"):
             return parameter
@@ -422,6 +461,3 @@ class LooseBinder(Binder):
             f"the binary does not tell the type of {self._label(index)}: "
             f"pass a NumPy value such as np.int32(1), not {type(value).__name__}"
         )
-
-
-_SIZED = (np.ndarray, np.void, np.character)

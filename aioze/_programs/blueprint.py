@@ -11,38 +11,45 @@ from .binary import Binary
 from .signature import Declared
 
 WIDE = "-ze-opt-greater-than-4GB-buffer-required"
+"""The flag of a *wide* build, whose kernels can address allocations over `narrow_limit`."""
 
 Source: TypeAlias = tuple[str, tuple[str, ...]]
 """OpenCL C, and its options."""
 
 
 class Unit(NamedTuple):
-    """The output of one compiler run, or one binary that was loaded."""
+    """The output of one compilation, or one binary that was loaded."""
 
     data: bytes
-    """Empty where a compiler gives nothing until it links."""
-    flags: tuple[str, ...]
-    constants: Mapping[int, bytes]
+    """Empty for a partial build by a compiler that gives no output until it links."""
+    flags: tuple[str, ...] = ()
+    """The options for the driver, which turns the data into machine code."""
+    constants: Mapping[int, bytes] = MappingProxyType({})
+    """The packed values of specialization constants, by their ids."""
     sources: tuple[Source, ...] = ()
+    """The OpenCL C that it came from, which a link may have to compile again."""
     log: str = ""
     """The compiler's warnings."""
     types: Mapping[str, Declared] = MappingProxyType({})
-    """What the typedefs and structs of its kernels' parameters are."""
+    """The layouts of the typedefs and structs among its kernels' parameters, by their names."""
 
 
 class Blueprint(NamedTuple):
+    """All that is needed to build a module again. It holds no handle of a driver."""
+
     units: tuple[Unit, ...]
     facts: Binary
-    """Those of all the units, without their data."""
+    """The facts of all the units, merged. Its `data` is empty."""
     wide: bool = False
-    """Whether it was built for buffers over the device's usual limit."""
+    """Whether the module was built for allocations over the device's `narrow_limit`."""
     offsets: bool = False
-    """Whether it was built to heed a global offset."""
+    """Whether the module was built to honour a global offset."""
 
 
 def pack_constants(
     facts: Binary, constants: Mapping[int, object], hardware: Hardware
 ) -> dict[int, bytes]:
+    """Check the values of specialization constants against their types, and pack each."""
     if constants and hardware.spirv_version < (1, 0):
         raise UnsupportedError(
             f"specialization constants need the capability 'spirv', which {hardware.name} lacks"

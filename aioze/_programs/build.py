@@ -1,4 +1,7 @@
-"""From source or binaries to a module of the driver's. All of it blocks."""
+"""Builds a driver's module from source, binaries or other modules.
+
+Every function here may block, so all of them run in worker threads.
+"""
 
 import os
 import re
@@ -32,14 +35,13 @@ from .blueprint import WIDE, Blueprint, Source, Unit, pack_constants
 from .compilers import Compiler
 from .options import for_back_end, for_front_end, move_macros, with_standard
 from .signature import Parameter, Signature, from_declaration
+from .toolchain import PTX_EXTENSION, SOURCE_EXTENSION
 
 Built: TypeAlias = tuple[NativeModule | None, Blueprint]
-"""A partial program has no module."""
+"""The driver's module and its blueprint. A partial build has only the blueprint."""
 
-# The CPU driver's format for source; cpu/programs.c describes it.
-_SOURCE_EXTENSION = "AIOZE_native_opencl_source"
+# What starts a binary that is source, for the CPU driver to compile. cpu/programs.c describes it.
 _SOURCE_PREFIX = b"// aioze: OpenCL C\n#line 1\n"
-_PTX_EXTENSION = "AIOZE_native_ptx"
 _LARGEST_BINARY = 512 << 20
 _OLD_STANDARD = "-cl-std=CL1.2"
 
@@ -63,7 +65,7 @@ def from_source(
         raise ValueError("the source contains a NUL character; give a binary to device.load()")
     source = source.removeprefix("\ufeff") + "\n"
     _check_encoding(source)
-    source = source.replace("\n\ufeff", "\n")  # Files that were joined bring their own marks.
+    source = source.replace("\n\ufeff", "\n")  # Joined files each bring a byte order mark.
     options = headers.with_bundled(source, options)
     if language == "cuda":
         options = options + ["--relocatable-device-code=true"] * partial
@@ -72,7 +74,8 @@ def from_source(
             unit = nvrtc.build(source, options)
         except compilers.MissingCompilerError as error:
             raise UnsupportedError(f"{error}; {nvrtc.hint}") from None
-        return (_keep if partial else create)(context, [unit._replace(flags=for_back_end(options))])
+        finish = _keep_partial if partial else _create
+        return finish(context, [unit._replace(flags=for_back_end(options))])
     if not image_header.is_needed(context, source, options):
         return _from_opencl(context, *move_macros(source, options), partial)
     try:
@@ -81,45 +84,51 @@ def from_source(
         )
     except BuildError as error:
         failure = error
-    try:  # It may use a type of image that the header lacks. Its other kernels can still run.
+    # The source may use a type of image that the header lacks. Built without the header, its other
+    # kernels can still run.
+    try:
         return _from_opencl(context, *move_macros(source, options), partial)
     except (BuildError, UnsupportedError):
         raise failure from None
 
 
 def _from_opencl(context: Context, source: str, options: list[str], partial: bool) -> Built:
-    hardware, finish = context.hardware, _keep if partial else create
+    """Build with the first compiler that works, or else let the CPU driver compile the source."""
+    hardware = context.hardware
+    finish = _keep_partial if partial else _create
     flags = for_back_end(with_standard(options))
-    options = [*for_front_end(options), "-cl-kernel-arg-info"]
-    sources, reasons = ((source, tuple(options)),), []
+    with_options = source, (*for_front_end(options), "-cl-kernel-arg-info")
+    reasons = []
     for compiler in compilers.for_opencl(hardware):
         try:
-            unit = _compile(hardware, compiler, sources[0], partial)
-            return finish(context, [unit._replace(flags=flags, sources=sources)])
+            unit = _compile(hardware, compiler, with_options, partial)
+            return finish(context, [unit._replace(flags=flags, sources=(with_options,))])
         except compilers.MissingCompilerError as error:
             reasons.append(str(error))
         except UnsupportedError:
-            if _SOURCE_EXTENSION not in hardware.extensions:
+            if SOURCE_EXTENSION not in hardware.extensions:
                 raise
-    if _SOURCE_EXTENSION in hardware.extensions:
-        return finish(context, [_for_the_driver_to_compile(sources[0])])
+    if SOURCE_EXTENSION in hardware.extensions:
+        return finish(context, [_for_the_driver_to_compile(with_options)])
     reasons.append(compiler.hint if reasons else "no compiler is known for it")
     raise UnsupportedError(f"cannot build OpenCL C for {hardware.name}: {'; '.join(reasons)}")
 
 
 def _compile(hardware: Hardware, compiler: Compiler, source: Source, partial: bool) -> Unit:
+    """Run the compiler. If that fails, say whether doubles or the default standard are to blame."""
+    text, options = source
+
     def attempt(*more: str) -> Unit:
-        text, options = source[0], [*source[1], *more]
         if partial and compiler.links_sources:
-            return compiler.link([(text, tuple(options))], check_only=True)
-        return compiler.build(text, options)
+            return compiler.link([(text, (*options, *more))], check_only=True)
+        return compiler.build(text, [*options, *more])
 
     try:
         return attempt()
     except BuildError as error:
         if not hardware.has_fp64 and re.search(r"error: .*requires cl_khr_fp64", error.log):
             raise _lacks_doubles(hardware) from error
-        if with_standard(source[1]) == list(source[1]):
+        if with_standard(options) == list(options):  # The user chose the standard.
             raise
         failure = error
     try:
@@ -148,22 +157,25 @@ def _check_encoding(source: str) -> None:
 
 
 def _for_the_driver_to_compile(source: Source) -> Unit:
-    return Unit(_SOURCE_PREFIX + source[0].encode(), source[1], {}, (source,))
+    text, options = source
+    return Unit(_SOURCE_PREFIX + text.encode(), options, sources=(source,))
 
 
 def _check_size(size: int) -> None:
     if size > _LARGEST_BINARY:
-        raise BuildError(f"a binary has at most {_LARGEST_BINARY >> 20} MiB, and this is larger")
+        raise BuildError(
+            f"a binary has at most {_LARGEST_BINARY >> 20} MiB, and this has {size} bytes or more"
+        )
 
 
 def _read_file(path: Path) -> bytes:
     with path.open("rb") as file:
         _check_size(os.fstat(file.fileno()).st_size)
-        pieces = bytearray()
-        while piece := file.read(1 << 20):  # A pipe or a device tells no size, and may never end.
-            pieces += piece
-            _check_size(len(pieces))
-    return bytes(pieces)
+        data = bytearray()
+        while block := file.read(1 << 20):  # A FIFO or a device tells no size, and may never end.
+            data += block
+            _check_size(len(data))
+    return bytes(data)
 
 
 def from_binary(
@@ -177,21 +189,24 @@ def from_binary(
     if not data:
         raise BuildError("the binary is empty")
     _check_size(len(data))
-    found = saved.unpack(data)
-    for unit in found.units if found else ():
-        trial.vouch(unit.data)
-    if found and not (constants or options or partial):
-        return create(context, found.units, found.wide, found.offsets, found.native)
-    units = _with_flags(found.units if found else [Unit(data, (), {})], options)
+    if restored := saved.unpack(data):
+        for unit in restored.units:
+            trial.vouch(unit.data)
+        if not (constants or options or partial):
+            return _create(
+                context, restored.units, restored.wide, restored.offsets, restored.native
+            )
+    units = _with_flags(restored.units if restored else [Unit(data)], options)
     if constants:
-        packed = pack_constants(_keep(context, units)[1].facts, constants, context.hardware)
-        units = _with_constants(units, packed)
-    return (_keep if partial else create)(context, units)
+        _, blueprint = _keep_partial(context, units)
+        units = _with_constants(units, pack_constants(blueprint.facts, constants, context.hardware))
+    return (_keep_partial if partial else _create)(context, units)
 
 
-def from_programs(context: Context, programs: list[Blueprint], options: list[str]) -> Built:
+def from_programs(context: Context, blueprints: list[Blueprint], options: list[str]) -> Built:
+    """Link the units of several modules into one module."""
     hardware = context.hardware
-    units = _with_flags([unit for program in programs for unit in program.units], options)
+    units = _with_flags([unit for blueprint in blueprints for unit in blueprint.units], options)
     more = for_front_end(options)
     sources = [(text, (*flags, *more)) for unit in units for text, flags in unit.sources]
     compiler = next(compilers.for_opencl(hardware), None)
@@ -204,18 +219,25 @@ def from_programs(context: Context, programs: list[Blueprint], options: list[str
         log = "\n".join(unit.log for unit in units if unit.sources and unit.log)
         units = [linked._replace(log=log), *(unit for unit in units if not unit.sources)]
     try:
-        return create(context, units)
+        return _create(context, units)
     except UnsupportedError:
-        if _SOURCE_EXTENSION not in hardware.extensions or not all(u.sources for u in units):
+        if SOURCE_EXTENSION not in hardware.extensions or not all(unit.sources for unit in units):
             raise
-    return create(context, list(map(_for_the_driver_to_compile, sources)))
+    # The CPU runtime does not take these units, but it can compile and link their sources.
+    return _create(context, list(map(_for_the_driver_to_compile, sources)))
 
 
 def variant(
-    context: Context, program: Blueprint, constants: Mapping[int, bytes], wide: bool, offsets: bool
+    context: Context,
+    blueprint: Blueprint,
+    constants: Mapping[int, bytes],
+    wide: bool,
+    offsets: bool,
 ) -> NativeModule:
-    units = _with_constants(program.units, constants)
-    return create(context, units, program.wide or wide, program.offsets or offsets)[0]
+    """Build a module again: with other constants, or also wide, or also for global offsets."""
+    units = _with_constants(blueprint.units, constants)
+    module, _ = _create(context, units, blueprint.wide or wide, blueprint.offsets or offsets)
+    return module
 
 
 def _with_flags(units: Sequence[Unit], flags: list[str]) -> list[Unit]:
@@ -227,6 +249,7 @@ def _with_constants(units: Sequence[Unit], constants: Mapping[int, bytes]) -> li
 
 
 def _read(hardware: Hardware, data: bytes) -> Binary:
+    """Tell the data's format and read its facts. Where it tells none, the worst is assumed."""
     if data.startswith(spirv.MAGICS):
         binary = spirv.read(data)
         if hardware.spirv_version < (1, 0):
@@ -236,11 +259,11 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
         return binary
     if data.startswith(_SOURCE_PREFIX):
         prints = b"printf" in data or bool(cache.included_names(data.decode(errors="replace")))
-        return Binary(data, prints=prints, stateful=True, shares_state=True)
-    takes_ptx = _PTX_EXTENSION in hardware.extensions
+        return Binary(data, prints=prints, has_globals=True, shares_state=True)
+    takes_ptx = PTX_EXTENSION in hardware.extensions
     if takes_ptx and not data.startswith(elf.MAGIC):
         if b".version" not in data or b"\0" in data.rstrip(b"\0"):
-            raise BuildError("the binary is neither PTX nor a cubin")
+            raise BuildError("the binary is neither PTX nor a cubin; give source to compile()")
         return ptx.read(data)
     variables = elf.read_variables(data) if data.startswith(elf.MAGIC) else {}
     binary = Binary(data, prints=True, variables=variables, shares_state=True, opaque=True)
@@ -249,6 +272,7 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
 
 
 def _merge(binaries: Sequence[Binary]) -> Binary:
+    """Return the facts of the module that these binaries make together."""
     facts = Binary(b"")
     for binary in binaries:
         if twice := sorted(facts.signatures.keys() & binary.signatures.keys()):
@@ -261,7 +285,7 @@ def _merge(binaries: Sequence[Binary]) -> Binary:
         facts.imports |= binary.imports
         facts.exports |= binary.exports
         facts.prints |= binary.prints
-        facts.stateful |= binary.stateful
+        facts.has_globals |= binary.has_globals
         facts.shares_state |= binary.shares_state
         facts.opaque |= binary.opaque
         if facts.offsets != "never":
@@ -269,41 +293,44 @@ def _merge(binaries: Sequence[Binary]) -> Binary:
     return facts
 
 
-def _keep(context: Context, units: Sequence[Unit]) -> Built:
+def _keep_partial(context: Context, units: Sequence[Unit]) -> Built:
+    """Read and check the units, for a later link. The driver does not see them yet."""
     facts = _merge([_read(context.hardware, unit.data) for unit in units if unit.data])
     return None, Blueprint(tuple(units), facts)
 
 
-def create(
+def _create(
     context: Context,
     units: Sequence[Unit],
     wide: bool = False,
     offsets: bool = False,
     native: bytes | None = None,
 ) -> tuple[NativeModule, Blueprint]:
-    """`native` is what the driver once made of these units."""
+    """Have the driver build the units, or load the `native` code that it once made of them."""
     hardware = context.hardware
     binaries = [_read(hardware, unit.data) for unit in units]
     for unit, binary in zip(units, binaries, strict=True):
         binary.signatures = declared.apply(binary.signatures, unit.types)
     facts = _merge(binaries)
-    loaded_spirv = binaries[0].spirv and native is None and not any(u.sources for u in units)
+    loaded_spirv = binaries[0].spirv and native is None and not any(unit.sources for unit in units)
     if loaded_spirv and not (facts.signatures or facts.exports):
         raise BuildError("the SPIR-V module has no kernel and exports nothing; is it cut off?")
     if len({binary.spirv for binary in binaries}) > 1:
-        raise UnsupportedError(f"{hardware.name} cannot link SPIR-V with source")
-    if facts.stateful and native is None:  # It can have no variants, so it must suit every launch.
-        wide, offsets = narrow_limit(hardware) is not None, True
-    offsets = facts.offsets == "always" or (offsets and facts.offsets == "on request")
-    extra = [WIDE] * wide + ["-ze-take-global-address"] * bool(facts.variables)
-    inputs = [
-        Input(
-            ptx.with_offset(binary.data) if offsets and facts.offsets != "always" else binary.data,
-            " ".join(map(_quoted, [*unit.flags, *(x for x in extra if x not in unit.flags)])),
-            {key: value for key, value in unit.constants.items() if key in binary.constants},
+        raise UnsupportedError(
+            f"{hardware.name} cannot link SPIR-V with source; build every module in the same way"
         )
-        for unit, binary in zip(units, binaries, strict=True)
-    ]
+    if facts.has_globals and native is None:
+        # A second build would not share the globals, so this one must suit every launch.
+        wide = narrow_limit(hardware) is not None
+        offsets = True
+    adds_offset = offsets and facts.offsets == "on request"
+    added_flags = [WIDE] * wide + ["-ze-take-global-address"] * bool(facts.variables)
+    inputs = []
+    for unit, binary in zip(units, binaries, strict=True):
+        data = ptx.with_offset(binary.data) if adds_offset else binary.data
+        flags = [*unit.flags, *(flag for flag in added_flags if flag not in unit.flags)]
+        constants = {key: value for key, value in unit.constants.items() if key in binary.constants}
+        inputs.append(Input(data, " ".join(map(_quoted, flags)), constants))
     try:
         if native is None:
             module = _ask_driver(context, inputs, binaries[0].spirv, facts)
@@ -319,24 +346,28 @@ def create(
         module.log = re.sub(r"^@argument\t.*\n?", "", module.log, flags=re.M)
         facts.prints |= any("printf" in flag for unit in units for flag in unit.flags)
     wide = wide or all(WIDE in unit.flags for unit in units)
-    return module, Blueprint(tuple(units), facts, wide, offsets)
+    return module, Blueprint(tuple(units), facts, wide, adds_offset or facts.offsets == "always")
 
 
 def _quoted(flag: str) -> str:
-    """Only `-I` can still have a space. PoCL takes no quote around the flag's name."""
+    """Quote the path of an `-I`, which is the only flag that can still have a space in it.
+
+    PoCL takes no quotes around the `-I` itself.
+    """
     return f'{flag[:2]} "{flag[2:]}"' if " " in flag else flag
 
 
 def _ask_driver(
     context: Context, inputs: list[Input], is_spirv: bool, facts: Binary
 ) -> NativeModule:
-    on_opencl = _SOURCE_EXTENSION in context.hardware.extensions
-    if on_opencl:
+    """Have the driver build the inputs, and add the likely cause or the remedy to its errors."""
+    on_cpu_driver = SOURCE_EXTENSION in context.hardware.extensions
+    if on_cpu_driver:
         toolchain.offer_cpu_runtime()
     try:
         if is_spirv:
-            trial.check(context.hardware, inputs, on_opencl)
-        if is_spirv and on_opencl and facts.prints:
+            trial.check(context.hardware, inputs, on_cpu_driver)
+        if is_spirv and on_cpu_driver and facts.prints:
             inputs = [each._replace(data=spirv_printf.adapt(each.data)) for each in inputs]
         return context.modules.build(inputs, is_spirv, facts.variables)
     except BuildError as error:
@@ -344,11 +375,11 @@ def _ask_driver(
             raise BuildError(reason, error.log) from None
         raise
     except UnsupportedError as error:
-        if context.hardware.vendor_id == INTEL and is_spirv and not on_opencl:
+        if context.hardware.vendor_id == INTEL and is_spirv and not on_cpu_driver:
             raise UnsupportedError(
                 f"Intel's driver cannot build SPIR-V: {error}; {toolchain.INSTALL_INTEL}"
             ) from None
-        if not on_opencl:
+        if not on_cpu_driver:
             raise
         raise UnsupportedError(
             f"cannot run this program on the CPU: {error}; {toolchain.INSTALL_CPU}"
@@ -356,6 +387,7 @@ def _ask_driver(
 
 
 def _signatures_in(log: str) -> dict[str, Signature]:
+    """Read the declarations that the CPU driver writes to the log of a build from source."""
     parameters: defaultdict[str, list[Parameter]] = defaultdict(list)
     for line in log.splitlines():
         if line.startswith("@argument\t"):

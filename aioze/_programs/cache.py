@@ -1,4 +1,4 @@
-"""The disk cache of compiled programs.
+"""The disk cache of compilers' output.
 
 An entry is a SHA-256 of its name and payload, then the payload. It appears by an atomic rename, so
 processes need no locks, and one that fails its checksum is simply built again. Its modification
@@ -20,9 +20,10 @@ from .. import _environment
 from .._log import logger
 
 _DEFAULT_LIMIT = 256 << 20
-_BLOCK = 4096  # What even the smallest file takes.
-_ABANDONED = 3600  # Seconds after which a half-written entry can have no writer.
-_OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
+_DISK_BLOCK = 4096  # Every file takes a whole number of these, and at least one.
+_DIGEST_SIZE = 32
+_ABANDONED_SECONDS = 3600  # A half-written entry of this age can have no writer any more.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?P<unfinished>\.\w+\.part)?")
 
 _SPLICE = re.compile(r"(?:\\|\?\?/)[ \t]*\n")
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
@@ -31,7 +32,7 @@ _INCLUDE = re.compile(
     r"|__has_(?:include|include_next|embed)[ \t\f\v]*\()"
     r'[ \t]*(?:["<]([^"<>\n]+)[">])?'
 )
-_NAMES_FILES = ("-i", "--include", "--pre-include", "@")
+_OPTIONS_THAT_READ_FILES = ("-i", "--include", "--pre-include", "@")
 
 
 def _directory() -> Path:
@@ -46,15 +47,16 @@ def _limit() -> int:
 
 
 def included_names(text: str) -> list[str]:
-    """What the text may include. A name that comes from a macro is empty."""
+    """Return the names that the text may include. A name that comes from a macro is empty."""
     text = _SPLICE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    bare = _COMMENT.sub(lambda match: match[1] or " ", text)
-    # A quote in a character or a raw string can mislead that, so the text is read as it is too.
-    return [*_INCLUDE.findall(bare), *filter(None, _INCLUDE.findall(text))]
+    uncommented = _COMMENT.sub(lambda match: match[1] or " ", text)
+    # A quote in a character literal or a raw string can make code look like a comment, so the text
+    # is also searched with its comments in.
+    return [*_INCLUDE.findall(uncommented), *filter(None, _INCLUDE.findall(text))]
 
 
 def included_files(source: str, options: Sequence[str]) -> dict[str, str] | None:
-    """The text of every file that the source might include; None if that cannot be told."""
+    """Return the text of each file that the source might include, or None if that is unknown."""
     try:
         return _read_included(source, options)
     except (OSError, ValueError, RuntimeError):  # RuntimeError: a loop of links
@@ -62,9 +64,9 @@ def included_files(source: str, options: Sequence[str]) -> dict[str, str] | None
 
 
 def _read_included(source: str, options: Sequence[str]) -> dict[str, str] | None:
-    if any(option.startswith(_NAMES_FILES) for option in options):
+    if any(option.startswith(_OPTIONS_THAT_READ_FILES) for option in options):
         return None
-    folders = [Path(), *(Path(each[2:]) for each in options if each.startswith("-I"))]
+    folders = [Path(), *(Path(option[2:]) for option in options if option.startswith("-I"))]
     if any(re.search(r"""["'\\]""", str(folder)) for folder in folders):
         return None  # No two compilers unquote alike.
     texts: dict[str, str] = {}
@@ -74,9 +76,9 @@ def _read_included(source: str, options: Sequence[str]) -> dict[str, str] | None
         for name in dict.fromkeys(included_names(text)):
             if not name:
                 return None
-            for place in (folder / name for folder in (beside, *folders)):
+            for candidate in (folder / name for folder in (beside, *folders)):
                 # A header that is a link finds its own includes beside the link.
-                path = place.parent.resolve() / place.name
+                path = candidate.parent.resolve() / candidate.name
                 if str(path) not in texts and path.is_file():
                     content = path.read_bytes()
                     texts[str(path)] = content.decode("latin-1")  # This loses no byte.
@@ -84,14 +86,15 @@ def _read_included(source: str, options: Sequence[str]) -> dict[str, str] | None
     return texts
 
 
-def name_of(*facts: object) -> str:
+def key_of(*facts: object) -> str:
+    """Return the key of an entry that depends on these facts, which must be fit for JSON."""
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def key_for(compiler: str, source: str, options: Sequence[str]) -> str | None:
-    """The name of a build's entry, or None if the build must not be cached."""
+    """Return the key of a build's entry, or None if the build must not be cached."""
     included = included_files(source, options)
-    return None if included is None else name_of(compiler, source, options, included)
+    return None if included is None else key_of(compiler, source, options, included)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
@@ -99,9 +102,9 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Entries are code that we run."""
-    mine = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    return mine and stat.S_ISREG(status.st_mode)
+    """Whether it is a regular file that only this user can write. An entry is code that we run."""
+    is_protected = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return is_protected and stat.S_ISREG(status.st_mode)
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
@@ -109,13 +112,14 @@ def _open_without_waiting(path: str, flags: int) -> int:
 
 
 def fetch(key: str) -> bytes | None:
+    """Return an entry's payload, or None if it is missing, damaged or not private."""
     limit = _limit()
     try:
         with open(_directory() / key, "rb", opener=_open_without_waiting) as file:
             status = os.fstat(file.fileno())
             if not _is_private(status) or status.st_size > limit:
                 return None
-            digest, payload = file.read(32), file.read()
+            digest, payload = file.read(_DIGEST_SIZE), file.read()
             with suppress(OSError):  # The cache may be read-only.
                 os.utime(file.fileno())
     except (OSError, RuntimeError):
@@ -124,22 +128,25 @@ def fetch(key: str) -> bytes | None:
 
 
 def _footprint(size: int) -> int:
-    return max(size + -size % _BLOCK, _BLOCK)
+    return max(size + -size % _DISK_BLOCK, _DISK_BLOCK)
 
 
 def _shrink(directory: Path, room: int) -> None:
-    """Remove the entries that were used longest ago. The folder may hold other files too."""
+    """Remove the entries that were used longest ago, until the rest fit in `room` bytes.
+
+    The folder may hold other files too, and those stay.
+    """
     entries = []
     for entry in list(os.scandir(directory)):
         with suppress(OSError):  # Another process has removed it.
-            if not (match := _OURS.fullmatch(entry.name)):
+            if not (match := _ENTRY_NAME.fullmatch(entry.name)):
                 continue
             status = entry.stat(follow_symlinks=False)
             if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
                 continue
-            if not match[1]:
+            if not match["unfinished"]:
                 entries.append((status.st_mtime_ns, _footprint(status.st_size), entry.path))
-            elif status.st_mtime < time.time() - _ABANDONED:
+            elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
                 Path(entry.path).unlink()
     for _, size, path in sorted(entries, reverse=True):
         if (room := room - size) < 0:
@@ -147,6 +154,7 @@ def _shrink(directory: Path, room: int) -> None:
 
 
 def store(key: str, payload: bytes) -> None:
+    """Write an entry, if it fits the limit. A cache that cannot be written is no error."""
     content = _checksum(key, payload) + payload
     if (room := _limit() - _footprint(len(content))) < 0:
         return

@@ -10,16 +10,16 @@ from .._discovery.drivers import bundled_path
 from .._errors import UnsupportedError
 from .._native._binding import ffi
 from .._ze.library import Library
-from .arguments import Local
+from .arguments import local_bytes
 from .entry import EntryPoint
-from .grid import Triple
+from .grid import Triple, unpack_grid
 
 _LIMITS = "ze_result_t (*)(ze_kernel_handle_t, uint32_t *, uint32_t, uint32_t *, uint32_t *)"
 
 
 @cache
 def _bridge() -> tuple[Any, int]:
-    """The call that tells a kernel's limits, and the address of the one that appends a launch."""
+    """Return the bridge's query of cluster limits, and the address of its cluster launch."""
     library = Library(bundled_path("cuda"))
     append = library.function("aiozeCudaAppendClusterLaunch", "void *")
     return library.function("aiozeCudaClusterLimits", _LIMITS), int(ffi.cast("uintptr_t", append))
@@ -29,23 +29,21 @@ def cluster_tail(entry: EntryPoint, grid: bytes, cluster: Triple, args: tuple[An
     """Check a launch in clusters, and return what follows the values in its program."""
     hardware = entry.hardware
     if not has(hardware, "clusters"):
-        raise UnsupportedError(f"{hardware.name} lacks the capability 'clusters'")
+        raise UnsupportedError(
+            f"{hardware.name} lacks the capability 'clusters'; launch without `cluster`"
+        )
     if 0 in cluster:
         raise ValueError(f"a cluster has at least one group in each dimension, not {cluster}")
     if not grid:
         return b""
-    words = struct.unpack("=6I", grid)
-    group, counts = words[:3], words[3:]
+    group, counts = unpack_grid(grid)
     if any(extent % n for extent, n in zip(counts, cluster, strict=True)):
         raise ValueError(
             f"the cluster {cluster} does not divide the {counts} groups of {group}; "
             "a cluster counts groups, not work-items"
         )
-    shared = 0
-    for each in args:
-        if isinstance(each, Local):
-            shared += -shared % 128 + each.nbytes
-    # The driver is asked on the loop, and a free on another thread can stall it. So ask only once.
+    shared = local_bytes(args)
+    # The query runs on the loop, and a free on another thread can stall it. So its answer is kept.
     if (known := entry.grids.get(key := (grid, cluster, shared))) is not None:
         return known
     limits, append = _bridge()

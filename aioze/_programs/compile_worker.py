@@ -3,9 +3,9 @@
 A compiler is hundreds of megabytes of LLVM that can crash, or clash with another LLVM in the
 application, and NVIDIA's brings a GPU context along. None of that outlives this process.
 
-Standard input is a JSON request. The program goes to standard output, and messages to standard
-error, so that no folder need be writable. It imports nothing from aioze, so that it starts in
-milliseconds.
+Standard input is a JSON request. The binary goes to standard output, and messages to standard
+error, so that no folder need be writable. The script imports nothing from aioze, so that it starts
+in milliseconds.
 """
 
 import ctypes
@@ -15,13 +15,30 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeAlias
 
-REJECTED, UNAVAILABLE, UNLINKED, SHUT_OUT = 3, 4, 5, 6
+Outcome: TypeAlias = tuple[bytes | None, bytes]
+"""A compiler's binary, or None if it refused the source, and its log."""
 
+# The exit statuses, beside 0.
+REJECTED = 3  # The source does not compile.
+UNAVAILABLE = 4  # The compiler is missing or broken.
+UNLINKED = 5  # The sources compile, and do not link.
+SHUT_OUT = 6  # The compiler cannot open the GPU.
+
+# Indices into the table of methods of opencl-clang's result.
+_GET_IR_SIZE, _GET_IR, _GET_ERROR_LOG = 0, 1, 4
+
+# Indices into OpenCL's dispatch table, and constants of its API.
+_GET_DEVICE_IDS, _GET_DEVICE_INFO, _CREATE_CONTEXT = 2, 3, 4
+_CREATE_PROGRAM, _GET_PROGRAM_INFO, _GET_BUILD_INFO = 26, 32, 33
+_BUILD_PROGRAM, _COMPILE_PROGRAM, _LINK_PROGRAM = 30, 98, 99
+_TYPE_GPU = 4
+_BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
 _DEVICE_UUID, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 0x106A, 0x4000, 0x4001
 _DEVICE_NOT_AVAILABLE, _INVALID_DEVICE = -2, -33
 _OUT_OF_MEMORY = -4, -5, -6
+
 _ROUNDING = "-cl-fp32-correctly-rounded-divide-sqrt"
 _LINK_OPTIONS = (
     "-cl-denorms-are-zero",
@@ -33,37 +50,41 @@ _LINK_OPTIONS = (
 
 
 class ShutOutError(Exception):
-    """The compiler is installed, and the GPU does not let it in."""
+    """The compiler is installed, but cannot open the GPU."""
 
 
 class LinkError(Exception):
-    """A link has failed. The arguments are the log, and for each part its PTX or else the log of
-    its own build."""
+    """A link has failed. The arguments are the log, and the evidence for `link_faults.explain`."""
 
 
 def load_each(names: list[str], function: str) -> Iterator[ctypes.CDLL]:
-    """The libraries that have this function. It raises if there is none."""
-    reasons = []
+    """Yield the libraries that load and have this function. Raise `OSError` if there is none."""
+    absent: list[str] = []
+    broken: list[str] = []
     for name in names:
         try:
             library = ctypes.CDLL(name)
             getattr(library, function)
         except (OSError, AttributeError) as error:
-            reasons.append((str(error).startswith(f"{name}: cannot open"), str(error)))
+            is_absent = str(error).startswith(f"{name}: cannot open")
+            (absent if is_absent else broken).append(str(error))
         else:
             yield library
-    if len(reasons) == len(
-        names
-    ):  # One that is there and broken says more than one that is absent.
-        raise OSError(min(reasons, key=lambda reason: reason[0])[1])
+    if len(absent) + len(broken) == len(names):
+        raise OSError((broken or absent)[0])  # A broken library says more than an absent one.
 
 
 def methods(handle: c_void_p) -> Callable[..., Any]:
-    """Call through the table of functions that an object's first word points to."""
+    """Return a way to call the table of functions that an object's first word points to.
+
+    It takes a function's index, its result type, and its arguments as values of `ctypes`.
+    """
     table = ctypes.cast(handle, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
-    return lambda slot, result, *args: ctypes.CFUNCTYPE(result, *map(type, args))(table[slot])(
-        *args
-    )
+
+    def call(index: int, result_type: Any, *args: Any) -> Any:
+        return ctypes.CFUNCTYPE(result_type, *map(type, args))(table[index])(*args)
+
+    return call
 
 
 def ref(value: Any) -> c_void_p:
@@ -71,14 +92,16 @@ def ref(value: Any) -> c_void_p:
 
 
 def command_line(options: list[str]) -> bytes:
-    return os.fsencode(" ".join(f'"{each}"' if " " in each else each for each in options))
+    return os.fsencode(" ".join(f'"{option}"' if " " in option else option for option in options))
 
 
-def opencl_clang(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
-    library, result = next(load_each(request["libraries"], "CheckCompileOptions")), c_void_p()
+def opencl_clang(request: dict[str, Any]) -> Outcome:
+    """Compile OpenCL C to SPIR-V with Intel's front end."""
+    library = next(load_each(request["libraries"], "CheckCompileOptions"))
+    result = c_void_p()
     source, options = request["source"].encode(), command_line(request["options"])
     extra, unknown = request["target"].encode(), ctypes.create_string_buffer(1024)
-    # The compiler itself passes over an option that it does not know.
+    # `Compile` itself ignores an option that it does not know. The check returns a C++ bool.
     if not library.CheckCompileOptions(options, unknown, c_size_t(len(unknown) - 1)) & 0xFF:
         return None, b"unknown options: " + unknown.value
     failed = library.Compile(
@@ -87,23 +110,26 @@ def opencl_clang(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
     if not result:
         return None, f"the compiler failed with error {failed}".encode()
     call = methods(result)
-    binary = ctypes.string_at(call(1, c_void_p, result), call(0, c_size_t, result))
-    return None if failed or not binary else binary, call(4, c_char_p, result) or b""
+    size = call(_GET_IR_SIZE, c_size_t, result)
+    binary = ctypes.string_at(call(_GET_IR, c_void_p, result), size)
+    return None if failed or not binary else binary, call(_GET_ERROR_LOG, c_char_p, result) or b""
 
 
-def nvidia_opencl(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
+def nvidia_opencl(request: dict[str, Any]) -> Outcome:
+    """Compile OpenCL C to PTX with NVIDIA's OpenCL, which is called without an ICD loader."""
     library = next(load_each(request["libraries"], "clGetExtensionFunctionAddress"))
     null = c_void_p()
     library.clGetExtensionFunctionAddress.restype = c_void_p
     address = library.clGetExtensionFunctionAddress(b"clIcdGetPlatformIDsKHR")
     platform, error = c_void_p(), c_int()
-    if not address or ctypes.CFUNCTYPE(c_int, c_uint, c_void_p, c_void_p)(address)(
-        1, byref(platform), None
-    ):
+    get_platforms = ctypes.CFUNCTYPE(c_int, c_uint, c_void_p, c_void_p)
+    if not address or get_platforms(address)(1, byref(platform), None):
         raise OSError("NVIDIA's OpenCL offers no platform")
     call = methods(platform)
     device = nvidia_device(call, platform, bytes.fromhex(request["uuid"]), int(request["target"]))
-    context = c_void_p(call(4, c_void_p, null, c_uint(1), ref(device), null, null, ref(error)))
+    context = c_void_p(
+        call(_CREATE_CONTEXT, c_void_p, null, c_uint(1), ref(device), null, null, ref(error))
+    )
     if not context:
         raise ShutOutError(why_no_context(error.value))
     return build_opencl(call, context, device, request)
@@ -124,96 +150,102 @@ def why_no_context(error: int) -> str:
 
 
 def link_options(units: list[tuple[str, list[str]]]) -> list[list[str]]:
-    """The options to try a link with, in turn. A link makes the machine code of all its parts, so
-    it may relax only what each of them does, and must round well if any of them does."""
-    shared = [each for each in _LINK_OPTIONS if all(each in options for _, options in units)]
+    """Return the lists of options to try a link with, in turn.
+
+    A link makes the machine code of all its units. So it may relax only what every unit relaxes,
+    and must round correctly if any unit does.
+    """
+    shared = [flag for flag in _LINK_OPTIONS if all(flag in options for _, options in units)]
     exact = [_ROUNDING] * any(_ROUNDING in options for _, options in units)
-    # OpenCL does not promise that a linker takes the second kind.
+    # OpenCL does not promise that a linker takes the rounding option, so later tries go without.
     return [[*shared, *exact]] * bool(exact) + [shared] * bool(shared) + [[]]
 
 
 def renumber(log: bytes, source: str) -> bytes:
-    """NVIDIA's compiler ignores the `#line` that ends what aioze has put before a source."""
+    """Give a log the line numbers of the user's source.
+
+    NVIDIA's compiler ignores the `#line 1` that ends the text which aioze puts before a source.
+    """
     before, directive, _ = f"\n{source}".partition("\n#line 1\n")
     added = before.count("\n") + 1 if directive else 0
 
-    def place(match: re.Match[bytes]) -> bytes:
+    def corrected(match: re.Match[bytes]) -> bytes:
         line = int(match[1])
         return b"<kernel>:%d" % (line - added) if line > added else b"<aioze>:%d" % line
 
-    return re.sub(rb"<kernel>:(\d+)", place, log)
+    return re.sub(rb"<kernel>:(\d+)", corrected, log)
 
 
 def build_opencl(
     call: Callable[..., Any], context: c_void_p, device: c_void_p, request: dict[str, Any]
-) -> tuple[bytes | None, bytes]:
+) -> Outcome:
+    """Build the request's source, or link its units, in a context of NVIDIA's OpenCL."""
     null, one, error = c_void_p(), c_uint(1), c_int()
+    devices = one, ref(device)
 
     def create(text: str) -> c_void_p:
         source = c_char_p(text.encode())
-        return c_void_p(call(26, c_void_p, context, one, ref(source), null, ref(error)))
+        program = call(_CREATE_PROGRAM, c_void_p, context, one, ref(source), null, ref(error))
+        return c_void_p(program)
 
     def log_of(program: c_void_p, failed: int) -> bytes:
-        size = c_size_t()
+        size, what = c_size_t(), c_uint(_BUILD_LOG)
         if program:
-            call(33, c_int, program, device, c_uint(0x1183), c_size_t(0), null, ref(size))
+            call(_GET_BUILD_INFO, c_int, program, device, what, c_size_t(0), null, ref(size))
         log = ctypes.create_string_buffer(size.value + 1)
         if size:
-            call(33, c_int, program, device, c_uint(0x1183), size, ref(log), null)
+            call(_GET_BUILD_INFO, c_int, program, device, what, size, ref(log), null)
         return log.value or f"the compiler failed with error {failed}".encode() * bool(failed)
 
-    def text_of(program: c_void_p) -> bytes:
+    def ptx_of(program: c_void_p) -> bytes:
         size = c_size_t()
-        call(32, c_int, program, c_uint(0x1165), c_size_t(8), ref(size), null)
+        call(_GET_PROGRAM_INFO, c_int, program, c_uint(_BINARY_SIZES), c_size_t(8), ref(size), null)
         text = ctypes.create_string_buffer(size.value + 1)
         pointer = ref(text)
-        call(32, c_int, program, c_uint(0x1166), c_size_t(8), ref(pointer), null)
+        call(_GET_PROGRAM_INFO, c_int, program, c_uint(_BINARIES), c_size_t(8), ref(pointer), null)
         return text.value
 
-    def build(source: str, options: list[str]) -> tuple[bytes | None, bytes]:
+    def build(source: str, options: list[str]) -> Outcome:
         program, flags = create(source), c_char_p(command_line(options))
-        failed = call(30, c_int, program, one, ref(device), flags, null, null)
+        failed = call(_BUILD_PROGRAM, c_int, program, *devices, flags, null, null)
         log = renumber(log_of(program, failed), source)
         if failed and b"ptxas" in log and "-cl-kernel-arg-info" in options:
             # A macro made a kernel without parameters, whose description ptxas cannot parse.
-            return build(source, [each for each in options if each != "-cl-kernel-arg-info"])
-        return None if failed else text_of(program), log
+            return build(source, [option for option in options if option != "-cl-kernel-arg-info"])
+        return None if failed else ptx_of(program), log
 
     def evidence(program: c_void_p, unit: tuple[str, list[str]]) -> str:
-        text = text_of(program)
+        """Return the unit's PTX, or else the log of building it alone."""
+        text = ptx_of(program)
         if b".version" not in text:
             alone, log = build(*unit)
             text = alone or log
         return text.decode(errors="replace")
 
-    def link(units: list[tuple[str, list[str]]]) -> tuple[bytes | None, bytes]:
+    def link(units: list[tuple[str, list[str]]]) -> Outcome:
         programs = [create(source) for source, _ in units]
+        warnings = b""
         for program, (source, options) in zip(programs, units, strict=True):
             flags = c_char_p(command_line(options))
-            if failed := call(98, c_int, program, one, ref(device), flags, c_uint(), *[null] * 4):
-                return None, renumber(log_of(program, failed), source)
-        logs = zip(programs, units, strict=True)
-        warnings = b"".join(renumber(log_of(program, 0), unit[0]) for program, unit in logs)
+            no_headers = c_uint(0), null, null
+            failed = call(
+                _COMPILE_PROGRAM, c_int, program, *devices, flags, *no_headers, null, null
+            )
+            log = renumber(log_of(program, failed), source)
+            if failed:
+                return None, log
+            warnings += log
         if request["check_only"]:
             return b"", warnings
         inputs = (c_void_p * len(units))(*programs)
         for options in link_options(units):
             flags = c_char_p(command_line(options) or None)
-            arguments = (
-                context,
-                one,
-                ref(device),
-                flags,
-                c_uint(len(units)),
-                ref(inputs),
-                null,
-                null,
-            )
-            linked = c_void_p(call(99, c_void_p, *arguments, ref(error)))
+            arguments = context, *devices, flags, c_uint(len(units)), ref(inputs), null, null
+            linked = c_void_p(call(_LINK_PROGRAM, c_void_p, *arguments, ref(error)))
             if not error:
-                return text_of(linked), warnings
-        log = log_of(linked, error.value).decode(errors="replace")
-        raise LinkError(log, list(map(evidence, programs, units)))
+                return ptx_of(linked), warnings
+        log = log_of(linked, error.value)
+        raise LinkError(log.decode(errors="replace"), list(map(evidence, programs, units)))
 
     if "units" in request:
         return link(request["units"])
@@ -223,19 +255,24 @@ def build_opencl(
 def nvidia_device(
     call: Callable[..., Any], platform: c_void_p, uuid: bytes, capability: int
 ) -> c_void_p:
-    """The GPU itself, since another may be someone else's. A part of a GPU has no UUID in OpenCL,
-    so failing that it is any GPU of the same kind."""
+    """Return OpenCL's device for the GPU with this UUID, since another GPU may be someone else's.
+
+    A part of a GPU has no UUID in OpenCL. Then any GPU of the same compute capability will do.
+    """
     devices, count, alike = (c_void_p * 64)(), c_uint(), []
-    call(2, c_int, platform, c_uint64(4), c_uint(len(devices)), ref(devices), ref(count))
+    room = c_uint(len(devices))
+    call(_GET_DEVICE_IDS, c_int, platform, c_uint64(_TYPE_GPU), room, ref(devices), ref(count))
 
     def read(device: c_void_p, what: int, value: Any) -> Any:
-        call(3, c_int, device, c_uint(what), c_size_t(ctypes.sizeof(value)), ref(value), c_void_p())
+        size = c_size_t(ctypes.sizeof(value))
+        call(_GET_DEVICE_INFO, c_int, device, c_uint(what), size, ref(value), c_void_p())
         return value
 
     for device in map(c_void_p, devices[: count.value]):
         if read(device, _DEVICE_UUID, ctypes.create_string_buffer(16)).raw == uuid:
             return device
-        major, minor = (read(device, x, c_uint()) for x in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+        major = read(device, _CAPABILITY_MAJOR, c_uint())
+        minor = read(device, _CAPABILITY_MINOR, c_uint())
         if major.value * 10 + minor.value == capability:
             alike.append(device)
     if not alike:
@@ -246,8 +283,11 @@ def nvidia_device(
 def choose_nvrtc(
     names: list[str], cuda: tuple[int, int], capability: int
 ) -> tuple[tuple[int, int], int, ctypes.CDLL]:
-    """The release, the architecture to compile for, and the library. It is the first that knows the
-    GPU and is no newer than the driver, or else the oldest that knows the GPU."""
+    """Return the release of an NVRTC, the architecture to compile for, and the library.
+
+    It is the first NVRTC that knows the GPU and is no newer than the driver's release `cuda`, or
+    else the oldest one that knows the GPU.
+    """
     newer, release = [], (0, 0)
     for library in load_each(names, "nvrtcGetSupportedArchs"):
         major, minor, count = c_int(), c_int(), c_int()
@@ -268,13 +308,18 @@ def choose_nvrtc(
 
 
 def for_older_driver(text: bytes, cuda: tuple[int, int]) -> bytes:
-    """A driver refuses PTX of a later version than its own, even if it knows every instruction."""
+    """Label PTX with the latest version that the driver for this release of CUDA knows.
+
+    A driver refuses PTX of a later version than its own, even if it knows every instruction.
+    """
     major, minor = cuda
-    known = major - 4, minor - (major == 12 and minor > 5)  # CUDA 12.6 brought no new PTX.
+    # CUDA 12.x has PTX 8.x, except that CUDA 12.6 brought no new version.
+    known = major - 4, minor - (major == 12 and minor > 5)
     return re.sub(rb"(?m)^\.version \d+\.\d+", b".version %d.%d" % known, text, count=1)
 
 
-def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
+def nvrtc(request: dict[str, Any]) -> Outcome:
+    """Compile CUDA C to PTX."""
     cuda, program = tuple(request["cuda"]), c_void_p()
     release, architecture, library = choose_nvrtc(
         request["libraries"], cuda, int(request["target"])
@@ -304,6 +349,7 @@ def nvrtc(request: dict[str, Any]) -> tuple[bytes | None, bytes]:
 
 
 def run(request: dict[str, Any]) -> tuple[int, bytes, bytes]:
+    """Return the exit status, the standard output and the log for a request."""
     compilers = {"opencl-clang": opencl_clang, "nvidia-opencl": nvidia_opencl, "nvrtc": nvrtc}
     try:
         binary, log = compilers[request["compiler"]](request)
@@ -317,10 +363,10 @@ def run(request: dict[str, Any]) -> tuple[int, bytes, bytes]:
 
 
 def main() -> int:
-    with os.fdopen(os.dup(1), "wb") as program:
-        os.dup2(2, 1)  # Compilers print to both.
+    with os.fdopen(os.dup(1), "wb") as real_stdout:
+        os.dup2(2, 1)  # Compilers print to standard output too, which would spoil the binary.
         status, output, log = run(json.loads(sys.stdin.buffer.read()))
-        program.write(output)
+        real_stdout.write(output)
     sys.stderr.buffer.write(log)
     return status
 

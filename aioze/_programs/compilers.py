@@ -1,4 +1,4 @@
-"""Source to SPIR-V or PTX, by whichever installed compiler suits the device."""
+"""Compiles source to SPIR-V or PTX, with whichever installed compiler suits the device."""
 
 import json
 import os
@@ -33,7 +33,7 @@ _OCLOC_UNUSABLE = re.compile(
     r"|\S+: error while loading shared libraries).*",
     re.M,
 )
-_NO_WARNING = re.compile(
+_NOISE = re.compile(
     r"^(?:Build succeeded\.|Auto-detected target .*|\d+ warnings? generated\."
     r"|.*so overriding noinline attribute.*)$\n?",
     re.M,
@@ -43,41 +43,47 @@ _ALWAYS_INLINE = "-Dinline=__attribute__((always_inline))__inline__"
 
 
 class MissingCompilerError(UnsupportedError):
-    """A compiler is not installed, or not whole. Another one may do."""
+    """A compiler is not installed, or lacks a part. The next compiler may still work."""
 
 
 def _warnings(process: Process) -> str:
-    return _NO_WARNING.sub("", process.stderr.decode(errors="replace")).strip()
+    return _NOISE.sub("", process.stderr.decode(errors="replace")).strip()
 
 
-def _pack(unit: Unit) -> bytes:
+def _to_cache_entry(unit: Unit) -> bytes:
     return json.dumps([unit.log, dict(unit.types)]).encode() + b"\n" + unit.data
 
 
-def _unpack(entry: bytes) -> Unit:
+def _from_cache_entry(entry: bytes) -> Unit:
     head, _, data = entry.partition(b"\n")
     log, types = json.loads(head)
-    return Unit(data, (), {}, (), log, {name: Declared(*each) for name, each in types.items()})
+    return Unit(data, log=log, types={name: Declared(*fields) for name, fields in types.items()})
 
 
 @dataclass(frozen=True)
 class Compiler:
+    """One compiler, set up for one kind of device. It always runs in a process of its own."""
+
     name: str
+    """One of the compilers in `compile_worker.run`, or else ocloc."""
     libraries: tuple[str, ...]
+    """The libraries to try, in order. For ocloc, the path of its executable."""
     target: str
+    """The arguments of opencl-clang, the PCI id for ocloc, or NVIDIA's compute capability."""
     hint: str
-    """What to install if it is missing."""
+    """What to install if the compiler is missing."""
     withheld: tuple[str, ...] = ()
-    """Macros that it defines, for what the device lacks."""
+    """The macros to undefine, because the compiler defines them for what the device lacks."""
     cuda: tuple[int, int] = (0, 0)
-    """The release that NVIDIA's driver is for."""
+    """The release of CUDA that NVIDIA's driver is for."""
     uuid: str = ""
-    """The GPU that NVIDIA's OpenCL may open. Its output is the same on others like it."""
+    """The GPU for NVIDIA's OpenCL to open. It does not affect the output, or the cache's key."""
 
     def compile(self, source: str, options: list[str]) -> bytes:
         return self.build(source, options).data
 
     def build(self, source: str, options: list[str]) -> Unit:
+        """Compile one source, or fetch the result from the cache."""
         source, options = self._prepare(source, options)
         # ocloc is only a front for its library.
         helper = ("libocloc.so",) * (self.name == "ocloc")
@@ -85,30 +91,32 @@ class Compiler:
         identity = f"{self.name} {self.target} {self.cuda} {stamp}"
         key = cache.key_for(identity, source, options)
         if key and (entry := cache.fetch(key)):
-            unit = _unpack(entry)
+            unit = _from_cache_entry(entry)
         else:
             process = self._translate(source, options)
             types = {} if self.name == "nvrtc" else self._ask_types(process, [(source, options)])
-            unit = Unit(process.stdout, (), {}, (), _warnings(process), types)
+            unit = Unit(process.stdout, log=_warnings(process), types=types)
             # If a header changed during the build, it is unknown which version went in.
             if key and key == cache.key_for(identity, source, options):
-                cache.store(key, _pack(unit))
+                cache.store(key, _to_cache_entry(unit))
         trial.vouch(unit.data)
         return unit
 
     @property
     def links_sources(self) -> bool:
-        """Whether it makes whole programs only, so that it must be given all sources together."""
+        """Whether it cannot link its own output, and so must be given all sources together."""
         return self.name == "nvidia-opencl"
 
     def link(self, sources: Sequence[Source], check_only: bool = False) -> Unit:
+        """Compile and link the sources, or with `check_only` just see that they compile."""
         parts = [self._prepare(text, flags) for text, flags in sources]
         process = self._run_worker(units=parts, check_only=check_only)
         if process.returncode == compile_worker.UNLINKED:
             reason = link_faults.explain([text for text, _ in sources], json.loads(process.stdout))
             log = process.stderr.decode(errors="replace")
             raise BuildError(reason or "the source does not link", log)
-        if process.returncode < 0 and not check_only and any("printf" in x for x, _ in parts):
+        prints = any("printf" in text for text, _ in parts)
+        if process.returncode < 0 and not check_only and prints:
             raise BuildError(
                 f"{self.name} was killed by signal {-process.returncode}; NVIDIA's OpenCL linker "
                 "crashes on printf, so compile the sources as one module instead",
@@ -116,32 +124,37 @@ class Compiler:
             )
         self._check(process)
         types = {} if check_only else self._ask_types(process, parts)
-        return Unit(process.stdout, (), {}, (), _warnings(process), types)
+        return Unit(process.stdout, log=_warnings(process), types=types)
 
     def _prepare(self, source: str, options: Sequence[str]) -> tuple[str, list[str]]:
+        """Return the source and the options, with the workarounds that this compiler needs."""
         if self.name == "nvrtc":
             return source, [*options]
         flags = with_standard(options)
         if self.name == "nvidia-opencl":
             unoptimized = "-cl-opt-disable" in flags
             return ptx.add_placeholders(source), [_ALWAYS_INLINE] * unoptimized + flags
-        own = {flag[2:].partition("=")[0] for flag in flags if flag.startswith("-D")}
-        return dialects.hiding(name for name in self.withheld if name not in own) + source, flags
+        defined = {flag[2:].partition("=")[0] for flag in flags if flag.startswith("-D")}
+        prelude = dialects.undefining(name for name in self.withheld if name not in defined)
+        return prelude + source, flags
 
     def _ask_types(self, built: Process, parts: list[tuple[str, list[str]]]) -> dict[str, Declared]:
-        """Nothing if the probes do not compile, as for a struct that is only declared."""
-        if not (wanted := declared.wanted(built.stdout)):
+        """Learn the layouts of the parameters' typedefs and structs, by compiling with probes.
+
+        The result is empty if the probes do not compile, as for a struct that is only declared.
+        """
+        if not (wanted := declared.types_to_probe(built.stdout)):
             return {}
         probes: list[list[tuple[int, str]]] = [[] for _ in parts]
         for number, (name, kernels) in enumerate(wanted.items()):
-            homes = {
-                at
-                for at, (text, _) in enumerate(parts)
+            users = [
+                index
+                for index, (text, _) in enumerate(parts)
                 if len(parts) == 1 or any(re.search(rf"\b{each}\s*\(", text) for each in kernels)
-            }
-            if len(homes) == 1:  # Two sources may mean different types by one name.
-                probes[homes.pop()].append((number, name))
-        asking = [
+            ]
+            if len(users) == 1:  # Two sources may mean different types by one name.
+                probes[users[0]].append((number, name))
+        probed = [
             (
                 text + declared.probes(names, self.links_sources),
                 [flag for flag in flags if not flag.startswith("-Werror")],
@@ -149,19 +162,19 @@ class Compiler:
             for (text, flags), names in zip(parts, probes, strict=True)
         ]
         try:
-            if len(asking) == 1:
-                answer = self._translate(*asking[0])
+            if len(probed) == 1:
+                answer = self._translate(*probed[0])
             else:
-                answer = self._check(self._run_worker(units=asking, check_only=False))
+                answer = self._check(self._run_worker(units=probed, check_only=False))
         except BuildError as error:
             logger().info("cannot learn what the types %s are: %s", ", ".join(wanted), error)
             return {}
-        unions = any(
-            re.search(r"\bunion\b", each)
+        has_unions = any(
+            re.search(r"\bunion\b", file)
             for text, flags in parts
-            for each in (text, *(cache.included_files(text, flags) or {}).values())
+            for file in (text, *(cache.included_files(text, flags) or {}).values())
         )
-        return declared.read(answer.stdout, list(wanted), unions)
+        return declared.read(answer.stdout, list(wanted), has_unions)
 
     def _translate(self, source: str, options: list[str]) -> Process:
         if self.name == "ocloc":
@@ -175,6 +188,7 @@ class Compiler:
             raise MissingCompilerError(f"cannot run {self.name} ({error})") from None
 
     def _check(self, process: Process) -> Process:
+        """Raise the error that the process's exit status stands for, or return the process."""
         log = process.stderr.decode(errors="replace")
         if process.returncode == compile_worker.UNAVAILABLE:
             raise MissingCompilerError(f"{self.name} is unusable ({log.strip()})")
@@ -193,6 +207,7 @@ class Compiler:
         return self._run(command, json.dumps(request).encode())
 
     def _run_ocloc(self, source: str, options: list[str]) -> Process:
+        """Run ocloc, and return its result as if `compile_worker` had given it."""
         with tempfile.TemporaryDirectory(prefix="aioze-") as folder:
             Path(folder, "source.cl").write_bytes(source.encode())
             command = [self.libraries[0], "compile", "-file", f"{folder}/source.cl"]
@@ -205,14 +220,13 @@ class Compiler:
                 return subprocess.CompletedProcess(command, 0, output.read_bytes(), log)
         if reason := _OCLOC_UNUSABLE.search(log.decode(errors="replace")):
             raise MissingCompilerError(f"ocloc is unusable ({reason[0].strip()})")
-        # Its statuses are not the worker's.
         status = process.returncode if process.returncode < 0 else compile_worker.REJECTED
         return subprocess.CompletedProcess(command, status, b"", log)
 
 
 def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
-    """The compilers to try, in order."""
-    if "AIOZE_native_ptx" in hardware.extensions:
+    """Yield the compilers of OpenCL C to try for this device, best first."""
+    if toolchain.PTX_EXTENSION in hardware.extensions:
         yield Compiler(
             "nvidia-opencl",
             ("libnvidia-opencl.so.1",),
@@ -222,7 +236,7 @@ def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
         )
     if hardware.spirv_version < (1, 0):
         return
-    on_cpu = "AIOZE_native_opencl_source" in hardware.extensions
+    on_cpu = toolchain.SOURCE_EXTENSION in hardware.extensions
     intel_gpu = hardware.vendor_id == INTEL and not on_cpu
     intel_cpu = on_cpu and "intelocl" in toolchain.chosen_runtime()
     hint = toolchain.INSTALL_INTEL if intel_gpu else "install aioze's [cpu] extra"
@@ -238,7 +252,7 @@ def for_opencl(hardware: Hardware) -> Iterator[Compiler]:
 
 
 def for_cuda(hardware: Hardware) -> Compiler:
-    if "AIOZE_native_ptx" not in hardware.extensions:
+    if toolchain.PTX_EXTENSION not in hardware.extensions:
         raise UnsupportedError(
             f"CUDA C needs an NVIDIA GPU, which {hardware.name} is not; use OpenCL C"
         )

@@ -1,7 +1,7 @@
 """The extensions of OpenCL C that a device has, for a front end that knows no device.
 
-Left alone, opencl-clang offers either none of them or all that it has heard of, those of FPGAs and
-of other vendors included.
+Left alone, opencl-clang offers either no extension or every one that it has heard of, including
+those of FPGAs and of other vendors.
 """
 
 from collections.abc import Iterable
@@ -58,7 +58,8 @@ _INTEL_CPU = (
 _DOUBLES = ("cl_khr_fp64", "__opencl_c_fp64")
 _DOUBLE_ATOMICS = _float_atomics(64, "add min_max")
 _LONG_ATOMICS = _names("cl_khr_int64_", "base_atomics extended_atomics")
-# No launch can fill a pipe or a queue. Their functions still compile, for the kernels beside them.
+# No launch can pass OpenCL's pipes or queues, so their macros are undefined. The features stay
+# enabled, so that a source which uses them still builds for the sake of its other kernels.
 _UNUSABLE = _names("__opencl_c_", "pipes device_enqueue")
 
 # The translator to SPIR-V uses each of these only for a function of an extension above.
@@ -70,20 +71,25 @@ _SPIRV_EXTENSIONS = (
 
 
 class Dialect(NamedTuple):
+    """How to make the front end offer exactly a device's extensions."""
+
     arguments: str
-    """For the front end, beside the user's options."""
+    """The arguments for the front end, beside the user's options."""
     withheld: tuple[str, ...]
     """The macros to undefine, since some headers define them whatever the arguments say."""
 
 
 def withheld_from_ocloc(hardware: Hardware) -> tuple[str, ...]:
-    """It knows the chip, and still defines these macros where the driver builds none of it."""
+    """Return the macros that ocloc defines for a chip, though the driver lacks their features."""
     too_recent = (*_RECENT, "cl_intel_split_work_group_barrier")
     return *_HALF_SUMS, *_UNUSABLE, *(too_recent if hardware.version < _RECENT_API else ())
 
 
-def hiding(withheld: Iterable[str]) -> str:
-    """Lines for the top of a source. In OpenCL C 1.2, dot products have a macro and no more."""
+def undefining(withheld: Iterable[str]) -> str:
+    """Return the lines that undefine these macros at the top of a source.
+
+    They also hide dot products in OpenCL C 1.2, which has their macro but not their functions.
+    """
     if not (lines := "".join(f"#undef {name}\n" for name in withheld)):
         return ""
     old = "#if __OPENCL_C_VERSION__ < 200\n#undef cl_khr_integer_dot_product\n#endif\n"
@@ -91,7 +97,10 @@ def hiding(withheld: Iterable[str]) -> str:
 
 
 def for_device(hardware: Hardware, intel_gpu: bool, intel_cpu: bool, portable: bool) -> Dialect:
-    """A `portable` output has none of the SPIR-V extensions that only a newer driver might know."""
+    """Return a device's dialect.
+
+    A `portable` one leaves out the SPIR-V extensions that only a newer driver might know.
+    """
     intel = intel_gpu or intel_cpu
     groups = (
         (_STANDARD, True),

@@ -10,4 +10,4 @@ cdef class EntryPoint:
     cdef readonly dict grids
     cdef readonly object address, handle, hardware, name, native, required_group, resident
     cdef readonly bint prints, shares_state
-    cdef public bint _warned
+    cdef public bint _warns_of_tiny_groups

@@ -1,9 +1,8 @@
-"""One handle of a kernel, with all that a launch on it needs."""
+"""A kernel's handle with all that a launch needs, and the driver's module that it belongs to."""
 
 from __future__ import annotations
 
 import math
-import struct
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +11,10 @@ from .._errors import UnsupportedError, outside_aioze
 from .._native._binding import ffi
 from .._ze.modules import Modules, NativeKernel, NativeModule
 from .arguments import Binder
-from .grid import TINY, Triple, as_triple, count_groups, pick_group
+from .grid import Triple, as_triple, count_groups, pack_grid, pick_group, unpack_grid
 
 _REMEMBERED_GRIDS = 1024
+_TINY_GROUP = 16  # Groups of fewer work-items than this leave most of a GPU idle.
 
 
 def _has_only_ints(value: Any) -> bool:
@@ -27,7 +27,10 @@ def _has_only_ints(value: Any) -> bool:
 
 
 class Resident:
-    """A driver's module. Its entries and globals hold it, and pending commands hold those."""
+    """Keeps a driver's module loaded, and unloads it when the last reference is dropped.
+
+    Entry points and the memory of globals refer to it, and pending commands refer to those.
+    """
 
     __slots__ = ("_unload", "modules", "native")
 
@@ -43,6 +46,8 @@ class Resident:
 
 
 class EntryPoint:
+    """One handle of a kernel, with its binder and the grids that its launches have used."""
+
     def __init__(
         self,
         name: str,
@@ -61,18 +66,19 @@ class EntryPoint:
         self.binder = binder
         self.required_group = required_group or native.required_group
         self.shares_state = shares_state
-        """Whether its module has a variable that kernels can write, or does not tell."""
+        """Whether kernels may write a global of the module, or the binary does not tell."""
         self.prints = binder._prints
-        """Whether its module may print or fail an assertion, or does not tell."""
+        """Whether the module may print or fail an assertion, or the binary does not tell."""
         self.grids: dict[object, bytes] = {}
-        self._warned = False
+        """Packed grids by size and group. `cluster_tail` keeps its results here too."""
+        self._warns_of_tiny_groups = True
 
     def grid(self, size: Any, group: Any) -> bytes:
-        """The grid for a launch's program; empty if there are no work-items."""
+        """Check a launch's size and group, and return its packed grid: empty for no work-items."""
         if type(size) is int and (group is None or type(group) is int):
             key: object = size if group is None else (size, group)
         else:
-            # 8.0 equals 8 as a key, and must be refused all the same.
+            # 8.0 must be refused, but as a key it would find the grid of 8. So only ints are keys.
             size = size if _has_only_ints(size) else as_triple(size, "size")
             if not (group is None or _has_only_ints(group)):
                 group = as_triple(group, "group")
@@ -94,25 +100,28 @@ class EntryPoint:
         if chosen is None:
             chosen = pick_group(size, self.native.max_group, hardware) if all(size) else (1, 1, 1)
         counts = count_groups(size, chosen, self.native.max_group, hardware)
-        if picked and math.prod(chosen) < TINY < math.prod(counts) and not self._warned:
-            self._warned = True
+        is_slow = picked and math.prod(chosen) < _TINY_GROUP < math.prod(counts)
+        if is_slow and self._warns_of_tiny_groups:
+            self._warns_of_tiny_groups = False
             warnings.warn(
                 f"the size {size} of {self.name} allows only groups of {chosen}, which is slow; "
                 "round the size up to a multiple of 64 and check the bound in the kernel",
                 RuntimeWarning,
                 stacklevel=outside_aioze(),
             )
-        return struct.pack("=6I", *chosen, *counts) if all(counts) else b""
+        return pack_grid(chosen, counts) if all(counts) else b""
 
-    def like(self, native: NativeKernel, resident: Resident) -> EntryPoint:
-        """The same kernel on another handle."""
+    def with_handle(self, native: NativeKernel, resident: Resident) -> EntryPoint:
+        """Return an entry point for the same kernel on another handle."""
         entry = EntryPoint(
             self.name, native, resident, self.binder, self.required_group, self.shares_state
         )
-        entry._warned = True  # Every launch is planned on the first entry, which warns.
+        # Every launch is first planned on the kernel's own entry point, which gives the warning.
+        entry._warns_of_tiny_groups = False
         return entry
 
     def cooperative_groups(self, group: Triple, local: Mapping[int, int]) -> int:
+        """Return the most groups in a cooperative launch. `local` has bytes by argument index."""
         if not self.hardware.cooperative:
             raise UnsupportedError(
                 f"{self.hardware.name} lacks the capability 'cooperative_launch'"
@@ -120,10 +129,10 @@ class EntryPoint:
         return self.resident.modules.cooperative_groups(self.native, group, local)
 
     def check_cooperative(self, grid: bytes, local: Mapping[int, int]) -> None:
-        words = struct.unpack("=6I", grid)
-        group, count = words[:3], math.prod(words[3:])
+        group, counts = unpack_grid(grid)
+        count = math.prod(counts)
         if count > (most := self.cooperative_groups(group, local)):
             raise ValueError(
                 f"a cooperative launch of {self.name} takes at most {most} groups of {group}, "
-                f"not {count}"
+                f"not {count}; launch fewer groups, and loop over the work in the kernel"
             )

@@ -3,7 +3,7 @@
 import re
 
 CONVERSION = re.compile(
-    rb"%%|%(?P<flags>[-+ #0]*+(?:\*|\d*+)(?:\.(?:\*|\d*+))?)(?:v(?P<lanes>2|3|4|8|16))?"
+    rb"%%|%(?P<flags>[-+ #0]*+(?:\*|\d*+)(?:\.(?:\*|\d*+))?)(?:v(?P<components>2|3|4|8|16))?"
     rb"(?P<length>hh|hl|h|ll?)?(?P<letter>[aAcdeEfFgGiopsuxX])"
 )
-"""The flags include the width and the precision. A `%%` has none of the groups."""
+"""Matches one conversion. `flags` includes the width and the precision. `%%` sets no group."""

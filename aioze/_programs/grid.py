@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -10,12 +11,23 @@ from .._ze.hardware import Hardware
 
 Triple: TypeAlias = tuple[int, ...]
 
-_PREFERRED = 256
-_WAVE = 32  # GPUs run this many work-items together, or a divisor of it
-TINY = 16
+_PREFERRED_ITEMS = 256  # the work-items in a group that aioze picks, where the size allows it
+_WAVE = 32  # GPUs run this many work-items together, or a divisor of it.
+_PACKED_GRID = struct.Struct("=6I")
+
+
+def pack_grid(group: Triple, counts: Triple) -> bytes:
+    """Return the size of a group and the numbers of groups, as a launch's program holds them."""
+    return _PACKED_GRID.pack(*group, *counts)
+
+
+def unpack_grid(packed: bytes) -> tuple[Triple, Triple]:
+    words = _PACKED_GRID.unpack(packed)
+    return words[:3], words[3:]
 
 
 def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
+    """Return one to three ints as three, padded with `fill`. Errors call the value `what`."""
     try:
         items = value if hasattr(value, "__len__") else (value,)
         if type(items) is not tuple:
@@ -50,16 +62,19 @@ def grid(
         raise ValueError(f"a launch has at most three dimensions, so merge some axes of {extents}")
     if any(extent < 0 for extent in extents):
         raise ValueError(f"a shape cannot be negative: {extents}")
-    steps = (1, 1, 1) if group is None else as_triple(group, "group")
-    if 0 in steps:
+    multiples = (1, 1, 1) if group is None else as_triple(group, "group")
+    if 0 in multiples:
         raise ValueError(f"a group has at least one work-item in each dimension, not {group!r}")
     size = (*reversed(extents), 1, 1, 1)[:3]
-    rank = max(1, len(extents), *(at for at, step in enumerate(steps, 1) if step > 1))
-    return tuple(extent + -extent % step for extent, step in zip(size, steps, strict=True))[:rank]
+    rank = max(1, len(extents), *(axis for axis, n in enumerate(multiples, 1) if n > 1))
+    return tuple(extent + -extent % n for extent, n in zip(size, multiples, strict=True))[:rank]
 
 
 def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:
-    """The group that divides the size and wastes the fewest lanes, about `_PREFERRED` large."""
+    """Return a group of at most `most` work-items that divides the size.
+
+    The best one fills its waves, and is near `_PREFERRED_ITEMS`. Of equals, the widest in x wins.
+    """
     choices = [
         [n for n in range(1, min(extent, most, limit) + 1) if not extent % n]
         for extent, limit in zip(size, hardware.max_group_size, strict=True)
@@ -73,13 +88,14 @@ def pick_group(size: Triple, most: int, hardware: Hardware) -> Triple:
     def merit(group: Triple) -> tuple[float, ...]:
         items = math.prod(group)
         filled = items / (items + -items % _WAVE)
-        return filled * min(items / _PREFERRED, _PREFERRED / items) ** 0.25, *group
+        return filled * min(items / _PREFERRED_ITEMS, _PREFERRED_ITEMS / items) ** 0.25, *group
 
     fitting = [(x, y, z) for x in xs for y in ys if x * y <= most for z in zs if x * y * z <= most]
     return max(fitting, key=merit, default=(1, 1, 1))
 
 
 def count_groups(size: Triple, group: Triple, most: int, hardware: Hardware) -> Triple:
+    """Check that the group suits the size, the kernel and the device, and count the groups."""
     if 0 in group or any(extent % n for extent, n in zip(size, group, strict=True)):
         raise ValueError(
             f"the group {group} does not divide the size {size}; leave the group out, or round "

@@ -8,7 +8,7 @@ FOLDER = Path(__file__).parent.parent / "include"
 
 
 def with_bundled(source: str, options: list[str]) -> list[str]:
-    """The options, with aioze's folder last on the include path if the source may need it.
+    """Return the options, with aioze's folder last on the include path if the source may need it.
 
     The cache reads all that a source includes, so these headers count in its key as any other.
     """

@@ -1,4 +1,4 @@
-"""Checks a launch's images and samplers, and finds the numbers that its kernel takes for them."""
+"""Checks a launch's images and samplers, and finds the handle or address to pass for each."""
 
 from .._errors import ClosedError, UnsupportedError
 from .._memory.descriptor import sampler_bits
@@ -8,11 +8,14 @@ from .signature import SURFACE, TEXTURE, Kind, Parameter
 
 KINDS = frozenset({"image", "described_image", "bindless"})
 _DIMENSIONS = {f"image{count}d_t": count for count in (1, 2, 3)}
-_DEFAULT = Sampler()
+_DEFAULT_SAMPLER = Sampler()
 
 
 def guess_kind(images: Images, value: object) -> Kind | None:
-    """The kind of a parameter that the binary does not describe, if it is given one of ours."""
+    """Return the kind of a parameter that the binary does not describe, from its argument.
+
+    It is None if the argument is no image, texture or sampler that the device can take.
+    """
     if isinstance(value, Sampler):
         return "sampler" if images.serves_opencl else None
     if not isinstance(value, Image | Texture):
@@ -25,12 +28,14 @@ def guess_kind(images: Images, value: object) -> Kind | None:
 def cannot_pass(label: str) -> UnsupportedError:
     return UnsupportedError(
         f"{label} cannot be passed. aioze has none of OpenCL's pipes and queues, and no images but "
-        "image1d_t, image2d_t and image3d_t. Where the driver has no images for OpenCL C, these "
-        "and samplers need compile(), and a source that builds with aioze's header for them"
+        "image1d_t, image2d_t and image3d_t. Where the driver has no images for OpenCL C, aioze "
+        "adds its own images and samplers to the source: the module must then come from compile(), "
+        "and use only the image functions that aioze defines"
     )
 
 
 def pass_sampler(images: Images, parameter: Parameter, value: object, label: str) -> int:
+    """Check a sampler, and return its handle, or its bits for `images.cl`."""
     if not isinstance(value, Sampler):
         raise TypeError(f"{label} takes an aioze.Sampler, not {type(value).__name__}")
     if parameter.kind == "sampler_bits":
@@ -40,7 +45,7 @@ def pass_sampler(images: Images, parameter: Parameter, value: object, label: str
     return images.samplers[value._sampling]
 
 
-def _checked(allocator: object, parameter: Parameter, image: object, label: str) -> Image:
+def _checked_image(allocator: object, parameter: Parameter, image: object, label: str) -> Image:
     if not isinstance(image, Image):
         advice = "; OpenCL C takes the image and the sampler apart" * isinstance(image, Texture)
         raise TypeError(f"{label} takes an Image, not {type(image).__name__}{advice}")
@@ -62,25 +67,28 @@ def _checked(allocator: object, parameter: Parameter, image: object, label: str)
 
 
 def pass_image(allocator: object, parameter: Parameter, value: object, label: str) -> Passed:
-    """The answer holds for as long as the image is open, so the image or its texture keeps it."""
-    passed = _work_out(allocator, parameter, value, label)
+    """Check an image or a texture, and return its argument and the regions that the kernel uses.
+
+    The result holds for as long as the image is open, so the value keeps it under `cache_key`.
+    """
+    passed = _argument_for(allocator, parameter, value, label)
     assert isinstance(value, Image | Texture)
-    value._passed[use_of(allocator, parameter)] = passed
+    value._passed[cache_key(allocator, parameter)] = passed
     return passed
 
 
-def use_of(allocator: object, parameter: Parameter) -> tuple[object, ...]:
-    """All that the answer of `pass_image` depends on, beside the value."""
+def cache_key(allocator: object, parameter: Parameter) -> tuple[object, ...]:
+    """Return all that the result of `pass_image` depends on, beside the value."""
     return id(allocator), parameter.kind, parameter.type_name, parameter.const
 
 
-def _work_out(allocator: object, parameter: Parameter, value: object, label: str) -> Passed:
-    sampler = _DEFAULT if parameter.type_name == TEXTURE else None
+def _argument_for(allocator: object, parameter: Parameter, value: object, label: str) -> Passed:
+    sampler = _DEFAULT_SAMPLER if parameter.type_name == TEXTURE else None
     if parameter.kind == "bindless" and isinstance(value, Texture):
         if parameter.type_name == SURFACE:
             raise TypeError(f"{label} takes the image itself, not a texture of it")
         sampler, value = value.sampler, value.image
-    image = _checked(allocator, parameter, value, label)
+    image = _checked_image(allocator, parameter, value, label)
     pixels = image._pixels._region_alone()
     reads, writes = (pixels, ()) if parameter.const or sampler else ((), pixels)
     if (native := native_of(pixels[0])) is None:
@@ -92,6 +100,8 @@ def _work_out(allocator: object, parameter: Parameter, value: object, label: str
     if parameter.kind == "bindless":
         return native.textures[sampler._sampling] if sampler else native.surface, reads, writes
     if image._descriptor is None:
-        raise UnsupportedError(f"{label} was built for a device without images; compile() it")
+        raise UnsupportedError(
+            f"{label} was built for a device without images; compile() the source for this device"
+        )
     descriptor = image._descriptor._region
     return descriptor.address, (*reads, descriptor), writes

@@ -15,7 +15,7 @@ from . import toolchain
 from .cache import included_files
 from .options import move_macros
 
-_USE = re.compile(r"\b(?:image[123]d_t|sampler_t)\b")
+_USES_IMAGES = re.compile(r"\b(?:image[123]d_t|sampler_t)\b")
 _KINDS = "1d", "2d", "3d", "1d_buffer", "1d_array", "2d_array"
 _QUERIES = "width", "height", "depth", "dim", "array_size", "channel_order", "channel_data_type"
 _FUNCTIONS = (
@@ -44,15 +44,19 @@ _COMMENT_OR_NAME = re.compile(r"//.*|/\*(?s:.*?)\*/|\w+\s*=")
 
 
 def learn_limits(context: Context) -> None:
-    """This blocks. Whether the CPU driver has images depends on the runtime that it is given."""
-    if "AIOZE_native_opencl_source" in context.hardware.extensions:
+    """Have the context read the device's limits for images. It may block.
+
+    The CPU driver must be given its runtime first, since that decides whether it has images.
+    """
+    if toolchain.SOURCE_EXTENSION in context.hardware.extensions:
         toolchain.offer_cpu_runtime()
     context.images.read_limits()
 
 
 def is_needed(context: Context, source: str, options: list[str]) -> bool:
+    """Whether the source uses images or samplers, and the driver has none for OpenCL C."""
     texts = source, *options, *(included_files(source, options) or {}).values()
-    if not any(map(_USE.search, texts)):
+    if not any(map(_USES_IMAGES.search, texts)):
         return False
     learn_limits(context)
     return not context.images.serves_opencl
@@ -65,22 +69,30 @@ def _header() -> str:
 
 
 def _qualifiers_first(match: re.Match[str]) -> str:
-    """They must qualify what the pointer points at, and that must not be `const`."""
+    """Move an image's qualifiers before its type, and drop `const`.
+
+    The type becomes a pointer. The qualifiers must apply to what it points at, which must not be
+    `const`.
+    """
     return re.sub(r"\bconst\b", "", f"{match[1]}{match[3]} ") + match[2]
 
 
 def _as_enumerator(match: re.Match[str]) -> str:
-    """Outside a function, only a sampler may be `const` without an address space."""
-    if re.search(r"\b[a-z]", _COMMENT_OR_NAME.sub("", match[2])):  # It may name a variable.
+    """Turn the declaration of a sampler with a constant value into an enumerator.
+
+    Outside a function, only a real sampler may be `const` without an address space.
+    """
+    if re.search(r"\b[a-z]", _COMMENT_OR_NAME.sub("", match[2])):  # The value may name a variable.
         return match[0]
     line_breaks = "\n" * match[1].count("\n")
     return f"enum {{ {line_breaks}{match[2]} }};"
 
 
 def prepend(images: Images, source: str, options: list[str]) -> tuple[str, list[str]]:
-    """The source and the options to compile. Every line of the source keeps its number."""
+    """Return the source with the header before it, and the options. Lines keep their numbers."""
     source = _SAMPLER.sub(_as_enumerator, _IMAGE.sub(_qualifiers_first, source))
-    # Macros must not reach the header. What comes of them ends with `#line 1`.
+    # The user's macros must not change the header, so they go between it and the source. They end
+    # with the `#line 1` that restores the numbers.
     source, options = move_macros(source, options, always=True)
     choice = "#define AIOZE_CUDA_ARRAYS\n" * images.are_bindless
     return f"{choice}{_header()}{source}", options

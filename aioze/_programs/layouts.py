@@ -15,13 +15,17 @@ DType: TypeAlias = np.dtype[Any]
 
 PADDING, ANY = ".", "?"
 CODES = {"b": "i1", "h": "i2", "i": "i4", "q": "i8", "e": "f2", "f": "f4", "d": "f8"}
+"""The dtype of each code. A layout does not tell an integer's sign."""
 LARGEST = 1 << 16
-"""The layout of a larger type is not kept."""
+"""The bytes of the largest type whose layout is kept."""
 
 _BY_TYPE = {name: code for code, name in CODES.items()}
+_MOST_LISTED = 12  # the members of a type that a message lists
 
 
 class _Field(NamedTuple):
+    """One number, or one array of numbers, within a dtype."""
+
     name: str
     offset: int
     element: DType
@@ -29,18 +33,19 @@ class _Field(NamedTuple):
 
 
 def of_number(dtype: DType, count: int = 1) -> str:
-    """The layout of a scalar, or of a vector with that many components."""
+    """Return the layout of `count` numbers in a row."""
     kind = "i" if dtype.kind in "bumM" else dtype.kind
     code, size = _BY_TYPE.get(f"{kind}{dtype.itemsize}"), dtype.itemsize
     return (code.ljust(size, "-") if code else ANY * size) * count
 
 
 def of_vector(dtype: DType, count: int) -> str:
+    """Return the layout of an OpenCL C scalar or vector. One of three is padded to four."""
     return of_number(dtype, count) + PADDING * dtype.itemsize * (count == 3)
 
 
 def _fields(dtype: DType, name: str = "", offset: int = 0) -> Iterator[_Field]:
-    """The numbers and the arrays of numbers in it, at any depth."""
+    """Yield the numbers and the arrays of numbers in a dtype, at any depth."""
     base = dtype.base
     if base.fields is None:
         element = np.dtype(f"{base.byteorder}f{base.itemsize // 2}") if base.kind == "c" else base
@@ -55,13 +60,17 @@ def _fields(dtype: DType, name: str = "", offset: int = 0) -> Iterator[_Field]:
 
 @lru_cache(maxsize=256)
 def components(dtype: DType) -> frozenset[DType]:
-    """The types of its numbers. A complex number is two real ones."""
+    """Return the types of a dtype's numbers. A complex number counts as two real ones."""
     return frozenset(field.element for field in _fields(dtype))
 
 
 def _misplaced(layout: str, dtype: DType) -> str | None:
-    """The first field that lies on no member like it. A field may also stand for padding."""
-    in_padding, unfilled = None, list(layout)
+    """Describe the first field of the dtype that lies on no like member of the layout, if any.
+
+    A field may lie on padding, unless that leaves a member of more than one byte without a field.
+    """
+    in_padding = None
+    unfilled = list(layout)
     for field in _fields(dtype):
         end = field.offset + len(field.layout)
         members = layout[field.offset : end]
@@ -76,19 +85,21 @@ def _misplaced(layout: str, dtype: DType) -> str | None:
 
 
 def _agree(given: str, declared: str) -> bool:
-    """Bytes on either side agree with anything, since they often stand for padding."""
+    """Whether two layouts match. A one-byte integer matches anything: it is often padding."""
     loose = ANY + PADDING + "b"
     return all(a == b or a in loose or b in loose for a, b in zip(given, declared, strict=True))
 
 
 def _offsets(layout: str) -> str:
-    places = [f"{np.dtype(CODES[x])} at {at}" for at, x in enumerate(layout) if x in CODES]
-    return ", ".join(places[:12]) + ", ..." * (len(places) > 12)
+    members = [
+        f"{np.dtype(CODES[code])} at {at}" for at, code in enumerate(layout) if code in CODES
+    ]
+    return ", ".join(members[:_MOST_LISTED]) + ", ..." * (len(members) > _MOST_LISTED)
 
 
 @lru_cache(maxsize=256)
 def difference(layout: str, dtype: DType) -> str | None:
-    """How a record or a complex number differs from the type that has this layout."""
+    """Say how a record or complex dtype differs from this layout, or return None if it does not."""
     if dtype.itemsize != len(layout):
         fault = f"{dtype} has {dtype.itemsize} bytes"
     elif field := _misplaced(layout, dtype):
@@ -103,7 +114,7 @@ def difference(layout: str, dtype: DType) -> str | None:
 
 @lru_cache(maxsize=1024)
 def doubt(layout: str, dtype: DType, shape: tuple[int, ...]) -> str | None:
-    """Why a kernel that points at this layout would misread such a buffer."""
+    """Say why a kernel that points at this layout would misread such a buffer, or return None."""
     if dtype.names or dtype.kind == "c":
         return difference(layout, dtype)
     if dtype.kind == "f" and of_number(dtype) not in layout and ANY not in layout:

@@ -1,7 +1,7 @@
-"""Finds the names that made NVIDIA's OpenCL linker fail, since it leaves no log.
+"""Finds the names that made NVIDIA's OpenCL linker fail, since the linker leaves no log.
 
-The evidence for each part is its PTX or, if it cannot be built alone, what ptxas said. A part that
-is built alone may lose the functions that none of its kernels calls, so its source is read too.
+The *evidence* for each unit is its PTX or, if it cannot be built alone, what ptxas said. A unit
+that is built alone may lose the functions that none of its kernels calls, so sources are read too.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# Parts of the names that drivers define.
+# A name that contains one of these is defined by the driver.
 _SUPPLIED = ("__spirv_", "__builtin_", "__devicelib_", "__assert", "llvm.", "vprintf")
 
 _FUNCTION = re.compile(
@@ -20,13 +20,15 @@ _FUNCTION = re.compile(
 _NOT_CODE = re.compile(r'//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?|^[ \t]*#(?:\\\n|.)*', re.M)
 
 
-class Names(NamedTuple):
+class _Names(NamedTuple):
+    """The functions that one unit defines for all units, and those that it declares."""
+
     defined: set[str]
     declared: set[str]
 
 
-def _in_ptx(text: str) -> Names:
-    names = Names(set(), set(re.findall(r"Unresolved extern \w+ '([^'\n]+)'", text)))
+def _in_ptx(text: str) -> _Names:
+    names = _Names(set(), set(re.findall(r"Unresolved extern \w+ '([^'\n]+)'", text)))
     # OpenCL's output tells a function's linkage in a comment.
     public = set(re.findall(r"// \.globl\s+([\w$]+)", text))
     for linkage, kind, name, end in _FUNCTION.findall(text):
@@ -39,8 +41,8 @@ def _in_ptx(text: str) -> Names:
     return names
 
 
-def _in_source(source: str) -> Names:
-    names, depth = Names(set(), set()), 0
+def _in_source(source: str) -> _Names:
+    names, depth = _Names(set(), set()), 0
     for text, end in re.findall(r"([^{};]*)([{};]|\Z)", _NOT_CODE.sub(" ", source)):
         if depth == 0 and not re.search(r"=|\b(?:static|inline|typedef|overloadable)\b", text):
             text = re.sub(r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)", " ", text)
@@ -51,17 +53,19 @@ def _in_source(source: str) -> Names:
 
 
 def unresolved(names: Iterable[str]) -> str | None:
-    missing = sorted(name for name in names if not any(map(name.__contains__, _SUPPLIED)))
+    """Return a message for those of these undefined names that no driver supplies, if any."""
+    missing = sorted(name for name in names if not any(part in name for part in _SUPPLIED))
     return f"the program has unresolved names: {', '.join(map(repr, missing))}" if missing else None
 
 
 def explain(sources: Sequence[str], evidence: Sequence[str]) -> str | None:
+    """Return a message that names what is defined twice or not at all, if anything is."""
     compiled, written = list(map(_in_ptx, evidence)), list(map(_in_source, sources))
-    defined = {name for part in compiled + written for name in part.defined}
-    for parts in (compiled, written):
-        counts = Counter(name for part in parts for name in part.defined)
+    defined = {name for unit in compiled + written for name in unit.defined}
+    for units in (compiled, written):
+        counts = Counter(name for unit in units for name in unit.defined)
         if twice := sorted(name for name, count in counts.items() if count > 1):
             return f"more than one module defines {', '.join(map(repr, twice))}"
-        if reason := unresolved({name for part in parts for name in part.declared} - defined):
+        if reason := unresolved({name for unit in units for name in unit.declared} - defined):
             return reason
     return None

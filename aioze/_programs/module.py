@@ -1,3 +1,5 @@
+"""The public `Module` and `Kernel`."""
+
 from __future__ import annotations
 
 import re
@@ -26,6 +28,16 @@ def _check_open(home: Home) -> None:
         raise ClosedError("the module's device is closed")
 
 
+def _usable_signature(signature: Signature | None, argument_count: int) -> Signature:
+    """Return the signature if it agrees with the driver's count, or else one of unknown kinds."""
+    if signature is not None:
+        # Drivers differ in how they count objects, but a launch with one is refused in any case.
+        has_object = any(parameter.kind == "object" for parameter in signature.parameters)
+        if has_object or len(signature.parameters) == argument_count:
+            return signature
+    return Signature((Parameter("", "unknown"),) * argument_count)
+
+
 class Kernel:
     """A kernel of a `Module`. Any number of tasks may launch it."""
 
@@ -33,18 +45,13 @@ class Kernel:
 
     def __init__(self, name: str, symbol: str, loaded: Loaded) -> None:
         facts, allocator = loaded.program.facts, loaded.home.allocator
-        native, signature = loaded.resident.native.kernels[symbol], facts.signatures.get(symbol)
-        # Drivers differ in how they count images, but such a kernel is refused in any case.
-        refused = signature and any(each.kind == "object" for each in signature.parameters)
-        if signature is None or (
-            len(signature.parameters) != native.argument_count and not refused
-        ):
-            signature = Signature((Parameter("", "unknown"),) * native.argument_count)
-        kinds = {each.kind for each in signature.parameters}
+        native = loaded.resident.native.kernels[symbol]
+        signature = _usable_signature(facts.signatures.get(symbol), native.argument_count)
+        kinds = {parameter.kind for parameter in signature.parameters}
         if not kinds.isdisjoint(("sampler", "unknown")):
             loaded.home.context.images.make_samplers()
-        loose = not kinds.isdisjoint(("word", "unknown"))
-        binder = (LooseBinder if loose else Binder)(
+        must_guess = not kinds.isdisjoint(("word", "unknown"))
+        binder = (LooseBinder if must_guess else Binder)(
             name,
             signature.parameters,
             facts.prints,
@@ -56,8 +63,11 @@ class Kernel:
         entry = EntryPoint(
             name, native, loaded.resident, binder, signature.required_group, facts.shares_state
         )
-        self._name, self._symbol = name, symbol
-        self._native, self._required = native, entry.required_group
+        self._name = name
+        self._symbol = symbol
+        self._native = native
+        self._required = entry.required_group
+        # `Module.unload` clears these two, so that a kernel does not keep the driver's module.
         self._entry: EntryPoint | None = entry
         self._loaded: Loaded | None = loaded
 
@@ -112,7 +122,8 @@ class Kernel:
 
     @property
     def _handle(self) -> Handle:
-        return self._open()[0].handle
+        entry, _ = self._open()
+        return entry.handle
 
     def max_cooperative_groups(
         self, group: SupportsIndex | Sequence[SupportsIndex], *local: Local
@@ -125,18 +136,20 @@ class Kernel:
         entry, loaded = self._open()
         loaded.home.allocator.poller.check_loop()
         size = as_triple(group, "group")
-        entry.grid(size, size)
+        entry.grid(size, size)  # This raises if the kernel does not take such a group.
         parameters = entry.binder._parameters
         indices = [index for index, each in enumerate(parameters) if each.kind == "local"]
         if len(local) != len(indices) or not all(isinstance(each, Local) for each in local):
             raise TypeError(
-                f"give an aioze.Local for each of the {len(indices)} local pointers of {self._name}"
+                f"give an aioze.Local for each of the {len(indices)} local pointers of "
+                f"{self._name}, not {local!r}"
             )
         entry.binder._check_local(local)
         sizes = {index: each.nbytes for index, each in zip(indices, local, strict=True)}
         return entry.cooperative_groups(size, sizes)
 
     def _open(self) -> tuple[EntryPoint, Loaded]:
+        """Return the entry point and the loaded module, or raise `ClosedError`."""
         entry, loaded = self._entry, self._loaded
         if entry is None or loaded is None:
             raise self._unloaded()
@@ -151,7 +164,7 @@ class Kernel:
 
 
 def _plain_name(symbol: str) -> str:
-    """The name of a C++ function that is in no namespace."""
+    """Return the unmangled name of a C++ function in no namespace, or else the symbol itself."""
     match = re.match(r"_Z(\d+)", symbol)
     return symbol[match.end() : match.end() + int(match[1])] if match else symbol
 
@@ -159,30 +172,33 @@ def _plain_name(symbol: str) -> str:
 class Module:
     """A built program. Index it by a kernel's name, or iterate over the names."""
 
-    __slots__ = ("__weakref__", "_home", "_kernels", "_loaded", "_log", "_program")
+    __slots__ = ("__weakref__", "_blueprint", "_home", "_kernels", "_loaded", "_log")
 
-    def __init__(self, native: NativeModule | None, program: Blueprint, home: Home) -> None:
-        """Without `native` it is partial, and only good for linking."""
+    def __init__(self, native: NativeModule | None, blueprint: Blueprint, home: Home) -> None:
+        """Without `native` the module is partial, and only good for linking."""
         self._home = home
-        self._program: Blueprint | None = program
+        self._blueprint: Blueprint | None = blueprint
         self._loaded: Loaded | None = None
         self._kernels: dict[str, Kernel] = {}
-        logs = [*(unit.log for unit in program.units), native.log if native else ""]
+        logs = [*(unit.log for unit in blueprint.units), native.log if native else ""]
         self._log = "\n".join(filter(None, (log.strip() for log in logs)))
         if native is None:
             return
-        self._loaded = Loaded(native, program, home)
-        plain = [_plain_name(symbol) for symbol in native.kernels]
-        for symbol, short in zip(native.kernels, plain, strict=True):
-            name = short if short == symbol or plain.count(short) == 1 else symbol
+        self._loaded = Loaded(native, blueprint, home)
+        plain_names = [_plain_name(symbol) for symbol in native.kernels]
+        for symbol, plain in zip(native.kernels, plain_names, strict=True):
+            # Overloads share a plain name, so each of them goes by its symbol.
+            name = plain if plain == symbol or plain_names.count(plain) == 1 else symbol
             self._kernels[name] = Kernel(name, symbol, self._loaded)
 
     def _recipe(self) -> Blueprint:
-        if (program := self._program) is None:
+        """Return the blueprint, or raise if the module was unloaded."""
+        if (blueprint := self._blueprint) is None:
             raise ClosedError("the module was unloaded")
-        return program
+        return blueprint
 
-    def _built(self) -> Loaded:
+    def _require_loaded(self) -> Loaded:
+        """Return the driver's side of the module, or raise if it is unloaded or partial."""
         if (loaded := self._loaded) is None:
             self._recipe()
             raise ValueError("the module is partial; await device.link() makes a whole one of it")
@@ -194,7 +210,7 @@ class Module:
         It raises `KeyError` if there is none, `ValueError` for a partial module, and `ClosedError`
         once the module is unloaded.
         """
-        self._built()
+        self._require_loaded()
         if name not in self._kernels:
             raise KeyError(f"no kernel is named {name!r}; the module has {sorted(self._kernels)}")
         return self._kernels[name]
@@ -211,7 +227,7 @@ class Module:
     @property
     def variables(self) -> tuple[str, ...]:
         """The names that `variable` takes."""
-        return tuple(self._built().variables)
+        return tuple(self._require_loaded().variables)
 
     def variable(
         self,
@@ -230,7 +246,7 @@ class Module:
         OpenCL C's `static`, `const` and `constant` variables are not offered. Globals do not count
         against `memory_limit`.
         """
-        loaded = self._built()
+        loaded = self._require_loaded()
         _check_open(self._home)
         if name not in loaded.variables:
             if name in loaded.program.facts.variables:
@@ -253,7 +269,7 @@ class Module:
         It raises `ValueError` for a partial module, and `ClosedError` once the module is unloaded
         or its device is closed. Cancelling ends only the wait.
         """
-        loaded, home = self._built(), self._home
+        loaded, home = self._require_loaded(), self._home
         home.allocator.poller.check_loop()
         home.check_usable()
 
@@ -268,19 +284,19 @@ class Module:
     @property
     def native_handle(self) -> int:
         """Its `ze_module_handle_t`, valid while it stays loaded."""
-        loaded = self._built()
+        loaded = self._require_loaded()
         _check_open(self._home)
         return int(ffi.cast("uintptr_t", loaded.resident.native.handle))
 
     def unload(self) -> None:
-        """Refuse further launches. It may be repeated, and raises nothing.
+        """Refuse further launches. Calling it again does nothing, and it raises nothing.
 
-        The driver's module goes once no pending command and no buffer of a global needs it.
+        The driver's module is destroyed once no pending command and no buffer of a global needs it.
         """
-        self._program = self._loaded = None
+        self._blueprint = self._loaded = None
         for kernel in self._kernels.values():
             kernel._entry = kernel._loaded = None
 
     def __repr__(self) -> str:
-        state = " unloaded" if self._program is None else " partial" * (self._loaded is None)
+        state = " unloaded" if self._blueprint is None else " partial" * (self._loaded is None)
         return f"<aioze.Module {sorted(self._kernels)}{state}>"

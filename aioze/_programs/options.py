@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from .._errors import outside_aioze
 
-# Flags that act when a driver turns SPIR-V or PTX into machine code.
+_TAKES_VALUE = ("-D", "-U", "-I")
+# The flags that act when a driver turns SPIR-V or PTX into machine code.
 _BACK_END = re.compile(
     r"-ze-.*|-cl-intel-.*|-cl-std=CL\d.*|-cl-(?:opt-disable|mad-enable|no-signed-zeros"
     r"|denorms-are-zero|finite-math-only|unsafe-math-optimizations|fast-relaxed-math"
@@ -18,7 +19,7 @@ _BACK_END = re.compile(
 
 
 def _split(text: str) -> list[str]:
-    """As a shell would, or at every space if its quotes do not match."""
+    """Split the text as a shell would, or at every space if its quotes do not match."""
     try:
         return shlex.split(text)
     except ValueError:
@@ -26,7 +27,7 @@ def _split(text: str) -> list[str]:
 
 
 def normalize(options: Iterable[str]) -> list[str]:
-    """One item for each flag, with the value of a `-D`, `-U` or `-I` attached to it."""
+    """Return one item for each flag, with the value of a `-D`, `-U` or `-I` attached to it."""
     if isinstance(options, str | bytes):
         advice = f"{_split(os.fsdecode(options))!r}"
         raise TypeError(f"options is a sequence of flags, such as {advice}, not one string")
@@ -37,16 +38,16 @@ def normalize(options: Iterable[str]) -> list[str]:
             raise TypeError(f"a compiler option is a string, not {type(option).__name__}")
         if "\0" in text:
             raise ValueError(f"the compiler option {text!r} contains a NUL character")
-        if flags and flags[-1] in ("-D", "-U", "-I"):
+        if flags and flags[-1] in _TAKES_VALUE:
             flags[-1] += text
-        elif text[:2] in ("-D", "-U", "-I"):
+        elif text.startswith(_TAKES_VALUE):
             if re.search(r"\s-(?:[DUI]\s*[A-Za-z_./]|cl-)", text):
                 message = f"the option {text!r} is taken as one flag; for several, pass "
                 warnings.warn(f"{message}{_split(text)!r}", RuntimeWarning, outside_aioze())
             flags.append(text[:2] + text[2:].lstrip())
         else:
             for word in text.split():
-                if flags and flags[-1] in ("-D", "-U", "-I"):
+                if flags and flags[-1] in _TAKES_VALUE:
                     flags[-1] += word
                 else:
                     flags.append(word)
@@ -54,8 +55,11 @@ def normalize(options: Iterable[str]) -> list[str]:
 
 
 def move_macros(source: str, flags: list[str], always: bool = False) -> tuple[str, list[str]]:
-    """OpenCL takes its options as one string, and no two compilers unquote that alike. So if a
-    macro has a space, a quote or a backslash, all macros go to the top of the source instead."""
+    """Turn `-D` and `-U` flags into lines at the top of the source, if needed or if `always`.
+
+    OpenCL takes its options as one string, and no two compilers unquote that alike. So all macros
+    move if one has a space, a quote or a backslash. Returns the source and the remaining flags.
+    """
     macros = [flag for flag in flags if flag[:2] in ("-D", "-U")]
     if not (always or any(re.search(r"""[\s"'\\]""", flag) for flag in macros)):
         return source, flags
@@ -69,12 +73,13 @@ def move_macros(source: str, flags: list[str], always: bool = False) -> tuple[st
 
 
 def with_standard(flags: Sequence[str]) -> list[str]:
+    """Return the flags, with OpenCL C 2.0 as the standard unless they choose one."""
     chosen = any(flag.startswith("-cl-std=") for flag in flags)
     return [*flags] if chosen else [*flags, "-cl-std=CL2.0"]
 
 
 def for_front_end(flags: Iterable[str]) -> list[str]:
-    """Without those that only a driver or a linker takes."""
+    """Return the flags without those that only a driver or a linker takes."""
     others = "-ze-", "-create-library", "-enable-link-options"
     return [flag for flag in flags if not flag.startswith(others)]
 

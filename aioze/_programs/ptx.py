@@ -12,16 +12,16 @@ import numpy as np
 from .._errors import BuildError
 from . import layouts, ptx_images, ptx_printf
 from .binary import Binary
-from .signature import Parameter, Signature, integers, is_users, with_source_type
+from .signature import Parameter, Signature, integers, is_user_global, with_source_type
 
 PLACEHOLDER = "aioze_no_arguments"
 """NVIDIA's compiler cannot describe a kernel without parameters, so such a kernel is given one."""
 
-# A search holds the GIL, and so the loop. Each pattern must fail soon on text that is not PTX.
+# A search holds the GIL, and so holds up the loop. Each pattern must fail soon on other text.
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^()]*+)\)([^(){;]*+)(?=\{)")
 _ATTRIBUTES = r"(?:\.[\w().]++\s+(?:\d+\s+)?){1,8}"
-_DYNAMIC = re.compile(rf"\.extern\s+\.shared\s+{_ATTRIBUTES}([\w$]++)\s*\[\s*\]")
-_ARENA = ".extern .shared .align 128 .b8 aioze_local[];"
+_DYNAMIC_SHARED = re.compile(rf"\.extern\s+\.shared\s+{_ATTRIBUTES}([\w$]++)\s*\[\s*\]")
+# `_VARIABLE` finds the globals that the host can name, and `_GLOBAL` every one that is writable.
 _VARIABLE = re.compile(
     rf"^(?:\.(?:visible|weak|common)\s+)?\.(global|const)\s+{_ATTRIBUTES}([\w$]+)", re.M
 )
@@ -43,9 +43,12 @@ _LINKED = re.compile(
     rf"(?:\.func\s*+(?:\([^()]*\))?|\.(?:global|const)\s+{_ATTRIBUTES})\s*+([\w$]+)",
     re.M,
 )
+
+_LOCAL_MEMORY = ".extern .shared .align 128 .b8 aioze_local[];"
 _KEPT_OFFSET = ".shared .align 4 .b8 aioze_kept_offset[12];"
 
-# The work dimension is the highest one with more than one work-item, as on Intel's driver.
+# Code that puts `get_work_dim()` in the register {0}. As on Intel's driver, that is the highest
+# dimension with more than one work-item.
 _WORK_DIMENSIONS = (
     "{{ .reg .u32 %aioze<2>; .reg .pred %aioze_wide; mov.u32 {0}, 1; "
     + "".join(
@@ -69,7 +72,7 @@ class Array(NamedTuple):
 
 
 def arrays(text: str) -> list[Array]:
-    """The arrays in the PTX that are small enough to be a format or a probe."""
+    """Return the arrays in the PTX that are small enough to be a format or a probe."""
     found = []
     for alignment, element, name, count, values in _ARRAY.findall(text):
         size, data = int(count) * (1 if element == "b8" else 8), None
@@ -82,14 +85,18 @@ def arrays(text: str) -> list[Array]:
 
 
 def add_placeholders(source: str) -> str:
+    """Give the parameter `PLACEHOLDER` to each kernel in OpenCL C that has none."""
     attribute = r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)\s*"
     head = rf"\b(?:__)?kernel\s+(?:{attribute})*void\s+(?:{attribute})*\w+\s*\("
     return re.sub(rf"({head})\s*(?:void\s*)?\)", rf"\1int {PLACEHOLDER})", source)
 
 
 def _environment_register(match: re.Match[str]) -> str:
-    """Registers 0 to 2 offset the groups and 3 to 5 the items; 6 to 8 count the groups, and 9 the
-    dimensions."""
+    """Replace the read of an `%envreg`, which only NVIDIA's OpenCL runtime would set.
+
+    Registers 0 to 2 offset the groups, and 3 to 5 the work-items. 6 to 8 count the groups, and 9
+    the dimensions. The offset of work-items gets a comment, by which `with_offset` finds it.
+    """
     target, number = match[1], int(match[2])
     if number == 9:
         return _WORK_DIMENSIONS.format(target)
@@ -100,7 +107,10 @@ def _environment_register(match: re.Match[str]) -> str:
 
 
 def _offset_local(match: re.Match[str]) -> str:
-    """The bridge passes local memory as an offset in the dynamic shared memory."""
+    """Turn a loaded `local` parameter into an address.
+
+    The bridge passes such a parameter as an offset into the dynamic shared memory.
+    """
     width, target = f"u{match[1]}", match[2]
     return (
         f"{match[0]} {{ .reg .{width} %aioze_base; mov.{width} %aioze_base, aioze_local; "
@@ -109,6 +119,7 @@ def _offset_local(match: re.Match[str]) -> str:
 
 
 def _adapt_opencl(text: str) -> str:
+    """Make the PTX do without OpenCL's registers, constant banks, printf and local memory."""
     text = re.sub(r"mov\.[bu]32\s+(%\w+),\s*%envreg(\d);", _environment_register, text)
     text = re.sub(r"\.const\b", ".global", text)
     if "vprintf" in text and "aioze_printf" not in text:
@@ -119,13 +130,16 @@ def _adapt_opencl(text: str) -> str:
             lambda match: _offset_local(match) if match[3] in local else match[0],
             text,
         )
-        text = re.sub(r"\.address_size\s+64", rf"\g<0>\n{_ARENA}", text, count=1)
+        text = re.sub(r"\.address_size\s+64", rf"\g<0>\n{_LOCAL_MEMORY}", text, count=1)
     return text
 
 
 def with_offset(data: bytes) -> bytes:
-    """Give every kernel of what `read` made a last parameter, in which the bridge passes the global
-    offset. Each work-item copies it to shared memory, where any function can find it."""
+    """Make the PTX that `read` returned honour a global offset.
+
+    Every kernel gets a last parameter, in which the bridge passes the offset. Each work-item copies
+    it to shared memory, where any function can find it.
+    """
     copy = "".join(
         f"ld.param.u32 %aioze, [aioze_offset+{at}]; "
         f"st.shared.u32 [aioze_kept_offset+{at}], %aioze; "
@@ -147,7 +161,7 @@ def with_offset(data: bytes) -> bytes:
 
 
 def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
-    """For each kernel, the columns that `-cl-kernel-arg-info` wrote."""
+    """Return the columns that `-cl-kernel-arg-info` wrote, by kernel and then by title."""
     blocks = dict(re.findall(r"\.metadata\s+(\d+)\s*\{([^{}]*)\}", section))
     strings = {key: re.findall(r'"([^"]*)"', body) or [""] for key, body in blocks.items()}
     kernels = {}
@@ -159,7 +173,8 @@ def _read_metadata(section: str) -> dict[str, dict[str, list[str]]]:
 
 
 def _parameter(declaration: str, opencl: bool) -> Parameter:
-    if ptx_images.is_reference(declaration):
+    """Return what a `.param` declaration alone tells of a parameter."""
+    if ptx_images.has_reference(declaration):
         return Parameter("", "object")
     match = re.search(r"\.([usfb])(8|16|32|64|128)\b", declaration)
     if match is None:
@@ -186,7 +201,8 @@ def _parameter(declaration: str, opencl: bool) -> Parameter:
     return Parameter("", "number", dtypes=dtypes, size=size)
 
 
-def _describe(parameters: list[Parameter], columns: dict[str, list[str]]) -> list[Parameter]:
+def _with_metadata(parameters: list[Parameter], columns: dict[str, list[str]]) -> list[Parameter]:
+    """Add the names and the source types from a kernel's metadata, if that is complete."""
     titles = "cl_kernel_arg_name", "cl_kernel_arg_type", "cl_kernel_arg_type_qual"
     if any(title not in columns or len(columns[title]) != len(parameters) for title in titles):
         return parameters
@@ -205,14 +221,17 @@ def _required_group(directives: str) -> tuple[int, int, int] | None:
 
 
 def _operands_from(text: str, start: int) -> list[str]:
-    """The names that end an instruction or an address, in the body that starts there."""
+    """Return the names that end an instruction or an address, in the body that starts there."""
     end = re.compile(r"\n\}|\.entry\s|\Z").search(text, start)
     assert end is not None
     return re.findall(r"[\s\[]([\w$]++)(?=[;+\]])", text[start : end.start()])
 
 
 def _split_metadata(text: str) -> tuple[str, str]:
-    """The text without the section that CUDA refuses, and that section. Line tables follow it."""
+    """Return the text without the metadata section, which CUDA refuses, and that section.
+
+    Line tables may follow the section, and they stay.
+    """
     if (start := text.find(".metadata_section")) < 0:
         return text, ""
     if (section := _METADATA.match(text, start)) is None:
@@ -221,20 +240,22 @@ def _split_metadata(text: str) -> tuple[str, str]:
 
 
 def read(data: bytes) -> Binary:
+    """Read the facts of PTX from OpenCL C or CUDA C, and rewrite it for the bridge."""
     text, section = _split_metadata(data.rstrip(b"\0").decode(errors="replace"))
     metadata = _read_metadata(section)
     opencl = "texmode_independent" in text
-    has_images = opencl and ptx_images.is_reference(text)
+    has_images = opencl and ptx_images.has_reference(text)
     if has_images:
         text = ptx_images.without_samplers(text)
     has_objects = not opencl and ptx_images.uses_objects(text)
-    dynamic = set(_DYNAMIC.findall(text))
+    dynamic = set(_DYNAMIC_SHARED.findall(text))
     signatures, refused = {}, set()
 
     def read_entry(match: re.Match[str]) -> str:
+        """Note a kernel's signature, and return its head as the bridge needs it."""
         kernel, declarations = match[1], [part for part in match[2].split(",") if part.strip()]
         parameters = [_parameter(declaration, opencl) for declaration in declarations]
-        parameters = _describe(parameters, metadata.get(kernel, {}))
+        parameters = _with_metadata(parameters, metadata.get(kernel, {}))
         if [parameter.name for parameter in parameters] == [PLACEHOLDER]:
             parameters, declarations = [], []
         if has_objects:
@@ -253,7 +274,7 @@ def read(data: bytes) -> Binary:
     variables = {
         name: space == "global"
         for space, name in _VARIABLE.findall(text)
-        if is_users(name) and not (opencl and space == "const")
+        if is_user_global(name) and not (opencl and space == "const")
     }
     shares_state = any(not name.startswith(_LITERALS) for name in _GLOBAL.findall(text))
     linked = _LINKED.findall(text)
@@ -261,17 +282,17 @@ def read(data: bytes) -> Binary:
     if has_images or refused:
         text = ptx_images.without_code(text, refused, has_images)
     if opencl and ptx_images.uses_objects(text):
-        text = ptx_images.unify(text)
+        text = ptx_images.to_unified_mode(text)
     if opencl:
         text = _adapt_opencl(text)
-    # CUDA refuses this attribute, and the bridge finds it just as well in a comment.
+    # CUDA refuses `.ptr .shared`. The bridge only looks for the word, so a comment serves it.
     text = re.sub(r"\.ptr\s+\.shared(\s+\.align\s+\d+)?", "/* .shared */", text)
     return Binary(
         text.encode(),
         signatures=signatures,
         prints="vprintf" in text or "__assertfail" in text,
         variables=variables,
-        stateful=bool(variables) or shares_state,
+        has_globals=bool(variables) or shares_state,
         shares_state=shares_state,
         imports=frozenset(name for linkage, name in linked if linkage == "extern"),
         exports=frozenset(name for linkage, name in linked if linkage != "extern"),

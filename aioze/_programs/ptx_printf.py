@@ -22,69 +22,77 @@ _HEAD = ".func (.param .b32 aioze_result) {}(.param .b64 aioze_format, .param .b
 
 
 class _Value(NamedTuple):
+    """One number to print."""
+
     offset: int
-    """Among the arguments as OpenCL packs them."""
+    """Where it lies among the arguments, as OpenCL packs them."""
     type: str
-    """As PTX names it."""
+    """Its type as PTX names it, such as "s32"."""
 
 
-class _Piece(NamedTuple):
-    """Some of a format for CUDA, and the values that it prints."""
+class _Fragment(NamedTuple):
+    """A part of a format for CUDA, and the values that it prints."""
 
     text: bytes
     values: tuple[_Value, ...] = ()
 
 
-def _pieces(text: bytes) -> Iterator[_Piece]:
+def _fragments(text: bytes) -> Iterator[_Fragment]:
+    """Translate an OpenCL C format: yield its plain text, and a conversion for each component."""
     offset = position = 0
 
     def take(size: int) -> int:
+        """Return the offset of the next argument, which is aligned to its size."""
         nonlocal offset
         offset += -offset % size + size
         return offset - size
 
     for match in CONVERSION.finditer(text):
-        yield _Piece(text[position : match.start()])
+        yield _Fragment(text[position : match.start()])
         position = match.end()
-        flags, lanes, length, letter = match.groups()
+        flags, components, length, letter = match.groups()
         if letter is None:
-            yield _Piece(match[0])
+            yield _Fragment(match[0])
             continue
         stars = tuple(_Value(take(4), "s32") for _ in range(flags.count(b"*")))
-        bits, count = _BITS[length], int(lanes or 1)
+        bits, count = _BITS[length], int(components or 1)
         kind = "f" if letter in b"aAeEfFgG" else "s" if letter in b"di" else "u"
-        if letter in b"sp" or (kind == "f" and not lanes):
+        if letter in b"sp" or (kind == "f" and not components):
             bits = 64
         elif kind == "f":
             bits = max(bits, 16)
         size = bits // 8
         # A small scalar arrives as an int, whose low bytes are the value to print.
-        start = take(size * (count + (count == 3)) if lanes else max(size, 4))
+        start = take(size * (count + (count == 3)) if components else max(size, 4))
         long = b"ll" if bits == 64 and letter in b"diouxX" else b""
         conversion = b"%" + flags + long + letter.replace(b"F", b"f")
-        for lane in range(count):
-            value = _Value(start + lane * size, f"{kind}{bits}")
-            yield _Piece(b"," * (lane > 0) + conversion, (*stars, value))
-    yield _Piece(text[position:])
+        for index in range(count):
+            value = _Value(start + index * size, f"{kind}{bits}")
+            yield _Fragment(b"," * (index > 0) + conversion, (*stars, value))
+    yield _Fragment(text[position:])
 
 
-def _calls(text: bytes) -> list[_Piece]:
-    """The calls of CUDA's function that print this. There are none if it can take it as it is."""
-    calls = [_Piece(b"")]
-    for piece in _pieces(text):
-        if len(calls[-1].values) + len(piece.values) > _MOST_ARGUMENTS:
-            calls.append(piece)
+def _calls(text: bytes) -> list[_Fragment]:
+    """Return the calls of `vprintf` that print this format; none if CUDA can take it as it is."""
+    calls = [_Fragment(b"")]
+    for fragment in _fragments(text):
+        last = calls[-1]
+        if len(last.values) + len(fragment.values) > _MOST_ARGUMENTS:
+            calls.append(fragment)
         else:
-            calls[-1] = _Piece(calls[-1].text + piece.text, calls[-1].values + piece.values)
-    foreign = any(
-        match["lanes"] or b"h" in (match["length"] or b"") or match["letter"] == b"F"
+            calls[-1] = _Fragment(last.text + fragment.text, last.values + fragment.values)
+    is_opencl_only = any(
+        match["components"] or b"h" in (match["length"] or b"") or match["letter"] == b"F"
         for match in CONVERSION.finditer(text)
     )
-    return calls if foreign or len(calls) > 1 else []
+    return calls if is_opencl_only or len(calls) > 1 else []
 
 
 def _repack(values: tuple[_Value, ...]) -> Iterator[str]:
-    """CUDA takes an int, a long or a double for each, at its own alignment."""
+    """Yield PTX that copies the values to `aioze_packed` in CUDA's form.
+
+    CUDA takes an int, a long or a double for each value, at its own alignment.
+    """
     at = 0
     for offset, type_ in values:
         size = 8 if type_[0] == "f" or type_.endswith("64") else 4
@@ -103,7 +111,10 @@ def _repack(values: tuple[_Value, ...]) -> Iterator[str]:
 
 
 def _print(values: str) -> str:
-    """CUDA returns a count, or a negative number if it fails. OpenCL C returns 0 or -1."""
+    """Return PTX that calls `vprintf`, and notes a failure in `%failed`.
+
+    CUDA returns a count, or a negative number if it fails. OpenCL C returns 0 or -1.
+    """
     return (
         "{ .param .b64 format; .param .b64 values; .param .b32 count;\n"
         f"st.param.b64 [format], %format; st.param.b64 [values], {values};\n"
@@ -113,8 +124,11 @@ def _print(values: str) -> str:
 
 
 def adapt(text: str, literals: Mapping[str, bytes]) -> str:
-    """`literals` has the bytes of each array that may be a format. All must be in global memory."""
-    # CUDA's driver crashes on the first of these unless it is marked as external.
+    """Return the PTX with every call of `vprintf` sent to `aioze_printf`, which is appended.
+
+    `literals` has the bytes of each array that may be a format. All must be in global memory.
+    """
+    # CUDA's driver crashes on a declaration of `vprintf` that is not marked as external.
     declarations = f".extern {_HEAD.format('vprintf')};\n{_HEAD.format('aioze_printf')};"
     text, prints = _DECLARATION.subn(declarations, text)
     if not prints:

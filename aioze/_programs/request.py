@@ -9,7 +9,7 @@ from .._native._binding import lib
 from .arguments import Local
 from .entry import EntryPoint
 from .grid import Triple, as_triple
-from .loaded import Build, Variant
+from .loaded import BuildSettings, Variant
 from .module import Kernel
 
 _CACHES = {
@@ -20,6 +20,7 @@ _CACHES = {
 
 
 def _checked_offset(offset: Triple | None, size: Triple) -> Triple | None:
+    """Return the offset, or None if it is all zeros. Raise if it takes an id past 32 bits."""
     if offset is None or not any(offset):
         return None
     if any(start + max(extent, 1) > 1 << 32 for start, extent in zip(offset, size, strict=True)):
@@ -28,7 +29,11 @@ def _checked_offset(offset: Triple | None, size: Triple) -> Triple | None:
 
 
 class Request:
-    """`entry` is None until the variant has been made."""
+    """The options of one launch, checked, and the entry point that can serve them.
+
+    `first` is the kernel's own entry point. `entry` is the variant's, and is None until that has
+    been made.
+    """
 
     def __init__(
         self,
@@ -44,34 +49,39 @@ class Request:
         self.first, self.loaded = kernel._open()
         self.entry: EntryPoint | None = None
         self.cooperative = cooperative
-        self.name, self._symbol = kernel.name, kernel._symbol
+        self.name = kernel.name
+        """For the command's label, which takes the `name` of whatever the command keeps alive."""
+        self._symbol = kernel._symbol
         self._size = as_triple(size, "size")
         self._group = None if group is None else as_triple(group, "group")
-        self._local = {at: each.nbytes for at, each in enumerate(args) if isinstance(each, Local)}
+        self._local = {at: arg.nbytes for at, arg in enumerate(args) if isinstance(arg, Local)}
         self.grid = self.first.grid(self._size, self._group)
         self.offset = _checked_offset(offset, self._size)
 
     def choose(
         self, constants: Mapping[int, object], wide: bool, indirect: int, cache: Any
     ) -> None:
+        """Work out the launch's `variant`, and settle on its entry point if that exists already."""
         if not (cache is None or isinstance(cache, str)) or cache not in _CACHES:
             raise ValueError(f"cache is 'local', 'data' or None, not {cache!r}")
-        moved = bool(self.offset)
-        build = self.loaded.build_for(constants, wide, moved)
-        self.variant = Variant(self._symbol, build, indirect, _CACHES[cache], moved)
-        same_code = build == Build()
-        plain = same_code and not (indirect or cache or moved)
-        if entry := self.first if plain else self.loaded.entries.get(self.variant):
+        sets_offset = bool(self.offset)
+        settings = self.loaded.settings_for(constants, wide, sets_offset)
+        self.variant = Variant(self._symbol, settings, indirect, _CACHES[cache], sets_offset)
+        same_code = settings == BuildSettings()
+        is_plain = same_code and not (indirect or cache or sets_offset)
+        entry = self.first if is_plain else self.loaded.entries.get(self.variant)
+        if entry is not None:
             self.settle(entry)
         elif same_code or not self.first.hardware.cooperative:
-            self._check_limit(self.first)
+            # The variant would give the same answer, so the caller can have the error at once.
+            self._check_cooperative(self.first)
 
     def settle(self, entry: EntryPoint) -> None:
-        """Another build of the kernel may have other limits."""
+        """Take this entry point, and check the launch again: another build has its own limits."""
         self.grid = entry.grid(self._size, self._group)
-        self._check_limit(entry)
+        self._check_cooperative(entry)
         self.entry = entry
 
-    def _check_limit(self, entry: EntryPoint) -> None:
+    def _check_cooperative(self, entry: EntryPoint) -> None:
         if self.cooperative and self.grid:
             entry.check_cooperative(self.grid, self._local)

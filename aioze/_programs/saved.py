@@ -1,7 +1,8 @@
-"""Saved modules: the driver's native binary, then `_MARK`, a checksum, and the program as JSON.
+"""The format of `Module.native_binary()`.
 
-Machine code tells little about its kernels, and cannot be linked or specialized. The program that
-it came from, without any source, makes up for that.
+It is the driver's machine code, then `_SEPARATOR`, a checksum, and the module's blueprint as JSON.
+Machine code tells little about its kernels, and cannot be linked or specialized. The blueprint,
+saved without its `sources`, makes up for that.
 """
 
 import base64
@@ -15,22 +16,30 @@ from . import layouts
 from .blueprint import Blueprint, Unit
 from .signature import Declared
 
-_MARK = b"\0aioze program\0"
-# What follows a cubin in the CUDA bridge's binary. Without `_MARK`, that text may be cut anywhere.
-_BRIDGE_MARK = b"\0aioze PTX\n"
+_SEPARATOR = b"\0aioze program\0"
+# The CUDA bridge's machine code is a cubin, this, and PTX. Nothing but our checksum can show that
+# the PTX is whole, so data that has this and no `_SEPARATOR` counts as cut off.
+_BRIDGE_SEPARATOR = b"\0aioze PTX\n"
+_DIGEST_LENGTH = 64
 _VERSION = 2
-_WITHOUT_TYPES = 1
+_VERSION_WITHOUT_TYPES = 1
 
 
 class Saved(NamedTuple):
+    """The contents of a saved module: its machine code, and the fields of its blueprint."""
+
     native: bytes
     units: tuple[Unit, ...]
     wide: bool
     offsets: bool
 
 
-def pack(native: bytes, program: Blueprint) -> bytes:
-    if program.facts.opaque:
+def _digest(native: bytes, text: bytes) -> bytes:
+    return hashlib.sha256(native + text).hexdigest().encode()
+
+
+def pack(native: bytes, blueprint: Blueprint) -> bytes:
+    if blueprint.facts.opaque:
         return native
     units = [
         [
@@ -39,22 +48,22 @@ def pack(native: bytes, program: Blueprint) -> bytes:
             [[key, value.hex()] for key, value in unit.constants.items()],
             dict(unit.types),
         ]
-        for unit in program.units
+        for unit in blueprint.units
     ]
-    text = json.dumps([_VERSION, units, program.wide, program.offsets]).encode()
-    return native + _MARK + hashlib.sha256(native + text).hexdigest().encode() + text
+    text = json.dumps([_VERSION, units, blueprint.wide, blueprint.offsets]).encode()
+    return native + _SEPARATOR + _digest(native, text) + text
 
 
 def unpack(data: bytes) -> Saved | None:
-    """None if `pack` did not make it."""
-    native, mark, rest = data.rpartition(_MARK)
-    if not mark and _BRIDGE_MARK not in data:
+    """Read what `pack` made. Return None for any other kind of binary."""
+    native, separator, rest = data.rpartition(_SEPARATOR)
+    if not separator and _BRIDGE_SEPARATOR not in data:
         return None
-    digest, text = rest[:64], rest[64:]
-    if hashlib.sha256(native + text).hexdigest().encode() == digest:
+    digest, text = rest[:_DIGEST_LENGTH], rest[_DIGEST_LENGTH:]
+    if _digest(native, text) == digest:
         with suppress(TypeError, ValueError, RecursionError):
             return _parse(native, text)
-    raise BuildError("the saved binary is cut off or damaged")
+    raise BuildError("the saved binary is cut off or damaged; compile its source again")
 
 
 def _declared(layout: object, alignment: object, element: object) -> Declared:
@@ -66,20 +75,21 @@ def _declared(layout: object, alignment: object, element: object) -> Declared:
 
 
 def _parse(native: bytes, text: bytes) -> Saved:
+    """Parse the JSON. Any part of the wrong form raises `TypeError` or `ValueError`."""
     version, *fields = json.loads(text)
-    if version not in (_VERSION, _WITHOUT_TYPES):
+    if version not in (_VERSION, _VERSION_WITHOUT_TYPES):
         raise BuildError(
             "the binary was saved by an incompatible version of aioze; compile its source again"
         )
     listed, wide, offsets = fields
-    if version == _WITHOUT_TYPES:
+    if version == _VERSION_WITHOUT_TYPES:
         listed = [[*unit, {}] for unit in listed]
     units = tuple(
         Unit(
             base64.b64decode(code),
             tuple(flags),
-            {key: bytes.fromhex(x) for key, x in constants},
-            types={name: _declared(*each) for name, each in dict(types).items()},
+            {key: bytes.fromhex(value) for key, value in constants},
+            types={name: _declared(*fields) for name, fields in dict(types).items()},
         )
         for code, flags, constants, types in listed
     )

@@ -1,4 +1,4 @@
-"""What a binary tells about its kernels."""
+"""The parameters of kernels, and how their OpenCL C declarations refine what a binary tells."""
 
 import re
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -12,13 +12,13 @@ Kind: TypeAlias = Literal[
     "local",
     "number",
     "record",  # a vector or a struct, passed by value
-    "word",  # a pointer or a 64-bit integer
+    "word",  # 64 bits in CUDA C's PTX, which may be a pointer or an integer
     "image",
     "sampler",
-    "described_image",  # With "sampler_bits", what `images.cl` has in place of those two.
-    "sampler_bits",
+    "described_image",  # an image in `images.cl`: a pointer to its descriptor
+    "sampler_bits",  # a sampler in `images.cl`: its flags as an integer
     "bindless",  # a word that is given one of CUDA's texture or surface objects
-    "object",  # what aioze does not make, such as a queue or an array of images
+    "object",  # what no launch can pass, such as a queue or an array of images
     "unknown",
 ]
 
@@ -42,6 +42,8 @@ _SCALARS = {
 
 
 class Parameter(NamedTuple):
+    """What is known of one parameter of a kernel, or of one specialization constant."""
+
     name: str
     kind: Kind
     type_name: str = ""
@@ -52,15 +54,15 @@ class Parameter(NamedTuple):
     """What a pointer's address must be a multiple of."""
     const: bool = False
     layout: str = ""
-    """That of the value, or of what a pointer points at, where it is known. See `layouts`."""
+    """The layout of the value, or of what a pointer points at, if it is known. See `layouts`."""
     used_as: tuple[np.dtype[Any], ...] = ()
-    """The element types that the binary has for a pointer to a typedef or a struct."""
+    """For a pointer to a typedef or a struct, the element types that the code uses it with."""
     strict: bool = True
-    """Whether a buffer of other `dtypes` is refused. Otherwise it gets a warning."""
+    """Whether a buffer that has none of the `dtypes` is refused, and not just warned of."""
 
 
 class Declared(NamedTuple):
-    """What a typedef or a struct is."""
+    """What a typedef or a struct stands for, as a probe of `declared` found it."""
 
     layout: str
     alignment: int
@@ -74,6 +76,7 @@ class Signature(NamedTuple):
 
 
 def integers(size: int) -> tuple[np.dtype[Any], ...]:
+    """Return the signed and the unsigned dtype of this size."""
     return np.dtype(f"i{size}"), np.dtype(f"u{size}")
 
 
@@ -81,8 +84,13 @@ def vector_size(dtype: np.dtype[Any], count: int) -> int:
     return dtype.itemsize * (4 if count == 3 else count)
 
 
+def without_star(type_name: str) -> str:
+    """Return the type that a pointer type points at. Any other type is returned as it is."""
+    return type_name.removesuffix("*").strip()
+
+
 def _built_in(type_name: str) -> tuple[np.dtype[Any], int] | None:
-    """The component of a scalar or vector type, and how many it has."""
+    """Return the component type of a built-in scalar or vector, and its number of components."""
     spelled = type_name.replace("unsigned ", "u")
     spelled = re.sub(r" __attribute__\(\(ext_vector_type\((\d+)\)\)\)", r"\1", spelled)
     match = re.fullmatch(r"([a-z]+)(2|3|4|8|16)?", spelled)
@@ -107,15 +115,15 @@ def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> P
     if "pipe" in qualifiers.split():
         return Parameter(parameter.name, "object", f"pipe {type_name}")
     if described := _DESCRIBED_IMAGE.fullmatch(type_name):
-        is_read = "volatile" not in qualifiers.split()
-        return Parameter(parameter.name, "described_image", f"{described[1]}_t", const=is_read)
+        is_read_only = "volatile" not in qualifiers.split()
+        return Parameter(parameter.name, "described_image", f"{described[1]}_t", const=is_read_only)
     if type_name == "aioze_sampler":
         return Parameter(parameter.name, "sampler_bits", "sampler_t", size=4)
     if parameter.kind in ("image", "sampler"):
         return parameter._replace(type_name=parameter.type_name or type_name)
     const = parameter.kind == "pointer" and (parameter.const or "const" in qualifiers.split())
     parameter = parameter._replace(type_name=type_name, const=const)
-    spelled = type_name.removesuffix("*").strip()
+    spelled = without_star(type_name)
     built_in = _built_in(spelled)
     if parameter.kind == "pointer" and built_in is None and spelled:
         alignment = 1 if spelled == "void" else parameter.alignment
@@ -130,7 +138,7 @@ def with_source_type(parameter: Parameter, type_name: str, qualifiers: str) -> P
     if parameter.kind != "pointer":
         kind: Kind = "number" if count == 1 else "record"
         return parameter._replace(kind=kind, dtypes=(dtype,), size=size)
-    if spelled == "char":
+    if spelled == "char":  # A pointer to `char` may stand for any bytes.
         return parameter._replace(dtypes=(), layout="", alignment=1)
     dtypes = (dtype, np.dtype(bool)) if size == 1 else (dtype,)
     return parameter._replace(dtypes=dtypes, alignment=size)
@@ -159,7 +167,7 @@ def with_declared_type(parameter: Parameter, declared: Declared | None) -> Param
 
 
 def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> Parameter:
-    """A parameter that is known only by its OpenCL C declaration."""
+    """Return a parameter that is known only by its OpenCL C declaration."""
     kinds: dict[str, Kind] = {"global": "pointer", "constant": "pointer", "local": "local"}
     bare = Parameter(name, kinds.get(space, "unknown"), const=space == "constant")
     if space == "image":
@@ -169,6 +177,6 @@ def from_declaration(name: str, type_name: str, space: str, qualifiers: str) -> 
     return with_source_type(bare, type_name, qualifiers)
 
 
-def is_users(symbol: str) -> bool:
-    """Whether a global is the program's own, and not a literal or table that a compiler made."""
+def is_user_global(symbol: str) -> bool:
+    """Whether the user declared this global, unlike a literal or a table that a compiler made."""
     return symbol.isidentifier() and not symbol.startswith(("__", "_ZT", "_ZZ"))

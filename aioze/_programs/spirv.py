@@ -6,6 +6,7 @@ Some runtimes crash on a module that is cut short, so nothing reaches a driver u
 import re
 from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,28 +17,41 @@ from .binary import Binary
 from .signature import Declared, Kind, Parameter, Signature, integers, vector_size, with_source_type
 
 MAGICS = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
+"""The first word of a module, in little-endian and in big-endian order."""
 
-_NAME, _STRING, _EXT_INST, _MEMORY_MODEL, _ENTRY_POINT = 5, 7, 12, 14, 15
-_EXECUTION_MODE, _CAPABILITY = 16, 17
-_BOOL, _INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER = 20, 21, 22, 23, 28, 30, 32
+# The numbers are those of the SPIR-V specification. First the opcodes.
+_NAME, _STRING, _EXT_INST, _DECORATE = 5, 7, 12, 71
+_MEMORY_MODEL, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 14, 15, 16, 17
+_BOOL, _INT, _FLOAT, _VECTOR = 20, 21, 22, 23
+_IMAGE, _SAMPLER, _ARRAY, _STRUCT, _POINTER = 25, 26, 28, 30, 32
+_OBJECTS = _IMAGE, 27, 34, 35, 36, 37, 38  # the types of images, events, queues and pipes
 _CONSTANT, _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT = 43, 48, 49, 50
-_FUNCTION, _PARAMETER, _FUNCTION_END, _CALL, _DECORATE = 54, 55, 56, 57, 71
-_VARIABLE, _IN_GLOBAL, _BUILT_IN, _READ_ONLY, _LINKAGE, _IMPORT = 59, 5, 11, 22, 41, 1
-_SPEC_ID, _PACKED, _PARAMETER_ATTRIBUTE, _NO_WRITE = 1, 10, 38, 6
-_IN_CONSTANT, _IN_WORKGROUP, _IN_FUNCTION = 0, 4, 7
-_LOCAL_SIZE, _FLOAT64, _PRINTF = 17, 10, 184
-_OPENCL_64 = [2, 2]
-_IMAGE, _SAMPLER, _VOLATILE = 25, 26, 21
-_OBJECTS = _IMAGE, 27, 34, 35, 36, 37, 38  # images, events, queues and pipes
+_FUNCTION, _PARAMETER, _FUNCTION_END, _CALL, _VARIABLE = 54, 55, 56, 57, 59
+# Decorations.
+_SPEC_ID, _PACKED, _BUILT_IN, _VOLATILE, _READ_ONLY = 1, 10, 11, 21, 22
+_PARAMETER_ATTRIBUTE, _LINKAGE = 38, 41
+# Storage classes.
+_IN_CONSTANT, _IN_WORKGROUP, _IN_GLOBAL, _IN_FUNCTION = 0, 4, 5, 7
+# Other operands.
+_IMPORT = 1  # a kind of linkage
+_NO_WRITE = 6  # an attribute of a parameter
+_FLOAT64 = 10  # a capability
+_LOCAL_SIZE = 17  # an execution mode
+_PRINTF = 184  # an extended instruction of OpenCL
+_OPENCL_64 = [2, 2]  # the memory model of OpenCL with 64-bit addresses
+
+_HEADER_WORDS = 5
 
 
 class _Type(NamedTuple):
+    """What a launch needs to know of a type. The size of an unknown or absurd type is 0."""
+
     size: int = 0
     alignment: int = 1
     dtypes: tuple[np.dtype[Any], ...] = ()
     scalar: bool = False
     layout: str = ""
-    """Empty if the type is too large."""
+    """Empty if the type is larger than `layouts.LARGEST`."""
 
 
 def _invalid(reason: str) -> BuildError:
@@ -48,28 +62,42 @@ def _string(words: list[int]) -> str:
     return array("I", words).tobytes().partition(b"\0")[0].decode(errors="replace")
 
 
-class _Module:
+def instructions(words: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Yield the opcode and the operands of each instruction of a module."""
+    at = _HEADER_WORDS
+    while at < len(words):
+        end = at + (words[at] >> 16)
+        if not at < end <= len(words):
+            raise _invalid("an instruction is cut off")
+        yield words[at] & 0xFFFF, words[at + 1 : end]
+        at = end
+
+
+class _ParsedModule:
+    """The declarations of a SPIR-V module, indexed by their ids.
+
+    An instruction with the wrong operands raises `LookupError` or `ValueError`, in any method.
+    """
+
     def __init__(self, words: list[int]) -> None:
         self.by_opcode: defaultdict[int, list[list[int]]] = defaultdict(list)
+        """The operands of each instruction."""
         self.parameters: dict[int, list[list[int]]] = {}
-        self.declarations: list[tuple[int, list[int]]] = []
-        function, at = None, 5
-        while at < len(words):
-            opcode, end = words[at] & 0xFFFF, at + (words[at] >> 16)
-            if not at < end <= len(words):
-                raise _invalid("an instruction is cut off")
-            if opcode <= _DECORATE:
-                operands = words[at + 1 : end]
-                self.by_opcode[opcode].append(operands)
-                if opcode == _FUNCTION:
-                    function = self.parameters[operands[1]] = []
-                elif opcode == _FUNCTION_END:
-                    function = None
-                elif opcode == _PARAMETER and function is not None:
-                    function.append(operands)
-                elif _BOOL <= opcode <= _POINTER:
-                    self.declarations.append((opcode, operands))
-            at = end
+        """For each function, the type and the id of each of its parameters."""
+        type_declarations = []
+        function = None
+        for opcode, operands in instructions(words):
+            if opcode > _DECORATE:  # Later opcodes declare nothing that is read here.
+                continue
+            self.by_opcode[opcode].append(operands)
+            if opcode == _FUNCTION:
+                function = self.parameters[operands[1]] = []
+            elif opcode == _FUNCTION_END:
+                function = None
+            elif opcode == _PARAMETER and function is not None:
+                function.append(operands)
+            elif _BOOL <= opcode <= _POINTER:
+                type_declarations.append((opcode, operands))
         if function is not None:
             raise _invalid("a function is cut off")
         self._check()
@@ -80,7 +108,7 @@ class _Module:
         self.objects = {each[0] for opcode in _OBJECTS for each in self.by_opcode[opcode]}
         self.images = {id_: operands for id_, *operands in self.by_opcode[_IMAGE]}
         self.types: defaultdict[int, _Type] = defaultdict(_Type)
-        for opcode, (id_, *operands) in self.declarations:
+        for opcode, (id_, *operands) in type_declarations:
             facts = self._read_type(opcode, id_, operands)
             self.types[id_] = facts if facts.size < 1 << 32 else _Type(0, facts.alignment)
 
@@ -108,15 +136,17 @@ class _Module:
         if opcode == _ARRAY:
             element, count = self.types[operands[0]], self.numbers.get(operands[1], 0)
             # Compilers write some padding as an array of bytes.
-            each, size = layouts.ANY if element.size == 1 else element.layout, element.size * count
-            layout = each * count if size <= layouts.LARGEST else ""
+            item = layouts.ANY if element.size == 1 else element.layout
+            size = element.size * count
+            layout = item * count if size <= layouts.LARGEST else ""
             return _Type(size, element.alignment, layout=layout)
         if opcode == _STRUCT:
             return self._read_struct(id_, [self.types[member] for member in operands])
         return _Type(8, 8, layout="q-------") if opcode == _POINTER else _Type()
 
     def _read_struct(self, id_: int, members: list[_Type]) -> _Type:
-        packed, size, widest, layout = (id_, _PACKED) in self.decorations, 0, 1, ""
+        packed = (id_, _PACKED) in self.decorations
+        size, widest, layout = 0, 1, ""
         for member in members:
             alignment = 1 if packed else member.alignment
             size += -size % alignment + member.size
@@ -126,11 +156,12 @@ class _Module:
         size += -size % widest
         if size > layouts.LARGEST:
             return _Type(size, widest)
-        if self.names.get(id_, "").startswith("union."):  # Only its largest member is here.
+        if self.names.get(id_, "").startswith("union."):  # SPIR-V has only its largest member.
             return _Type(size, widest, layout=layouts.ANY * size)
         return _Type(size, widest, layout=layout.ljust(size, layouts.PADDING))
 
     def value(self, name: str, type_id: int) -> Parameter:
+        """Return a parameter that is passed by value."""
         facts = self.types[type_id]
         if not facts.size:
             return Parameter(name, "unknown")
@@ -138,6 +169,7 @@ class _Module:
         return Parameter(name, kind, dtypes=facts.dtypes, size=facts.size, layout=facts.layout)
 
     def parameter(self, type_id: int, id_: int) -> Parameter:
+        """Return what a parameter's SPIR-V type alone tells of it."""
         name = self.names.get(id_, "")
         if [type_id] in self.by_opcode[_SAMPLER]:
             return Parameter(name, "sampler", "sampler_t")
@@ -192,6 +224,7 @@ class _Module:
         return found
 
     def symbols(self, imported: bool) -> dict[int, str]:
+        """Return the names of the imported symbols, or else of the exported ones, by their ids."""
         return {
             operands[0]: _string(operands[2:-1])
             for operands in self.by_opcode[_DECORATE]
@@ -199,7 +232,7 @@ class _Module:
         }
 
     def variables(self) -> list[int]:
-        """The globals that kernels may write."""
+        """Return the ids of the globals that kernels may write."""
         fixed = {each[0] for each in self.decorations if each[1] in (_BUILT_IN, _READ_ONLY)}
         return [
             id_
@@ -208,6 +241,7 @@ class _Module:
         ]
 
     def constants(self) -> dict[int, Parameter]:
+        """Return the types of the specialization constants, by the ids that the user gives."""
         types = {
             operands[1]: operands[0]
             for opcode in (_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT)
@@ -221,14 +255,19 @@ class _Module:
 
 
 def _items(note: str | None, count: int) -> list[str] | None:
+    """Split a note that has an item and a comma for each of `count` parameters."""
     return note.split(",") if note is not None and note.count(",") == count else None
 
 
-def held_types(data: bytes, pattern: re.Pattern[str]) -> dict[str, Declared]:
-    """For each function with such a name, the only member of the struct that it takes."""
-    module, found = _Module(array("I", data).tolist()), {}
+def probed_types(data: bytes, pattern: re.Pattern[str]) -> dict[str, Declared]:
+    """Return the type that each probe asks about, by the probe's name.
+
+    A probe is an exported function whose name matches. It takes a struct, whose only member has
+    that type.
+    """
+    module, found = _ParsedModule(array("I", data).tolist()), {}
     members = {id_: operands for id_, *operands in module.by_opcode[_STRUCT]}
-    for function, name in module.symbols(False).items():
+    for function, name in module.symbols(imported=False).items():
         if pattern.search(name) and function in module.parameters:
             passed = module.parameters[function][0][0]
             holder = module.pointers[passed][1] if passed in module.pointers else passed
@@ -239,14 +278,16 @@ def held_types(data: bytes, pattern: re.Pattern[str]) -> dict[str, Declared]:
 
 
 def read(data: bytes) -> Binary:
-    if len(data) % 4 or len(data) <= 20:
+    """Check a module of either byte order, and return it in the host's, with its facts."""
+    if len(data) % 4 or len(data) <= 4 * _HEADER_WORDS:
         raise _invalid("it is cut off")
     words = array("I", data)
     if data.startswith(MAGICS[1]):
         words.byteswap()
     try:
-        module = _Module(words.tolist())
-        imports, exports = module.symbols(True).values(), module.symbols(False)
+        module = _ParsedModule(words.tolist())
+        imports = module.symbols(imported=True).values()
+        exports = module.symbols(imported=False)
         variables = module.variables()
         prints = any(operands[3] == _PRINTF for operands in module.by_opcode[_EXT_INST])
         return Binary(
@@ -257,7 +298,7 @@ def read(data: bytes) -> Binary:
             prints=prints or any("assert_fail" in name for name in imports),
             needs_fp64=[_FLOAT64] in module.by_opcode[_CAPABILITY],
             variables={exports[id_]: True for id_ in variables if id_ in exports},
-            stateful=bool(variables),
+            has_globals=bool(variables),
             shares_state=bool(variables),
             imports=frozenset(imports),
             exports=frozenset(exports.values()),

@@ -13,6 +13,10 @@ from .. import _environment
 from .._discovery.drivers import bundled_path, exit_hooks
 from .._ze.library import Library
 
+# The bundled drivers list these, to say that they take OpenCL C source (the CPU's) or PTX.
+SOURCE_EXTENSION = "AIOZE_native_opencl_source"
+PTX_EXTENSION = "AIOZE_native_ptx"
+
 INSTALL_CPU = "install aioze with its [cpu] extra, or PoCL (for SPIR-V, a build that takes it)"
 INSTALL_INTEL = (
     "install Intel's GPU compiler with its OpenCL C front end: the packages libigc2 and libigdfcl2 "
@@ -21,11 +25,11 @@ INSTALL_INTEL = (
 )
 _CONTAINER_FILES = "/.dockerenv", "/run/.containerenv"
 _CONTAINER_VARIABLES = "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES", "APPTAINER_CONTAINER"
-_OLDEST_FOR_CUDA_13 = 75
+_OLDEST_FOR_CUDA_13 = 75  # a compute capability
 
 
 def nvidia_opencl_hint() -> str:
-    """What to do where NVIDIA's OpenCL does not load."""
+    """Say what to do where NVIDIA's OpenCL does not load."""
     if "microsoft" in platform.release().lower():
         return (
             "NVIDIA's driver has no OpenCL under WSL2, so only CUDA C compiles here: "
@@ -45,7 +49,7 @@ def nvidia_opencl_hint() -> str:
 
 
 def nvrtc_hint(cuda: tuple[int, int], capability: int) -> str:
-    """The package that suits a driver for this release of CUDA, and this GPU."""
+    """Say how to install the NVRTC that suits this GPU and a driver for this release of CUDA."""
     major, minor = cuda
     if major > 12 and capability < _OLDEST_FOR_CUDA_13:
         return "run `pip install nvidia-cuda-nvrtc-cu12`"
@@ -53,7 +57,7 @@ def nvrtc_hint(cuda: tuple[int, int], capability: int) -> str:
 
 
 def wheel_file(distribution: str, pattern: str) -> str | None:
-    """A file of an installed wheel. Intel's land outside site-packages."""
+    """Return the path of a file of an installed wheel. Intel's files lie outside site-packages."""
     try:
         files = metadata.files(distribution) or ()
     except metadata.PackageNotFoundError:
@@ -66,11 +70,12 @@ def wheel_file(distribution: str, pattern: str) -> str | None:
 
 @cache
 def wheel_compiler() -> str | None:
+    """Return the path of the OpenCL C front end that comes with the [cpu] extra."""
     return wheel_file("intel-opencl-rt", r"libcommon_clang\.so\..+")
 
 
 def cpu_runtime() -> str | None:
-    """An OpenCL CPU runtime in this Python environment."""
+    """Return the path of an OpenCL CPU runtime in this Python environment: Intel's, or PoCL."""
     pocl = Path(sys.prefix, "lib", "libpocl.so.2")
     return wheel_file("intel-opencl-rt", r"libintelocl\.so") or (
         str(pocl) if pocl.exists() else None
@@ -78,13 +83,16 @@ def cpu_runtime() -> str | None:
 
 
 def chosen_runtime() -> str:
-    """The one that the CPU driver loads."""
+    """Return the OpenCL runtime that the CPU driver loads."""
     return _environment.path("AIOZE_OPENCL_RUNTIME") or cpu_runtime() or "libpocl.so.2"
 
 
 @cache
 def offer_cpu_runtime() -> None:
-    """Tell the CPU driver of a runtime in this environment. Else it looks for the system's PoCL."""
+    """Tell the CPU driver of the runtime in this environment, and have it stopped at exit.
+
+    Without one, the driver looks for the system's PoCL.
+    """
     driver = Library(bundled_path("cpu"))
     if path := cpu_runtime():
         driver.function("aiozeCpuSetRuntime", "aiozeCpuSetRuntime_t")(os.fsencode(path))
@@ -93,6 +101,7 @@ def offer_cpu_runtime() -> None:
 
 @cache
 def nvrtc_libraries() -> tuple[str, ...]:
+    """Return the libraries of NVRTC to try, in order: the system's, wheels' and the toolkit's."""
     wheels = (
         wheel_file(name, r"libnvrtc\.so\.\d+")
         for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
@@ -102,7 +111,7 @@ def nvrtc_libraries() -> tuple[str, ...]:
 
 
 def fingerprint(libraries: tuple[str, ...]) -> str:
-    """Text that changes when one of these files is replaced."""
+    """Return text that changes when one of these files is replaced."""
     folders = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each]
     stamps = list(libraries)
     for name in libraries:

@@ -23,11 +23,14 @@ from .._ze.library import Library
 from .._ze.modules import Input
 from . import cache, toolchain
 
+# The child writes `_BEGUN` once it has a device, and a verdict once the build has returned. So an
+# output that ends with `_BEGUN` means that the build itself ended the child.
 _BEGUN = b"\0aioze trial\0"
 _BUILT, _REFUSED, _UNDECIDED = b"built", b"refused", b"undecided"
 _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as trial; trial.main()"
 
-_sound: deque[str] = deque(maxlen=4096)
+_trusted: deque[str] = deque(maxlen=4096)
+"""The digests of the latest binaries that need no trial."""
 
 
 def _digest(data: bytes) -> str:
@@ -35,34 +38,41 @@ def _digest(data: bytes) -> str:
 
 
 def vouch(data: bytes) -> None:
-    """Spare it the trial: a compiler has just made it, or a driver has built it before."""
-    if (digest := _digest(data)) not in _sound:
-        _sound.append(digest)
+    """Spare a binary the trial, because a compiler has just made it or a driver has built it."""
+    if (digest := _digest(data)) not in _trusted:
+        _trusted.append(digest)
 
 
 def _seconds_for(inputs: Sequence[Input]) -> float:
-    """A trial's limit, which is in seconds of CPU time so that a busy machine refuses nothing."""
+    """Return a trial's limit. It counts CPU time, so that a busy machine causes no refusal."""
     default = 30 + sum(len(each.data) for each in inputs) // 1024
     return _environment.seconds("AIOZE_TRIAL_SECONDS", default)
 
 
-def check(hardware: Hardware, inputs: Sequence[Input], on_opencl: bool) -> None:
+def check(hardware: Hardware, inputs: Sequence[Input], on_cpu_driver: bool) -> None:
+    """Raise `BuildError` if the driver refuses these inputs, crashes on them, or never finishes.
+
+    A success is kept in the disk cache, for this driver and this kind of device.
+    """
     digests = [_digest(each.data) for each in inputs]
-    if set(digests) <= set(_sound.copy()) or not (seconds := _seconds_for(inputs)):
+    if set(digests) <= set(_trusted.copy()) or not (seconds := _seconds_for(inputs)):
         return
-    library = bundled_path("cpu") if on_opencl else hardware.api.path
-    files = (library, toolchain.chosen_runtime()) if on_opencl else (library,)
-    key = cache.name_of(toolchain.fingerprint(files), hardware.device_id, digests)
+    library = bundled_path("cpu") if on_cpu_driver else hardware.api.path
+    files = (library, toolchain.chosen_runtime()) if on_cpu_driver else (library,)
+    key = cache.key_of(toolchain.fingerprint(files), hardware.device_id, digests)
     if cache.fetch(key) is None:
-        if not _builds((library, hardware.device_id, on_opencl, inputs), seconds):
+        if not _run_trial((library, hardware.device_id, on_cpu_driver, inputs), seconds):
             return
         cache.store(key, b"")
     for each in inputs:
         vouch(each.data)
 
 
-def _builds(request: tuple[object, ...], seconds: float) -> bool:
-    """False if the trial could not be held, in which case the caller's own build will tell."""
+def _run_trial(request: tuple[object, ...], seconds: float) -> bool:
+    """Build in a child process. Return True if that worked, and raise if the SPIR-V is at fault.
+
+    False means that the trial could not tell, in which case the caller's own build will.
+    """
     command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
     stdin = pickle.dumps((*request, seconds))
     try:
@@ -88,13 +98,14 @@ def _builds(request: tuple[object, ...], seconds: float) -> bool:
 
 
 def main() -> None:
+    """Build the inputs that standard input holds, and report. This runs in the child process."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     report = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Drivers print to both.
-    path, device_id, on_opencl, inputs, seconds = pickle.load(sys.stdin.buffer)
-    if on_opencl:
+    os.dup2(2, 1)  # Drivers print to standard output too, which would spoil the report.
+    path, device_id, on_cpu_driver, inputs, seconds = pickle.load(sys.stdin.buffer)
+    if on_cpu_driver:
         toolchain.offer_cpu_runtime()
     library = Library(path)
     found = [each for driver in start_drivers(library) for each in read_devices(library, driver)]

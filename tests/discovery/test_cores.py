@@ -8,7 +8,7 @@ from aioze import _cores
 
 pytestmark = pytest.mark.once
 
-OLD = "5:memory:/x\n4:cpu,cpuacct:/docker/1\n0::/\n"
+CGROUP_V1 = "5:memory:/x\n4:cpu,cpuacct:/docker/1\n0::/\n"
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ OLD = "5:memory:/x\n4:cpu,cpuacct:/docker/1\n0::/\n"
         ("0::/a/b:c\n", {"a/cpu.max": "300 100", "a/b:c/cpu.max": "500 100"}, 3),
         ("0::/a/b:c\n", {"a/cpu.max": "max 100", "a/b:c/cpu.max": "500 100"}, 5),
         ("0::/a\n", {"b/cpu.max": "100 100"}, 16),
-        (OLD, {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        (OLD, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (CGROUP_V1, {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        (CGROUP_V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
     ],
 )
 def test_the_tightest_quota_around_the_process_counts(

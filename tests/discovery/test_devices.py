@@ -23,8 +23,8 @@ SHAPE = os.environ.get("AIOZE_CPU_SHAPE") or "host"
 TILES = {"AIOZE_CPU_SHAPE": "tiles", "AIOZE_DEVICE": "cpu"}
 
 
-def imagine(id="intel:0", **facts):
-    """The description of a GPU that reports these facts."""
+def fake_gpu(id="intel:0", **facts):
+    """Return the `DeviceInfo` of a GPU that reports these facts."""
     real = aioze.devices()[0]._hardware
     return describe(dataclasses.replace(real, **{"type": 1, "chip": None} | facts), id)
 
@@ -160,7 +160,7 @@ def test_every_chip_is_reached_by_ip_version_and_by_pci_id(row):
     assert chips.identify(None, pci_id) is row
     for listed in re.findall(r"\w+", row.pci_ids):
         assert chips.identify(None, int(listed, 16)) is row
-    info = imagine(chip=row, vendor_id=INTEL, device_id=pci_id)
+    info = fake_gpu(chip=row, vendor_id=INTEL, device_id=pci_id)
     assert (info.vendor, info.pci_id) == ("Intel", pci_id)
     assert re.search(rf"^\| `{info.family}` \|[^|]*`{info.architecture}`", PAGE, re.M)
 
@@ -169,13 +169,13 @@ def test_the_ip_version_comes_first_and_an_unknown_chip_is_no_error():
     assert chips.identify((20, 1, 0), 0x9A49).architecture == "bmg-g21"
     assert chips.identify((99, 0, 0), 0x9A49).architecture == "tgl"
     assert chips.identify((99, 0, 0), 0xE20E) is None
-    info = imagine(vendor_id=INTEL, device_id=0xE20E)
+    info = fake_gpu(vendor_id=INTEL, device_id=0xE20E)
     assert (info.architecture, info.family, info.pci_id) == ("unknown", "unknown", 0xE20E)
 
 
 def test_nvidia_families():
     capabilities = 52, 61, 70, 75, 86, 89, 90, 120, 990
-    found = [imagine(vendor_id=NVIDIA, device_id=each, pci_address=None) for each in capabilities]
+    found = [fake_gpu(vendor_id=NVIDIA, device_id=each, pci_address=None) for each in capabilities]
     families = " ".join(info.family for info in found)
     assert families == "Maxwell Pascal Volta Turing Ampere Ada Hopper Blackwell unknown"
     assert (found[6].architecture, found[6].pci_id) == ("sm_90", None)
@@ -246,6 +246,7 @@ def test_tiles_on_intels_driver(tmp_path):
 
 
 def check_column(info, column):
+    """Compare the device's aspects with one column of the table in the docs."""
     lines = re.search(r"^\| Aspect .*?\n\n", PAGE, re.M | re.S)[0].strip().splitlines()
     head, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
     table = {row[0]: row[head.index(column)] for row in rows}
@@ -270,7 +271,7 @@ def test_the_table_of_aspects_on_cuda():
 def test_large_buffers_need_the_memory_and_a_way_to_ask_for_it():
     def has(total, largest, *extensions):
         facts = {"total_memory": total << 30, "max_allocation": largest << 30}
-        return imagine(extensions=frozenset(extensions), **facts).has("large_buffers")
+        return fake_gpu(extensions=frozenset(extensions), **facts).has("large_buffers")
 
     relaxed = "ZE_experimental_relaxed_allocation_limits"
     assert [has(8, 5), has(8, 4, relaxed)] == [True, True]
@@ -293,8 +294,8 @@ def card():
     """Two tiles of 512 compute units, each with four compute slices."""
     copy = QueueGroup(2, False, True, 3, 1)
     groups = QueueGroup(0, True, True, 4, 16), QueueGroup(1, True, True, 1, 16), copy
-    tile = imagine(vendor_id=INTEL, groups=groups, compute_units=512, tiles=())._hardware
-    return imagine(vendor_id=INTEL, groups=groups, compute_units=1024, tiles=(tile, tile))
+    tile = fake_gpu(vendor_id=INTEL, groups=groups, compute_units=512, tiles=())._hardware
+    return fake_gpu(vendor_id=INTEL, groups=groups, compute_units=1024, tiles=(tile, tile))
 
 
 def test_partitioning_by_domain(card):
@@ -363,10 +364,8 @@ async def test_sub_devices_open_and_work_where_there_are_any():
         return
     first, tile = root.partition(by="numa")
     assert len({root.uuid, first.uuid, tile.uuid}) == 3
-    assert (tile.total_memory * 2, tile.compute_units * 2) == (
-        root.total_memory,
-        root.compute_units,
-    )
+    assert tile.total_memory * 2 == root.total_memory
+    assert tile.compute_units * 2 == root.compute_units
     last = tile.partition(by="compute_slice")[-1]
     for selector, info in ((tile, tile), (f" {root.id.upper()}.1.3 ", last)):
         async with aioze.open_device(selector) as device:
@@ -491,7 +490,7 @@ def test_cuda_visible_devices():
 @pytest.mark.once
 def test_what_depends_on_the_release_of_intels_driver():
     def intel(version, build, **facts):
-        return imagine(vendor_id=INTEL, version=version, driver_version=(*version, build), **facts)
+        return fake_gpu(vendor_id=INTEL, version=version, driver_version=(*version, build), **facts)
 
     releases = [((1, 5), 40000), ((1, 6), 32148), ((1, 6), 32149), ((1, 7), 0)]
     ordered = [intel(*each)._hardware.has_in_order_lists for each in releases]

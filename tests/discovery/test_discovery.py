@@ -1,3 +1,5 @@
+"""Selectors, the fallback to the CPU, and drivers that do not start."""
+
 import dataclasses
 import os
 
@@ -65,16 +67,14 @@ def test_bad_options(option, error):
 @pytest.mark.cpu_driver
 def test_the_shape_is_the_one_that_was_asked_for():
     found = [(each.id, each.type, each.discrete) for each in aioze.devices("cpu")]
-    assert (
-        found
-        == {
-            "host": [("cpu:0", "cpu", False)],
-            "integrated": [("cpu:0", "gpu", False)],
-            "discrete": [("cpu:0", "gpu", True)],
-            "tiles": [("cpu:0", "gpu", True), ("cpu:1", "gpu", True)],
-            "legacy": [("cpu:0", "gpu", True)],
-        }[os.environ.get("AIOZE_CPU_SHAPE", "host")]
-    )
+    expected = {
+        "host": [("cpu:0", "cpu", False)],
+        "integrated": [("cpu:0", "gpu", False)],
+        "discrete": [("cpu:0", "gpu", True)],
+        "tiles": [("cpu:0", "gpu", True), ("cpu:1", "gpu", True)],
+        "legacy": [("cpu:0", "gpu", True)],
+    }
+    assert found == expected[os.environ.get("AIOZE_CPU_SHAPE", "host")]
 
 
 @pytest.mark.cpu_driver

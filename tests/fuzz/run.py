@@ -19,6 +19,7 @@ PARSERS = "spirv ptx elf saved cache signature link_faults"
 
 
 def damaged(seed, count):
+    """Yield copies of the seed that are cut, shortened, lengthened or changed in one place."""
     chance = random.Random(0)
     for _ in range(count):
         data = bytearray(seed)
@@ -36,6 +37,7 @@ def damaged(seed, count):
 
 
 def exercise():
+    """Print how many damaged seeds each target refuses."""
     from targets import TARGETS
 
     for name, (run, seed) in TARGETS.items():
@@ -58,4 +60,7 @@ def fuzz(name, *arguments):
 
 
 if __name__ == "__main__":
-    fuzz(*sys.argv[1:]) if sys.argv[1:] else exercise()
+    if sys.argv[1:]:
+        fuzz(*sys.argv[1:])
+    else:
+        exercise()

@@ -8,6 +8,7 @@ enum { ROOM = 1 << 20, GUARD = 1 << 18 };
 
 static struct spirv input;
 
+/* The reader calls these two functions of the driver, so they have stand-ins here. */
 ze_result_t refuse(ze_result_t code, const char *format, ...) {
     (void)format;
     return code;

@@ -1,5 +1,8 @@
-"""What is fuzzed. A target takes any bytes, and returns whether its parser took them. It may raise
-nothing, so it catches only the error that the parser promises."""
+"""The fuzzer's targets.
+
+A target takes any bytes, and returns whether its parser accepted them. It catches only the error
+that the parser promises, so that any other exception is a finding.
+"""
 
 import ctypes
 import hashlib
@@ -58,6 +61,8 @@ TARGETS = {}
 
 
 def target(seed, refusal=aioze.BuildError):
+    """Register a target. `seed` returns a valid input, and `refusal` is the promised error."""
+
     def register(function):
         @wraps(function)
         def run(data):
@@ -79,7 +84,7 @@ def compiled():
 
 
 def check_signatures(binary):
-    """A launch packs these numbers in 32 bits, and divides by the alignment."""
+    """Check what a launch needs: it packs each size in 32 bits, and divides by the alignment."""
     for signature in binary.signatures.values():
         for each in signature.parameters:
             assert 0 < each.size < 1 << 32, each
@@ -128,15 +133,15 @@ def elf_binary(data):
 
 
 def saved_description():
-    program = Blueprint((Unit(b"code", ("-flag",), {1: b"\2"}),), Binary(b""))
-    return saved.pack(b"native", program).partition(saved._MARK)[2][64:]
+    blueprint = Blueprint((Unit(b"code", ("-flag",), {1: b"\2"}),), Binary(b""))
+    return saved.pack(b"native", blueprint).partition(saved._SEPARATOR)[2][64:]
 
 
 @target(saved_description)
 def saved_binary(data):
     """The input is given its checksum, so that it reaches the parser."""
     checksum = hashlib.sha256(b"native" + data).hexdigest().encode()
-    found = saved.unpack(b"native" + saved._MARK + checksum + data)
+    found = saved.unpack(b"native" + saved._SEPARATOR + checksum + data)
     assert found.units
     assert all(unit.data and all(type(x) is str for x in unit.flags) for unit in found.units)
 

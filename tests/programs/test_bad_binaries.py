@@ -12,6 +12,10 @@ from aioze._programs import compilers, ptx, saved, spirv
 
 pytestmark = pytest.mark.once
 
+OP_EXTENSION, OP_MEMORY_MODEL, OP_ENTRY_POINT = 10, 14, 15
+OP_TYPE_INT, OP_TYPE_ARRAY, OP_CONSTANT = 21, 28, 43
+OP_FUNCTION, OP_PARAMETER, OP_FUNCTION_END = 54, 55, 56
+OPENCL_MODEL, SHADER_MODEL = (2, 2), (0, 1)
 SOURCE = "kernel void k(global float *x) { x[0] = sin(x[1]) + 3; }"
 
 
@@ -28,12 +32,17 @@ def compiled():
 @pytest.mark.asyncio
 async def test_every_truncation_and_every_foreign_format(device):
     whole = compiled()
-    kept = await (await device.load(whole)).native_binary()
-    vulkan = whole.replace(instruction(14, 2, 2), instruction(14, 0, 1))
+    native = await (await device.load(whole)).native_binary()
+    vulkan = whole.replace(
+        instruction(OP_MEMORY_MODEL, *OPENCL_MODEL), instruction(OP_MEMORY_MODEL, *SHADER_MODEL)
+    )
     foreign = [vulkan, SOURCE.encode(), b".version 8.0\n.target sm_90\n", b"BC\xc0\xde" + bytes(60)]
     foreign.append(Path(aioze._native._binding.__file__).read_bytes())
-    cuts = [whole[:at] for at in range(len(whole))] + [kept[:at] for at in range(1, len(kept), 61)]
-    for broken in {*foreign, *cuts} - {kept.partition(saved._MARK)[0]}:  # That alone is whole.
+    cuts = [whole[:at] for at in range(len(whole))]
+    cuts += [native[:at] for at in range(1, len(native), 61)]
+    # One cut may leave exactly the driver's own binary, which does load.
+    drivers_own = native.partition(saved._SEPARATOR)[0]
+    for broken in {*foreign, *cuts} - {drivers_own}:
         with pytest.raises(aioze.BuildError):
             await device.load(broken)
 
@@ -43,7 +52,7 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
     # https://github.com/pocl/pocl/issues/2258
     whole = compiled()
     at = whole.index(b"OpenCL.std") - 8
-    extension = instruction(10, text=b"SPV_ACME_unknown\0")
+    extension = instruction(OP_EXTENSION, text=b"SPV_ACME_unknown\0")
     (tmp_path / "extension").write_bytes(whole[:at] + extension + whole[at:])
     (tmp_path / "opcode").write_bytes(whole[:-8] + instruction(60000) + whole[-8:])
     (tmp_path / "sound").write_bytes(whole)
@@ -68,7 +77,7 @@ def test_spirv_that_ends_the_runtime_ends_only_a_trial(tmp_path):
                 print(error)
             del os.environ["AIOZE_TRIAL_SECONDS"]
             await device.load("sound")
-            trial._sound.clear()  # as in the next process, which finds the verdict in the cache
+            trial._trusted.clear()  # as in the next process, which finds the verdict in the cache
             trial.subprocess = None
             x = await device.zeros(2, "f4")
             await device.launch((await device.load("sound"))["k"], 1, x)
@@ -97,17 +106,17 @@ def test_an_absurd_ptx_parameter_has_no_type(declaration):
     assert ptx.read(text.encode()).signatures["k"].parameters[0].kind == "unknown"
 
 
-def test_text_that_once_took_quadratic_time_is_read_under_a_cap():
+def test_hostile_text_is_not_read_in_quadratic_time():
     script = r"""
     import resource
     from aioze._programs import cache, link_faults, ptx
     resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-    for before, piece, after in [
+    for before, repeated, after in [
         *[("", each, "") for each in (".entry a(", ".entry a() ", ".global .a\n", ".func (\n")],
         *[("", each, "") for each in (".extern .shared ", ".extern .func (\n", "__has_include")],
         (".entry a(.u8 ", "a", " !){"), (".entry a(", ".u8 ", "!){"), (".func ", "aaaa", ""),
     ]:
-        text = before + piece * 30_000 + after
+        text = before + repeated * 30_000 + after
         ptx.read(text.encode()), link_faults.explain([], [text]), cache.included_names(text)
     print("read")
     """
@@ -126,10 +135,10 @@ def test_text_that_once_took_quadratic_time_is_read_under_a_cap():
     ],
     ids=lambda text: text[:30].decode(),
 )
-def test_a_saved_binary_with_a_checksum_and_no_sense(text):
+def test_a_saved_binary_with_a_right_checksum_and_malformed_json(text):
     checksum = hashlib.sha256(b"native" + text).hexdigest().encode()
     with pytest.raises(aioze.BuildError, match="damaged"):
-        saved.unpack(b"native" + saved._MARK + checksum + text)
+        saved.unpack(b"native" + saved._SEPARATOR + checksum + text)
 
 
 def test_a_saved_cubin_that_is_cut_inside_its_ptx():
@@ -140,12 +149,14 @@ def test_a_saved_cubin_that_is_cut_inside_its_ptx():
 def test_a_spirv_parameter_of_an_absurd_size_has_no_type():
     module = [
         spirv.MAGICS[0] + struct.pack("<4I", 0x10000, 0, 10, 0),
-        instruction(14, 2, 2),
-        instruction(15, 6, 5, text=b"k\0"),
-        instruction(21, 1, 32, 0),
-        instruction(43, 1, 2, 2**32 - 1),
-        instruction(28, 3, 1, 2),
-        instruction(54, 1, 5, 0, 4) + instruction(55, 3, 6) + instruction(56),
+        instruction(OP_MEMORY_MODEL, *OPENCL_MODEL),
+        instruction(OP_ENTRY_POINT, 6, 5, text=b"k\0"),
+        instruction(OP_TYPE_INT, 1, 32, 0),
+        instruction(OP_CONSTANT, 1, 2, 2**32 - 1),
+        instruction(OP_TYPE_ARRAY, 3, 1, 2),
+        instruction(OP_FUNCTION, 1, 5, 0, 4),
+        instruction(OP_PARAMETER, 3, 6),
+        instruction(OP_FUNCTION_END),
     ]
     assert spirv.read(b"".join(module)).signatures["k"].parameters[0].kind == "unknown"
 

@@ -1,3 +1,5 @@
+"""The driver's log of a failed build."""
+
 import pytest
 
 import aioze

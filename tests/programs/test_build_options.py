@@ -20,7 +20,8 @@ OLD = """kernel void k(global int *x) {
 }"""
 
 
-async def after(device, module, size=1):
+async def result_of(device, module, size=1):
+    """Launch the kernel `k` on one int that starts as 0, and return that int."""
     x = await device.zeros(1, np.int32)
     await device.launch(module["k"], size, x)
     return (await device.to_host(x))[0]
@@ -30,8 +31,8 @@ async def test_the_atomics_of_2_0_build_by_every_route(device):
     whole = await device.compile(COUNT + CALLER)
     parts = [await device.compile(each, partial=True) for each in (COUNT, CALLER)]
     modules = [whole, await device.link(*parts), await device.load(await whole.native_binary())]
-    modules.append(await device.load(whole._program.units[0].data))
-    assert [await after(device, module, 8) for module in modules] == [16] * 4
+    modules.append(await device.load(whole._blueprint.units[0].data))
+    assert [await result_of(device, module, 8) for module in modules] == [16] * 4
 
 
 @pytest.mark.cpu_driver
@@ -39,14 +40,14 @@ async def test_parts_of_different_standards_link(device):
     old = await device.compile(OLD.replace(" k(", " old("), options=["-cl-std=CL1.2"])
     new = await device.compile(COUNT + CALLER, options=["-cl-std=CL3.0"])
     for modules in [(new,), (old, new), (new, old)]:
-        assert await after(device, await device.link(*modules), 4) == 8
+        assert await result_of(device, await device.link(*modules), 4) == 8
 
 
 async def test_old_source_is_told_its_option(device):
     with pytest.raises(aioze.BuildError, match=r"pass options=\['-cl-std=CL1\.2'\]") as caught:
         await device.compile(OLD)
     assert "error" in caught.value.log
-    assert await after(device, await device.compile(OLD, options=["-cl-std=CL1.2"])) == 6
+    assert await result_of(device, await device.compile(OLD, options=["-cl-std=CL1.2"])) == 6
     for source, options in [(OLD, ["-cl-std=CL2.0"]), (OLD + "nonsense", [])]:
         with pytest.raises(aioze.BuildError) as caught:
             await device.compile(source, options=options)
@@ -55,7 +56,7 @@ async def test_old_source_is_told_its_option(device):
 
 @pytest.mark.cpu_driver
 async def test_the_back_end_gets_the_options_of_a_build_and_of_a_link(device):
-    """The runtime lists them when it fails."""
+    """The CPU runtime lists its options in the log of a failed build."""
     source = "int absent(); kernel void k(global int *x) { *x = absent(); }"
     fast = ["-cl-denorms-are-zero", "-cl-unsafe-math-optimizations", "-cl-finite-math-only"]
     fast += ["-cl-fast-relaxed-math"]
@@ -89,7 +90,7 @@ async def test_exact_division_is_exact_after_a_link(device):
 
 async def test_an_inline_function_needs_no_optimizer(device):
     source = "inline int nine() { return 9; } kernel void k(global int *x) { *x = nine(); }"
-    assert await after(device, await device.compile(source, options=["-cl-opt-disable"])) == 9
+    assert await result_of(device, await device.compile(source, options=["-cl-opt-disable"])) == 9
 
 
 async def test_warnings_are_kept(device):
@@ -106,16 +107,16 @@ async def test_warnings_are_kept(device):
 async def test_nvidias_own_options_reach_its_assembler(device):
     source = """int five(int n) { return n * n + 5; }
     kernel void k(global volatile int *x) {
-        int kept[48];
+        int live[48];
         #pragma unroll
-        for (int i = 0; i < 48; i++) kept[i] = *x;
+        for (int i = 0; i < 48; i++) live[i] = *x;
         #pragma unroll
-        for (int i = 0; i < 48; i++) *x = kept[47 - i];
+        for (int i = 0; i < 48; i++) *x = live[47 - i];
         *x = five(*x);
     }"""
     for options in (["-nv-line-info"], ["-cl-nv-opt-level=0"], ["-cl-nv-maxrregcount=24"]):
         module = await device.compile(source, options=options)
-        assert await after(device, module) == 5
+        assert await result_of(device, module) == 5
     assert module["k"].private_memory > (await device.compile(source))["k"].private_memory
 
 

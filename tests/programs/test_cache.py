@@ -41,7 +41,7 @@ def test_only_the_users_own_plain_files_are_read(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         assert cache.fetch(A) is None
-    shutil.copy(folder / A, folder / B)  # Another program's entry, under this one's name.
+    shutil.copy(folder / A, folder / B)  # One entry's content, under the name of another.
     os.mkfifo(folder / C)
     (folder / D).mkdir()
     (folder / A).chmod(0o622)

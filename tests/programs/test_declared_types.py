@@ -45,7 +45,7 @@ def warnings_are_errors():
 
 
 async def run(device, kernel, *args, size=1):
-    """Arrays with a dimension become buffers. It returns what the first then holds."""
+    """Launch with a buffer for each array that has a dimension, and return the first's content."""
     args = [await device.from_host(x) if np.ndim(x) else x for x in args]
     await device.launch(kernel, size, *args)
     return await device.to_host(args[0])
@@ -84,7 +84,7 @@ async def test_a_typedef_is_seen_through_from_every_kind_of_build(device):
         (np.dtype("f2"), "float16"),
     ],
 )
-async def test_a_struct_that_lies_otherwise_gets_a_warning(device, dtype, text):
+async def test_a_struct_of_another_layout_gets_a_warning(device, dtype, text):
     module = await device.compile(PLAIN)
     with pytest.warns(RuntimeWarning, match=text) as caught:
         await run(device, module["marks"], out(), np.zeros(32, dtype))
@@ -94,7 +94,7 @@ async def test_a_struct_that_lies_otherwise_gets_a_warning(device, dtype, text):
             await run(device, module["one_mark"], out(), np.zeros((), dtype))
 
 
-async def test_a_struct_that_lies_right_gets_none(device):
+async def test_a_struct_of_the_same_layout_gets_no_warning(device):
     module, marks = await device.compile(PLAIN), np.zeros(2, MARK)
     marks["at"][1] = 5, 6
     views = [marks.view(each) for each in (MARK, "u1", "f4", "i4,i4,f4,f4,f8", "i4,V4,c8,f8")]
@@ -163,12 +163,11 @@ async def test_a_mask_is_not_dropped_in_silence(device):
 
 
 async def test_a_binary_that_was_saved_without_types_loads(device):
-    native, mark, rest = (await (await device.compile(PLAIN)).native_binary()).rpartition(
-        saved._MARK
-    )
+    binary = await (await device.compile(PLAIN)).native_binary()
+    native, separator, rest = binary.rpartition(saved._SEPARATOR)
     _, units, *flags = json.loads(rest[64:])
     text = json.dumps([1, [unit[:3] for unit in units], *flags]).encode()
-    old = native + mark + hashlib.sha256(native + text).hexdigest().encode() + text
+    old = native + separator + hashlib.sha256(native + text).hexdigest().encode() + text
     assert await run(device, (await device.load(old))["as_bits"], np.float32([-4])) == 4
 
 
@@ -200,10 +199,6 @@ async def test_a_small_card_addresses_4_gib_like_any_other(device):
         sizes = {"max_allocation": largest << 30, "total_memory": total << 30}
         return arguments.narrow_limit(replace(device.info._hardware, **sizes, **facts))
 
-    assert [limit(2, 2), limit(4, 4), limit(3, 16), limit(48, 48)] == [
-        4 << 30,
-        4 << 30,
-        3 << 30,
-        None,
-    ]
+    limits = [limit(2, 2), limit(4, 4), limit(3, 16), limit(48, 48)]
+    assert limits == [4 << 30, 4 << 30, 3 << 30, None]
     assert limit(2, 2, spirv_version=(0, 0)) is None

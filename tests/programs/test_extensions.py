@@ -20,11 +20,14 @@ STANDARDS = ["-cl-std=CL1.2", "-cl-std=CL2.0", "-cl-std=CL3.0"]
 
 
 async def macros_that_fail_alone(device, standard):
-    """A GPU's driver may refuse a module without a word on which kernel is at fault."""
+    """Build a module for each defined macro, and return a message for each that fails.
+
+    A GPU's driver may refuse a module without saying which of its kernels is at fault.
+    """
     macros = [*USES, *IMAGES]
-    marks = (f"#ifdef {x}\nkernel void has_{x}(global int *x) {{}}\n#endif\n" for x in macros)
-    marked = await device.compile("".join(marks), options=[standard])
-    defined = [macro for macro in macros if f"has_{macro}" in marked]
+    probes = (f"#ifdef {x}\nkernel void has_{x}(global int *x) {{}}\n#endif\n" for x in macros)
+    probed = await device.compile("".join(probes), options=[standard])
+    defined = [macro for macro in macros if f"has_{macro}" in probed]
     assert defined
     # A feature may need the pragma of an extension.
     pragmas = "".join(f"#pragma OPENCL EXTENSION {x} : enable\n" for x in defined if x[:3] == "cl_")
@@ -50,7 +53,7 @@ async def test_the_functions_of_every_defined_macro_build(device, standard):
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("standard", STANDARDS)
-async def test_no_macro_is_left_out_of_that(device, standard):
+async def test_every_macro_that_the_compiler_defines_has_a_use_to_build(device, standard):
     compiler = next(compilers.for_opencl(device.info._hardware))
     listing = replace(compiler, target=compiler.target.replace("-emit-spirv", "-E -dM"))
     process = listing._run_worker(source="", options=[standard])
@@ -83,7 +86,7 @@ async def test_no_foreign_keyword_is_reserved(device):
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("front_end", ["ocloc", "libigdfcl", "the extra"])
-async def test_intels_gpu_compiler_builds_them_from_each_front_end(tmp_path, front_end):
+async def test_intels_gpu_compiler_builds_the_uses_from_each_front_end(tmp_path, front_end):
     require(find_library("igdfcl"), "Intel's OpenCL C front end (libigdfcl1)")
     script = f"""
     import dataclasses, extension_uses

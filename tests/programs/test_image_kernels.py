@@ -45,8 +45,8 @@ async def read(device, kernel, format, at, *arguments):
     return (await device.to_host(out)).view(format.texel)
 
 
-def places(format):
-    """The coordinates of every pixel, in the order of an array's."""
+def all_coordinates(format):
+    """Return the coordinates of every pixel, in the order in which an array holds them."""
     indices = np.indices(format.shape[:-1], np.int32).reshape(format.dimensions, -1)[::-1]
     return np.ascontiguousarray(np.pad(indices, ((0, 4 - format.dimensions), (0, 0))).T)
 
@@ -74,7 +74,7 @@ async def test_every_sampler_follows_the_specification(device, module):
 
 @pytest.fixture(scope="module")
 def by_pyopencl(tmp_path_factory):
-    """It runs in a process of its own, on the runtime that aioze uses."""
+    """PyOpenCL's results. It runs in a process of its own, on the runtime that aioze uses."""
     require(runtime := toolchain.cpu_runtime(), "the [cpu] extra")
     path = tmp_path_factory.mktemp("pyopencl") / "results.npz"
     chosen = {"OCL_ICD_VENDORS": runtime, "OCL_ICD_FILENAMES": runtime, "PYOPENCL_NO_CACHE": "1"}
@@ -92,7 +92,9 @@ async def test_every_sampler_agrees_with_pyopencl(device, module, by_pyopencl):
 async def test_every_format_is_read(device, module):
     for format in FORMATS:
         image = await image_of(device, pixels := format.pixels(), format.normalized)
-        got = await read(device, module[f"load{format.dimensions}"], format, places(format), image)
+        got = await read(
+            device, module[f"load{format.dimensions}"], format, all_coordinates(format), image
+        )
         expected = format.texels(pixels).reshape(-1, 4)
         if format.normalized:  # The ends of the range must be exact.
             np.testing.assert_array_max_ulp(got, expected, 2)
@@ -103,7 +105,7 @@ async def test_every_format_is_read(device, module):
 
 async def test_every_format_is_written_and_saturates(device, module):
     for format in FORMATS:
-        pixels, at = format.pixels(), await device.from_host(places(format))
+        pixels, at = format.pixels(), await device.from_host(all_coordinates(format))
         texels = format.texels(pixels).reshape(-1, 4)
         if format.dtype[0] != "f" and format.dtype[1] != "4":
             limits = np.iinfo(format.dtype)

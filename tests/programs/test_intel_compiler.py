@@ -35,13 +35,13 @@ def snippets():
 
 
 def as_one(sources):
-    """Starting the compiler costs more than a small kernel does."""
+    """Join the sources, since starting the compiler costs more than a small kernel does."""
     renamed = (KERNEL.sub(rf"\g<0>_{at}", source) for at, source in enumerate(sources))
     return "\n".join(renamed)
 
 
 def files():
-    """Each with the options that it is built with."""
+    """The text of each shipped file of OpenCL C, with the options that it is built with."""
     search = runpy.run_path(ROOT / "examples/search_service/embeddings.py")["OPTIONS"]
     options = {"photo_filters.cl": [["-DPIXEL=uchar"], ["-DPIXEL=ushort"]], "kernels.cl": [search]}
     return [
@@ -75,6 +75,6 @@ def test_shipped_kernels(target, tmp_path):
     assert count > 25
 
 
-def test_the_target_matters(tmp_path):
+def test_ocloc_refuses_what_its_target_lacks(tmp_path):
     with pytest.raises(AssertionError, match=r"[dD]ouble"):
         build("kernel void k(global double *x) { x[0] /= 3; }", [], "dg2", tmp_path)

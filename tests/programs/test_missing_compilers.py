@@ -1,4 +1,4 @@
-"""A compiler that is missing, broken or shut out is passed over, or named with its cure."""
+"""A compiler that is missing, broken or refused by the GPU is skipped, or named with a remedy."""
 
 import os
 import subprocess
@@ -13,7 +13,8 @@ from aioze._programs import build, compile_worker, compilers, toolchain
 pytestmark = [pytest.mark.once, pytest.mark.cpu_driver]
 
 SOURCE = "kernel void k(global int *x) { x[0] = 1; }"
-# Two GPUs of one kind. A context on each fails with the error that a variable names.
+# A fake of NVIDIA's OpenCL with two GPUs of one kind. Making a context on either fails with the
+# error that an environment variable gives.
 NVIDIA_OPENCL = """
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,7 @@ static int platforms(unsigned room, void **out, unsigned *count) {
 }
 void *clGetExtensionFunctionAddress(const char *name) { return platforms; }
 """
+# A fake of NVRTC, whose output tells its own release and the architecture that it was given.
 NVRTC = """
 #include <stdio.h>
 #include <string.h>
@@ -64,7 +66,7 @@ def library(path, source, *flags):
 
 
 def imitate(**facts):
-    """A context that is good for a partial build, which no driver sees."""
+    """Return a context with these facts. It serves for a partial build, which no driver sees."""
     return SimpleNamespace(hardware=replace(aioze.devices("cpu")[0]._hardware, **facts))
 
 
@@ -149,8 +151,8 @@ def test_nvrtc_is_chosen_for_the_driver_and_the_gpu(tmp_path, monkeypatch):
     assert output([new, old], (13, 0), 90) == ("12.4", "90", "8.4", "")
     assert output([new, old], (13, 5), 70) == ("12.4", "70", "8.4", "")
     assert output([old], (13, 0), 120) == ("12.4", "90", "8.4", "")
-    *made, log = output([new], (13, 0), 90)
-    assert made == ["13.5", "90", "9.0"] and "'nvidia-cuda-nvrtc<13.1'" in log
+    *chosen, log = output([new], (13, 0), 90)
+    assert chosen == ["13.5", "90", "9.0"] and "'nvidia-cuda-nvrtc<13.1'" in log
     assert output([new], (12, 8), 90)[2] == "8.7"
     with pytest.raises(aioze.UnsupportedError, match=r"capability 7\.0.*nvidia-cuda-nvrtc-cu12"):
         output([new], (13, 0), 70)

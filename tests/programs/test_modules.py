@@ -154,7 +154,7 @@ async def test_unloading_refuses_new_launches_and_spares_pending_ones(device, ke
 async def test_the_drivers_module_goes_when_nothing_needs_it(device, driver):
     out = await device.zeros(1, np.float32)
     before = driver.counts().handles
-    gc.disable()  # No cycle may keep it.
+    gc.disable()  # The module must go by reference counting alone.
     try:
         module = await device.compile(GLOBALS)
         kernel = module["tally"]
@@ -311,9 +311,8 @@ async def test_native_handles():
     async with aioze.open_device() as device:
         module, api = await device.compile(KERNELS), device.info._hardware.api
         handle = ffi.cast("ze_module_handle_t", module.native_handle)
-        assert len(api.enumerate("zeModuleGetKernelNames", "const char *", handle)) == len(
-            [*module]
-        )
+        names = api.enumerate("zeModuleGetKernelNames", "const char *", handle)
+        assert len(names) == len([*module])
         handle = ffi.cast("ze_kernel_handle_t", module["scale"].native_handle)
         assert api.read("zeKernelGetProperties", handle, "kernel_properties").numKernelArgs == 3
     for refused in (

@@ -1,3 +1,5 @@
+"""Compiling source and loading binaries, with the cache and with each CPU runtime."""
+
 import asyncio
 import os
 import shutil

@@ -12,7 +12,7 @@ from aioze._programs import elf, ptx
 
 pytestmark = pytest.mark.once
 
-# In the manner of NVIDIA's OpenCL compiler.
+# PTX in the manner of NVIDIA's OpenCL compiler.
 OPENCL = b"""
 .version 8.0
 .target sm_90, texmode_independent
@@ -138,11 +138,11 @@ def test_only_writable_globals_are_shared_state(declaration, shares_state):
 
 def test_only_the_variant_reads_an_offset():
     plain = ptx.read(OPENCL).data
-    moved = ptx.with_offset(plain)
+    variant = ptx.with_offset(plain)
     assert b"aioze" not in plain
-    assert moved.count(b".b8 aioze_offset[12]\n)") == 2
-    assert b"ld.shared.u32 %r1, [aioze_kept_offset+0];\n    mov.u32 %r2, 0;" in moved
-    assert b"ld.shared.u32 %r1, [aioze_kept_offset+4];" in moved
+    assert variant.count(b".b8 aioze_offset[12]\n)") == 2
+    assert b"ld.shared.u32 %r1, [aioze_kept_offset+0];\n    mov.u32 %r2, 0;" in variant
+    assert b"ld.shared.u32 %r1, [aioze_kept_offset+4];" in variant
 
 
 def test_nothing_of_an_image_reaches_the_driver():
@@ -163,7 +163,7 @@ def test_the_code_beside_an_image_is_kept():
     assert binary.data.endswith(IMAGES[IMAGES.index(b".entry fine") :])
     assert IMAGES[IMAGES.index(b"three()") : IMAGES.index(b".entry sample")] in binary.data
     assert b".global .align 8 .b8 nearest[8];" in binary.data
-    assert (binary.variables, binary.stateful) == ({}, False)
+    assert (binary.variables, binary.has_globals) == ({}, False)
 
 
 def test_the_textures_of_cuda_c_are_kept():

@@ -53,7 +53,7 @@ async def test_a_macro_with_a_space_keeps_the_lines_of_errors(device):
 
 
 @pytest.mark.cpu_driver
-async def test_pocl_builds_it_as_a_version_that_it_lists(options, tmp_path):
+async def test_pocl_builds_the_source_in_a_standard_that_it_lists(options, tmp_path):
     require(find_library("pocl"), "PoCL (pocl-opencl-icd)")
     source = f"{SOURCE}#if __OPENCL_C_VERSION__ != 300\n#error PoCL lists 1.2 and 3.0\n#endif"
     script = f"""
