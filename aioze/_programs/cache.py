@@ -1,8 +1,8 @@
 """The disk cache of compilers' output.
 
-An entry is a SHA-256 of its name and payload, then the payload. It appears by an atomic rename, so
-processes need no locks, and one that fails its checksum is simply built again. Its modification
-time is that of its last use.
+An entry is a file that is named by its key. It holds a SHA-256 of the key and the payload, then the
+payload. It appears by an atomic rename, so processes need no locks, and one that fails its checksum
+is simply built again. Its modification time is that of its last use.
 """
 
 import hashlib
@@ -25,8 +25,9 @@ _DIGEST_SIZE = 32
 _ABANDONED_SECONDS = 3600  # A half-written entry of this age can have no writer any more.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?P<unfinished>\.\w+\.part)?")
 
+# These also match C's other spellings: `??/` for a backslash, and `%:` or `??=` for `#`.
 _SPLICE = re.compile(r"(?:\\|\?\?/)[ \t]*\n")
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
+_COMMENT_OR_STRING = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
 _INCLUDE = re.compile(
     r"(?:(?:#|%:|\?\?=)[ \t\f\v]*(?:include|include_next|import|embed)\b"
     r"|__has_(?:include|include_next|embed)[ \t\f\v]*\()"
@@ -49,7 +50,7 @@ def _limit() -> int:
 def included_names(text: str) -> list[str]:
     """Return the names that the text may include. A name that comes from a macro is empty."""
     text = _SPLICE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    uncommented = _COMMENT.sub(lambda match: match[1] or " ", text)
+    uncommented = _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", text)
     # A quote in a character literal or a raw string can make code look like a comment, so the text
     # is also searched with its comments in.
     return [*_INCLUDE.findall(uncommented), *filter(None, _INCLUDE.findall(text))]

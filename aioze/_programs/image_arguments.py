@@ -7,6 +7,7 @@ from .._ze.images import Images
 from .signature import SURFACE, TEXTURE, Kind, Parameter
 
 KINDS = frozenset({"image", "described_image", "bindless"})
+"""The kinds of parameters that take an image or a texture."""
 _DIMENSIONS = {f"image{count}d_t": count for count in (1, 2, 3)}
 _DEFAULT_SAMPLER = Sampler()
 
@@ -54,7 +55,7 @@ def _checked_image(allocator: object, parameter: Parameter, image: object, label
     except ClosedError as error:
         raise ClosedError(f"{label}: {error}") from None
     if image._pixels._allocation.owner is not allocator:
-        raise ValueError(f"{label} is an image of another device; make one on the kernel's")
+        raise ValueError(f"{label} is an image of another device; make one on the kernel's device")
     if region.shape != image._format.shape:
         raise ValueError(f"{label} takes a whole image, not a slice of one")
     declared = _DIMENSIONS.get(parameter.type_name)

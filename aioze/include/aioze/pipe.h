@@ -69,9 +69,9 @@ enum { AIOZE_PIPE_LIMIT_ = 0, AIOZE_PIPE_END_ = 16, AIOZE_PIPE_FAULT_, AIOZE_PIP
 enum { AIOZE_PIPE_WRONG_SIZE_ = 1, AIOZE_PIPE_WRONG_WAY_, AIOZE_PIPE_CANNOT_WAIT_ };
 /* The outcomes of one attempt to read or write. */
 enum { AIOZE_PIPE_DONE_, AIOZE_PIPE_NOT_YET_, AIOZE_PIPE_GIVE_UP_ };
-/* How often a reader polls a word of its item before it gives up. The host stores an item before
- * it raises the limit, so a few polls are enough. */
-enum { AIOZE_PIPE_MOST_POLLS_ = 1 << 20 };
+/* How often a reader looks at a word of its item before it gives up. The host stores an item before
+ * it raises the limit, so a few looks are enough. */
+enum { AIOZE_PIPE_MOST_LOOKS_ = 1 << 20 };
 
 #ifdef AIOZE_PIPE_ON_NVIDIA_
 
@@ -194,7 +194,7 @@ AIOZE_PIPE_FUNCTION_ int aioze_pipe_get_(aioze_pipe p, unsigned char *item, unsi
     for (unsigned at = 0; at < size; at += 4) {
         aioze_word_ word = slot[at / 4];
         for (int looks = 0; word >> 32 != (ticket | 1); word = slot[at / 4])
-            if (++looks > AIOZE_PIPE_MOST_POLLS_) return AIOZE_PIPE_GIVE_UP_;
+            if (++looks > AIOZE_PIPE_MOST_LOOKS_) return AIOZE_PIPE_GIVE_UP_;
         for (unsigned i = 0; i < 4 && at + i < size; i++)
             item[at + i] = (unsigned char)(word >> 8 * i);
     }
