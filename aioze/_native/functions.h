@@ -1,5 +1,5 @@
-/* Every function of ze.h, as FUNCTION(name, dispatch table, slot, minor API version).
- * Define FUNCTION, then include this file. */
+/* Every function of ze.h, as FUNCTION(name, dispatch table, position in that table, minor version
+ * of the API that brought it). Define FUNCTION, then include this file. */
 #include "functions/devices.h"
 #include "functions/images.h"
 #include "functions/memory.h"

@@ -1,14 +1,17 @@
-/* Keeps event loops out of a driver while some call of another thread stalls that driver.
- * The driver owns the gate, and closes it around such calls. The dispatcher heeds it. */
+/* A gate keeps event loops out of a driver while a call of another thread stalls that driver. The
+ * driver owns the gate, and closes it around such calls. The dispatcher enters it before it calls
+ * the driver on a loop's thread. */
 #pragma once
 #include <sched.h>
 #include <stdbool.h>
 
 struct gate {
-    _Atomic int closers, inside;
+    _Atomic int closers; /* the stalling calls that are under way, or about to begin */
+    _Atomic int inside;  /* the loops that are calling the driver */
 };
 
-/* For a loop, and never blocks. If it returns true, leave_gate() must follow within moments. */
+/* Lets a loop in unless the gate is closed, and never blocks. If this returns true, leave_gate()
+ * must follow within moments, because close_gate() spins until then. */
 static inline bool enter_gate(struct gate *gate) {
     gate->inside++;
     if (!gate->closers) return true;
@@ -18,7 +21,7 @@ static inline bool enter_gate(struct gate *gate) {
 
 static inline void leave_gate(struct gate *gate) { gate->inside--; }
 
-/* Returns once no loop is inside. */
+/* Keeps further loops out, and returns once no loop is inside. */
 static inline void close_gate(struct gate *gate) {
     for (gate->closers++; gate->inside;) sched_yield();
 }

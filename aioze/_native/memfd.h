@@ -11,8 +11,8 @@ enum { MEMFD_CLOSES_ON_EXEC = 1, MEMFD_ALLOWS_SEALS = 2 };
 enum { MEMFD_ADD_SEALS = 1033, MEMFD_GET_SEALS = 1034 };
 enum { SEAL_SEALS = 1, SEAL_SHRINKING = 2, SEAL_GROWING = 4 };
 
-/* Returns the descriptor, or -1. No process can change the size, and so make another's mapping
- * fault. */
+/* Creates a file of `size` bytes, and returns its descriptor or -1. The size is sealed, so no
+ * process can shrink the file and make another's mapping fault. */
 static inline int create_memfd(const char *name, size_t size) {
     int file = (int)syscall(SYS_memfd_create, name, MEMFD_CLOSES_ON_EXEC | MEMFD_ALLOWS_SEALS);
     if (file < 0) return -1;

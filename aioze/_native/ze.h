@@ -1,8 +1,8 @@
 /* The part of the Level Zero API that aioze calls and its drivers implement.
  *
- * cffi reads the parts too, in this order, so they hold no macros. test_declarations.py
+ * cffi reads the included files too, in this order, so they hold no macros. test_declarations.py
  * compares them with the real headers. A name from after API 1.4 has "since" in a comment on its
- * line, because Debian's headers lack it. */
+ * line, which tells that test that Debian's headers lack it. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -24,12 +24,12 @@ def read(folder):
 
 
 OURS = read("ze")
-OUTSIDE = (NATIVE / "cpu" / "outside.h").read_text()
+FOR_SYCL = (NATIVE / "cpu" / "sycl.h").read_text()
 ENTRY = r"FUNCTION\((\w+), (\w+), (\d+), (\d+)\)"
 FUNCTIONS = re.findall(ENTRY, read("functions"))
 
 # Debian 12 has the headers of API 1.4. Only these may be missing from them.
-NEWER = {name for name, _, _, minor in FUNCTIONS + re.findall(ENTRY, OUTSIDE) if int(minor) > 4}
+NEWER = {name for name, _, _, minor in FUNCTIONS + re.findall(ENTRY, FOR_SYCL) if int(minor) > 4}
 NEWER |= set(re.findall(r"^[ }]*(\w+).*/\* since ", OURS, re.M))
 
 
@@ -80,8 +80,8 @@ def test_prototypes(known):
 
 def test_what_only_other_clients_call(known):
     """Our structures get other names, and stand beside the real ones."""
-    lines = [equal(*pair) for pair in re.findall(r"^ +(ZE_\w+) = (\w+),", OUTSIDE, re.M)]
-    for body, name in re.findall(r"typedef struct (\{.*?\}) (\w+);", OUTSIDE, re.S):
+    lines = [equal(*pair) for pair in re.findall(r"^ +(ZE_\w+) = (\w+),", FOR_SYCL, re.M)]
+    for body, name in re.findall(r"typedef struct (\{.*?\}) (\w+);", FOR_SYCL, re.S):
         lines += [
             f"struct ours_{name} {body};",
             equal(f"sizeof({name})", f"sizeof(struct ours_{name})"),
@@ -89,14 +89,14 @@ def test_what_only_other_clients_call(known):
         for member in re.findall(r"(\w+)[,;]", body):
             ours = f"offsetof(struct ours_{name}, {member})"
             lines.append(equal(f"offsetof({name}, {member})", ours))
-    lines += re.findall(r"^ze_result_t ze\w+\([^)]*\);", OUTSIDE, re.M)
+    lines += re.findall(r"^ze_result_t ze\w+\([^)]*\);", FOR_SYCL, re.M)
     assert len(lines) > 12
     assert compiles(lines) is True
 
 
 def test_dispatch_slots(known):
     lines = []
-    for name, table, slot, _ in FUNCTIONS + re.findall(ENTRY, OUTSIDE):
+    for name, table, slot, _ in FUNCTIONS + re.findall(ENTRY, FOR_SYCL):
         struct = "ze" + re.sub("[A-Z]", lambda m: "_" + m[0].lower(), table) + "_dditable_t"
         member = "pfn" + name.removeprefix("ze").removeprefix(table.removesuffix("Exp"))
         if known(name):

@@ -1,6 +1,8 @@
 /* Start-up, and the queries that are answered from what backend_start() wrote down. */
 #include "driver.h"
 
+enum { ALL_INIT_FLAGS = 3 }; /* GPU_ONLY and VPU_ONLY */
+
 struct _ze_driver_handle_t the_driver;
 
 static ze_result_t start_result = ZE_RESULT_ERROR_UNINITIALIZED;
@@ -25,7 +27,8 @@ static ze_result_t start_once(void) {
     return start_result;
 }
 
-/* Why zeInit failed. Level Zero has no call for that: without a driver there is no handle. */
+/* Returns why zeInit failed. Level Zero's call for error descriptions needs a driver's handle, and
+ * after that failure there is none. */
 EXPORT const char *aiozeStartFailure(void) { return start_failure; }
 
 uint32_t enumerate(uint32_t *count, const void *out, uint32_t available) {
@@ -35,7 +38,7 @@ uint32_t enumerate(uint32_t *count, const void *out, uint32_t available) {
 }
 
 ze_result_t zeInit(uint32_t flags) {
-    REQUIRE(flags <= 3, INVALID_ENUMERATION, "unknown flags");
+    REQUIRE(flags <= ALL_INIT_FLAGS, INVALID_ENUMERATION, "unknown flags");
     INTERCEPT();
     return start_once();
 }
@@ -45,7 +48,7 @@ ze_result_t zeInitDrivers(uint32_t *count, ze_driver_handle_t *drivers,
     STRUCTURE(desc, INIT_DRIVER_TYPE_DESC);
     INTERCEPT();
     TRY(start_once());
-    /* Not a misuse: the version cannot be known before this call. */
+    /* This is no misuse, because the client cannot know the version before this call. */
     if (the_driver.version < API(10)) return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
     return zeDriverGet(count, drivers);
 }
@@ -66,7 +69,8 @@ ze_result_t zeDriverGetApiVersion(ze_driver_handle_t driver, ze_api_version_t *v
 
 ze_result_t zeDriverGetProperties(ze_driver_handle_t driver, ze_driver_properties_t *out) {
     ENTER(driver, DRIVER);
-    POINTER(out); /* Loaders call this themselves, some with an unset stype. */
+    /* The stype is not checked: loaders call this themselves, and some leave it unset. */
+    POINTER(out);
     memcpy(out->uuid, driver->extensions[0].name, sizeof out->uuid);
     out->driverVersion = driver->release;
     return ZE_RESULT_SUCCESS;
@@ -110,7 +114,7 @@ ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count,
     return ZE_RESULT_SUCCESS;
 }
 
-/* Writes a properties structure, but for the stype and pNext that the caller set. */
+/* Writes a properties structure, except for the stype and pNext that the caller set. */
 #define ANSWER(out, facts)                                                                         \
     do {                                                                                           \
         __typeof__(*(out)) answer_ = (facts);                                                      \
@@ -122,6 +126,7 @@ ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count,
 ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *out) {
     ENTER(device, DEVICE);
     POINTER(out);
+    /* Since API 1.2, the stype chooses whether the timer's resolution is a rate or a period. */
     bool as_rate = out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
     REQUIRE(as_rate || out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, INVALID_ENUMERATION,
             "stype is not DEVICE_PROPERTIES");
@@ -235,11 +240,11 @@ void add_cache(ze_device_handle_t device, size_t size) {
     device->caches[device->cache_count++] = size;
 }
 
-void add_queue_group(ze_device_handle_t device, bool compute, uint32_t queues, size_t pattern) {
+void add_queue_group(ze_device_handle_t device, bool computes, uint32_t queues, size_t max_pattern) {
     device->groups[device->group_count++] = (ze_command_queue_group_properties_t){
         .flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY |
-                 (compute ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0),
-        .maxMemoryFillPatternSize = pattern,
+                 (computes ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0),
+        .maxMemoryFillPatternSize = max_pattern,
         .numQueues = queues,
     };
 }

@@ -1,5 +1,7 @@
-/* What the bundled drivers share: handles, argument checks and the objects that need no hardware.
- * A driver supplies backend_start() and the ze* functions that common/ lacks. */
+/* What the bundled drivers share: handles, argument checks and the objects that need no hardware. A
+ * driver supplies the backend_* functions, and the ze* functions that common/ lacks.
+ *
+ * The macros in capitals check arguments. Each returns an error from the function that uses it. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,11 +16,12 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define PRINTF(n) __attribute__((format(printf, n, n + 1)))
-#define API(minor) (0x10000u | (minor))
+#define API(minor) (0x10000u | (minor)) /* the number of API version 1.minor */
 #define COUNT(array) (sizeof(array) / sizeof(array)[0])
 
 /* ---- handles.c ---- */
 
+/* The values are unusual, so that a stray pointer is unlikely to pass for a handle. */
 enum handle_kind {
     HANDLE_DRIVER = 0x5ae00001,
     HANDLE_DEVICE,
@@ -37,10 +40,11 @@ enum handle_kind {
 
 /* The first member of every object that a ze_*_handle_t points to. */
 struct handle {
-    uint32_t kind; /* zero once destroyed */
-    pid_t pid;
-    atomic_bool busy; /* a thread is inside a call that must not overlap another */
-    atomic_int children, holders;
+    uint32_t kind;       /* zero once destroyed */
+    pid_t pid;           /* of the process that made it; it is void in a forked child */
+    atomic_bool busy;    /* a thread is inside a call that must not overlap another */
+    atomic_int children; /* the live objects that were made from it */
+    atomic_int holders;  /* references that keep its memory from being freed */
     struct handle *parent;
 };
 
@@ -48,10 +52,12 @@ extern atomic_long live_handles;
 extern pid_t current_pid;
 
 void handle_init(struct handle *handle, enum handle_kind kind, void *parent);
+/* Allocates a zeroed object of `size` bytes that begins with a handle. Returns null on failure. */
 void *handle_new(size_t size, enum handle_kind kind, void *parent);
 void handle_delete(void *handle);
 
-/* A held handle can be destroyed, but stays readable, so that its holder can tell. Null is fine. */
+/* These two take and drop a reference. A held handle can be destroyed, but stays readable, so that
+ * its holder can tell. Both ignore null. */
 void handle_hold(void *handle);
 void handle_drop(void *handle);
 
@@ -60,9 +66,11 @@ void handle_drop(void *handle);
 ze_result_t refuse(ze_result_t code, const char *format, ...) PRINTF(2);
 ze_result_t misuse(ze_result_t code, const char *format, ...) PRINTF(2);
 const char *last_description(void);
+/* Returns the number of misuses since the last call, and writes the description of the first. */
 uint32_t take_misuses(char *first, size_t size);
 
-/* Set while a test wants some call to fail. */
+/* While a test wants calls to fail, each ze* function first asks this hook. Otherwise it is
+ * null. */
 extern ze_result_t (*_Atomic intercept)(const char *function);
 
 #define TRY(call)                                                                                  \
@@ -71,13 +79,15 @@ extern ze_result_t (*_Atomic intercept)(const char *function);
         if (tried_) return tried_;                                                                 \
     } while (0)
 
+/* Unless the condition holds, returns ZE_RESULT_ERROR_<code> as a misuse. */
 #define REQUIRE(condition, code, format, ...)                                                      \
     do {                                                                                           \
         if (!(condition))                                                                          \
             return misuse(ZE_RESULT_ERROR_##code, "%s: " format, __func__, ##__VA_ARGS__);         \
     } while (0)
 
-#define HAVE(allocated)                                                                            \
+/* Returns "out of host memory" if an allocation gave null. */
+#define ALLOCATED(allocated)                                                                       \
     do {                                                                                           \
         if (!(allocated)) return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;                               \
     } while (0)
@@ -103,10 +113,11 @@ extern ze_result_t (*_Atomic intercept)(const char *function);
     HANDLE(object, KIND);                                                                          \
     INTERCEPT()
 
+/* Requires the driver to report at least API version 1.minor. */
 #define SINCE(minor)                                                                               \
     REQUIRE(the_driver.version >= API(minor), UNSUPPORTED_FEATURE, "needs API version 1." #minor)
 
-/* For a structure that extensions may be chained to. */
+/* Checks the type of a structure that extensions may be chained to. */
 #define EXTENSIBLE(pointer, TYPE)                                                                  \
     do {                                                                                           \
         POINTER(pointer);                                                                          \
@@ -114,6 +125,7 @@ extern ze_result_t (*_Atomic intercept)(const char *function);
                 "stype is not " #TYPE);                                                            \
     } while (0)
 
+/* Checks the type of a structure, and that nothing is chained to it. */
 #define STRUCTURE(pointer, TYPE)                                                                   \
     do {                                                                                           \
         EXTENSIBLE(pointer, TYPE);                                                                 \
@@ -149,20 +161,22 @@ static inline void unlock_mutex(pthread_mutex_t **mutex) { pthread_mutex_unlock(
 
 typedef void (*entry_point)(void);
 
-/* A driver with calls that ze.h lacks lists them in `backend_entries`, with a null one last. */
+/* One function in a dispatch table. A driver with functions that ze.h lacks lists them in
+ * `backend_entries`, with a null one last. */
 struct table_entry {
     entry_point function;
     const char *table;
-    uint32_t slot, minor;
+    uint32_t position, minor;
 };
 
-#define TABLE_ENTRY(name, table, slot, minor) {(entry_point)name, #table, slot, minor},
+#define TABLE_ENTRY(name, table, position, minor) {(entry_point)name, #table, position, minor},
 
 /* ---- memory.c ---- */
 
 enum memory_kind { MEMORY_DEVICE, MEMORY_HOST, MEMORY_SHARED };
 
-/* `device` is null for host memory. */
+/* Allocates memory for zeMemAlloc*, whose arguments have been checked. Host memory has no
+ * device. */
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,
                              enum memory_kind kind, size_t size, size_t alignment, void **out);
 /* Makes whole pages of the client's into a host allocation, until zeMemFree. */
@@ -179,20 +193,21 @@ struct pitched {
 
 ze_result_t check_fill(const ze_command_queue_group_properties_t *group, const void *dst,
                        const void *pattern, size_t pattern_size, size_t size);
+/* Checks one side of a region copy against the `other` side's extent, and describes it in `out`. */
 ze_result_t check_region(const void *base, const ze_copy_region_t *region,
                          const ze_copy_region_t *other, uint32_t pitch, uint32_t slice_pitch,
                          struct pitched *out);
 
 /* ---- lists.c ---- */
 
-/* Where commands run. */
+/* Where commands run: a device of a context, and the ordinal of one of its queue groups. */
 struct place {
     ze_context_handle_t context;
     ze_device_handle_t device;
     uint32_t ordinal;
 };
 
-enum list_state { LIST_IMMEDIATE, LIST_OPEN, LIST_CLOSED };
+enum list_state { LIST_IMMEDIATE, LIST_OPEN, LIST_CLOSED }; /* A regular list is open or closed. */
 
 /* The first member of a driver's command list. */
 struct list {
@@ -209,17 +224,19 @@ static inline const ze_command_queue_group_properties_t *group_of(const struct l
 
 /* For what runs commands: a queue, or an immediate list. */
 ze_result_t check_lane(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
+/* Each *_new function checks a descriptor, and allocates the driver's object of `size` bytes with
+ * its first member filled in. */
 ze_result_t regular_list_new(ze_context_handle_t context, ze_device_handle_t device,
                              const ze_command_list_desc_t *desc, size_t size,
                              ze_command_list_handle_t *out);
 ze_result_t immediate_list_new(ze_context_handle_t context, ze_device_handle_t device,
                                const ze_command_queue_desc_t *desc, size_t size,
                                ze_command_list_handle_t *out);
-/* Whether these lists, and the fence if there is one, may be given to `queue` at `place`. */
+/* Checks that these lists, and the fence if there is one, may be given to `queue` at `place`. */
 ze_result_t check_submission(const struct place *place, uint32_t count,
                              ze_command_list_handle_t *lists, ze_command_queue_handle_t queue,
                              ze_fence_handle_t fence);
-/* Whether an event or kernel that a list recorded, and holds, still exists. Null does. */
+/* Checks that an event or a kernel which a list recorded, and holds, still exists. Null passes. */
 ze_result_t check_recorded(const void *handle);
 ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *desc, size_t size,
                       ze_fence_handle_t *out);
@@ -237,9 +254,9 @@ ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *de
 
 struct _ze_event_pool_handle_t {
     struct handle handle;
-    ze_device_handle_t device; /* null: every device */
+    ze_device_handle_t device; /* null if the pool is for several devices, or for all */
     uint32_t flags, count;
-    atomic_bool *taken;
+    atomic_bool *taken; /* for each index, whether an event has it */
 };
 
 /* The first member of a driver's event. */
@@ -260,5 +277,5 @@ static inline bool is_timed(const struct event *event) {
     return pool_of(event)->flags & ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP;
 }
 
-/* The host's side of a pair of timestamps: CLOCK_MONOTONIC_RAW, as on Intel's driver. */
+/* Returns the host's side of a pair of timestamps: CLOCK_MONOTONIC_RAW, as on Intel's driver. */
 uint64_t raw_ns(void);

@@ -1,4 +1,4 @@
-/* Event pools, and the slots that events take in them. */
+/* Event pools, and the part of an event that both drivers share. */
 #include "driver.h"
 
 ze_result_t zeEventPoolCreate(ze_context_handle_t context, const ze_event_pool_desc_t *desc,
@@ -11,7 +11,7 @@ ze_result_t zeEventPoolCreate(ze_context_handle_t context, const ze_event_pool_d
     if (device_count) POINTER(devices);
     for (uint32_t i = 0; i < device_count; i++) HANDLE(devices[i], DEVICE);
     ze_event_pool_handle_t pool = handle_new(sizeof *pool, HANDLE_POOL, context);
-    HAVE(pool);
+    ALLOCATED(pool);
     pool->taken = calloc(desc->count, sizeof *pool->taken);
     if (!pool->taken) {
         handle_delete(pool);
@@ -40,7 +40,7 @@ ze_result_t event_new(ze_event_pool_handle_t pool, const ze_event_desc_t *desc, 
     REQUIRE(desc->index < pool->count && !pool->taken[desc->index], INVALID_ARGUMENT,
             "index %u is outside the pool, or taken", desc->index);
     struct event *event = handle_new(size, HANDLE_EVENT, pool);
-    HAVE(event);
+    ALLOCATED(event);
     event->index = desc->index;
     event->signal_scope = desc->signal;
     pool->taken[desc->index] = true;

@@ -2,7 +2,7 @@
 #pragma once
 #include "driver.h"
 
-/* The ZE_EXTERNAL_MEMORY_TYPE flags that the device can import and export. */
+/* Returns the ZE_EXTERNAL_MEMORY_TYPE flags that the device can import and export. */
 uint32_t backend_external_types(ze_device_handle_t device);
 
 /* As backend_allocate(), for memory that has a descriptor until zeMemFree. */
@@ -13,6 +13,7 @@ ze_result_t backend_allocate_exported(ze_context_handle_t context, ze_device_han
 ze_result_t backend_open(ze_context_handle_t context, ze_device_handle_t device,
                          enum memory_kind kind, int descriptor, size_t size, void **out);
 
+/* What zeMemGetAllocProperties reports of an allocation. */
 struct allocation_facts {
     enum memory_kind kind;
     ze_device_handle_t device;
@@ -20,6 +21,6 @@ struct allocation_facts {
     int descriptor; /* -1 unless it came from backend_allocate_exported() */
 };
 
-/* Returns false if no allocation holds the address. */
+/* Describes the allocation that holds the address. Returns false if there is none. */
 bool backend_describe(ze_context_handle_t context, const void *address,
                       struct allocation_facts *out);

@@ -18,6 +18,7 @@ static char first_misuse[sizeof description];
 static void *quarantine[2048];
 static size_t quarantine_next;
 
+/* Runs at load, and in the child of each fork, where the mutex's holder may no longer exist. */
 static void note_process(void) {
     current_pid = getpid();
     pthread_mutex_init(&mutex, NULL);
@@ -58,9 +59,9 @@ void handle_delete(void *object) {
     if (handle->parent) handle->parent->children--;
     live_handles--;
     LOCKED(&mutex);
-    void **slot = &quarantine[quarantine_next++ % COUNT(quarantine)];
-    handle_drop(*slot);
-    *slot = handle;
+    void **oldest = &quarantine[quarantine_next++ % COUNT(quarantine)];
+    handle_drop(*oldest);
+    *oldest = handle;
 }
 
 ze_result_t refuse(ze_result_t code, const char *format, ...) {

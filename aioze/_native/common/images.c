@@ -21,6 +21,7 @@ ze_result_t zeDeviceGetImageProperties(ze_device_handle_t device,
 }
 
 static ze_result_t describe_format(const ze_image_format_t *format, struct image *out) {
+    /* By ze_image_format_layout_t: the number of channels, and the bytes of each. */
     static const struct {
         uint8_t channels, size;
     } layouts[] = {{1, 1}, {1, 2}, {1, 4}, {2, 1}, {4, 1}, {2, 2}, {4, 2}, {2, 4}, {4, 4}};
@@ -54,6 +55,7 @@ ze_result_t describe_image(ze_context_handle_t context, ze_device_handle_t devic
     backend_image_limits(device, limits);
     REQUIRE(limits[0], UNSUPPORTED_FEATURE, "the device has no images");
     REQUIRE(desc->flags <= ZE_IMAGE_FLAG_KERNEL_WRITE, UNSUPPORTED_ENUMERATION, "unknown flags");
+    /* The types 1D, 2D and 3D are 0, 2 and 4. The odd numbers between them are arrays. */
     REQUIRE(desc->type <= ZE_IMAGE_TYPE_3D && desc->type % 2 == 0 && !desc->arraylevels &&
                 !desc->miplevels,
             UNSUPPORTED_ENUMERATION, "the image is an array or a buffer, or has levels");
@@ -61,7 +63,8 @@ ze_result_t describe_image(ze_context_handle_t context, ze_device_handle_t devic
     out->dimensions = desc->type / 2 + 1;
     uint64_t size[3] = {desc->width, desc->height, desc->depth};
     for (uint32_t i = 0; i < 3; i++) {
-        /* Intel's driver takes the unused sides into the region of a whole image. */
+        /* The unused sides must be 1: Intel's driver makes the region of a whole image from all
+         * three. */
         uint32_t most = i < out->dimensions ? limits[out->dimensions - 1] : 1;
         REQUIRE(size[i] && size[i] <= most, INVALID_SIZE, "a side is zero, or over %u", most);
         out->size[i] = (uint32_t)size[i];
@@ -91,9 +94,10 @@ ze_result_t zeSamplerCreate(ze_context_handle_t context, ze_device_handle_t devi
     POINTER(out);
     uint32_t limits[3];
     backend_image_limits(device, limits);
-    REQUIRE(limits[0], UNINITIALIZED, "the device has no samplers"); /* Intel's code for this */
+    /* Intel's driver answers with this code too. */
+    REQUIRE(limits[0], UNINITIALIZED, "the device has no samplers");
     TRY(check_sampler(desc));
-    HAVE(*out = handle_new(sizeof **out, HANDLE_SAMPLER, context));
+    ALLOCATED(*out = handle_new(sizeof **out, HANDLE_SAMPLER, context));
     (*out)->desc = *desc;
     return ZE_RESULT_SUCCESS;
 }
@@ -121,7 +125,7 @@ ze_result_t check_image_region(const struct list *list, ze_image_handle_t image,
     return ZE_RESULT_SUCCESS;
 }
 
-static bool are_close(uint32_t a, uint32_t b, uint32_t extent) {
+static bool overlap(uint32_t a, uint32_t b, uint32_t extent) {
     return (a > b ? a - b : b - a) < extent;
 }
 
@@ -132,14 +136,14 @@ ze_result_t check_image_pair(ze_image_handle_t dst, const ze_image_region_t *to,
     const struct image *a = (struct image *)dst, *b = (struct image *)src;
     REQUIRE(a->type == b->type && a->channels == b->channels && a->channel_size == b->channel_size,
             INVALID_ARGUMENT, "the images differ in format");
-    REQUIRE(!(dst == src && are_close(to->originX, from->originX, to->width) &&
-              are_close(to->originY, from->originY, to->height) &&
-              are_close(to->originZ, from->originZ, to->depth)),
+    REQUIRE(!(dst == src && overlap(to->originX, from->originX, to->width) &&
+              overlap(to->originY, from->originY, to->height) &&
+              overlap(to->originZ, from->originZ, to->depth)),
             OVERLAPPING_REGIONS, "the regions overlap");
     return ZE_RESULT_SUCCESS;
 }
 
-/* Intel's driver follows either handle unchecked. */
+/* Intel's driver would dereference a wrong handle of either kind without a check. */
 ze_result_t check_image_argument(const struct kernel *kernel, uint32_t index, const void *value) {
     const struct argument *argument = &kernel->arguments[index];
     const struct handle *object, *context = kernel->handle.parent->parent;

@@ -18,7 +18,8 @@ struct _ze_sampler_handle_t {
     ze_sampler_desc_t desc;
 };
 
-/* The longest side of an image with one, two and three dimensions; zero if there are none. */
+/* Tells the longest side of an image with one, two and three dimensions. All three are zero if the
+ * device has no images. */
 void backend_image_limits(ze_device_handle_t device, uint32_t out[3]);
 
 static inline size_t pixel_size(const struct image *image) {
@@ -30,11 +31,12 @@ ze_result_t describe_image(ze_context_handle_t context, ze_device_handle_t devic
                            const ze_image_desc_t *desc, struct image *out);
 ze_result_t check_sampler(const ze_sampler_desc_t *desc);
 
-/* Whether a list may copy this region of the image. A null region stands for the whole. */
+/* Checks that the list may copy this region of the image, and writes the region to `out`. A null
+ * region stands for the whole image. */
 ze_result_t check_image_region(const struct list *list, ze_image_handle_t image,
                                const ze_image_region_t *region, ze_image_region_t *out);
 ze_result_t check_image_pair(ze_image_handle_t dst, const ze_image_region_t *to,
                              ze_image_handle_t src, const ze_image_region_t *from);
 
-/* Whether the handle at `value` suits an argument that is an image or a sampler. */
+/* Checks that the handle at `value` suits an argument that is an image or a sampler. */
 ze_result_t check_image_argument(const struct kernel *kernel, uint32_t index, const void *value);

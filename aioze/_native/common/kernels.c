@@ -9,11 +9,11 @@ struct _ze_module_build_log_handle_t {
 };
 
 ze_result_t log_new(ze_module_build_log_handle_t *out) {
-    if (out) HAVE(*out = handle_new(sizeof **out, HANDLE_LOG, NULL));
+    if (out) ALLOCATED(*out = handle_new(sizeof **out, HANDLE_LOG, NULL));
     return ZE_RESULT_SUCCESS;
 }
 
-void log_add(ze_module_build_log_handle_t log, const char *format, ...) {
+void add_to_log(ze_module_build_log_handle_t log, const char *format, ...) {
     if (!log) return;
     char *line, *joined;
     va_list arguments;
@@ -51,14 +51,14 @@ ze_result_t zeModuleBuildLogGetString(ze_module_build_log_handle_t log, size_t *
 ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count) {
     EXTENSIBLE(desc, MODULE_DESC);
     REQUIRE(desc->format <= ZE_MODULE_FORMAT_NATIVE, INVALID_ENUMERATION, "unknown format");
-    const ze_module_program_exp_desc_t *several = desc->pNext;
-    if (several) {
-        STRUCTURE(several, MODULE_PROGRAM_EXP_DESC);
-        POINTER(several->inputSizes);
-        POINTER(several->pInputModules);
-        REQUIRE(several->count, INVALID_SIZE, "there is nothing to link");
+    const ze_module_program_exp_desc_t *linked = desc->pNext;
+    if (linked) {
+        STRUCTURE(linked, MODULE_PROGRAM_EXP_DESC);
+        POINTER(linked->inputSizes);
+        POINTER(linked->pInputModules);
+        REQUIRE(linked->count, INVALID_SIZE, "there is nothing to link");
     }
-    *count = several ? several->count : 1;
+    *count = linked ? linked->count : 1;
     for (uint32_t i = 0; i < *count; i++) {
         struct input input = input_of(desc, i);
         POINTER(input.data);
@@ -68,17 +68,17 @@ ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count) {
 }
 
 struct input input_of(const ze_module_desc_t *desc, uint32_t index) {
-    const ze_module_program_exp_desc_t *several = desc->pNext;
-    const char *flags = several && several->pBuildFlags ? several->pBuildFlags[index]
+    const ze_module_program_exp_desc_t *linked = desc->pNext;
+    const char *flags = linked && linked->pBuildFlags ? linked->pBuildFlags[index]
                                                         : desc->pBuildFlags;
     if (!flags) flags = "";
-    if (!several)
+    if (!linked)
         return (struct input){desc->pInputModule, desc->inputSize, flags, desc->pConstants};
-    return (struct input){several->pInputModules[index], several->inputSizes[index], flags,
-                          several->pConstants ? several->pConstants[index] : NULL};
+    return (struct input){linked->pInputModules[index], linked->inputSizes[index], flags,
+                          linked->pConstants ? linked->pConstants[index] : NULL};
 }
 
-ze_result_t hand_over(const void *binary, size_t length, size_t *size, uint8_t *out) {
+ze_result_t copy_out(const void *binary, size_t length, size_t *size, uint8_t *out) {
     POINTER(size);
     if (out) {
         REQUIRE(*size >= length, INVALID_SIZE, "the buffer is shorter than the binary");
@@ -90,9 +90,9 @@ ze_result_t hand_over(const void *binary, size_t length, size_t *size, uint8_t *
 
 ze_result_t module_add_name(struct module *module, const char *name, size_t length) {
     char **names = realloc(module->names, (module->name_count + 1) * sizeof *names);
-    HAVE(names);
+    ALLOCATED(names);
     module->names = names;
-    HAVE(names[module->name_count] = strndup(name, length));
+    ALLOCATED(names[module->name_count] = strndup(name, length));
     module->name_count++;
     return ZE_RESULT_SUCCESS;
 }
@@ -120,13 +120,13 @@ ze_result_t check_kernel_name(const struct module *module, const ze_kernel_desc_
     return refuse(ZE_RESULT_ERROR_INVALID_KERNEL_NAME, "no kernel is named %s", desc->pKernelName);
 }
 
-ze_result_t kernel_lay_out(struct kernel *kernel) {
+ze_result_t lay_out_arguments(struct kernel *kernel) {
     for (uint32_t i = 0; i < kernel->argument_count; i++) {
         struct argument *argument = &kernel->arguments[i];
         argument->offset = kernel->values_size;
         kernel->values_size += ((argument->size ? argument->size : MAX_UNSIZED_VALUE) + 7) & ~7u;
     }
-    HAVE(kernel->values = calloc(1, kernel->values_size + 1));
+    ALLOCATED(kernel->values = calloc(1, kernel->values_size + 1));
     return ZE_RESULT_SUCCESS;
 }
 
@@ -144,7 +144,7 @@ ze_result_t zeKernelSetGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint32_t
     REQUIRE(x && y && z && x <= limits->maxGroupSizeX && y <= limits->maxGroupSizeY &&
                 z <= limits->maxGroupSizeZ && (uint64_t)x * y * z <= self->max_group,
             INVALID_GROUP_SIZE_DIMENSION, "%u x %u x %u is not a legal group", x, y, z);
-    REQUIRE(!self->required[0] || !memcmp(group, self->required, sizeof group),
+    REQUIRE(!self->required_group[0] || !memcmp(group, self->required_group, sizeof group),
             INVALID_GROUP_SIZE_DIMENSION, "the kernel requires another group size");
     memcpy(self->group, group, sizeof group);
     return ZE_RESULT_SUCCESS;
@@ -168,7 +168,7 @@ ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, 
         if (value) memcpy(self->values + argument->offset, value, size);
         else memset(self->values + argument->offset, 0, size);
     }
-    argument->given = size;
+    argument->set_size = size;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -176,16 +176,16 @@ ze_result_t zeKernelSetCacheConfig(ze_kernel_handle_t kernel, uint32_t flags) {
     ENTER(kernel, KERNEL);
     EXCLUSIVE(kernel);
     REQUIRE(flags <= ZE_CACHE_CONFIG_FLAG_LARGE_DATA, INVALID_ENUMERATION, "no such preference");
-    ((struct kernel *)kernel)->cache = flags;
+    ((struct kernel *)kernel)->cache_flags = flags;
     return ZE_RESULT_SUCCESS;
 }
 
-/* As on Intel's driver, a flag can never be taken back. */
+/* As on Intel's driver, a flag that was once set can never be cleared. */
 ze_result_t zeKernelSetIndirectAccess(ze_kernel_handle_t kernel, uint32_t flags) {
     ENTER(kernel, KERNEL);
     EXCLUSIVE(kernel);
     REQUIRE(flags < 2 * ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED, INVALID_ENUMERATION, "no such flag");
-    ((struct kernel *)kernel)->indirect |= flags;
+    ((struct kernel *)kernel)->indirect_flags |= flags;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -228,9 +228,9 @@ ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_propertie
     *out = (ze_kernel_properties_t){
         .stype = out->stype,
         .numKernelArgs = self->argument_count,
-        .requiredGroupSizeX = self->required[0],
-        .requiredGroupSizeY = self->required[1],
-        .requiredGroupSizeZ = self->required[2],
+        .requiredGroupSizeX = self->required_group[0],
+        .requiredGroupSizeY = self->required_group[1],
+        .requiredGroupSizeZ = self->required_group[2],
         .maxSubgroupSize = self->subgroup,
         .maxNumSubgroups = self->max_group / self->subgroup,
         .localMemSize = self->static_local,
@@ -247,13 +247,13 @@ ze_result_t check_launch(const struct kernel *kernel, const ze_group_count_t *gr
                 groups->groupCountY && groups->groupCountY <= limits->maxGroupCountY &&
                 groups->groupCountZ && groups->groupCountZ <= limits->maxGroupCountZ,
             INVALID_GLOBAL_WIDTH_DIMENSION, "a group count is zero or over the limit");
-    size_t local = 0, slack = kernel->device->local_slack;
+    size_t local = 0, mask = kernel->device->local_rounding_mask;
     for (uint32_t i = 0; i < kernel->argument_count; i++) {
         const struct argument *argument = &kernel->arguments[i];
-        REQUIRE(argument->given, INVALID_ARGUMENT, "argument %u was never set", i);
-        if (argument->kind == ARGUMENT_LOCAL) local += argument->given;
+        REQUIRE(argument->set_size, INVALID_ARGUMENT, "argument %u was never set", i);
+        if (argument->kind == ARGUMENT_LOCAL) local += argument->set_size;
     }
-    local = ((local + slack) & ~slack) + kernel->static_local;
+    local = ((local + mask) & ~mask) + kernel->static_local;
     REQUIRE(local <= limits->maxSharedLocalMemory, OUT_OF_DEVICE_MEMORY,
             "%zu bytes of local memory is over the limit", local);
     return ZE_RESULT_SUCCESS;

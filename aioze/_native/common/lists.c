@@ -12,7 +12,7 @@ static ze_result_t list_new(struct place place, enum list_state state, bool in_o
                             ze_command_list_handle_t *out) {
     POINTER(out);
     struct list *list = handle_new(size, HANDLE_LIST, place.context);
-    HAVE(list);
+    ALLOCATED(list);
     list->place = place;
     list->state = state;
     list->in_order = in_order;
@@ -73,6 +73,6 @@ ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *de
     STRUCTURE(desc, FENCE_DESC);
     POINTER(out);
     REQUIRE(!desc->flags, UNSUPPORTED_ENUMERATION, "unknown flags");
-    HAVE(*out = handle_new(size, HANDLE_FENCE, queue));
+    ALLOCATED(*out = handle_new(size, HANDLE_FENCE, queue));
     return ZE_RESULT_SUCCESS;
 }

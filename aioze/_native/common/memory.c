@@ -5,7 +5,8 @@
 
 static bool power_of_two(size_t n) { return n && !(n & (n - 1)); }
 
-/* What is chained to the descriptor of an allocation. */
+/* The extensions that are chained to an allocation's descriptor. At most one of the last three is
+ * set: pages of the client's to import, a wish to export, or a file descriptor to open. */
 struct extensions {
     const ze_relaxed_allocation_limits_exp_desc_t *relaxed;
     const ze_external_memmap_sysmem_ext_desc_t *imported;
@@ -47,9 +48,9 @@ static ze_result_t read_chain(const void *next, enum memory_kind kind, struct ex
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t import(ze_context_handle_t context,
-                          const ze_external_memmap_sysmem_ext_desc_t *desc, size_t size,
-                          void **out) {
+static ze_result_t import_pages(ze_context_handle_t context,
+                                const ze_external_memmap_sysmem_ext_desc_t *desc, size_t size,
+                                void **out) {
     POINTER(desc->pSystemMemory);
     REQUIRE(desc->size == size, INVALID_SIZE, "the two sizes differ");
     REQUIRE(((uintptr_t)desc->pSystemMemory | size) % (size_t)getpagesize() == 0, INVALID_ARGUMENT,
@@ -72,25 +73,26 @@ static ze_result_t allocate(ze_context_handle_t context, ze_device_handle_t devi
     POINTER(out);
     struct extensions extensions = {0};
     TRY(read_chain(chain, kind, &extensions));
-    ze_device_handle_t measure = device ? device : the_driver.devices;
+    ze_device_handle_t limiting_device = device ? device : the_driver.devices;
     REQUIRE(kind != MEMORY_HOST || !extensions.relaxed || extensions.relaxed == chain,
             UNSUPPORTED_SIZE, "Intel's driver seeks the relaxed limits of host memory first in pNext");
-    REQUIRE(size && (extensions.relaxed || size <= measure->properties.maxMemAllocSize),
+    REQUIRE(size && (extensions.relaxed || size <= limiting_device->properties.maxMemAllocSize),
             UNSUPPORTED_SIZE, "%zu bytes is not a legal size", size);
     if (extensions.relaxed && device && size > device->memory)
         return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "%zu bytes is more than the device has",
                       size);
     REQUIRE(!alignment || power_of_two(alignment), UNSUPPORTED_ALIGNMENT,
             "the alignment is not a power of two");
-    if (size > SIZE_MAX / 4 || alignment > SIZE_MAX / 4) /* so that a backend may add them */
+    /* This bound lets a backend add the size and the alignment without overflow. */
+    if (size > SIZE_MAX / 4 || alignment > SIZE_MAX / 4)
         return refuse(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, "no address space is that large");
-    if (extensions.imported) return import(context, extensions.imported, size, out);
+    if (extensions.imported) return import_pages(context, extensions.imported, size, out);
     if (extensions.opened) {
-        TRY(check_external(measure, kind, extensions.opened->flags));
+        TRY(check_external(limiting_device, kind, extensions.opened->flags));
         return backend_open(context, device, kind, extensions.opened->fd, size, out);
     }
     if (extensions.exported) {
-        TRY(check_external(measure, kind, extensions.exported->flags));
+        TRY(check_external(limiting_device, kind, extensions.exported->flags));
         return backend_allocate_exported(context, device, kind, size, alignment, out);
     }
     return backend_allocate(context, device, kind, size, alignment, out);
@@ -118,7 +120,8 @@ ze_result_t zeMemAllocShared(ze_context_handle_t context,
     ENTER(context, CONTEXT);
     if (device) HANDLE(device, DEVICE);
     EXTENSIBLE(device_desc, DEVICE_MEM_ALLOC_DESC);
-    STRUCTURE(host_desc, HOST_MEM_ALLOC_DESC); /* Intel's driver seeks the limits in the other. */
+    /* Extensions belong on the device's descriptor: that is where Intel's driver looks for them. */
+    STRUCTURE(host_desc, HOST_MEM_ALLOC_DESC);
     return allocate(context, device, MEMORY_SHARED, device_desc->pNext, size, alignment, out);
 }
 
@@ -152,7 +155,8 @@ ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *add
     if (!export) return ZE_RESULT_SUCCESS;
     STRUCTURE(export, EXTERNAL_MEMORY_EXPORT_FD);
     TRY(check_external(facts.device ? facts.device : the_driver.devices, facts.kind, export->flags));
-    /* Intel's driver would export the whole pool that a small allocation came from. */
+    /* Without the wish at allocation, Intel's driver would export the whole pool that a small
+     * allocation came from. */
     REQUIRE(facts.descriptor >= 0, INVALID_ARGUMENT, "the memory was not allocated for export");
     export->fd = facts.descriptor;
     return ZE_RESULT_SUCCESS;

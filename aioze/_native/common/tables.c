@@ -9,12 +9,13 @@ static const struct table_entry entries[] = {
 
 extern const struct table_entry backend_entries[] __attribute__((weak, visibility("hidden")));
 
-/* The loader's table has the size of the loader's own version: newer slots lie outside it. */
+/* Writes the entries of the table `name`, as far as the loader's `version` knows them. The loader's
+ * table has the size of that version, so newer positions lie outside it. */
 static void add_entries(const struct table_entry *entry, const char *name, uint32_t version,
                         entry_point *table) {
     for (; entry && entry->function; entry++)
         if (!strcmp(entry->table, name) && API(entry->minor) <= version)
-            table[entry->slot] = entry->function;
+            table[entry->position] = entry->function;
 }
 
 static ze_result_t fill_table(const char *name, uint32_t version, entry_point *table) {
@@ -37,7 +38,7 @@ TABLE(Global) TABLE(Kernel) TABLE(Mem) TABLE(Module) TABLE(ModuleBuildLog)
 TABLE(CommandListExp) TABLE(CommandQueue) TABLE(Fence) TABLE(KernelExp)
 TABLE(Image) TABLE(ImageExp) TABLE(Sampler)
 
-/* Old loaders drop a driver that lacks any of these. */
+/* These tables stay empty, but old loaders drop a driver that lacks any of them. */
 EMPTY(zeGetDeviceExp) EMPTY(zeGetEventExp)
 EMPTY(zeGetPhysicalMem) EMPTY(zeGetVirtualMem) EMPTY(zeGetFabricVertexExp) EMPTY(zeGetFabricEdgeExp)
 EMPTY(zetGetDevice) EMPTY(zetGetContext) EMPTY(zetGetCommandList) EMPTY(zetGetModule)

@@ -3,11 +3,14 @@
 
 enum {
     HOST_COPY_LIMIT = 64 << 10, /* up to here, Intel's driver may copy inside the append */
-    PATTERN_LIMIT = 1024,
+    PATTERN_LIMIT = 1024,       /* how many fill patterns a list may leave unreleased */
 };
 
+/* Notes a copy's uses of its destination and its source. A lenient driver takes pageable memory. */
 static ze_result_t use_both_sides(struct command *command, ze_context_handle_t src_context) {
-    static struct allocation pageable; /* It fills a copy's two places, and is not counted. */
+    /* This stands in for a pageable side, so that both uses can always be read. `use_count` leaves
+     * it out. */
+    static struct allocation pageable;
     struct pitched *dst = &command->dst, *src = &command->src;
     command->uses[0].allocation = command->uses[1].allocation = &pageable;
     if (!lenient || find_allocation(dst->address))
@@ -17,6 +20,8 @@ static ze_result_t use_both_sides(struct command *command, ze_context_handle_t s
     return ZE_RESULT_SUCCESS;
 }
 
+/* Whether Intel's driver would make this copy on the host, inside the append, and for that first
+ * wait for the list's earlier commands. */
 static bool would_copy_inside_append(const struct command *command) {
     ze_command_list_handle_t list = command->list;
     for (uint32_t i = 0; i < command->wait_count; i++)
@@ -72,12 +77,12 @@ ze_result_t zeCommandListAppendMemoryCopyFromContext(
 }
 
 /* Intel's driver takes any region for a copy engine, and beyond these limits copies wrong bytes. */
-static ze_result_t check_blit(const struct command *command) {
+static ze_result_t check_copy_engine_limits(const struct command *command) {
     const struct list *list = &command->list->list;
     bool computes = group_of(list)->flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
-    if (!imitating || lenient || computes) return ZE_RESULT_SUCCESS;
-    bool xe_lp = list->place.device->ip_version >> 14 < (12 << 8 | 55);
-    REQUIRE((command->dst.pitch | command->src.pitch) >> (xe_lp ? 15 : 18) == 0, INVALID_SIZE,
+    if (!imitates_gpu || lenient || computes) return ZE_RESULT_SUCCESS;
+    bool is_xe_lp = release_of(list->place.device) < XE_HPG;
+    REQUIRE((command->dst.pitch | command->src.pitch) >> (is_xe_lp ? 15 : 18) == 0, INVALID_SIZE,
             "the pitch is too long for a copy engine");
     REQUIRE(command->width <= 1 << 14, INVALID_SIZE, "the rows are too wide for a copy engine");
     REQUIRE(command->depth <= 1 << 10, INVALID_SIZE, "too many slices for a copy engine");
@@ -103,7 +108,7 @@ ze_result_t zeCommandListAppendMemoryCopyRegion(
     command->height = dst_region->height;
     command->depth = dst_region->depth ? dst_region->depth : 1;
     TRY(use_both_sides(command, list->list.place.context));
-    TRY(check_blit(command));
+    TRY(check_copy_engine_limits(command));
     return end_append(&command);
 }
 
@@ -114,14 +119,14 @@ ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *d
     ENTER(list, LIST);
     APPEND(AIOZE_FILL, 1, signal, wait_count, waits);
     TRY(check_fill(group_of(&list->list), dst, pattern, pattern_size, size));
-    REQUIRE(lenient || list->patterns < PATTERN_LIMIT, OUT_OF_DEVICE_MEMORY,
+    REQUIRE(lenient || list->unreleased_patterns < PATTERN_LIMIT, OUT_OF_DEVICE_MEMORY,
             "fill patterns pile up: the list is never synchronized");
     command->dst.address = dst;
     command->width = size;
     command->height = command->depth = 1;
     TRY(use_memory(command, &command->dst.address, size, true));
-    HAVE(command->data = malloc(pattern_size));
+    ALLOCATED(command->data = malloc(pattern_size));
     memcpy(command->data, pattern, command->data_size = pattern_size);
-    list->patterns += pattern_size > 1 && list->list.state == LIST_IMMEDIATE;
+    list->unreleased_patterns += pattern_size > 1 && list->list.state == LIST_IMMEDIATE;
     return end_append(&command);
 }

@@ -1,7 +1,9 @@
 /* Device assertions. Intel's GPU compiler supplies __assert_fail, and the CPU runtime does not, so
- * the driver links one in. It cannot stop a work-item: it leaves a note that fails the launch. */
+ * the driver links one in. That function cannot stop a work-item, so it leaves a note in a global,
+ * which fails the launch afterwards. */
 #include "opencl.h"
 
+/* The note, as the host reads the four words of `aioze_assertion`. */
 struct assertion {
     const char *condition, *file;
     uint64_t line, failed;
@@ -23,7 +25,7 @@ const char *assertion_support(ze_module_handle_t module) {
     return NULL;
 }
 
-void find_assertion(ze_module_handle_t module) {
+void locate_assertion_note(ze_module_handle_t module) {
     size_t size;
     void *address = NULL;
     if (assertion_support(module) &&

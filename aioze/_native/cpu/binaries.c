@@ -1,34 +1,34 @@
-/* The native binary: a header, then each SPIR-V part and last the runtime's own binary, each after
- * its length. The runtime tells nothing about arguments, so the parts must come along, and it
- * crashes on a damaged binary, so there is a checksum. */
+/* The native binary of a module. It has a header, then each SPIR-V part, and last the OpenCL
+ * runtime's own binary, each after its length. The parts come along because the runtime tells
+ * nothing about arguments. There is a checksum because the runtime crashes on a damaged binary. */
 #include "opencl.h"
 
-#define MARK "aioze CPU code\n"
+#define MAGIC "aioze CPU code\n"
 
 struct header {
-    char mark[sizeof MARK];
+    char magic[sizeof MAGIC];
     uint64_t size, checksum; /* of what follows */
     uint32_t part_count, wide_offsets;
 };
 
-static char *put(char *at, const void *data, size_t size) {
+static char *put_with_length(char *at, const void *data, size_t size) {
     return mempcpy(mempcpy(at, &size, sizeof size), data, size);
 }
 
 ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *binary) {
     ENTER(module, MODULE);
-    KEEP_SIGNALS();
+    PRESERVE_SIGNAL_HANDLERS();
     size_t length = 0;
     cl.GetProgramInfo(module->program, CL_PROGRAM_BINARY_SIZES, sizeof length, &length, NULL);
-    struct header header = {MARK, sizeof length + length, 0, module->part_count,
+    struct header header = {MAGIC, sizeof length + length, 0, module->part_count,
                             module->wide_offsets};
     for (uint32_t i = 0; i < module->part_count; i++)
         header.size += sizeof length + 4 * module->parts[i].count;
     char *whole = malloc(sizeof header + header.size);
-    HAVE(whole);
+    ALLOCATED(whole);
     char *at = whole + sizeof header;
     for (uint32_t i = 0; i < module->part_count; i++)
-        at = put(at, module->parts[i].words, 4 * module->parts[i].count);
+        at = put_with_length(at, module->parts[i].words, 4 * module->parts[i].count);
     at = mempcpy(at, &length, sizeof length);
     ze_result_t result;
     if (!length || cl.GetProgramInfo(module->program, CL_PROGRAM_BINARIES, sizeof at, &at, NULL)) {
@@ -36,18 +36,18 @@ ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uin
     } else {
         header.checksum = checksum(whole + sizeof header, header.size);
         memcpy(whole, &header, sizeof header);
-        result = hand_over(whole, sizeof header + header.size, size, binary);
+        result = copy_out(whole, sizeof header + header.size, size, binary);
     }
     free(whole);
     return result;
 }
 
 bool is_saved_binary(const struct input *input) {
-    return input->size >= sizeof(struct header) && !memcmp(input->data, MARK, sizeof MARK);
+    return input->size >= sizeof(struct header) && !memcmp(input->data, MAGIC, sizeof MAGIC);
 }
 
 static ze_result_t reject(ze_module_build_log_handle_t log, const char *reason) {
-    log_add(log, "%s", reason);
+    add_to_log(log, "%s", reason);
     return ZE_RESULT_ERROR_INVALID_NATIVE_BINARY;
 }
 

@@ -1,8 +1,9 @@
-/* A command's way from its append to an engine. What it names is checked at the append. The state
- * of its events is checked when it reaches the engine, which for a recorded one is at execution. */
+/* A command's way from its append to an engine. The handles and memory that it names are checked at
+ * the append. The state of its events is checked when it reaches the engine, which for a recorded
+ * command is when its list is executed. */
 #include "lenient.h"
 
-enum { CHECKSUM_LIMIT = 16 << 10 };
+enum { CHECKSUM_LIMIT = 16 << 10 }; /* the largest copy whose source is watched for changes */
 
 static ze_result_t check_event(const struct place *place, ze_event_handle_t event) {
     HANDLE(event, EVENT);
@@ -14,25 +15,26 @@ static ze_result_t check_event(const struct place *place, ze_event_handle_t even
     return ZE_RESULT_SUCCESS;
 }
 
-/* On Intel's discrete cards such an event follows a counter, and a query waits for its times. */
+/* Whether a query of the event would spin on Intel's discrete cards. There, a timed event of an
+ * in-order immediate list follows a counter, and a query waits until its times are written. */
 static bool would_spin_in_query(const struct list *list, ze_event_handle_t signal) {
     return !lenient && list->in_order && list->state == LIST_IMMEDIATE &&
            is_timed(&signal->event) &&
            !(list->place.device->properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED);
 }
 
-ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t kind,
-                  uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
-                  ze_event_handle_t *waits) {
+ze_result_t new_command(struct command **out, ze_command_list_handle_t list, uint32_t kind,
+                        uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
+                        ze_event_handle_t *waits) {
     NOT_CLOSED(list);
     if (signal) TRY(check_event(&list->list.place, signal));
     REQUIRE(!signal || !would_spin_in_query(&list->list, signal), INVALID_SYNCHRONIZATION_OBJECT,
             "a query of a timed event on an in-order list would block");
     if (wait_count) POINTER(waits);
     struct command *command = *out = calloc(1, sizeof *command);
-    HAVE(command);
-    HAVE(command->waits = malloc((wait_count + 1) * sizeof *waits));
-    HAVE(command->uses = malloc((max_uses + 1) * sizeof *command->uses));
+    ALLOCATED(command);
+    ALLOCATED(command->waits = malloc((wait_count + 1) * sizeof *waits));
+    ALLOCATED(command->uses = malloc((max_uses + 1) * sizeof *command->uses));
     for (uint32_t i = 0; i < wait_count; i++) {
         TRY(check_event(&list->list.place, waits[i]));
         REQUIRE(waits[i] != signal, INVALID_SYNCHRONIZATION_OBJECT,
@@ -41,7 +43,7 @@ ze_result_t begin(struct command **out, ze_command_list_handle_t list, uint32_t 
     }
     command->list = list;
     command->kind = kind;
-    command->plans_seen = plan_count;
+    command->faults_before = fault_count;
     command->signal = signal;
     command->wait_count = wait_count;
     return ZE_RESULT_SUCCESS;
@@ -73,38 +75,40 @@ static ze_result_t check_signal(const struct engine *engine, ze_event_handle_t s
     return ZE_RESULT_SUCCESS;
 }
 
-static void sum_source(struct command *command) {
+/* Notes a checksum of a small copy's host source, so that the engine can tell whether the client
+ * changed the source while the copy was pending. */
+static void note_source_checksum(struct command *command) {
     const struct allocation *source = command->uses[1].allocation;
-    command->checksummed = imitating && source->kind == MEMORY_HOST && !source->writers &&
+    command->has_checksum = imitates_gpu && source->kind == MEMORY_HOST && !source->writers &&
                            command->depth * command->height == 1 &&
                            command->src.span <= CHECKSUM_LIMIT;
-    if (command->checksummed) command->checksum = checksum(command->src.address, command->src.span);
+    if (command->has_checksum) command->checksum = checksum(command->src.address, command->src.span);
 }
 
-ze_result_t submit(struct command **taken, struct lane *lane) {
-    struct command *command = *taken;
+ze_result_t submit(struct command **owner, struct lane *lane) {
+    struct command *command = *owner;
     if (command->signal) TRY(check_signal(lane->engine, command->signal));
-    if (command->kind == AIOZE_COPY) sum_source(command);
+    if (command->kind == AIOZE_COPY) note_source_checksum(command);
     command->lane = lane;
     enqueue(command);
-    *taken = NULL;
+    *owner = NULL;
     return ZE_RESULT_SUCCESS;
 }
 
-static void each_handle(const struct command *command, void (*visit)(void *)) {
+static void for_each_handle(const struct command *command, void (*visit)(void *)) {
     visit(command->kernel);
     visit(command->signal);
     for (uint32_t i = 0; i < command->wait_count; i++) visit(command->waits[i]);
 }
 
-ze_result_t commit(struct command **taken) {
-    struct command *command = *taken;
+ze_result_t commit(struct command **owner) {
+    struct command *command = *owner;
     ze_command_list_handle_t list = command->list;
-    if (list->list.state == LIST_IMMEDIATE) return submit(taken, &list->lane);
-    each_handle(command, handle_hold);
+    if (list->list.state == LIST_IMMEDIATE) return submit(owner, &list->lane);
+    for_each_handle(command, handle_hold);
     *(list->head ? &list->tail->next : &list->head) = command;
     list->tail = command;
-    *taken = NULL;
+    *owner = NULL;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -112,12 +116,13 @@ void forget_recorded(ze_command_list_handle_t list) {
     while (list->head) {
         struct command *command = list->head;
         list->head = command->next;
-        each_handle(command, handle_drop);
+        for_each_handle(command, handle_drop);
         command_free(command);
     }
 }
 
-static ze_result_t check_survivors(const struct command *command) {
+/* Checks that no kernel, event or memory that a recorded command names has been released since. */
+static ze_result_t check_still_exists(const struct command *command) {
     TRY(check_recorded(command->kernel));
     TRY(check_recorded(command->signal));
     for (uint32_t i = 0; i < command->wait_count; i++) TRY(check_recorded(command->waits[i]));
@@ -132,18 +137,18 @@ static ze_result_t check_survivors(const struct command *command) {
 }
 
 ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
-                            ze_fence_handle_t fence, ze_event_handle_t replay) {
+                            ze_fence_handle_t fence, ze_event_handle_t replay_signal) {
     REQUIRE(!list->pending, HANDLE_OBJECT_IN_USE, "the list is still running");
     for (struct command *recorded = list->head; recorded; recorded = recorded->next) {
-        TRY(check_survivors(recorded));
+        TRY(check_still_exists(recorded));
         TRY(inject_into_replay(recorded));
         COMMAND(command);
-        HAVE(command = malloc(sizeof *command));
+        ALLOCATED(command = malloc(sizeof *command));
         *command = *recorded;
         command->next = NULL;
-        command->borrows = true;
+        command->borrows_arrays = true;
         command->fence = fence;
-        command->replay = replay;
+        command->replay_signal = replay_signal;
         TRY(submit(&command, lane));
     }
     return ZE_RESULT_SUCCESS;

@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The kinds of command, as bits. */
 enum {
     AIOZE_COPY = 1,
     AIOZE_FILL = 2,
@@ -13,6 +14,7 @@ enum {
     AIOZE_ADVISE = 32,
 };
 
+/* An unfinished command. */
 typedef struct {
     uint64_t id; /* counts up in the order in which commands reach their engines */
     uint64_t bytes;
@@ -21,12 +23,14 @@ typedef struct {
     char kernel[256];  /* a launch's kernel name, cut to fit; otherwise empty */
 } aioze_cpu_command;
 
+/* What exists in the driver now, and what it has done so far. */
 typedef struct {
     uint64_t handles, allocations, bytes;
     uint64_t appended; /* commands given to engines; a recorded one counts at each execution */
     uint64_t executed; /* executions of regular lists */
 } aioze_cpu_counts;
 
+/* What has been asked of one allocation. */
 typedef struct {
     uint64_t prefetched; /* bytes, over all prefetches that have run */
     int32_t advice;      /* the last ze_memory_advice_t that has run, or -1 */
@@ -40,25 +44,28 @@ void aiozeCpuSetRuntime(const char *path);
 /* Call before exit(): the runtime's destructors crash under a running kernel. */
 void aiozeCpuPrepareExit(void);
 
-/* Commands of these kinds that reach an engine from now on keep it busy until released, for all
- * commands of their priority. Those of a regular list reach it when the list is executed. */
+/* Holds the commands of these kinds that reach an engine from now on. Until it is released, a held
+ * command keeps back the engine's later commands of its priority. The commands of a regular list
+ * reach their engine when the list is executed. */
 void aiozeCpuHold(uint32_t kinds);
 /* Releases one command or, given zero, all that are held. */
 void aiozeCpuRelease(uint64_t id);
-/* Runs one command at a time, picking among those that may run by this seed. Zero ends that. */
+/* Runs one command at a time, chosen at random with this seed from those that may run. Zero ends
+ * the shuffle. */
 void aiozeCpuShuffle(uint64_t seed);
-/* Lets `skip` calls of the function pass, then answers `result` to `times` of them. A lost
- * device hangs as well. A null function forgets every plan. Returns zero without memory.
- * With `replays`, each execution of a command that such a call recorded counts as the call. */
+/* Plans a fault: lets `skip` calls of the function pass, and answers `result` to the next `times`.
+ * "Device lost" also hangs every context. With `replays`, each execution of a command that the
+ * function recorded counts as a call. A null function forgets every plan. Returns zero if there is
+ * no memory for the plan. */
 uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times,
                       uint32_t replays);
-/* The calls that the function's plans have yet to let pass or to fail. */
+/* Returns how many calls the function's plans have yet to let pass or to fail. */
 uint64_t aiozeCpuPlanned(const char *function);
 /* Hangs every context that exists: its commands never end. */
 void aiozeCpuHang(void);
 /* Refuses allocations past this many bytes in all. Zero lifts the limit. */
 void aiozeCpuLimitMemory(uint64_t bytes);
-/* Whether different root devices reach each other's memory. They do at first. */
+/* Sets whether different root devices reach each other's memory. They do at first. */
 void aiozeCpuAllowPeers(uint32_t allowed);
 /* Sets the clock of every device, which runs on from there. */
 void aiozeCpuSetClock(uint64_t ticks);

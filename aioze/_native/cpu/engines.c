@@ -4,29 +4,30 @@
 
 #include "cpu.h"
 
-enum { WINDOW = 8 };
+enum { WINDOW = 8 }; /* how many of an engine's oldest commands count as started together */
 #define IDLE_SPIN (50 * MICROSECOND)
 
-pthread_mutex_t state = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t driver_mutex = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t progress;
 struct engine *engines;
 uint32_t held_kinds;
 uint64_t shuffle_state, appended_count, executed_count;
 
+/* Knuth's linear congruential generator. The state is never zero, which would end the shuffle. */
 static uint64_t next_rank(void) {
     shuffle_state = shuffle_state * UINT64_C(6364136223846793005) + 1442695040888963407;
     if (!shuffle_state) shuffle_state = 1;
     return shuffle_state >> 24;
 }
 
-static void nudge(struct engine *engine) {
-    engine->nudges++;
-    pthread_cond_signal(&engine->wake);
+static void wake_engine(struct engine *engine) {
+    engine->wake_count++;
+    pthread_cond_signal(&engine->wakeup);
 }
 
-void nudge_engines(void) {
+void wake_engines(void) {
     for (struct engine *engine = engines; engine; engine = engine->next)
-        if (engine->head) nudge(engine);
+        if (engine->head) wake_engine(engine);
 }
 
 static bool must_follow(const struct command *command, const struct command *earlier) {
@@ -45,41 +46,44 @@ static bool may_start(const struct engine *engine, const struct command *command
     return true;
 }
 
-/* Commands start in order, but those that have started may end in any. An imitated GPU ends the
- * latest first, which exposes a client that relies on an order it did not ask for. */
-static struct command *candidate_at(const struct engine *engine,
-                                    ze_command_queue_priority_t priority) {
+/* Returns the engine's command of this priority that should run next, or null. On a GPU, commands
+ * start in order, but those that have started may end in any. So an imitated GPU runs the latest of
+ * them first, which exposes a client that relies on an order it did not ask for. */
+static struct command *candidate_of_priority(const struct engine *engine,
+                                             ze_command_queue_priority_t priority) {
     uint32_t left = engine->queued[priority] < WINDOW ? engine->queued[priority] : WINDOW;
     struct command *best = NULL;
     for (struct command *command = engine->head; left; command = command->next) {
         if (command->lane->priority != priority) continue;
         if (!may_start(engine, command)) break;
-        if (!best || (shuffle_state ? command->rank < best->rank : imitating)) best = command;
+        if (!best || (shuffle_state ? command->rank < best->rank : imitates_gpu)) best = command;
         left--;
     }
     return best;
 }
 
-static struct command *candidate(const struct engine *engine) {
+static struct command *next_candidate(const struct engine *engine) {
     if (engine->context->hung) return NULL;
-    struct command *best = candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH);
-    if (!best) best = candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_NORMAL);
-    return best ? best : candidate_at(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW);
+    struct command *best = candidate_of_priority(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH);
+    if (!best) best = candidate_of_priority(engine, ZE_COMMAND_QUEUE_PRIORITY_NORMAL);
+    return best ? best : candidate_of_priority(engine, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW);
 }
 
-static struct command *choose(const struct engine *engine) {
-    struct command *mine = candidate(engine);
-    if (!mine || !shuffle_state) return mine;
+/* Returns the command that the engine may run now, or null. In a shuffle, only the candidate with
+ * the lowest rank of all engines may run, and only while no other command does. */
+static struct command *choose_command(const struct engine *engine) {
+    struct command *own = next_candidate(engine);
+    if (!own || !shuffle_state) return own;
     for (const struct engine *other = engines; other; other = other->next) {
         if (other->running) return NULL;
-        const struct command *rival = candidate(other);
-        if (rival && rival->rank < mine->rank) return NULL;
+        const struct command *rival = next_candidate(other);
+        if (rival && rival->rank < own->rank) return NULL;
     }
-    return mine;
+    return own;
 }
 
 void command_free(struct command *command) {
-    if (!command->borrows) {
+    if (!command->borrows_arrays) {
         free(command->waits);
         free(command->uses);
         free(command->arguments);
@@ -107,8 +111,8 @@ void enqueue(struct command *command) {
     *(engine->head ? &engine->tail->next : &engine->head) = command;
     engine->tail = command;
     /* In a shuffle, other engines may be giving way to the candidate that this one displaces. */
-    if (shuffle_state) nudge_engines();
-    else nudge(engine);
+    if (shuffle_state) wake_engines();
+    else wake_engine(engine);
 }
 
 void dequeue(struct command *command) {
@@ -131,18 +135,18 @@ void dequeue(struct command *command) {
     command_free(command);
 }
 
-static bool names(const struct command *command, const void *owner) {
+static bool belongs_to(const struct command *command, const void *owner) {
     return command->list == owner || command->lane == owner || command->fence == owner;
 }
 
 void discard_if_hung(ze_context_handle_t context, const void *owner) {
     if (!context->hung) return;
     for (struct engine *engine = engines; engine; engine = engine->next) {
-        while (engine->running && names(engine->running, owner))
-            pthread_cond_wait(&progress, &state);
+        while (engine->running && belongs_to(engine->running, owner))
+            pthread_cond_wait(&progress, &driver_mutex);
         for (struct command *command = engine->head, *next; command; command = next) {
             next = command->next;
-            if (names(command, owner)) dequeue(command);
+            if (belongs_to(command, owner)) dequeue(command);
         }
     }
 }
@@ -154,18 +158,18 @@ static bool writes_host_memory(const struct command *command) {
     return false;
 }
 
-static void finish(struct engine *engine, struct command *command, ze_result_t result) {
+static void end_command(struct engine *engine, struct command *command, ze_result_t result) {
     ze_event_handle_t signal = command->signal;
     ze_fence_handle_t fence = command->fence;
     if (signal)
-        signal->stale = !(signal->event.signal_scope & ZE_EVENT_SCOPE_FLAG_HOST) &&
+        signal->is_stale = !(signal->event.signal_scope & ZE_EVENT_SCOPE_FLAG_HOST) &&
                         writes_host_memory(command);
     if (command->kind == AIOZE_PREFETCH) command->uses->allocation->prefetched += command->width;
     if (command->kind == AIOZE_ADVISE) command->uses->allocation->advice = command->advice;
     stamp_end(signal, engine->device);
     dequeue(command);
     if (result) {
-        /* Level Zero cannot fail one command after its append. */
+        /* Level Zero cannot fail one command after its append, so the whole context hangs. */
         ze_context_handle_t context = engine->context;
         if (!context->hung)
             snprintf(context->cause, sizeof context->cause, "%s", last_description());
@@ -175,46 +179,48 @@ static void finish(struct engine *engine, struct command *command, ze_result_t r
         if (signal) signal->signalled = true;
         if (fence && !fence->pending) fence->signalled = true;
     }
-    engine->stuck = engine->context->hung;
-    nudge_engines();
+    engine->is_stuck = engine->context->hung;
+    wake_engines();
     pthread_cond_broadcast(&progress);
 }
 
-/* Waking a sleeping thread costs more than a short command, so look out for the next one first. */
-static void idle(struct engine *engine, bool was_working) {
-    unsigned seen = engine->nudges;
+/* Returns once the engine has been woken. Waking a sleeping thread costs more than a short command,
+ * so an engine that has just worked first spins for a moment. */
+static void wait_for_work(struct engine *engine, bool was_working) {
+    unsigned seen = engine->wake_count;
     if (was_working) {
-        pthread_mutex_unlock(&state);
-        for (uint64_t end = now_ns() + IDLE_SPIN; engine->nudges == seen && now_ns() < end;)
+        pthread_mutex_unlock(&driver_mutex);
+        for (uint64_t end = now_ns() + IDLE_SPIN; engine->wake_count == seen && now_ns() < end;)
             sched_yield();
-        pthread_mutex_lock(&state);
+        pthread_mutex_lock(&driver_mutex);
     }
-    if (engine->nudges == seen) pthread_cond_wait(&engine->wake, &state);
+    if (engine->wake_count == seen) pthread_cond_wait(&engine->wakeup, &driver_mutex);
 }
 
 static void *run_engine(void *argument) {
     struct engine *engine = argument;
     bool was_working = false;
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     while (!engine->stopping) {
-        struct command *command = choose(engine);
+        struct command *command = choose_command(engine);
         if (command) {
             engine->running = command;
-            stamp_start(command->replay, engine->device);
+            stamp_start(command->replay_signal, engine->device);
             stamp_start(command->signal, engine->device);
-            pthread_mutex_unlock(&state);
+            pthread_mutex_unlock(&driver_mutex);
             ze_result_t result = execute(engine, command);
-            pthread_mutex_lock(&state);
+            pthread_mutex_lock(&driver_mutex);
             engine->running = NULL;
-            finish(engine, command, result);
+            end_command(engine, command, result);
         } else {
-            idle(engine, was_working);
+            wait_for_work(engine, was_working);
         }
         was_working = command;
     }
     return NULL;
 }
 
+/* Finds the engine, or starts it on first use. */
 static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t device,
                                uint32_t ordinal, uint32_t index, uint32_t twin,
                                struct engine **out) {
@@ -223,11 +229,11 @@ static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t d
             (*out)->index == index && (*out)->twin == twin)
             return ZE_RESULT_SUCCESS;
     struct engine *engine = malloc(sizeof *engine);
-    HAVE(engine);
+    ALLOCATED(engine);
     *engine = (struct engine){
         .next = engines, .context = context, .device = device, .ordinal = ordinal, .index = index};
     engine->twin = twin;
-    init_condition(&engine->wake);
+    init_condition(&engine->wakeup);
     if (start_thread(&engine->thread, "aioze-engine", run_engine, engine)) {
         free(engine);
         return refuse(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, "cannot start an engine's thread");
@@ -239,20 +245,22 @@ static ze_result_t find_engine(ze_context_handle_t context, ze_device_handle_t d
 ze_result_t open_lane(struct lane *lane, const struct place *place,
                       const ze_command_queue_desc_t *desc) {
     lane->priority = desc->priority;
-    /* Beyond the first engine a kernel may wait on a pipe, so each priority has a twin of it. */
-    uint32_t twin = imitating || !desc->index ? 0 : desc->priority;
+    /* In the host shape, a kernel on any engine but the first may be waiting on a pipe. A kernel of
+     * another priority must be able to pass it, so there each priority gets an engine of its
+     * own. */
+    uint32_t twin = imitates_gpu || !desc->index ? 0 : desc->priority;
     return find_engine(place->context, place->device, place->ordinal, desc->index, twin,
                        &lane->engine);
 }
 
 static struct engine *detach_engine(ze_context_handle_t context) {
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     for (struct engine **link = &engines; *link; link = &(*link)->next) {
         struct engine *engine = *link;
         if (engine->context != context) continue;
         *link = engine->next;
         engine->stopping = true;
-        nudge(engine);
+        wake_engine(engine);
         return engine;
     }
     return NULL;
@@ -262,7 +270,7 @@ void stop_engines(ze_context_handle_t context) {
     for (struct engine *engine; (engine = detach_engine(context));) {
         pthread_join(engine->thread, NULL);
         release_opencl_queue(engine);
-        pthread_cond_destroy(&engine->wake);
+        pthread_cond_destroy(&engine->wakeup);
         free(engine);
     }
 }

@@ -1,11 +1,11 @@
-/* Events: one bit each, which never resets itself. */
+/* Events. A signalled event stays so until the host resets it. */
 #include "lenient.h"
 
 #define HOST_VISIBLE(event)                                                                        \
     REQUIRE(pool_of(&(event)->event)->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE,                     \
             INVALID_SYNCHRONIZATION_OBJECT, "the event's pool is not visible to the host")
 
-#define UNUSED(event)                                                                              \
+#define NOT_IN_USE(event)                                                                          \
     REQUIRE(!(event)->signaller && !(event)->waiters, HANDLE_OBJECT_IN_USE,                        \
             "a pending command signals the event or waits for it")
 
@@ -26,8 +26,8 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *de
 
 ze_result_t zeEventDestroy(ze_event_handle_t event) {
     ENTER(event, EVENT);
-    LOCKED(&state);
-    UNUSED(event);
+    LOCKED(&driver_mutex);
+    NOT_IN_USE(event);
     event_delete(&event->event);
     return ZE_RESULT_SUCCESS;
 }
@@ -35,10 +35,10 @@ ze_result_t zeEventDestroy(ze_event_handle_t event) {
 ze_result_t zeEventHostSignal(ze_event_handle_t event) {
     ENTER(event, EVENT);
     HOST_VISIBLE(event);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     REQUIRE(!event->signaller, HANDLE_OBJECT_IN_USE, "a pending command signals the event");
     event->signalled = true;
-    nudge_engines();
+    wake_engines();
     pthread_cond_broadcast(&progress);
     return ZE_RESULT_SUCCESS;
 }
@@ -48,10 +48,11 @@ static ze_context_handle_t context_of(ze_event_handle_t event) {
 }
 
 static ze_result_t read_status(ze_event_handle_t event) {
-    if (!lenient) HOST_VISIBLE(event); /* SYCL asks, to learn what it can recycle. */
+    /* SYCL queries events that are not visible to the host, to learn which it can reuse. */
+    if (!lenient) HOST_VISIBLE(event);
     if (!event->signalled)
         return event->failed ? refuse_as_lost(context_of(event)) : ZE_RESULT_NOT_READY;
-    REQUIRE(!event->stale || lenient, INVALID_SYNCHRONIZATION_OBJECT,
+    REQUIRE(!event->is_stale || lenient, INVALID_SYNCHRONIZATION_OBJECT,
             "the command wrote host memory, but its event has no host scope");
     return ZE_RESULT_SUCCESS;
 }
@@ -71,7 +72,7 @@ ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
     ENTER(event, EVENT);
     EXCLUSIVE_EVENT(event);
     HOST_VISIBLE(event);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     TRY(wait_until(has_ended, event, context_of(event), timeout));
     return read_status(event);
 }
@@ -79,9 +80,10 @@ ze_result_t zeEventHostSynchronize(ze_event_handle_t event, uint64_t timeout) {
 ze_result_t zeEventHostReset(ze_event_handle_t event) {
     ENTER(event, EVENT);
     EXCLUSIVE_EVENT(event);
-    if (!lenient) HOST_VISIBLE(event); /* SYCL recycles the events of its barriers so. */
-    LOCKED(&state);
-    UNUSED(event);
-    event->signalled = event->stamped = false;
+    /* SYCL resets the events of its barriers, which are not visible to the host, to reuse them. */
+    if (!lenient) HOST_VISIBLE(event);
+    LOCKED(&driver_mutex);
+    NOT_IN_USE(event);
+    event->signalled = event->has_ticks = false;
     return ZE_RESULT_SUCCESS;
 }

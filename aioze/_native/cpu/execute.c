@@ -10,7 +10,7 @@ uint64_t checksum(const char *bytes, size_t size) {
 
 static ze_result_t run_copy(const struct command *command) {
     const struct pitched *dst = &command->dst, *src = &command->src;
-    if (command->checksummed)
+    if (command->has_checksum)
         REQUIRE(checksum(src->address, src->span) == command->checksum, INVALID_ARGUMENT,
                 "the host changed the source of a pending copy");
     for (size_t z = 0; z < command->depth; z++)

@@ -1,7 +1,7 @@
-/* Fences. One fires when the commands of its own execution have ended. */
+/* Fences. A fence fires when the commands of the execution that it was given to have ended. */
 #include "cpu.h"
 
-#define UNUSED(fence)                                                                              \
+#define NOT_IN_USE(fence)                                                                          \
     REQUIRE(!(fence)->pending, HANDLE_OBJECT_IN_USE, "a running list signals the fence")
 
 static ze_context_handle_t context_of(ze_fence_handle_t fence) {
@@ -16,9 +16,9 @@ ze_result_t zeFenceCreate(ze_command_queue_handle_t queue, const ze_fence_desc_t
 
 ze_result_t zeFenceDestroy(ze_fence_handle_t fence) {
     ENTER(fence, FENCE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     discard_if_hung(context_of(fence), fence);
-    UNUSED(fence);
+    NOT_IN_USE(fence);
     handle_delete(fence);
     return ZE_RESULT_SUCCESS;
 }
@@ -27,7 +27,7 @@ static bool has_fired(void *fence) { return ((ze_fence_handle_t)fence)->signalle
 
 ze_result_t zeFenceHostSynchronize(ze_fence_handle_t fence, uint64_t timeout) {
     ENTER(fence, FENCE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     return wait_until(has_fired, fence, context_of(fence), timeout);
 }
 
@@ -38,8 +38,8 @@ ze_result_t zeFenceQueryStatus(ze_fence_handle_t fence) {
 
 ze_result_t zeFenceReset(ze_fence_handle_t fence) {
     ENTER(fence, FENCE);
-    LOCKED(&state);
-    UNUSED(fence);
+    LOCKED(&driver_mutex);
+    NOT_IN_USE(fence);
     fence->signalled = false;
     return ZE_RESULT_SUCCESS;
 }

@@ -4,8 +4,13 @@
 #include "lenient.h"
 #include "opencl.h"
 
-enum { MEM_READ_WRITE = 1, MEM_USE_HOST_PTR = 8, IMAGE_ALIGNMENT = 4096 };
-enum { OUT_OF_MEMORY_LOW = -6, OUT_OF_MEMORY_HIGH = -4, INVALID_IMAGE_SIZE = -40 };
+enum { IMAGE_ALIGNMENT = 4096 };
+enum { CL_MEM_READ_WRITE = 1, CL_MEM_USE_HOST_PTR = 8 };
+enum { CL_R = 0x10b0, CL_RG = 0x10b2, CL_RGBA = 0x10b5 };
+enum { CL_MEM_OBJECT_IMAGE1D = 0x10f4, CL_MEM_OBJECT_IMAGE2D = 0x10f1, CL_MEM_OBJECT_IMAGE3D };
+enum { CL_FILTER_NEAREST = 0x1140 }; /* CL_FILTER_LINEAR follows, as in Level Zero. */
+/* OpenCL's errors. The three from -6 to -4 all mean a lack of memory. */
+enum { CL_OUT_OF_HOST_MEMORY = -6, CL_ALLOCATION_FAILURE = -4, CL_INVALID_IMAGE_SIZE = -40 };
 
 struct _ze_image_handle_t {
     struct image image;
@@ -13,6 +18,7 @@ struct _ze_image_handle_t {
     void *opencl;
 };
 
+/* cl_image_desc */
 struct opencl_image_desc {
     uint32_t type;
     size_t width, height, depth, array_size, row_pitch, slice_pitch;
@@ -20,16 +26,16 @@ struct opencl_image_desc {
     void *buffer;
 };
 
-/* These are Intel's limits. Its Xe-HPC chips have no images at all. Nor has this driver on another
- * runtime than Intel's, since PoCL lacks some of the formats. */
+/* These are the limits of Intel's GPUs, of which the Xe-HPC chips have no images at all. This
+ * driver also has none on another OpenCL runtime than Intel's, since PoCL lacks some formats. */
 void backend_image_limits(ze_device_handle_t device, uint32_t out[3]) {
-    bool has_none = device->ip_version >> 14 == (12 << 8 | 60) || !is_intels_runtime();
+    bool has_none = release_of(device) == XE_HPC || !is_intels_runtime();
     out[0] = out[1] = has_none ? 0 : 16384;
     out[2] = has_none ? 0 : 2048;
 }
 
 static uint32_t opencl_channel_type(const struct image *image) {
-    /* By Level Zero's type, and then by the size of a channel: 1, 2 or 4 bytes. */
+    /* OpenCL's cl_channel_type, by Level Zero's type and then by a channel's size: 1, 2 or 4. */
     static const uint32_t types[][3] = {
         [ZE_IMAGE_FORMAT_TYPE_UINT] = {0x10da, 0x10db, 0x10dc},
         [ZE_IMAGE_FORMAT_TYPE_SINT] = {0x10d7, 0x10d8, 0x10d9},
@@ -40,40 +46,41 @@ static uint32_t opencl_channel_type(const struct image *image) {
     return types[image->type][image->channel_size / 2];
 }
 
-static ze_result_t show_to_opencl(ze_image_handle_t image) {
-    static const uint32_t orders[] = {0x10b0, 0x10b2, 0x10b5}; /* CL_R, CL_RG and CL_RGBA */
-    static const uint32_t types[] = {0x10f4, 0x10f1, 0x10f2};  /* of one to three dimensions */
-    const struct image *facts = &image->image;
-    uint32_t format[] = {orders[facts->channels / 2], opencl_channel_type(facts)};
-    struct opencl_image_desc desc = {.type = types[facts->dimensions - 1],
-                                     .width = facts->size[0],
-                                     .height = facts->size[1],
-                                     .depth = facts->size[2]};
+static ze_result_t create_opencl_image(ze_image_handle_t image) {
+    static const uint32_t orders[] = {CL_R, CL_RG, CL_RGBA};
+    static const uint32_t types[] = {CL_MEM_OBJECT_IMAGE1D, CL_MEM_OBJECT_IMAGE2D,
+                                     CL_MEM_OBJECT_IMAGE3D};
+    const struct image *common = &image->image;
+    uint32_t format[] = {orders[common->channels / 2], opencl_channel_type(common)};
+    struct opencl_image_desc desc = {.type = types[common->dimensions - 1],
+                                     .width = common->size[0],
+                                     .height = common->size[1],
+                                     .depth = common->size[2]};
     char *backing;
     {
-        LOCKED(&state);
+        LOCKED(&driver_mutex);
         backing = find_allocation(image->address)->backing;
     }
     int error;
-    image->opencl = cl.CreateImage(cl.context, MEM_READ_WRITE | MEM_USE_HOST_PTR, format, &desc,
+    image->opencl = cl.CreateImage(cl.context, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, format, &desc,
                                    backing, &error);
     if (image->opencl) return ZE_RESULT_SUCCESS;
-    bool is_full = error >= OUT_OF_MEMORY_LOW && error <= OUT_OF_MEMORY_HIGH;
-    return refuse(is_full                       ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
-                  : error == INVALID_IMAGE_SIZE ? ZE_RESULT_ERROR_UNSUPPORTED_SIZE
-                                                : ZE_RESULT_ERROR_UNSUPPORTED_IMAGE_FORMAT,
+    bool is_full = error >= CL_OUT_OF_HOST_MEMORY && error <= CL_ALLOCATION_FAILURE;
+    return refuse(is_full                          ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
+                  : error == CL_INVALID_IMAGE_SIZE ? ZE_RESULT_ERROR_UNSUPPORTED_SIZE
+                                                   : ZE_RESULT_ERROR_UNSUPPORTED_IMAGE_FORMAT,
                   "the OpenCL runtime refuses the image with error %d", error);
 }
 
-static ze_result_t provide(ze_image_handle_t image) {
-    const struct image *facts = &image->image;
-    size_t size = pixel_size(facts) * facts->size[0] * facts->size[1] * facts->size[2];
+static ze_result_t allocate_pixels(ze_image_handle_t image) {
+    const struct image *common = &image->image;
+    size_t size = pixel_size(common) * common->size[0] * common->size[1] * common->size[2];
     void *address;
-    TRY(backend_allocate(facts->context, facts->device, MEMORY_DEVICE, size, IMAGE_ALIGNMENT,
+    TRY(backend_allocate(common->context, common->device, MEMORY_DEVICE, size, IMAGE_ALIGNMENT,
                          &address));
     image->address = address;
-    ze_result_t result = show_to_opencl(image);
-    if (result) zeMemFree(facts->context, address);
+    ze_result_t result = create_opencl_image(image);
+    if (result) zeMemFree(common->context, address);
     return result;
 }
 
@@ -82,13 +89,13 @@ ze_result_t zeImageCreate(ze_context_handle_t context, ze_device_handle_t device
     ENTER(context, CONTEXT);
     STRUCTURE(desc, IMAGE_DESC);
     POINTER(out);
-    KEEP_SIGNALS();
+    PRESERVE_SIGNAL_HANDLERS();
     ze_image_handle_t image = handle_new(sizeof *image, HANDLE_IMAGE, context);
-    HAVE(image);
+    ALLOCATED(image);
     ze_result_t result = describe_image(context, device, desc, &image->image);
     if (!result && start_opencl(NULL))
         result = refuse(ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE, "the OpenCL runtime is unusable");
-    if (!result) result = provide(image);
+    if (!result) result = allocate_pixels(image);
     if (result) handle_delete(image);
     else *out = image;
     return result;
@@ -97,7 +104,7 @@ ze_result_t zeImageCreate(ze_context_handle_t context, ze_device_handle_t device
 ze_result_t zeImageDestroy(ze_image_handle_t image) {
     ENTER(image, IMAGE);
     {
-        LOCKED(&state);
+        LOCKED(&driver_mutex);
         REQUIRE(!find_allocation(image->address)->users, HANDLE_OBJECT_IN_USE,
                 "a pending command uses the image");
     }
@@ -122,7 +129,8 @@ ze_result_t zeImageGetDeviceOffsetExp(ze_image_handle_t image, uint64_t *out) {
 
 /* ---- Arguments ---- */
 
-/* The runtime's samplers are few and small, so they stay for the life of the process. */
+/* Returns the OpenCL runtime's sampler with these settings, or null. There are few of them and they
+ * are small, so they stay for the life of the process. */
 static void *opencl_sampler(const ze_sampler_desc_t *desc) {
     static const uint32_t modes[] = {
         [ZE_SAMPLER_ADDRESS_MODE_NONE] = 0x1130,
@@ -131,14 +139,13 @@ static void *opencl_sampler(const ze_sampler_desc_t *desc) {
         [ZE_SAMPLER_ADDRESS_MODE_REPEAT] = 0x1133,
         [ZE_SAMPLER_ADDRESS_MODE_MIRROR] = 0x1134,
     };
-    const uint32_t nearest = 0x1140;
     static void *samplers[COUNT(modes)][2][2];
     bool normalized = desc->isNormalized;
     void **sampler = &samplers[desc->addressMode][desc->filterMode][normalized];
     int error;
     if (!*sampler)
         *sampler = cl.CreateSampler(cl.context, normalized, modes[desc->addressMode],
-                                    nearest + desc->filterMode, &error);
+                                    CL_FILTER_NEAREST + desc->filterMode, &error);
     return *sampler;
 }
 
@@ -146,9 +153,10 @@ ze_result_t capture_image_argument(struct command *command, const struct kernel 
                                    uint32_t index) {
     const struct argument *argument = &kernel->arguments[index];
     void **value = (void **)(command->data + argument->offset);
-    TRY(check_image_argument(kernel, index, value)); /* It may be gone since it was set. */
+    /* The image or sampler may have been destroyed since the argument was set. */
+    TRY(check_image_argument(kernel, index, value));
     if (argument->kind == ARGUMENT_SAMPLER) {
-        HAVE(*value = opencl_sampler(&((ze_sampler_handle_t)*value)->desc));
+        ALLOCATED(*value = opencl_sampler(&((ze_sampler_handle_t)*value)->desc));
         return ZE_RESULT_SUCCESS;
     }
     ze_image_handle_t image = *value;

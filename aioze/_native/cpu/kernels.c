@@ -23,7 +23,8 @@ static uint64_t type_qualifiers(void *kernel, uint32_t index) {
     return all;
 }
 
-/* Only an image has both an access qualifier and no "pipe". Zero for any other argument. */
+/* Returns the access qualifier of an argument that is an image, and zero for any other. A pipe has
+ * an access qualifier too, so that alone does not tell an image. */
 static uint32_t image_access(void *kernel, uint32_t index) {
     uint32_t access = CL_KERNEL_ARG_ACCESS_NONE;
     cl.GetKernelArgInfo(kernel, index, CL_KERNEL_ARG_ACCESS_QUALIFIER, sizeof access, &access,
@@ -32,18 +33,18 @@ static uint32_t image_access(void *kernel, uint32_t index) {
     return access == CL_KERNEL_ARG_ACCESS_NONE || is_pipe ? 0 : access;
 }
 
-/* PoCL puts this before the name of a kernel that is called as a built-in is, such as `mix`. */
-#define RENAMED "_cl_"
+/* PoCL puts this before the name of a kernel that has the name of a built-in, such as `mix`. */
+#define POCL_PREFIX "_cl_"
 
 const char *name_in_source(const char *name) {
-    return strncmp(name, RENAMED, strlen(RENAMED)) ? name : name + strlen(RENAMED);
+    return strncmp(name, POCL_PREFIX, strlen(POCL_PREFIX)) ? name : name + strlen(POCL_PREFIX);
 }
 
 static void *create_kernel(void *program, const char *name, int *error) {
     void *kernel = cl.CreateKernel(program, name, error);
     if (kernel) return kernel;
     char renamed[256];
-    snprintf(renamed, sizeof renamed, RENAMED "%s", name);
+    snprintf(renamed, sizeof renamed, POCL_PREFIX "%s", name);
     return cl.CreateKernel(program, renamed, &(int){0});
 }
 
@@ -59,10 +60,10 @@ void log_arguments(void *program, const char *name, ze_module_build_log_handle_t
         cl.GetKernelArgInfo(kernel, i, CL_KERNEL_ARG_TYPE_NAME, sizeof type - 1, type, NULL);
         bool is_const = access ? access == CL_KERNEL_ARG_ACCESS_READ_ONLY
                                : qualifiers & CL_KERNEL_ARG_TYPE_CONST;
-        log_add(log, "@argument\t%s\t%s\t%s\t%s\t%s%s%s", name, parameter, type,
-                access ? "image" : address_space(kernel, i), is_const ? "const " : "",
-                qualifiers & CL_KERNEL_ARG_TYPE_VOLATILE ? "volatile " : "",
-                qualifiers & CL_KERNEL_ARG_TYPE_PIPE ? "pipe" : "");
+        add_to_log(log, "@argument\t%s\t%s\t%s\t%s\t%s%s%s", name, parameter, type,
+                   access ? "image" : address_space(kernel, i), is_const ? "const " : "",
+                   qualifiers & CL_KERNEL_ARG_TYPE_VOLATILE ? "volatile " : "",
+                   qualifiers & CL_KERNEL_ARG_TYPE_PIPE ? "pipe" : "");
     }
     cl.ReleaseKernel(kernel);
 }
@@ -107,7 +108,7 @@ static void read_limits(void *opencl, struct kernel *kernel) {
     kernel->max_group = most < device_most ? (uint32_t)most : device_most;
     kernel->subgroup = 1;
     kernel->static_local = (uint32_t)local;
-    for (int i = 0; i < 3; i++) kernel->required[i] = (uint32_t)required[i];
+    for (int i = 0; i < 3; i++) kernel->required_group[i] = (uint32_t)required[i];
 }
 
 static void destroy_kernel(ze_kernel_handle_t kernel) {
@@ -116,7 +117,7 @@ static void destroy_kernel(ze_kernel_handle_t kernel) {
     kernel_delete(&kernel->kernel);
 }
 
-static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
     int error;
     kernel->opencl = create_kernel(module->program, name, &error);
     if (!kernel->opencl)
@@ -127,22 +128,23 @@ static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module,
     while (part < end && !spirv_has_kernel(part, name)) part++;
     TRY(part < end ? spirv_describe(part, name, &kernel->kernel)
                    : describe_source_kernel(kernel->opencl, &kernel->kernel));
-    return kernel_lay_out(&kernel->kernel);
+    return lay_out_arguments(&kernel->kernel);
 }
 
 ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,
                            ze_kernel_handle_t *out) {
     ENTER(module, MODULE);
-    /* The specification lets threads meet here, and Intel's driver is not ready for it. */
+    /* The specification lets several threads create kernels of one module at once, but Intel's
+     * driver is not safe against that. A lenient driver marks a dummy handle instead. */
     struct handle unshared = {0}, *busy_module = lenient ? &unshared : &module->module.handle;
     EXCLUSIVE(busy_module);
     TRY(check_kernel_name(&module->module, desc));
     POINTER(out);
     ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
-    HAVE(kernel);
+    ALLOCATED(kernel);
     pthread_mutex_init(&kernel->launching, NULL);
     kernel->kernel.device = module->module.device;
-    ze_result_t result = prepare(kernel, module, desc->pKernelName);
+    ze_result_t result = describe_kernel(kernel, module, desc->pKernelName);
     if (result) destroy_kernel(kernel);
     else *out = kernel;
     return result;
@@ -151,7 +153,7 @@ ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *de
 ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
     ENTER(kernel, KERNEL);
     {
-        LOCKED(&state);
+        LOCKED(&driver_mutex);
         REQUIRE(!kernel->users, HANDLE_OBJECT_IN_USE, "a pending launch uses the kernel");
     }
     destroy_kernel(kernel);

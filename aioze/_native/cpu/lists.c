@@ -1,5 +1,5 @@
 /* The life of command lists, immediate and regular. */
-#include "outside.h"
+#include "sycl.h"
 #include "lenient.h"
 
 ze_result_t zeCommandListCreate(ze_context_handle_t context, ze_device_handle_t device,
@@ -18,7 +18,7 @@ ze_result_t zeCommandListCreateImmediate(ze_context_handle_t context, ze_device_
     if (synchronous) lane.mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
     TRY(immediate_list_new(context, device, &lane, sizeof **out, out));
     (*out)->list.synchronous = synchronous;
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     ze_result_t result = open_lane(&(*out)->lane, &(*out)->list.place, desc);
     if (result) handle_delete(*out);
     return result;
@@ -32,7 +32,7 @@ static bool is_drained(void *subject) {
 ze_result_t wait_if_synchronous(ze_command_list_handle_t list) {
     if (!list->list.synchronous) return ZE_RESULT_SUCCESS;
     TRY(wait_until(is_drained, list, list->list.place.context, UINT64_MAX));
-    list->patterns = 0;
+    list->unreleased_patterns = 0;
     return list->list.place.context->hung ? refuse_as_lost(list->list.place.context)
                                           : ZE_RESULT_SUCCESS;
 }
@@ -40,7 +40,7 @@ ze_result_t wait_if_synchronous(ze_command_list_handle_t list) {
 ze_result_t zeCommandListDestroy(ze_command_list_handle_t list) {
     ENTER(list, LIST);
     EXCLUSIVE(list);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     bool immediate = list->list.state == LIST_IMMEDIATE;
     discard_if_hung(list->list.place.context, immediate ? (void *)&list->lane : list);
     REQUIRE(is_drained(list), HANDLE_OBJECT_IN_USE, "the list is busy%s",
@@ -53,7 +53,7 @@ ze_result_t zeCommandListDestroy(ze_command_list_handle_t list) {
 ze_result_t zeCommandListClose(ze_command_list_handle_t list) {
     ENTER(list, LIST);
     EXCLUSIVE(list);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     OPEN(list);
     list->list.state = LIST_CLOSED;
     return ZE_RESULT_SUCCESS;
@@ -62,11 +62,11 @@ ze_result_t zeCommandListClose(ze_command_list_handle_t list) {
 ze_result_t zeCommandListReset(ze_command_list_handle_t list) {
     ENTER(list, LIST);
     EXCLUSIVE(list);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     REQUIRE(is_drained(list), HANDLE_OBJECT_IN_USE, "the list is busy");
     forget_recorded(list);
     if (list->list.state == LIST_CLOSED) list->list.state = LIST_OPEN;
-    list->patterns = 0;
+    list->unreleased_patterns = 0;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -74,9 +74,9 @@ ze_result_t zeCommandListHostSynchronize(ze_command_list_handle_t list, uint64_t
     ENTER(list, LIST);
     SINCE(6);
     EXCLUSIVE(list);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     IMMEDIATE(list);
     TRY(wait_until(is_drained, list, list->list.place.context, timeout));
-    list->patterns = 0;
+    list->unreleased_patterns = 0;
     return ZE_RESULT_SUCCESS;
 }

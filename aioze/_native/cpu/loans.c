@@ -21,15 +21,15 @@ bool is_lent(ze_context_handle_t context, const char *address, size_t span) {
 
 EXPORT ze_result_t aiozeCpuLend(uintptr_t low, uintptr_t high) {
     struct loan *loan = malloc(sizeof *loan);
-    HAVE(loan);
-    LOCKED(&state);
+    ALLOCATED(loan);
+    LOCKED(&driver_mutex);
     *loan = (struct loan){low, high, loans};
     loans = loan;
     return ZE_RESULT_SUCCESS;
 }
 
 EXPORT ze_result_t aiozeCpuTakeBack(uintptr_t low, uintptr_t high) {
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     struct loan **link = &loans;
     while (*link && ((*link)->low != low || (*link)->high != high)) link = &(*link)->next;
     struct loan *loan = *link;

@@ -3,18 +3,20 @@
 
 #include <dlfcn.h>
 
+enum { MAJOR_SHIFT = 22 }; /* where a cl_version has its major number */
+
 struct opencl cl;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static char suggested[4096] = "libpocl.so.2";
+static char default_path[4096] = "libpocl.so.2";
 
 void aiozeCpuSetRuntime(const char *path) {
     LOCKED(&mutex);
-    snprintf(suggested, sizeof suggested, "%s", path);
+    snprintf(default_path, sizeof default_path, "%s", path);
 }
 
-/* The run path of Intel's runtime has empty entries, which make the dynamic linker look for its
- * dependencies in the current directory. It does not look for what is already loaded. */
+/* Loads what Intel's runtime depends on. The run path of that runtime has empty entries, which make
+ * the dynamic linker look in the current directory for any library that is not yet loaded. */
 static void load_system_libraries(void) {
     static const char *const names[] = {"libdl.so.2",      "librt.so.1",    "libm.so.6",
                                         "libz.so.1",       "libgcc_s.so.1", "libpthread.so.0",
@@ -22,23 +24,25 @@ static void load_system_libraries(void) {
     for (size_t i = 0; i < COUNT(names); i++) dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 }
 
-/* 2.0 where the device has it, since 3.0 makes its features optional. */
+/* Returns the option for the version of OpenCL C to build with. That is 2.0 where the device has
+ * it, since 3.0 makes the features of 2.0 optional. */
 static const char *choose_standard(void) {
     struct {
         uint32_t version;
         char name[64];
-    } all[16] = {0};
-    char one[128] = "";
-    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_ALL_VERSIONS, sizeof all, all, NULL);
-    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_VERSION, sizeof one - 1, one, NULL);
-    bool has_2 = strstr(one, "OpenCL C 2."), has_3 = false;
-    for (size_t i = 0; i < COUNT(all); i++) {
-        has_2 |= all[i].version >> 22 == 2;
-        has_3 |= all[i].version >> 22 == 3;
+    } versions[16] = {0};
+    char version_text[128] = "";
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_ALL_VERSIONS, sizeof versions, versions, NULL);
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_VERSION, sizeof version_text - 1, version_text, NULL);
+    bool has_2 = strstr(version_text, "OpenCL C 2."), has_3 = false;
+    for (size_t i = 0; i < COUNT(versions); i++) {
+        has_2 |= versions[i].version >> MAJOR_SHIFT == 2;
+        has_3 |= versions[i].version >> MAJOR_SHIFT == 3;
     }
     return has_2 ? "-cl-std=CL2.0" : has_3 ? "-cl-std=CL3.0" : "-cl-std=CL1.2";
 }
 
+/* Loads the runtime, and fills in `cl`. Returns why the runtime is unusable, or null. */
 static const char *load(const char *path) {
     if (strstr(path, "intelocl")) load_system_libraries();
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -53,20 +57,21 @@ static const char *load(const char *path) {
     cl.GetDeviceIDs = table[2];
     if (cl.GetDeviceIDs(platform, CL_DEVICE_TYPE_CPU, 1, &cl.device, NULL))
         return "it offers no CPU device";
-#define X(name, slot, result, parameters) cl.name = table[slot];
+#define X(name, position, result, parameters) cl.name = table[position];
     OPENCL_FUNCTIONS(X)
 #undef X
     cl.GetGlobalPointer = look_up("clGetDeviceGlobalVariablePointerINTEL");
-    char versions[512] = "";
-    cl.GetDeviceInfo(cl.device, CL_DEVICE_IL_VERSION, sizeof versions - 1, versions, NULL);
-    cl.takes_spirv = strstr(versions, "SPIR-V");
+    char languages[512] = "";
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_IL_VERSION, sizeof languages - 1, languages, NULL);
+    cl.takes_spirv = strstr(languages, "SPIR-V");
     cl.standard = choose_standard();
     int error;
     cl.context = cl.CreateContext(NULL, 1, &cl.device, NULL, NULL, &error);
     return cl.context ? NULL : "it cannot create a context";
 }
 
-/* A variable without the space around it, and with a leading "~/" as the home folder. */
+/* Reads a path from an environment variable. It drops the space around the path, and takes a
+ * leading "~/" for the home folder. */
 static void read_path(const char *name, char *path, size_t room) {
     const char *text = getenv(name), *home = getenv("HOME");
     text = text ? text + strspn(text, " \t\r\n") : "";
@@ -75,28 +80,28 @@ static void read_path(const char *name, char *path, size_t room) {
     for (size_t n = strlen(path); n && strchr(" \t\r\n", path[n - 1]); n--) path[n - 1] = 0;
 }
 
-/* Both need `mutex` held. */
+/* `mutex` guards this flag, and must be held for runtime_path(). */
 static bool loaded_is_intels;
 
-static const char *runtime_path(char chosen[sizeof suggested]) {
-    read_path("AIOZE_OPENCL_RUNTIME", chosen, sizeof suggested);
-    return *chosen ? chosen : suggested;
+static const char *runtime_path(char chosen[sizeof default_path]) {
+    read_path("AIOZE_OPENCL_RUNTIME", chosen, sizeof default_path);
+    return *chosen ? chosen : default_path;
 }
 
 bool is_intels_runtime(void) {
     LOCKED(&mutex);
-    char chosen[sizeof suggested];
+    char chosen[sizeof default_path];
     return cl.context ? loaded_is_intels : strstr(runtime_path(chosen), "intelocl") != NULL;
 }
 
 ze_result_t start_opencl(ze_module_build_log_handle_t log) {
     LOCKED(&mutex);
     if (cl.context) return ZE_RESULT_SUCCESS;
-    char chosen[sizeof suggested];
+    char chosen[sizeof default_path];
     const char *path = runtime_path(chosen);
     loaded_is_intels = strstr(path, "intelocl");
     const char *reason = load(path);
     if (!reason) return ZE_RESULT_SUCCESS;
-    log_add(log, "the OpenCL runtime %s is unusable: %s", path, reason);
+    add_to_log(log, "the OpenCL runtime %s is unusable: %s", path, reason);
     return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
 }

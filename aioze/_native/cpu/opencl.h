@@ -2,7 +2,7 @@
 #pragma once
 #include "cpu.h"
 
-/* X(name, slot in the ICD dispatch table, result, parameters) */
+/* X(name, position in the ICD dispatch table, result, parameters) */
 #define OPENCL_FUNCTIONS(X)                                                                        \
     X(GetDeviceIDs, 2, int, (void *, uint64_t, uint32_t, void **, uint32_t *))                     \
     X(GetDeviceInfo, 3, int, (void *, uint32_t, size_t, void *, size_t *))                         \
@@ -66,11 +66,13 @@ enum {
     CL_KERNEL_PRIVATE_MEM_SIZE = 0x11b4,
 };
 
+/* The runtime. start_opencl() fills this in once, and it never changes afterwards. */
 extern struct opencl {
-#define X(name, slot, result, parameters) result(*name) parameters;
+#define X(name, position, result, parameters) result(*name) parameters;
     OPENCL_FUNCTIONS(X)
 #undef X
-    int (*GetGlobalPointer)(void *, void *, const char *, size_t *, void **); /* or null */
+    /* Intel's extension for finding a module's globals; null on other runtimes. */
+    int (*GetGlobalPointer)(void *, void *, const char *, size_t *, void **);
     void *device, *context;
     bool takes_spirv;
     const char *standard; /* the option that source is built with, unless it names a version */
@@ -79,7 +81,7 @@ extern struct opencl {
 /* Loads the runtime on first use, or writes to the log why there is none. */
 ze_result_t start_opencl(ze_module_build_log_handle_t log);
 
-/* Of the one that is loaded, or else would be. */
+/* Whether the runtime that is loaded, or would be loaded, is Intel's. */
 bool is_intels_runtime(void);
 
 /* ---- programs.c ---- */
@@ -100,29 +102,31 @@ ze_result_t add_part(ze_module_handle_t module, const void *data, size_t size,
 
 /* ---- binaries.c ---- */
 
+/* Whether the input is what zeModuleGetNativeBinary has written. */
 bool is_saved_binary(const struct input *input);
 ze_result_t restore_binary(ze_module_handle_t module, const struct input *input,
                            ze_module_build_log_handle_t log);
 
 /* ---- assertions.c ---- */
 
-/* OpenCL C that defines __assert_fail, if the module needs it linked in. Else null. */
+/* Returns OpenCL C that defines __assert_fail if the module needs that linked in, or else null. */
 const char *assertion_support(ze_module_handle_t module);
-void find_assertion(ze_module_handle_t module);
-/* After a launch: fails if one of its work-items failed an assertion. */
+void locate_assertion_note(ze_module_handle_t module);
+/* Fails if a work-item of the module has failed an assertion. An engine calls it after a launch. */
 ze_result_t check_assertion(ze_module_handle_t module);
 
 /* ---- images.c ---- */
 
 /* Notes the use of an image, and puts the runtime's object in place of an image's or a sampler's
- * handle in the command's values. Needs `state` held. */
+ * handle in the command's values. Needs `driver_mutex` held. */
 ze_result_t capture_image_argument(struct command *command, const struct kernel *kernel,
                                    uint32_t index);
 
 /* ---- kernels.c ---- */
 
-/* A kernel's name as its source has it, from the name that the runtime lists. */
+/* Returns a kernel's name as its source has it, given the name that the runtime lists. */
 const char *name_in_source(const char *name);
+/* Writes the "@argument" lines of one kernel, which programs.c describes. */
 void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log);
 
 /* ---- signals.c ---- */
@@ -137,5 +141,5 @@ struct signals save_signals(void);
 void restore_signals(const struct signals *saved);
 
 /* Undoes, at the end of the block, what the runtime did to the process's signal handlers. */
-#define KEEP_SIGNALS()                                                                             \
+#define PRESERVE_SIGNAL_HANDLERS()                                                                 \
     __attribute__((cleanup(restore_signals))) const struct signals signals_ = save_signals()

@@ -1,5 +1,5 @@
 /* Which device reaches which memory, and the calls that say where memory should live. All memory is
- * the host's here, so they leave only a note for the test controls. */
+ * the host's here, so those calls only leave a note that the test controls can read. */
 #include "lenient.h"
 
 bool peers_allowed = true;
@@ -17,7 +17,7 @@ ze_result_t zeDeviceCanAccessPeer(ze_device_handle_t device, ze_device_handle_t 
     ENTER(device, DEVICE);
     HANDLE(peer, DEVICE);
     POINTER(out);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     *out = reaches(device, peer);
     return ZE_RESULT_SUCCESS;
 }
@@ -38,7 +38,7 @@ ze_result_t zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_h
                                         void *address, size_t size) {
     ENTER(context, CONTEXT);
     HANDLE(device, DEVICE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     struct allocation *allocation;
     TRY(find_range(context, device, address, size, &allocation));
     allocation->resident |= UINT64_C(1) << device->index;
@@ -50,7 +50,7 @@ ze_result_t zeContextEvictMemory(ze_context_handle_t context, ze_device_handle_t
                                  void *address, size_t size) {
     ENTER(context, CONTEXT);
     HANDLE(device, DEVICE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     struct allocation *allocation;
     TRY(find_range(context, device, address, size, &allocation));
     REQUIRE(!allocation->users, HANDLE_OBJECT_IN_USE, "a pending command uses this memory");
@@ -85,7 +85,8 @@ ze_result_t zeCommandListAppendMemAdvise(ze_command_list_handle_t list, ze_devic
     TRY(check_advice(device, advice));
     APPEND(AIOZE_ADVISE, 1, NULL, 0, NULL);
     TRY(describe_hint(command, address, size));
-    /* With a preferred location too, Intel's driver stops moving such memory back to the host. */
+    /* Given this advice and a preferred location, Intel's driver stops moving the memory back to
+     * the host. */
     REQUIRE(advice != ZE_MEMORY_ADVICE_SET_READ_MOSTLY || device->concurrent_shared || lenient,
             INVALID_ARGUMENT, "read-mostly advice can leave the host with stale values");
     command->advice = advice;

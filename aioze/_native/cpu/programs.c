@@ -1,7 +1,7 @@
 /* Modules, on the OpenCL runtime.
  *
  * The "native" format is that of binaries.c or, for runtimes that take no SPIR-V, OpenCL C source
- * after SOURCE_MARK. Level Zero has no call that describes arguments, so the build log of a module
+ * after SOURCE_PREFIX. Level Zero has no call that describes arguments, so the build log of a module
  * from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address space<tab>qualifiers".
  * An image's address space is given as "image", and it is "const" if it is read-only. */
 #include "opencl.h"
@@ -9,7 +9,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-static const char SOURCE_MARK[] = "// aioze: OpenCL C\n";
+static const char SOURCE_PREFIX[] = "// aioze: OpenCL C\n";
 static const char WIDE_OFFSETS[] = "-ze-opt-greater-than-4GB-buffer-required";
 
 enum { LINK_OPTIONS_SIZE = 128 };
@@ -17,16 +17,16 @@ enum { LINK_OPTIONS_SIZE = 128 };
 ze_result_t add_part(ze_module_handle_t module, const void *data, size_t size,
                      ze_module_build_log_handle_t log) {
     struct spirv *parts = realloc(module->parts, (module->part_count + 1) * sizeof *parts);
-    HAVE(parts);
+    ALLOCATED(parts);
     module->parts = parts;
     struct spirv *spirv = &parts[module->part_count];
-    HAVE(spirv->words = malloc(size + 1));
+    ALLOCATED(spirv->words = malloc(size + 1));
     module->part_count++;
     memcpy(spirv->words, data, size);
     spirv->count = size / 4;
     const char *fault = size % 4 ? "it ends inside a word" : spirv_fault(spirv);
     if (fault) {
-        log_add(log, "the SPIR-V module is invalid: %s", fault);
+        add_to_log(log, "the SPIR-V module is invalid: %s", fault);
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
     }
     return spirv_list_kernels(spirv, &module->module);
@@ -37,12 +37,12 @@ static ze_result_t create_from_spirv(ze_module_handle_t module, const struct inp
     TRY(add_part(module, input->data, input->size, log));
     const struct spirv *spirv = &module->parts[module->part_count - 1];
     if (!cl.takes_spirv) {
-        log_add(log, "this OpenCL runtime takes no SPIR-V");
+        add_to_log(log, "this OpenCL runtime takes no SPIR-V");
         return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
     }
     int error;
     if (!(*out = cl.CreateProgramWithIL(cl.context, spirv->words, input->size, &error))) {
-        log_add(log, "the OpenCL runtime rejects the module with error %d", error);
+        add_to_log(log, "the OpenCL runtime rejects the module with error %d", error);
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
     }
     const ze_module_constants_t *constants = input->constants;
@@ -51,7 +51,7 @@ static ze_result_t create_from_spirv(ze_module_handle_t module, const struct inp
         size_t size = spirv_constant_size(spirv, id);
         if (!size ||
             cl.SetProgramSpecializationConstant(*out, id, size, constants->pConstantValues[i])) {
-            log_add(log, "cannot set specialization constant %u", id);
+            add_to_log(log, "cannot set specialization constant %u", id);
             return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
         }
     }
@@ -60,47 +60,49 @@ static ze_result_t create_from_spirv(ze_module_handle_t module, const struct inp
 
 static ze_result_t create_from_source(const struct input *input, void **out,
                                       ze_module_build_log_handle_t log) {
-    size_t mark = sizeof SOURCE_MARK - 1;
-    if (input->size <= mark || memcmp(input->data, SOURCE_MARK, mark)) {
-        log_add(log, "this is not a binary for the CPU driver");
+    size_t prefix = sizeof SOURCE_PREFIX - 1;
+    if (input->size <= prefix || memcmp(input->data, SOURCE_PREFIX, prefix)) {
+        add_to_log(log, "this is not a binary for the CPU driver");
         return ZE_RESULT_ERROR_INVALID_NATIVE_BINARY;
     }
-    const char *source = (const char *)input->data + mark;
-    size_t size = input->size - mark;
+    const char *source = (const char *)input->data + prefix;
+    size_t size = input->size - prefix;
     int error;
-    HAVE(*out = cl.CreateProgramWithSource(cl.context, 1, &source, &size, &error));
+    ALLOCATED(*out = cl.CreateProgramWithSource(cl.context, 1, &source, &size, &error));
     return ZE_RESULT_SUCCESS;
 }
 
-/* Level Zero's -ze-* flags are hints for Intel's GPU compiler, and OpenCL would refuse them.
- * SPIR-V needs a standard too: without one, the runtime maps its atomics to those of OpenCL 1.2. */
-static char *opencl_options(const char *flags, bool source) {
+/* Returns OpenCL's options for Level Zero's flags, as a string to be freed. The -ze-* flags are
+ * dropped: they are hints for Intel's GPU compiler, and OpenCL would refuse them. A -cl-std is
+ * added even for SPIR-V, or the runtime would map its atomics to those of OpenCL 1.2. */
+static char *opencl_options(const char *flags, bool is_source) {
     char *options;
     const char *standard = strstr(flags, "-cl-std=") ? "" : cl.standard;
     if (asprintf(&options, "%s %s", flags, standard) < 0) return NULL;
-    /* A runtime that does not list 2.0 refuses that option, and takes the SPIR-V all the same. */
-    char *named = source ? NULL : strstr(options, "-cl-std=CL2.0");
+    /* A runtime without OpenCL C 2.0 refuses the option for it, but does take such SPIR-V. */
+    char *named = is_source ? NULL : strstr(options, "-cl-std=CL2.0");
     if (named) memcpy(named, cl.standard, strlen("-cl-std=CL2.0"));
     for (char *at = options; (at = strstr(at, "-ze-")); at++)
         if (at == options || at[-1] == ' ') memset(at, ' ', strcspn(at, " "));
     return options;
 }
 
-/* Logs what the runtime said of one step, unless it only told of its progress. */
-static ze_result_t conclude(void *program, int error, ze_module_build_log_handle_t log) {
+/* Returns the result of one compilation or link. It copies the runtime's log if that has errors or
+ * warnings, and not if it only tells of progress. */
+static ze_result_t report_build(void *program, int error, ze_module_build_log_handle_t log) {
     size_t size = 0;
     if (program) cl.GetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
     char *text = calloc(1, size + 1);
-    HAVE(text);
+    ALLOCATED(text);
     if (size) cl.GetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, size, text, NULL);
-    if (error || strcasestr(text, "warning")) log_add(log, "%s", text);
+    if (error || strcasestr(text, "warning")) add_to_log(log, "%s", text);
     free(text);
-    if (error) log_add(log, "the OpenCL runtime failed the build with error %d", error);
+    if (error) add_to_log(log, "the OpenCL runtime failed the build with error %d", error);
     return error ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : ZE_RESULT_SUCCESS;
 }
 
-/* PoCL 3 finds no folder with a space in its path, so each `-I "path"` is named by a descriptor.
- * Returns how many it opened. */
+/* PoCL 3 finds no folder with a space in its path. So this opens the folder of each `-I "path"` in
+ * the options, and names it by its descriptor instead. Returns how many folders it opened. */
 static size_t open_folders(char **options, int *descriptors, size_t room) {
     size_t count = 0;
     for (char *at, *end; count < room && (at = strstr(*options, "-I \"")) &&
@@ -118,35 +120,36 @@ static size_t open_folders(char **options, int *descriptors, size_t room) {
     return count;
 }
 
-static ze_result_t compile(void *program, const char *flags, bool source, bool whole,
+static ze_result_t compile(void *program, const char *flags, bool is_source, bool links_too,
                            ze_module_build_log_handle_t log) {
-    char *options = opencl_options(flags, source);
-    HAVE(options);
+    char *options = opencl_options(flags, is_source);
+    ALLOCATED(options);
     int folders[64];
     size_t opened = open_folders(&options, folders, COUNT(folders));
     int error =
-        whole ? cl.BuildProgram(program, 1, &cl.device, options, NULL, NULL)
+        links_too ? cl.BuildProgram(program, 1, &cl.device, options, NULL, NULL)
               : cl.CompileProgram(program, 1, &cl.device, options, 0, NULL, NULL, NULL, NULL);
     free(options);
     while (opened--)
         if (folders[opened] >= 0) close(folders[opened]);
-    return conclude(program, error, log);
+    return report_build(program, error, log);
 }
 
-/* A link makes the machine code of all its parts, and sees none of their options. It gets those
- * that a linker takes and that every input has. */
+/* Writes the options for a link: those that a linker takes and that every input has. The link makes
+ * the machine code of all inputs, and would not see the options that they were compiled with. */
 static void link_options(const ze_module_desc_t *desc, uint32_t count, char out[LINK_OPTIONS_SIZE]) {
     static const char *const options[] = {"-cl-denorms-are-zero", "-cl-unsafe-math-optimizations",
                                           "-cl-finite-math-only", "-cl-fast-relaxed-math"};
     *out = 0;
     for (size_t i = 0; i < COUNT(options); i++) {
-        uint32_t having = 0;
-        while (having < count && strstr(input_of(desc, having).flags, options[i])) having++;
-        if (having == count) out = stpcpy(stpcpy(out, options[i]), " ");
+        uint32_t agreeing = 0;
+        while (agreeing < count && strstr(input_of(desc, agreeing).flags, options[i])) agreeing++;
+        if (agreeing == count) out = stpcpy(stpcpy(out, options[i]), " ");
     }
 }
 
-/* `programs` has room for one more than the inputs. The caller releases what is left in it. */
+/* Compiles the inputs, and links them if there are several or they need assertion_support().
+ * `programs` has room for one more than the inputs, and the caller releases what is left in it. */
 static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_t *desc,
                                 uint32_t count, void **programs, ze_module_build_log_handle_t log) {
     for (uint32_t i = 0; i < count; i++) {
@@ -157,10 +160,10 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
                 : create_from_spirv(module, &input, &programs[i], log));
     }
     const char *support = assertion_support(module);
-    bool whole = count == 1 && !support;
+    bool links_too = count == 1 && !support;
     for (uint32_t i = 0; i < count; i++)
-        TRY(compile(programs[i], input_of(desc, i).flags, !module->part_count, whole, log));
-    if (whole) {
+        TRY(compile(programs[i], input_of(desc, i).flags, !module->part_count, links_too, log));
+    if (links_too) {
         module->program = programs[0];
         programs[0] = NULL;
         return ZE_RESULT_SUCCESS;
@@ -169,13 +172,13 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
     char options[LINK_OPTIONS_SIZE];
     link_options(desc, count, options);
     if (support) {
-        HAVE(programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error));
+        ALLOCATED(programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error));
         TRY(compile(programs[count++], "", true, false, log));
     }
     /* PoCL describes the arguments of source only if its link has no options at all. */
     module->program = cl.LinkProgram(cl.context, 1, &cl.device, module->part_count ? options : NULL,
                                      count, programs, NULL, NULL, &error);
-    return conclude(module->program, error, log);
+    return report_build(module->program, error, log);
 }
 
 static ze_result_t build(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
@@ -187,7 +190,7 @@ static ze_result_t build(ze_module_handle_t module, const ze_module_desc_t *desc
         return compile(module->program, flags, false, true, log);
     }
     void **programs = calloc(count + 1, sizeof *programs);
-    HAVE(programs);
+    ALLOCATED(programs);
     ze_result_t result = build_inputs(module, desc, count, programs, log);
     for (uint32_t i = 0; i <= count; i++)
         if (programs[i]) cl.ReleaseProgram(programs[i]);
@@ -200,7 +203,7 @@ static ze_result_t list_source_kernels(ze_module_handle_t module,
     size_t size = 0;
     cl.GetProgramInfo(module->program, CL_PROGRAM_KERNEL_NAMES, 0, NULL, &size);
     char *names = calloc(1, size + 1), *rest;
-    HAVE(names);
+    ALLOCATED(names);
     cl.GetProgramInfo(module->program, CL_PROGRAM_KERNEL_NAMES, size, names, NULL);
     ze_result_t result = ZE_RESULT_SUCCESS;
     for (char *listed = strtok_r(names, ";", &rest); listed && !result;
@@ -230,14 +233,14 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     TRY(count_inputs(desc, &count));
     TRY(log_new(log_out));
     ze_module_build_log_handle_t log = log_out ? *log_out : NULL;
-    KEEP_SIGNALS();
+    PRESERVE_SIGNAL_HANDLERS();
     TRY(start_opencl(log));
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
-    HAVE(module);
+    ALLOCATED(module);
     module->module.device = device;
     ze_result_t result = build(module, desc, count, log);
     if (!result && !module->part_count) result = list_source_kernels(module, log);
-    if (!result) find_assertion(module);
+    if (!result) locate_assertion_note(module);
     if (result) destroy_module(module);
     else *out = module;
     return result;

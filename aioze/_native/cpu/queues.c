@@ -1,6 +1,6 @@
-/* Executing regular lists, on a queue or through an immediate list. The lists of one queue are no
- * more ordered than its commands: only barriers and events keep one after another. */
-#include "outside.h"
+/* Executing regular lists, on a queue or through an immediate list. A queue does not order its
+ * lists, any more than it orders commands: only barriers and events keep one after another. */
+#include "sycl.h"
 #include "lenient.h"
 
 struct _ze_command_queue_handle_t {
@@ -16,9 +16,9 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
     TRY(check_lane(device, desc));
     POINTER(out);
     ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
-    HAVE(queue);
+    ALLOCATED(queue);
     queue->place = (struct place){context, device, desc->ordinal};
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     ze_result_t result = open_lane(&queue->lane, &queue->place, desc);
     if (result) handle_delete(queue);
     else *out = queue;
@@ -28,7 +28,7 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
 ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
     ENTER(queue, QUEUE);
     CHILDLESS(queue);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     discard_if_hung(queue->place.context, &queue->lane);
     REQUIRE(!queue->lane.pending, HANDLE_OBJECT_IN_USE, "the queue is busy");
     handle_delete(queue);
@@ -39,11 +39,12 @@ static bool is_idle(void *queue) { return !((ze_command_queue_handle_t)queue)->l
 
 ze_result_t zeCommandQueueSynchronize(ze_command_queue_handle_t queue, uint64_t timeout) {
     ENTER(queue, QUEUE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     return wait_until(is_idle, queue, queue->place.context, timeout);
 }
 
-/* A call submits all of its commands or none. No engine can start one while `state` is held. */
+/* Makes one call submit all of its commands or none. It remembers the engine's state from before
+ * the call. No engine can start one of the commands meanwhile, since `driver_mutex` is held. */
 struct submission {
     struct engine *engine;
     struct command *tail;
@@ -66,7 +67,7 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
                                               ze_command_list_handle_t *lists,
                                               ze_fence_handle_t fence) {
     ENTER(queue, QUEUE);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     TRY(check_submission(&queue->place, count, lists, queue, fence));
     REQUIRE(!fence || (!fence->signalled && !fence->pending), INVALID_SYNCHRONIZATION_OBJECT,
             "the fence was not reset, or a running list signals it");
@@ -92,7 +93,7 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     IMMEDIATE(list);
     TRY(check_submission(&list->list.place, count, lists, NULL, NULL));
     COMMAND(closing);
-    TRY(begin(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
+    TRY(new_command(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
     SUBMISSION(list->lane);
     if (wait_count || list->list.in_order) TRY(commit(&command));
     for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &list->lane, NULL, signal));

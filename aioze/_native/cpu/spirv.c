@@ -1,10 +1,13 @@
-/* Reads what the driver must know of a SPIR-V module. OpenCL runtimes crash on a truncated one, and
- * tell nothing about its kernels' arguments. */
+/* Reads what the driver must know of a SPIR-V module. OpenCL runtimes crash on a truncated module,
+ * and tell nothing about its kernels' arguments. The positions of words are those of the
+ * specification's tables, where word 0 holds an instruction's length and opcode. */
 #include "cpu.h"
 
 enum {
     MAGIC = 0x07230203,
-    HEADER = 5,
+    HEADER_WORDS = 5,
+    ID_BOUND = 3, /* the word of the header that is greater than every id */
+    MAX_ID_BOUND = 1 << 22,
     OP_MEMORY_MODEL = 14,
     OP_ENTRY_POINT = 15,
     OP_TYPE_BOOL = 20,
@@ -33,19 +36,23 @@ enum {
 static uint32_t opcode(const uint32_t *instruction) { return *instruction & 0xffff; }
 static uint32_t length(const uint32_t *instruction) { return *instruction >> 16; }
 
-/* Word `n` of an instruction, or zero past its end. */
+/* Returns word `n` of an instruction, or zero past its end or if there is no instruction. */
 static uint32_t word(const uint32_t *instruction, uint32_t n) {
     return instruction && n < length(instruction) ? instruction[n] : 0;
 }
 
-#define EACH(instruction, module)                                                                  \
-    for (const uint32_t *instruction = (module)->words + HEADER;                                   \
+static const char *entry_point_name(const uint32_t *instruction) {
+    return (const char *)(instruction + 3);
+}
+
+#define EACH_INSTRUCTION(instruction, module)                                                      \
+    for (const uint32_t *instruction = (module)->words + HEADER_WORDS;                             \
          instruction < (module)->words + (module)->count; instruction += length(instruction))
 
-/* The first instruction with an opcode in [low, high] whose word `n` is `id`. */
+/* Returns the first instruction with an opcode in [low, high] whose word `n` is `id`, or null. */
 static const uint32_t *find(const struct spirv *module, uint32_t low, uint32_t high, uint32_t n,
                             uint32_t id) {
-    EACH(instruction, module)
+    EACH_INSTRUCTION(instruction, module)
         if (opcode(instruction) >= low && opcode(instruction) <= high && word(instruction, n) == id)
             return instruction;
     return NULL;
@@ -55,12 +62,14 @@ static const uint32_t *find_type(const struct spirv *module, uint32_t id) {
     return find(module, OP_TYPE_BOOL, OP_TYPE_POINTER, 1, id);
 }
 
+/* Returns a fault if the module names a function that it lacks. `defined` has a flag for each
+ * id. */
 static const char *missing_function(const struct spirv *module, bool *defined) {
-    uint32_t bound = module->words[3];
-    EACH(instruction, module)
+    uint32_t bound = module->words[ID_BOUND];
+    EACH_INSTRUCTION(instruction, module)
         if (opcode(instruction) == OP_FUNCTION && word(instruction, 2) < bound)
             defined[word(instruction, 2)] = true;
-    EACH(instruction, module) {
+    EACH_INSTRUCTION(instruction, module) {
         uint32_t op = opcode(instruction), id = word(instruction, op == OP_ENTRY_POINT ? 2 : 3);
         if ((op == OP_ENTRY_POINT || op == OP_FUNCTION_CALL) && (id >= bound || !defined[id]))
             return "it names a function that it does not hold";
@@ -69,48 +78,49 @@ static const char *missing_function(const struct spirv *module, bool *defined) {
 }
 
 const char *spirv_fault(const struct spirv *module) {
-    if (module->count <= HEADER || module->words[0] != MAGIC) return "it has no SPIR-V header";
-    if (module->words[3] > 1 << 22) return "its id bound is over the limit of SPIR-V";
-    bool in_function = false, opencl = false;
-    EACH(instruction, module) {
+    if (module->count <= HEADER_WORDS || module->words[0] != MAGIC) return "it has no SPIR-V header";
+    if (module->words[ID_BOUND] > MAX_ID_BOUND)
+        return "its id bound is over the limit of SPIR-V";
+    bool in_function = false, is_for_opencl = false;
+    EACH_INSTRUCTION(instruction, module) {
         size_t left = (size_t)(module->words + module->count - instruction);
         if (!length(instruction) || length(instruction) > left) return "an instruction is cut off";
         if (opcode(instruction) == OP_FUNCTION) in_function = true;
         if (opcode(instruction) == OP_FUNCTION_END) in_function = false;
         if (opcode(instruction) == OP_MEMORY_MODEL)
-            opencl = word(instruction, 1) == PHYSICAL_64 &&
+            is_for_opencl = word(instruction, 1) == PHYSICAL_64 &&
                      word(instruction, 2) == MEMORY_MODEL_OPENCL;
         if (opcode(instruction) == OP_ENTRY_POINT &&
             (length(instruction) < 4 || !memchr(instruction + 3, 0, (length(instruction) - 3) * 4)))
             return "an entry point has no name";
     }
     if (in_function) return "a function is cut off";
-    if (!opencl) return "it is not for OpenCL with 64-bit addresses";
-    bool *defined = calloc(module->words[3] + 1, sizeof *defined);
+    if (!is_for_opencl) return "it is not for OpenCL with 64-bit addresses";
+    bool *defined = calloc(module->words[ID_BOUND] + 1, sizeof *defined);
     const char *fault = defined ? missing_function(module, defined) : "out of memory";
     free(defined);
     return fault;
 }
 
 ze_result_t spirv_list_kernels(const struct spirv *module, struct module *out) {
-    EACH(instruction, module)
+    EACH_INSTRUCTION(instruction, module)
         if (opcode(instruction) == OP_ENTRY_POINT) {
-            const char *name = (const char *)(instruction + 3);
+            const char *name = entry_point_name(instruction);
             TRY(module_add_name(out, name, strlen(name)));
         }
     return ZE_RESULT_SUCCESS;
 }
 
 bool spirv_has_kernel(const struct spirv *module, const char *name) {
-    EACH(instruction, module)
-        if (opcode(instruction) == OP_ENTRY_POINT && !strcmp((const char *)(instruction + 3), name))
+    EACH_INSTRUCTION(instruction, module)
+        if (opcode(instruction) == OP_ENTRY_POINT && !strcmp(entry_point_name(instruction), name))
             return true;
     return false;
 }
 
 bool spirv_imports(const struct spirv *module, const char *name) {
     size_t size = strlen(name) + 1, last = 3 + (size + 3) / 4;
-    EACH(instruction, module)
+    EACH_INSTRUCTION(instruction, module)
         if (opcode(instruction) == OP_DECORATE && word(instruction, 2) == DECORATION_LINKAGE &&
             length(instruction) == last + 1 && instruction[last] == LINKAGE_IMPORT &&
             !memcmp(instruction + 3, name, size))
@@ -134,7 +144,9 @@ static struct argument describe_type(const struct spirv *module, const uint32_t 
     }
     if (type && opcode(type) == OP_TYPE_SAMPLER)
         return (struct argument){.kind = ARGUMENT_SAMPLER, .size = 8};
-    if (type && opcode(type) == OP_TYPE_IMAGE) /* Word 3 counts from 1D, and 9 is the access. */
+    /* Word 3 of an image's type is its dimensions less one, and word 9 is zero if it is
+     * read-only. */
+    if (type && opcode(type) == OP_TYPE_IMAGE)
         return (struct argument){.kind = ARGUMENT_IMAGE,
                                  .size = 8,
                                  .dimensions = (uint8_t)(word(type, 3) + 1),
@@ -149,9 +161,9 @@ static struct argument describe_type(const struct spirv *module, const uint32_t 
 ze_result_t spirv_describe(const struct spirv *module, const char *name, struct kernel *out) {
     uint32_t function = 0;
     bool inside = false;
-    EACH(instruction, module) {
+    EACH_INSTRUCTION(instruction, module) {
         uint32_t op = opcode(instruction);
-        if (op == OP_ENTRY_POINT && !strcmp((const char *)(instruction + 3), name))
+        if (op == OP_ENTRY_POINT && !strcmp(entry_point_name(instruction), name))
             function = word(instruction, 2);
         if (op == OP_FUNCTION) inside = word(instruction, 2) == function;
         if (op != OP_FUNCTION_PARAMETER || !inside) continue;
@@ -164,7 +176,7 @@ ze_result_t spirv_describe(const struct spirv *module, const char *name, struct 
 }
 
 size_t spirv_constant_size(const struct spirv *module, uint32_t id) {
-    EACH(instruction, module)
+    EACH_INSTRUCTION(instruction, module)
         if (opcode(instruction) == OP_DECORATE && word(instruction, 2) == DECORATION_SPEC_ID &&
             word(instruction, 3) == id) {
             const uint32_t *constant =

@@ -5,6 +5,7 @@
 #define FIRST_WRAP (50 * MILLISECOND)
 
 static bool started;
+/* The devices' clock read `origin_ticks` when raw_ns() was `origin_ns`. */
 static uint64_t origin_ns, origin_ticks;
 
 static uint64_t as_ticks(ze_device_handle_t device, uint64_t ns) {
@@ -18,12 +19,12 @@ static void set_clock(uint64_t ns, uint64_t ticks) {
 }
 
 void aiozeCpuSetClock(uint64_t ticks) {
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     set_clock(raw_ns(), ticks);
 }
 
 static uint64_t read_clock(ze_device_handle_t device, uint64_t ns, uint32_t valid_bits) {
-    if (!started) set_clock(ns, imitating ? -as_ticks(device, FIRST_WRAP) : 0);
+    if (!started) set_clock(ns, imitates_gpu ? -as_ticks(device, FIRST_WRAP) : 0);
     return (origin_ticks + as_ticks(device, ns - origin_ns)) & UINT64_MAX >> (64 - valid_bits);
 }
 
@@ -32,13 +33,13 @@ static uint64_t kernel_ticks(ze_device_handle_t device) {
 }
 
 void stamp_start(ze_event_handle_t event, ze_device_handle_t device) {
-    if (!event || event->stamped || !is_timed(&event->event)) return;
+    if (!event || event->has_ticks || !is_timed(&event->event)) return;
     event->ticks.kernelStart = kernel_ticks(device);
-    event->stamped = true;
+    event->has_ticks = true;
 }
 
 void stamp_end(ze_event_handle_t event, ze_device_handle_t device) {
-    if (event && event->stamped) event->ticks.kernelEnd = kernel_ticks(device);
+    if (event && event->has_ticks) event->ticks.kernelEnd = kernel_ticks(device);
 }
 
 ze_result_t zeEventQueryKernelTimestamp(ze_event_handle_t event,
@@ -48,9 +49,9 @@ ze_result_t zeEventQueryKernelTimestamp(ze_event_handle_t event,
     POINTER(out);
     REQUIRE(is_timed(&event->event), INVALID_SYNCHRONIZATION_OBJECT,
             "the event's pool keeps no timestamps");
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     if (!event->signalled) return ZE_RESULT_NOT_READY;
-    REQUIRE(event->stamped, INVALID_SYNCHRONIZATION_OBJECT, "the host's signal has no times");
+    REQUIRE(event->has_ticks, INVALID_SYNCHRONIZATION_OBJECT, "the host's signal has no times");
     out->global = out->context = event->ticks;
     return ZE_RESULT_SUCCESS;
 }
@@ -60,7 +61,7 @@ ze_result_t zeDeviceGetGlobalTimestamps(ze_device_handle_t device, uint64_t *hos
     ENTER(device, DEVICE);
     POINTER(host_time);
     POINTER(ticks);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     *host_time = raw_ns();
     *ticks = read_clock(device, *host_time, device->properties.timestampValidBits);
     return ZE_RESULT_SUCCESS;

@@ -15,7 +15,7 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *d
     return append(list, &command);
 }
 
-/* CUDA tells a pointer's device from its address. */
+/* The source's context is only checked, because CUDA tells a pointer's device from its address. */
 ze_result_t zeCommandListAppendMemoryCopyFromContext(
     ze_command_list_handle_t list, void *dst, ze_context_handle_t src_context, const void *src,
     size_t size, ze_event_handle_t signal, uint32_t wait_count, ze_event_handle_t *waits) {

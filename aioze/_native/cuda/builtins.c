@@ -2,9 +2,11 @@
  * four bytes, and regions with narrow rows or several slices. */
 #include "bridge.h"
 
-enum { THREADS = 256, MAX_BLOCKS = 4096, WIDE_ROW = 256, MEMORY_TYPE_UNIFIED = 4, INVALID_VALUE = 1 };
+enum { THREADS = 256, MAX_BLOCKS = 4096 }; /* the size of a block, and of the largest grid */
+enum { WIDE_ROW = 256 }; /* rows of at least this many bytes are left to CUDA's own 2D copy */
 
-/* Leaves the thread's index in %i and the number of threads in %step. */
+/* The start of both kernels. It leaves the thread's index in %i, the number of threads in %step,
+ * and the number of items in %n. */
 #define GRID_STRIDE                                                                                \
     ".reg .u32 %r<4>; .reg .u64 %i, %step, %n, %to; .reg .pred %p;\n"                              \
     "mov.u32 %r0, %ctaid.x; mov.u32 %r1, %ntid.x; mov.u32 %r2, %tid.x; mov.u32 %r3, %nctaid.x;\n"  \
@@ -13,7 +15,8 @@ enum { THREADS = 256, MAX_BLOCKS = 4096, WIDE_ROW = 256, MEMORY_TYPE_UNIFIED = 4
 
 static const char source[] =
     ".version 7.0\n.target sm_50\n.address_size 64\n"
-    /* The step is even, so each thread writes one of the two words throughout. */
+    /* The number of threads is even, so each thread writes the same one of the pattern's two words
+     * throughout. */
     ".visible .entry fill(.param .u64 count, .param .u64 dst, .param .u64 even, .param .u64 odd)\n"
     "{\n" GRID_STRIDE ".reg .u64 %base, %word, %bit;\n"
     "ld.param.u64 %base, [dst]; ld.param.u64 %word, [even];\n"
@@ -42,13 +45,13 @@ static const char source[] =
 ze_result_t load_builtins(struct gpu *gpu) {
     void *module;
     TRY(CU(gpu, ModuleLoadDataEx, &module, source, 0, NULL, NULL));
-    TRY(CU(gpu, ModuleGetFunction, &gpu->fill, module, "fill"));
-    return CU(gpu, ModuleGetFunction, &gpu->copy_region, module, "copy_region");
+    TRY(CU(gpu, ModuleGetFunction, &gpu->fill_kernel, module, "fill"));
+    return CU(gpu, ModuleGetFunction, &gpu->copy_region_kernel, module, "copy_region");
 }
 
-/* values[0] is the number of items. */
-static ze_result_t run(struct gpu *gpu, void *function, void *stream, uint64_t *values,
-                       size_t count) {
+/* Launches one of the two kernels with these arguments, of which the first counts the items. */
+static ze_result_t launch_builtin(struct gpu *gpu, void *function, void *stream, uint64_t *values,
+                                  size_t count) {
     void *pointers[count];
     for (size_t i = 0; i < count; i++) pointers[i] = &values[i];
     uint64_t blocks = (values[0] + THREADS - 1) / THREADS;
@@ -56,8 +59,8 @@ static ze_result_t run(struct gpu *gpu, void *function, void *stream, uint64_t *
               1, THREADS, 1, 1, 0, stream, pointers, NULL);
 }
 
-ze_result_t fill(struct gpu *gpu, void *stream, void *dst, const void *pattern, size_t pattern_size,
-                 size_t size) {
+ze_result_t issue_fill(struct gpu *gpu, void *stream, void *dst, const void *pattern, size_t pattern_size,
+                       size_t size) {
     uint64_t words[2] = {0};
     memcpy(words, pattern, pattern_size);
     if (pattern_size == 1) return CU(gpu, MemsetD8Async, dst, (uint8_t)words[0], size, stream);
@@ -66,26 +69,26 @@ ze_result_t fill(struct gpu *gpu, void *stream, void *dst, const void *pattern, 
     if (pattern_size == 4)
         return CU(gpu, MemsetD32Async, dst, (uint32_t)words[0], size / 4, stream);
     uint64_t values[] = {size / 8, (uintptr_t)dst, words[0], words[pattern_size == 16]};
-    return run(gpu, gpu->fill, stream, values, COUNT(values));
+    return launch_builtin(gpu, gpu->fill_kernel, stream, values, COUNT(values));
 }
 
-static cuda_plane plane(const struct pitched *side) {
+static cuda_plane plane_of(const struct pitched *side) {
     return (cuda_plane){
-        .memory_type = MEMORY_TYPE_UNIFIED, .address = side->address, .pitch = side->pitch};
+        .memory_type = CU_MEMORYTYPE_UNIFIED, .address = side->address, .pitch = side->pitch};
 }
 
-ze_result_t copy_region(struct gpu *gpu, void *stream, const struct pitched *dst,
-                        const struct pitched *src, const ze_copy_region_t *extent) {
+ze_result_t issue_region_copy(struct gpu *gpu, void *stream, const struct pitched *dst,
+                              const struct pitched *src, const ze_copy_region_t *extent) {
     uint64_t width = extent->width, height = extent->height;
     uint64_t depth = extent->depth ? extent->depth : 1;
     if (depth == 1 && width >= WIDE_ROW && dst->pitch < INT32_MAX && src->pitch < INT32_MAX) {
-        cuda_copy_2d copy = {plane(src), plane(dst), width, height};
+        cuda_copy_2d copy = {plane_of(src), plane_of(dst), width, height};
         /* Within a device, CUDA may refuse a pitch that its own allocator did not choose. */
         CUresult result = cu.Memcpy2DAsync(&copy, stream);
-        if (result != INVALID_VALUE) return translate(gpu, result, "cuMemcpy2DAsync");
+        if (result != CUDA_ERROR_INVALID_VALUE) return translate(gpu, result, "cuMemcpy2DAsync");
     }
     uint64_t values[] = {width * height * depth,  width,      height,
                          (uintptr_t)dst->address, dst->pitch, dst->slice_pitch,
                          (uintptr_t)src->address, src->pitch, src->slice_pitch};
-    return run(gpu, gpu->copy_region, stream, values, COUNT(values));
+    return launch_builtin(gpu, gpu->copy_region_kernel, stream, values, COUNT(values));
 }

@@ -6,9 +6,9 @@
 
 #include "../common/external.h"
 
-enum { POSIX_DESCRIPTOR = 1, POSIX_DESCRIPTOR_SUPPORTED = 103 };
-enum { OPAQUE_DESCRIPTOR = 1, DEDICATED = 1 };
-enum { OUT_OF_MEMORY = 2 };
+enum { POSIX_DESCRIPTOR = 1 };                 /* CUmemAllocationHandleType */
+enum { POSIX_DESCRIPTOR_SUPPORTED = 103 };     /* CUdevice_attribute */
+enum { OPAQUE_DESCRIPTOR = 1, DEDICATED = 1 }; /* a type and a flag of cuda_external_memory */
 
 uint32_t backend_external_types(ze_device_handle_t device) {
     int supported = 0;
@@ -16,33 +16,34 @@ uint32_t backend_external_types(ze_device_handle_t device) {
     return supported ? ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_FD : 0;
 }
 
-static CUresult round_to_granules(const cuda_allocation *where, size_t *size) {
+static CUresult round_to_granules(const cuda_allocation *properties, size_t *size) {
     size_t granule = 0;
-    CUresult result = cu.MemGetAllocationGranularity(&granule, where, 0);
+    CUresult result = cu.MemGetAllocationGranularity(&granule, properties, 0);
     if (!result && granule) *size += -*size % granule;
     return result;
 }
 
-/* Unlike cuMemAlloc's memory, a mapping gains nothing when peer access is enabled later. */
+/* Gives access to every GPU that can reach this one. That must happen now: unlike cuMemAlloc's
+ * memory, a mapping gains nothing when peer access is enabled later. */
 static void admit_peers(const struct gpu *gpu, const struct external *external) {
     for (uint32_t i = 0; i < the_driver.device_count; i++) {
         int peer = gpu_of(&the_driver.devices[i])->ordinal, reaches = 0;
         if (peer == gpu->ordinal || cu.DeviceCanAccessPeer(&reaches, peer, gpu->ordinal)) continue;
-        cuda_access access = {{CUDA_ON_DEVICE, peer}, CUDA_READ_WRITE};
+        cuda_access access = {{CU_MEM_LOCATION_TYPE_DEVICE, peer}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
         if (reaches) cu.MemSetAccess(external->base, external->mapped, &access, 1);
     }
 }
 
 /* Maps all of the memory, which has `size` bytes. The mapping keeps it alive. */
-static CUresult map(const struct gpu *gpu, void *memory, cuda_location location, size_t size,
-                    size_t alignment, struct external *out) {
+static CUresult map_whole(const struct gpu *gpu, void *memory, cuda_location location, size_t size,
+                          size_t alignment, struct external *out) {
     void *base;
     CUresult result = cu.MemAddressReserve(&base, size, alignment, NULL, 0);
     if (result) return result;
-    bool on_host = location.type != CUDA_ON_DEVICE;
-    cuda_access access[MAX_DEVICES + 1] = {{location, CUDA_READ_WRITE}};
+    bool on_host = location.type != CU_MEM_LOCATION_TYPE_DEVICE;
+    cuda_access access[MAX_DEVICES + 1] = {{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
     for (uint32_t i = 0; i < the_driver.device_count; i++)
-        access[i + 1] = (cuda_access){{CUDA_ON_DEVICE, (int)i}, CUDA_READ_WRITE};
+        access[i + 1] = (cuda_access){{CU_MEM_LOCATION_TYPE_DEVICE, (int)i}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     if (!(result = cu.MemMap(base, size, 0, memory, 0))) {
         result = cu.MemSetAccess(base, size, access, on_host ? the_driver.device_count + 1 : 1);
         if (result) cu.MemUnmap(base, size);
@@ -56,26 +57,26 @@ static CUresult map(const struct gpu *gpu, void *memory, cuda_location location,
     return 0;
 }
 
-static cuda_allocation place_for(const struct gpu *gpu, enum memory_kind kind) {
-    cuda_location on_device = {CUDA_ON_DEVICE, gpu->ordinal};
-    return (cuda_allocation){.type = CUDA_PINNED,
+static cuda_allocation properties_for(const struct gpu *gpu, enum memory_kind kind) {
+    cuda_location on_device = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal};
+    return (cuda_allocation){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                              .handle_types = POSIX_DESCRIPTOR,
-                             .location = kind == MEMORY_HOST ? host_beside(gpu) : on_device};
+                             .location = kind == MEMORY_HOST ? nearest_host_location(gpu) : on_device};
 }
 
 ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size, size_t alignment,
                             struct external *out) {
-    cuda_allocation where = place_for(gpu, kind);
+    cuda_allocation properties = properties_for(gpu, kind);
     void *memory;
     int descriptor = -1;
-    TRY(translate(gpu, round_to_granules(&where, &size), "cuMemGetAllocationGranularity"));
-    TRY(CU(gpu, MemCreate, &memory, size, &where, 0));
+    TRY(translate(gpu, round_to_granules(&properties, &size), "cuMemGetAllocationGranularity"));
+    TRY(CU(gpu, MemCreate, &memory, size, &properties, 0));
     ze_result_t result =
         CU(gpu, MemExportToShareableHandle, &descriptor, memory, POSIX_DESCRIPTOR, 0);
     if (!result) {
         fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-        size_t beyond_granule = alignment > CUDA_GRANULE ? alignment : 0;
-        result = translate(gpu, map(gpu, memory, where.location, size, beyond_granule, out),
+        size_t beyond_granule = alignment > GRANULE ? alignment : 0;
+        result = translate(gpu, map_whole(gpu, memory, properties.location, size, beyond_granule, out),
                            "cuMemMap");
         if (result) close(descriptor);
         else out->descriptor = descriptor;
@@ -84,24 +85,25 @@ ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size,
     return result;
 }
 
-/* For what create_external() has made, in any process. */
+/* Opens memory that create_external() has made, in this process or another. */
 static CUresult open_own(const struct gpu *gpu, enum memory_kind kind, int descriptor, size_t size,
                          struct external *out) {
     void *memory;
     CUresult result =
         cu.MemImportFromShareableHandle(&memory, (void *)(intptr_t)descriptor, POSIX_DESCRIPTOR);
     if (result) return result;
-    cuda_allocation where = place_for(gpu, kind);
-    if (!(result = round_to_granules(&where, &size)))
-        result = map(gpu, memory, where.location, size, 0, out);
+    cuda_allocation properties = properties_for(gpu, kind);
+    if (!(result = round_to_granules(&properties, &size)))
+        result = map_whole(gpu, memory, properties.location, size, 0, out);
     cu.MemRelease(memory);
     return result;
 }
 
+/* Opens memory that another API, such as Vulkan, has exported. */
 static CUresult open_foreign(int descriptor, size_t size, unsigned flags, struct external *out) {
-    /* CUDA takes the descriptor over if it succeeds. */
+    /* CUDA closes the descriptor if the import succeeds, so it gets a copy. */
     int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-    if (copy < 0) return OUT_OF_MEMORY;
+    if (copy < 0) return CUDA_ERROR_OUT_OF_MEMORY;
     cuda_external_memory wanted = {
         .type = OPAQUE_DESCRIPTOR, .handle.fd = copy, .size = size, .flags = flags};
     void *foreign, *base;
@@ -124,7 +126,7 @@ ze_result_t open_external(struct gpu *gpu, enum memory_kind kind, int descriptor
     if (result && kind == MEMORY_DEVICE) result = open_foreign(descriptor, size, DEDICATED, out);
     ze_result_t code = translate(gpu, result, "importing the descriptor");
     /* CUDA has several codes for a descriptor that it does not know. Level Zero has one. */
-    bool is_refusal = code && !gpu->lost && result != OUT_OF_MEMORY;
+    bool is_refusal = code && !gpu->lost && result != CUDA_ERROR_OUT_OF_MEMORY;
     return is_refusal ? ZE_RESULT_ERROR_INVALID_ARGUMENT : code;
 }
 
@@ -138,18 +140,19 @@ ze_result_t close_external(struct gpu *gpu, const struct external *external) {
     return CU(gpu, MemAddressFree, external->base, external->mapped);
 }
 
-/* NVIDIA's semaphores are pages of the host's memory, and its drivers take any memory for one. */
+/* Tells whether the descriptor stands for memory on a GPU. NVIDIA's semaphores are pages of the
+ * host's memory, and its drivers would import any memory as one, so the client asks this first. */
 EXPORT ze_result_t aiozeCudaIsDeviceMemory(ze_device_handle_t device, int descriptor, int *out) {
     ENTER(device, DEVICE);
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
-    ON(gpu);
+    ON_GPU(gpu);
     void *memory;
-    cuda_allocation where = {0};
+    cuda_allocation properties = {0};
     if (!cu.MemImportFromShareableHandle(&memory, (void *)(intptr_t)descriptor, POSIX_DESCRIPTOR)) {
-        cu.MemGetAllocationPropertiesFromHandle(&where, memory);
+        cu.MemGetAllocationPropertiesFromHandle(&properties, memory);
         cu.MemRelease(memory);
     }
-    *out = where.location.type == CUDA_ON_DEVICE;
+    *out = properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE;
     return ZE_RESULT_SUCCESS;
 }

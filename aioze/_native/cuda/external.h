@@ -1,8 +1,9 @@
-/* external.c: device and pinned memory that a file descriptor stands for. The GPU's context is
- * current in each of these calls. */
+/* external.c: device and pinned memory that a file descriptor stands for. These functions need the
+ * GPU's context to be current. */
 #pragma once
 #include "bridge.h"
 
+/* The part of an allocation that only exported or imported memory has. */
 struct external {
     void *base;     /* null if the allocation is not external */
     size_t mapped;  /* the length of the mapping, for memory of CUDA's own */
@@ -10,12 +11,17 @@ struct external {
     int descriptor; /* what was exported, or else -1 */
 };
 
+/* Allocates memory, and exports a descriptor for it. */
 ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size, size_t alignment,
                             struct external *out);
-/* The descriptor stays the caller's. */
+/* Maps the memory behind a descriptor, which stays the caller's. */
 ze_result_t open_external(struct gpu *gpu, enum memory_kind kind, int descriptor, size_t size,
                           struct external *out);
 ze_result_t close_external(struct gpu *gpu, const struct external *external);
 
-/* memory.c: the host's memory that is nearest to the GPU. */
-cuda_location host_beside(const struct gpu *gpu);
+/* ---- memory.c ---- */
+
+enum { GRANULE = 2 << 20 }; /* the unit in which CUDA's calls for virtual memory map it */
+
+/* Returns the NUMA node of the host that is nearest to the GPU. */
+cuda_location nearest_host_location(const struct gpu *gpu);

@@ -2,20 +2,21 @@
  * PyTorch and CuPy use the primary context too, so their handles are valid here. */
 #include "bridge.h"
 
-enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, IN_HOST = 1, IN_DEVICE = 2 };
-enum { INVALID_HANDLE = 400, CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907, DEFAULT_STREAM = 1 };
+enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9 }; /* CUpointer_attribute */
+enum { DEFAULT_STREAM = 1 }; /* CU_STREAM_LEGACY */
 
 EXPORT int aiozeCudaOrdinal(ze_device_handle_t device) { return gpu_of(device)->ordinal; }
 
-/* `kind` becomes an enum memory_kind, or -1 for memory that CUDA does not know. */
+/* Finds where an address lies. `kind` becomes an enum memory_kind, or -1 for memory that CUDA does
+ * not know, and `ordinal` becomes that of the GPU. */
 static ze_result_t locate(struct gpu *gpu, uintptr_t address, int *kind, int *ordinal) {
     unsigned type = 0, managed = 0;
     int attributes[] = {MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL};
     void *values[] = {&type, &managed, ordinal};
-    ON(gpu);
+    ON_GPU(gpu);
     TRY(CU(gpu, PointerGetAttributes, COUNT(attributes), attributes, values, address));
-    *kind = managed ? MEMORY_SHARED : type == IN_DEVICE ? MEMORY_DEVICE : -1;
-    if (!managed && type == IN_HOST) *kind = MEMORY_HOST;
+    *kind = managed ? MEMORY_SHARED : type == CU_MEMORYTYPE_DEVICE ? MEMORY_DEVICE : -1;
+    if (!managed && type == CU_MEMORYTYPE_HOST) *kind = MEMORY_HOST;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -43,24 +44,25 @@ static ze_result_t refuse_capture(void) {
                   "a CUDA graph is being captured, so the work has not been submitted");
 }
 
-/* Any other use of such a stream would spoil the capture. */
+/* Whether the stream is part of a graph's capture, which any other use of it would spoil. */
 static bool is_captured(uintptr_t stream) {
     int capturing = 0;
     CUresult result = cu.StreamIsCapturing((void *)stream, &capturing);
-    return result == CAPTURE_IMPLICIT || (!result && capturing);
+    return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (!result && capturing);
 }
 
 /* Answers NOT_READY while the stream has work. */
 EXPORT ze_result_t aiozeCudaQueryStream(ze_device_handle_t device, uintptr_t stream) {
     ENTER(device, DEVICE);
     struct gpu *gpu = gpu_of(device);
-    ON(gpu);
+    ON_GPU(gpu);
     return is_captured(stream) ? refuse_capture() : CU(gpu, StreamQuery, (void *)stream);
 }
 
-/* Between these two calls, other libraries take the device for this thread's current GPU. Each also
- * says whether a stream is idle, since every further call would cost Python a turn at the GIL: the
- * first of the default stream. After a failure neither is idle, and marking it gives the error. */
+/* Between aiozeCudaBeginWork and aiozeCudaEndWork, other libraries take the device for this
+ * thread's current GPU. The first also returns whether the default stream is idle, and the second
+ * whether `stream` is, because a separate query would cost Python another turn at the GIL. After a
+ * failure they answer "busy", and the caller meets the error when it marks the stream. */
 EXPORT int aiozeCudaBeginWork(ze_device_handle_t device, uintptr_t *previous) {
     void *context = NULL;
     cu.CtxGetCurrent(&context);
@@ -75,37 +77,38 @@ EXPORT int aiozeCudaEndWork(ze_device_handle_t device, const uintptr_t *previous
     return !cu.CtxSetCurrent((void *)*previous) && is_idle;
 }
 
-/* Makes the stream wait for what the CUDA event stands for now, whatever becomes of that later. */
+/* Makes the stream wait for another library's CUDA event as it is recorded now. The library may
+ * then record the event again, or destroy it. */
 EXPORT ze_result_t aiozeCudaFollowEvent(ze_device_handle_t device, uintptr_t stream,
                                         uintptr_t event) {
     ENTER(device, DEVICE);
     struct gpu *gpu = gpu_of(device);
-    ON(gpu);
+    ON_GPU(gpu);
     CUresult state = cu.EventQuery((void *)event);
-    if (state == CAPTURED_EVENT) return refuse_capture();
-    if (state != CUDA_NOT_READY) return translate(gpu, state, "cuEventQuery");
+    if (state == CUDA_ERROR_CAPTURED_EVENT) return refuse_capture();
+    if (state != CUDA_ERROR_NOT_READY) return translate(gpu, state, "cuEventQuery");
     return CU(gpu, StreamWaitEvent, (void *)stream, (void *)event, 0);
 }
 
-/* Lets the event fire when the work that is in the stream now has ended. */
+/* Makes the event a mark: it fires when the work that is in the stream now has ended. */
 EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream) {
     ENTER(event, EVENT);
     struct gpu *gpu = event->gpu;
-    ON(gpu);
+    ON_GPU(gpu);
     if (is_captured(stream)) return refuse_capture();
     CUresult result = cu.EventRecord(event->cuda, (void *)stream);
-    if (result == INVALID_HANDLE)
+    if (result == CUDA_ERROR_INVALID_HANDLE)
         return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "the stream is of another GPU or context");
     TRY(translate(gpu, result, "cuEventRecord"));
     event->state = EVENT_RECORDED;
     return ZE_RESULT_SUCCESS;
 }
 
-/* Makes the stream wait for the mark or the append that has last been given the event. */
+/* Makes the stream wait for one of our events, which a mark or an append has been given. */
 EXPORT ze_result_t aiozeCudaFollowMark(ze_event_handle_t event, uintptr_t stream) {
     ENTER(event, EVENT);
     struct gpu *gpu = event->gpu;
-    ON(gpu);
+    ON_GPU(gpu);
     return CU(gpu, StreamWaitEvent, (void *)stream, event->cuda, 0);
 }
 
@@ -113,6 +116,6 @@ EXPORT ze_result_t aiozeCudaFollowMark(ze_event_handle_t event, uintptr_t stream
 EXPORT ze_result_t aiozeCudaWaitForStream(ze_device_handle_t device, uintptr_t stream) {
     ENTER(device, DEVICE);
     struct gpu *gpu = gpu_of(device);
-    ON(gpu);
+    ON_GPU(gpu);
     return CU(gpu, StreamSynchronize, (void *)stream);
 }

@@ -1,8 +1,14 @@
-/* Some of CUDA's calls, such as a free, wait for every running kernel, and stop all launches of the
- * process meanwhile. A gate keeps event loops from being stopped with them.
+/* Draining calls, and the two defences against them.
  *
- * With a kernel that waits for the host, such a call could last for good. So a client holds those
- * calls back for as long as such a kernel may run. */
+ * A draining call of CUDA's, such as a free, waits for every running kernel of its GPU, and stops
+ * all launches of the process meanwhile. The gate of gate.h keeps event loops from being stopped
+ * with it. If one of those kernels waits for the host, the call could last for good. So a client
+ * takes a hold on the GPU for as long as such a kernel may run, and no draining call begins there.
+ *
+ * Each defence counts the calls for itself. The gate counts those of the whole process, since any
+ * of them stops a loop, and loops read it without a lock. A hold needs the count of one GPU, which
+ * changes under the same mutex as the holds. With one count for both, either a hold would stop the
+ * frees of every GPU, or frees on other GPUs could keep it from ever becoming ready. */
 #include "../gate.h"
 #include "bridge.h"
 
@@ -27,7 +33,8 @@ void end_draining_call(struct gpu **gpu) {
     if (!--(*gpu)->draining_calls) pthread_cond_broadcast(&changed);
 }
 
-/* Adds to the holds, and never blocks. Returns how many such calls are still under way. */
+/* Adds `change` to the GPU's holds, and returns how many draining calls are still under way on it.
+ * This never waits for those. */
 EXPORT int aiozeCudaHold(ze_device_handle_t device, int change) {
     struct gpu *gpu = gpu_of(device);
     LOCKED(&mutex);
@@ -35,7 +42,7 @@ EXPORT int aiozeCudaHold(ze_device_handle_t device, int change) {
     return gpu->draining_calls;
 }
 
-/* Blocks until none is under way. */
+/* Blocks until no draining call is under way on the GPU. */
 EXPORT void aiozeCudaAwaitHold(ze_device_handle_t device) {
     struct gpu *gpu = gpu_of(device);
     LOCKED(&mutex);

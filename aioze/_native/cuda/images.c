@@ -3,59 +3,24 @@
 #include "../common/images.h"
 #include "bridge.h"
 
-enum {
-    MAX_TEXTURE_1D = 21, /* Then come the two sides of 2D, and the three of 3D. */
-    MAX_SURFACE_1D = 55,
-    ARRAY_HAS_SURFACES = 2,
-    RESOURCE_IS_ARRAY = 0,
-    READ_AS_INTEGER = 1,
-    NORMALIZED_COORDINATES = 2,
-    MEMORY_TYPE_ARRAY = 3,
-    MEMORY_TYPE_UNIFIED = 4,
-};
+/* Device attributes. After each come the limits on the two sides of 2D, and the three of 3D. */
+enum { MAX_TEXTURE_1D = 21, MAX_SURFACE_1D = 55 };
+/* CUarray_format. After a format of integers come those of 16 and of 32 bits. */
+enum { FORMAT_UINT8 = 1, FORMAT_SINT8 = 8, FORMAT_HALF = 0x10 };
+enum { ADDRESS_WRAP, ADDRESS_CLAMP, ADDRESS_MIRROR, ADDRESS_BORDER }; /* CUaddress_mode */
+enum { READ_AS_INTEGER = 1, NORMALIZED_COORDINATES = 2 };             /* a texture's flags */
+enum { ARRAY_HAS_SURFACES = 2, RESOURCE_IS_ARRAY = 0 };
 
+/* An image, which owns its array, or a view, which is a child of the image and shares the array. */
 struct _ze_image_handle_t {
     struct image image;
     struct gpu *gpu;
     void *array;
     enum { OWNS_ARRAY, SURFACE, TEXTURE } role;
-    unsigned long long object; /* of a view */
+    unsigned long long object; /* a view's surface or texture object */
 };
 
-struct cuda_array_desc {
-    size_t width, height, depth;
-    unsigned format, channels, flags;
-};
-
-struct cuda_resource {
-    int type;
-    union {
-        void *array;
-        int reserved[32];
-    };
-    unsigned flags;
-};
-
-struct cuda_texture_desc {
-    int address_modes[3], filter;
-    unsigned flags, max_anisotropy;
-    int mipmap_filter;
-    float mipmap_levels[3], border[4];
-    int reserved[12];
-};
-
-struct cuda_copy_side {
-    size_t x_bytes, y, z, level;
-    int memory_type;
-    const void *host, *address, *array, *reserved;
-    size_t pitch, height;
-};
-
-struct cuda_copy_3d {
-    struct cuda_copy_side src, dst;
-    size_t width_bytes, height, depth;
-};
-
+/* An image must suit both a texture and a surface, so the smaller limit holds. */
 void backend_image_limits(ze_device_handle_t device, uint32_t out[3]) {
     static const int dimensions_of[] = {0, 1, 1, 2, 2, 2};
     static const int kinds[] = {MAX_TEXTURE_1D, MAX_SURFACE_1D};
@@ -69,25 +34,26 @@ void backend_image_limits(ze_device_handle_t device, uint32_t out[3]) {
         }
 }
 
-/* An array holds plain integers. It is a texture that reads them as normalized. */
+/* Returns the image's CUarray_format. An array holds plain integers even if the image is
+ * normalized: it is the texture that reads them as fractions. */
 static unsigned array_format(const struct image *image) {
-    unsigned wider = image->channel_size / 2;
-    if (image->type == ZE_IMAGE_FORMAT_TYPE_FLOAT) return 0x10 * wider;
+    unsigned doublings = image->channel_size / 2; /* 0, 1 or 2, for channels of 1, 2 or 4 bytes */
+    if (image->type == ZE_IMAGE_FORMAT_TYPE_FLOAT) return FORMAT_HALF * doublings;
     bool is_signed =
         image->type == ZE_IMAGE_FORMAT_TYPE_SINT || image->type == ZE_IMAGE_FORMAT_TYPE_SNORM;
-    return (is_signed ? 8 : 1) + wider;
+    return (is_signed ? FORMAT_SINT8 : FORMAT_UINT8) + doublings;
 }
 
-static ze_result_t make_array(ze_image_handle_t image) {
-    const struct image *facts = &image->image;
-    TRY(start_gpu(facts->device, &image->gpu));
-    ON(image->gpu);
-    struct cuda_array_desc desc = {
-        .width = facts->size[0],
-        .height = facts->dimensions > 1 ? facts->size[1] : 0,
-        .depth = facts->dimensions > 2 ? facts->size[2] : 0,
-        .format = array_format(facts),
-        .channels = facts->channels,
+static ze_result_t create_array(ze_image_handle_t image) {
+    const struct image *common = &image->image;
+    TRY(start_gpu(common->device, &image->gpu));
+    ON_GPU(image->gpu);
+    cuda_array_desc desc = {
+        .width = common->size[0],
+        .height = common->dimensions > 1 ? common->size[1] : 0,
+        .depth = common->dimensions > 2 ? common->size[2] : 0,
+        .format = array_format(common),
+        .channels = common->channels,
         .flags = ARRAY_HAS_SURFACES,
     };
     return CU(image->gpu, Array3DCreate, &image->array, &desc);
@@ -99,30 +65,33 @@ ze_result_t zeImageCreate(ze_context_handle_t context, ze_device_handle_t device
     STRUCTURE(desc, IMAGE_DESC);
     POINTER(out);
     ze_image_handle_t image = handle_new(sizeof *image, HANDLE_IMAGE, context);
-    HAVE(image);
+    ALLOCATED(image);
     ze_result_t result = describe_image(context, device, desc, &image->image);
-    if (!result) result = make_array(image);
+    if (!result) result = create_array(image);
     if (result) handle_delete(image);
     else *out = image;
     return result;
 }
 
-static ze_result_t make_object(ze_image_handle_t view, const ze_sampler_desc_t *sampler) {
+static ze_result_t create_view_object(ze_image_handle_t view, const ze_sampler_desc_t *sampler) {
     static const int modes[] = {
-        [ZE_SAMPLER_ADDRESS_MODE_REPEAT] = 0, [ZE_SAMPLER_ADDRESS_MODE_NONE] = 1,
-        [ZE_SAMPLER_ADDRESS_MODE_CLAMP] = 1,  [ZE_SAMPLER_ADDRESS_MODE_MIRROR] = 2,
-        [ZE_SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER] = 3,
+        [ZE_SAMPLER_ADDRESS_MODE_NONE] = ADDRESS_CLAMP,
+        [ZE_SAMPLER_ADDRESS_MODE_REPEAT] = ADDRESS_WRAP,
+        [ZE_SAMPLER_ADDRESS_MODE_CLAMP] = ADDRESS_CLAMP,
+        [ZE_SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER] = ADDRESS_BORDER,
+        [ZE_SAMPLER_ADDRESS_MODE_MIRROR] = ADDRESS_MIRROR,
     };
-    struct cuda_resource resource = {.type = RESOURCE_IS_ARRAY, .reserved = {0}};
+    cuda_resource resource = {.type = RESOURCE_IS_ARRAY, .reserved = {0}};
     resource.array = view->array;
-    ON(view->gpu);
+    ON_GPU(view->gpu);
     view->role = sampler ? TEXTURE : SURFACE;
     if (!sampler) return CU(view->gpu, SurfObjectCreate, &view->object, &resource);
     int mode = modes[sampler->addressMode], edge = modes[ZE_SAMPLER_ADDRESS_MODE_CLAMP];
     uint32_t dimensions = view->image.dimensions;
     bool has_integers = view->image.type <= ZE_IMAGE_FORMAT_TYPE_SINT;
-    struct cuda_texture_desc desc = {
-        /* The hardware would blend a lone row or slice with a border on either side of it. */
+    cuda_texture_desc desc = {
+        /* The sides that the image lacks are clamped. Otherwise the hardware would blend a lone row
+         * or slice with the border on either side of it. */
         .address_modes = {mode, dimensions > 1 ? mode : edge, dimensions > 2 ? mode : edge},
         .filter = (int)sampler->filterMode,
         .flags = (has_integers ? READ_AS_INTEGER : 0) |
@@ -143,11 +112,11 @@ ze_result_t zeImageViewCreateExp(ze_context_handle_t context, ze_device_handle_t
     bool is_sampled = bindless->flags & ZE_IMAGE_BINDLESS_EXP_FLAG_SAMPLED_IMAGE;
     if (is_sampled) TRY(check_sampler(bindless->pNext));
     ze_image_handle_t view = handle_new(sizeof *view, HANDLE_IMAGE, image);
-    HAVE(view);
+    ALLOCATED(view);
     view->gpu = image->gpu;
     view->array = image->array;
     ze_result_t result = describe_image(context, device, desc, &view->image);
-    if (!result) result = make_object(view, is_sampled ? bindless->pNext : NULL);
+    if (!result) result = create_view_object(view, is_sampled ? bindless->pNext : NULL);
     if (result) handle_delete(view);
     else *out = view;
     return result;
@@ -166,7 +135,7 @@ ze_result_t zeImageDestroy(ze_image_handle_t image) {
     CHILDLESS(image);
     struct gpu *gpu = image->gpu;
     DRAINING(gpu);
-    ON(gpu);
+    ON_GPU(gpu);
     ze_result_t result = image->role == TEXTURE   ? CU(gpu, TexObjectDestroy, image->object)
                          : image->role == SURFACE ? CU(gpu, SurfObjectDestroy, image->object)
                                                   : CU(gpu, ArrayDestroy, image->array);
@@ -176,20 +145,20 @@ ze_result_t zeImageDestroy(ze_image_handle_t image) {
 
 /* ---- Copies ---- */
 
-static struct cuda_copy_side side_of(const struct image_copy *copy, const struct image_side *side) {
+static cuda_volume side_of(const struct image_copy *copy, const struct image_side *side) {
     size_t pixel = copy->pixel_size;
     if (side->is_array)
-        return (struct cuda_copy_side){side->x * pixel, side->y, side->z,
-                                       .memory_type = MEMORY_TYPE_ARRAY, .array = side->place};
-    return (struct cuda_copy_side){.memory_type = MEMORY_TYPE_UNIFIED,
-                                   .address = side->place,
-                                   .pitch = copy->width * pixel,
-                                   .height = copy->height};
+        return (cuda_volume){side->x * pixel, side->y, side->z,
+                             .memory_type = CU_MEMORYTYPE_ARRAY, .array = side->place};
+    return (cuda_volume){.memory_type = CU_MEMORYTYPE_UNIFIED,
+                         .address = side->place,
+                         .pitch = copy->width * pixel,
+                         .height = copy->height};
 }
 
 ze_result_t issue_image_copy(struct gpu *gpu, void *stream, const struct image_copy *copy) {
-    struct cuda_copy_3d whole = {side_of(copy, &copy->src), side_of(copy, &copy->dst),
-                                 (size_t)copy->width * copy->pixel_size, copy->height, copy->depth};
+    cuda_copy_3d whole = {side_of(copy, &copy->src), side_of(copy, &copy->dst),
+                          (size_t)copy->width * copy->pixel_size, copy->height, copy->depth};
     return CU(gpu, Memcpy3DAsync, &whole, stream);
 }
 

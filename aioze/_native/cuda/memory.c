@@ -4,19 +4,21 @@
 #include "../common/external.h"
 #include "external.h"
 
-enum { HOST_PORTABLE = 1, HOST_MAPPED = 2, ATTACH_GLOBAL = 1, CUDA_ALIGNMENT = 256 };
-enum { ON_NUMA_NODE = 3, HOST_NUMA_ID = 134 };
-enum { ALREADY_REGISTERED = 712 };
-enum { PIECE = 32 << 20 };
+enum { HOST_PORTABLE = 1, HOST_MAPPED = 2 }; /* flags of cuMemHostAlloc and cuMemHostRegister */
+enum { ATTACH_GLOBAL = 1 };                  /* a flag of cuMemAllocManaged */
+enum { HOST_NUMA_ID = 134 };                 /* CUdevice_attribute */
+enum { CUDA_ALIGNMENT = 256 };               /* what every allocation of CUDA's has by itself */
+enum { PORTION = 32 << 20 };                 /* map_pinned() pins this many bytes at a time */
 
+/* An allocation, or a module's global. All of them are in `tree`, and no two overlap. */
 struct allocation {
     char *address; /* as the client knows it: `base`, rounded up to the alignment */
     size_t size;
     void *base;
     struct gpu *gpu;
     enum memory_kind kind;
-    size_t mapped; /* not zero if it came from map_pinned() */
-    bool imported;
+    size_t mapped; /* the length of the mapping if it came from map_pinned(), or else zero */
+    bool imported; /* the pages are the client's, and only registered with CUDA */
     struct external external;
 };
 
@@ -24,7 +26,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void *tree;
 
 /* Ranges that overlap compare equal, so a one-byte key finds the allocation around it. */
-static int compare(const void *left, const void *right) {
+static int compare_ranges(const void *left, const void *right) {
     const struct allocation *a = left, *b = right;
     uintptr_t x = (uintptr_t)a->address, y = (uintptr_t)b->address;
     return x + a->size <= y ? -1 : y + b->size <= x;
@@ -33,90 +35,92 @@ static int compare(const void *left, const void *right) {
 ze_result_t find_range(const void *address, size_t size, enum memory_kind *kind) {
     struct allocation key = {.address = (char *)address, .size = 1};
     LOCKED(&mutex);
-    struct allocation **found = tfind(&key, &tree, compare);
+    struct allocation **found = tfind(&key, &tree, compare_ranges);
     REQUIRE(found && size && size <= (*found)->size - (size_t)(key.address - (*found)->address),
             INVALID_ARGUMENT, "the range is empty, or not inside one allocation");
     *kind = (*found)->kind;
     return ZE_RESULT_SUCCESS;
 }
 
-static bool remember(struct allocation allocation) {
+static bool add_to_tree(struct allocation allocation) {
     struct allocation *copy = malloc(sizeof *copy);
     if (!copy) return false;
     *copy = allocation;
     LOCKED(&mutex);
-    struct allocation **entry = tsearch(copy, &tree, compare);
+    struct allocation **entry = tsearch(copy, &tree, compare_ranges);
     if (entry && *entry == copy) return true;
     free(copy);
     return false;
 }
 
-static bool forget(struct allocation *allocation) {
+/* Removes the allocation that begins at `allocation->address`, and copies it to `allocation`. */
+static bool take_from_tree(struct allocation *allocation) {
     LOCKED(&mutex);
-    struct allocation **found = tfind(allocation, &tree, compare);
+    struct allocation **found = tfind(allocation, &tree, compare_ranges);
     if (!found || (*found)->address != allocation->address) return false;
     struct allocation *copy = *found;
     *allocation = *copy;
-    tdelete(allocation, &tree, compare);
+    tdelete(allocation, &tree, compare_ranges);
     free(copy);
     return true;
 }
 
 bool add_variable(struct gpu *gpu, void *address, size_t size) {
-    return remember((struct allocation){.address = address, .size = size, .gpu = gpu});
+    return add_to_tree((struct allocation){.address = address, .size = size, .gpu = gpu});
 }
 
-void remove_variable(void *address) { forget(&(struct allocation){.address = address, .size = 1}); }
+void remove_variable(void *address) { take_from_tree(&(struct allocation){.address = address, .size = 1}); }
 
-static size_t piece_at(size_t offset, size_t size) {
-    return size - offset < PIECE ? size - offset : PIECE;
+static size_t portion_at(size_t offset, size_t size) {
+    return size - offset < PORTION ? size - offset : PORTION;
 }
 
-/* Unmaps the first `mapped` bytes, and gives up the range. */
+/* Unmaps the first `mapped` bytes, and frees the whole range of `size` addresses. */
 static CUresult unmap_pinned(char *base, size_t mapped, size_t size) {
     CUresult result = 0;
-    for (size_t at = 0; at < mapped && !result; at += PIECE)
-        result = cu.MemUnmap(base + at, piece_at(at, size));
+    for (size_t at = 0; at < mapped && !result; at += PORTION)
+        result = cu.MemUnmap(base + at, portion_at(at, size));
     return result ? result : cu.MemAddressFree(base, size);
 }
 
-cuda_location host_beside(const struct gpu *gpu) {
+cuda_location nearest_host_location(const struct gpu *gpu) {
     int node = 0;
     cu.DeviceGetAttribute(&node, HOST_NUMA_ID, gpu->ordinal);
-    return (cuda_location){ON_NUMA_NODE, node < 0 ? 0 : node};
+    return (cuda_location){CU_MEM_LOCATION_TYPE_HOST_NUMA, node < 0 ? 0 : node};
 }
 
-/* cuMemHostAlloc stops every launch and query of the process while it works, for 0.4 s a gibibyte.
- * The calls for virtual memory stop nothing. Not every system has them for host memory. */
+/* Allocates pinned memory through the calls for virtual memory, which stop nothing. cuMemHostAlloc
+ * stops every launch and query of the process while it works, for 0.4 s a gibibyte. Returns null on
+ * failure: not every system has those calls for host memory. */
 static void *map_pinned(const struct gpu *gpu, size_t size) {
-    cuda_allocation where = {.type = CUDA_PINNED, .location = host_beside(gpu)};
-    cuda_access access[MAX_DEVICES + 1] = {{where.location, CUDA_READ_WRITE}};
+    cuda_allocation where = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = nearest_host_location(gpu)};
+    cuda_access access[MAX_DEVICES + 1] = {{where.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
     for (uint32_t i = 0; i < the_driver.device_count; i++)
-        access[i + 1] = (cuda_access){{CUDA_ON_DEVICE, (int)i}, CUDA_READ_WRITE};
+        access[i + 1] = (cuda_access){{CU_MEM_LOCATION_TYPE_DEVICE, (int)i}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     void *base, *memory;
-    if (cu.MemAddressReserve(&base, size, CUDA_GRANULE, NULL, 0)) return NULL;
+    if (cu.MemAddressReserve(&base, size, GRANULE, NULL, 0)) return NULL;
     size_t mapped = 0;
     CUresult failed = 0;
     while (mapped < size && !failed) {
         char *at = (char *)base + mapped;
-        size_t piece = piece_at(mapped, size);
-        if ((failed = cu.MemCreate(&memory, piece, &where, 0))) break;
-        failed = cu.MemMap(at, piece, 0, memory, 0);
-        cu.MemRelease(memory); /* The mapping keeps it. */
+        size_t portion = portion_at(mapped, size);
+        if ((failed = cu.MemCreate(&memory, portion, &where, 0))) break;
+        failed = cu.MemMap(at, portion, 0, memory, 0);
+        cu.MemRelease(memory); /* The mapping keeps the memory alive. */
         if (failed) break;
-        mapped += piece;
-        failed = cu.MemSetAccess(at, piece, access, the_driver.device_count + 1);
+        mapped += portion;
+        failed = cu.MemSetAccess(at, portion, access, the_driver.device_count + 1);
     }
     if (!failed) return base;
     unmap_pinned(base, mapped, size);
     return NULL;
 }
 
-static ze_result_t release(const struct allocation *allocation) {
+static ze_result_t release_memory(const struct allocation *allocation) {
     struct gpu *gpu = allocation->gpu;
     void *base = allocation->base;
     size_t mapped = allocation->mapped;
-    ON(gpu);
+    ON_GPU(gpu);
     ze_result_t result =
         allocation->external.base ? close_external(gpu, &allocation->external)
         : mapped                  ? translate(gpu, unmap_pinned(base, mapped, mapped), "cuMemUnmap")
@@ -126,9 +130,10 @@ static ze_result_t release(const struct allocation *allocation) {
     return gpu->lost ? ZE_RESULT_SUCCESS : result;
 }
 
-static ze_result_t keep(struct allocation allocation) {
-    if (remember(allocation)) return ZE_RESULT_SUCCESS;
-    release(&allocation);
+/* Adds new memory to the tree, or releases it if that fails. */
+static ze_result_t adopt(struct allocation allocation) {
+    if (add_to_tree(allocation)) return ZE_RESULT_SUCCESS;
+    release_memory(&allocation);
     return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
 }
 
@@ -136,41 +141,41 @@ ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t dev
                              enum memory_kind kind, size_t size, size_t alignment, void **out) {
     struct gpu *gpu;
     TRY(start_gpu(device ? device : context->device, &gpu));
-    ON(gpu);
+    ON_GPU(gpu);
     size_t padded = size + (alignment > CUDA_ALIGNMENT ? alignment : 0), mapped = 0;
     void *base = NULL;
     /* Without page faults, as under WSL2, the host crashes if it touches any managed memory while
      * any kernel runs. Both sides can touch pinned memory at all times. */
-    if (kind == MEMORY_SHARED && !gpu->faults_pages) kind = MEMORY_HOST;
+    if (kind == MEMORY_SHARED && !gpu->has_page_faults) kind = MEMORY_HOST;
     if (kind == MEMORY_DEVICE) TRY(CU(gpu, MemAlloc, &base, padded));
     if (kind == MEMORY_SHARED) TRY(CU(gpu, MemAllocManaged, &base, padded, ATTACH_GLOBAL));
     if (kind == MEMORY_HOST) {
-        size_t whole = (padded + CUDA_GRANULE - 1) / CUDA_GRANULE * CUDA_GRANULE;
-        if (padded >= CUDA_GRANULE && (base = map_pinned(gpu, whole))) mapped = whole;
+        size_t whole = (padded + GRANULE - 1) / GRANULE * GRANULE;
+        if (padded >= GRANULE && (base = map_pinned(gpu, whole))) mapped = whole;
         else TRY(CU(gpu, MemHostAlloc, &base, padded, HOST_PORTABLE | HOST_MAPPED));
     }
     *out = (char *)base + (padded > size ? -(uintptr_t)base % alignment : 0);
-    return keep((struct allocation){*out, size, base, gpu, kind, mapped, .imported = false});
+    return adopt((struct allocation){*out, size, base, gpu, kind, mapped, .imported = false});
 }
 
 ze_result_t backend_import(ze_context_handle_t context, void *address, size_t size) {
     struct gpu *gpu;
     TRY(start_gpu(context->device, &gpu));
-    ON(gpu);
-    if (!gpu->pins)
+    ON_GPU(gpu);
+    if (!gpu->can_register_memory)
         return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
                       "this GPU cannot reach registered memory at its host address");
     CUresult result = cu.MemHostRegister(address, size, HOST_PORTABLE | HOST_MAPPED);
-    if (result == ALREADY_REGISTERED)
+    if (result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
         return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "some of the pages are pinned already");
     TRY(translate(gpu, result, "cuMemHostRegister"));
-    return keep((struct allocation){address, size, address, gpu, MEMORY_HOST, .imported = true});
+    return adopt((struct allocation){address, size, address, gpu, MEMORY_HOST, .imported = true});
 }
 
-static ze_result_t keep_external(struct gpu *gpu, enum memory_kind kind, size_t size,
-                                 struct external external, void **out) {
+static ze_result_t adopt_external(struct gpu *gpu, enum memory_kind kind, size_t size,
+                                  struct external external, void **out) {
     *out = external.base;
-    return keep((struct allocation){*out, size, *out, gpu, kind, .external = external});
+    return adopt((struct allocation){*out, size, *out, gpu, kind, .external = external});
 }
 
 ze_result_t backend_allocate_exported(ze_context_handle_t context, ze_device_handle_t device,
@@ -179,9 +184,9 @@ ze_result_t backend_allocate_exported(ze_context_handle_t context, ze_device_han
     struct gpu *gpu;
     struct external external;
     TRY(start_gpu(device ? device : context->device, &gpu));
-    ON(gpu);
+    ON_GPU(gpu);
     TRY(create_external(gpu, kind, size, alignment, &external));
-    return keep_external(gpu, kind, size, external, out);
+    return adopt_external(gpu, kind, size, external, out);
 }
 
 ze_result_t backend_open(ze_context_handle_t context, ze_device_handle_t device,
@@ -189,9 +194,9 @@ ze_result_t backend_open(ze_context_handle_t context, ze_device_handle_t device,
     struct gpu *gpu;
     struct external external;
     TRY(start_gpu(device ? device : context->device, &gpu));
-    ON(gpu);
+    ON_GPU(gpu);
     TRY(open_external(gpu, kind, descriptor, size, &external));
-    return keep_external(gpu, kind, size, external, out);
+    return adopt_external(gpu, kind, size, external, out);
 }
 
 static ze_device_handle_t device_of(const struct gpu *gpu) {
@@ -206,7 +211,7 @@ bool backend_describe(ze_context_handle_t context, const void *address,
     (void)context;
     struct allocation key = {.address = (char *)address, .size = 1};
     LOCKED(&mutex);
-    struct allocation **entry = tfind(&key, &tree, compare);
+    struct allocation **entry = tfind(&key, &tree, compare_ranges);
     if (!entry) return false;
     const struct allocation *found = *entry;
     *out = (struct allocation_facts){
@@ -221,7 +226,7 @@ bool backend_describe(ze_context_handle_t context, const void *address,
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     ENTER(context, CONTEXT);
     struct allocation allocation = {.address = address, .size = 1};
-    REQUIRE(forget(&allocation), INVALID_ARGUMENT, "%p is not an allocation", address);
+    REQUIRE(take_from_tree(&allocation), INVALID_ARGUMENT, "%p is not an allocation", address);
     DRAINING(allocation.gpu);
-    return release(&allocation);
+    return release_memory(&allocation);
 }

@@ -1,10 +1,10 @@
 /* Peer access, residency, and hints on where managed memory should live. */
 #include "bridge.h"
 
-enum { ON_DEVICE = 1, ON_HOST = 2, PEER_ALREADY_ENABLED = 704, TOO_MANY_PEERS = 711 };
+/* CUmem_advise */
 enum { SET_READ_MOSTLY = 1, UNSET_READ_MOSTLY, SET_PREFERRED_LOCATION, UNSET_PREFERRED_LOCATION };
 
-/* Level Zero has no call that enables access, so the answer "yes" does. */
+/* Level Zero has no call that enables access to a peer, so this enables it before it says yes. */
 ze_result_t zeDeviceCanAccessPeer(ze_device_handle_t device, ze_device_handle_t peer,
                                   uint8_t *out) {
     ENTER(device, DEVICE);
@@ -19,10 +19,10 @@ ze_result_t zeDeviceCanAccessPeer(ze_device_handle_t device, ze_device_handle_t 
         int possible;
         TRY(CU(gpu, DeviceCanAccessPeer, &possible, gpu->ordinal, other->ordinal));
         if (!possible) return ZE_RESULT_SUCCESS;
-        ON(gpu);
+        ON_GPU(gpu);
         CUresult result = cu.CtxEnablePeerAccess(other->context, 0);
-        if (result == TOO_MANY_PEERS) return ZE_RESULT_SUCCESS;
-        if (result != PEER_ALREADY_ENABLED) TRY(translate(gpu, result, "cuCtxEnablePeerAccess"));
+        if (result == CUDA_ERROR_TOO_MANY_PEERS) return ZE_RESULT_SUCCESS;
+        if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) TRY(translate(gpu, result, "cuCtxEnablePeerAccess"));
         gpu->peers |= bit;
     }
     *out = true;
@@ -52,15 +52,15 @@ static ze_result_t append_hint(ze_command_list_handle_t list, ze_device_handle_t
                                enum command_kind kind, struct hint hint) {
     enum memory_kind memory = MEMORY_SHARED; /* Another library may have allocated it. */
     if (!is_managed(list->gpu, hint.address)) TRY(find_range(hint.address, hint.size, &memory));
-    bool ignored =
+    bool is_ignored =
         memory != MEMORY_SHARED || !device->concurrent_shared || (kind == ADVISE && !hint.advice);
-    return append(list, &(struct command){.kind = ignored ? BARRIER : kind, .hint = hint});
+    return append(list, &(struct command){.kind = is_ignored ? BARRIER : kind, .hint = hint});
 }
 
 ze_result_t zeCommandListAppendMemoryPrefetch(ze_command_list_handle_t list, const void *address,
                                               size_t size) {
     APPEND();
-    struct hint hint = {address, size, {ON_DEVICE, list->gpu->ordinal}, 0};
+    struct hint hint = {address, size, {CU_MEM_LOCATION_TYPE_DEVICE, list->gpu->ordinal}, 0};
     return append_hint(list, list->list.place.device, PREFETCH, hint);
 }
 
@@ -79,8 +79,8 @@ ze_result_t zeCommandListAppendMemAdvise(ze_command_list_handle_t list, ze_devic
     TRY(check_advice(device, advice));
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
-    struct hint hint = {address, size, {ON_DEVICE, gpu->ordinal}, counterparts[advice]};
+    struct hint hint = {address, size, {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal}, counterparts[advice]};
     if (advice >= ZE_MEMORY_ADVICE_SET_SYSTEM_MEMORY_PREFERRED_LOCATION)
-        hint.location = (cuda_location){ON_HOST, 0};
+        hint.location = (cuda_location){CU_MEM_LOCATION_TYPE_HOST, 0};
     return append_hint(list, device, ADVISE, hint);
 }

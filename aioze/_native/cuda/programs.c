@@ -1,13 +1,15 @@
 /* Modules from PTX or a cubin, and their kernels.
  *
  * A PTX parameter with ".shared" in its text is local memory: the launch adds its size to dynamic
- * shared memory, and passes its offset there. A last one named OFFSET gets the global offset.
- * aioze/_programs/ptx.py makes kernels expect both. A cubin shows neither, so the native binary of
- * a module from PTX is its cubin, TEXT_MARK, and that PTX. */
+ * shared memory, and passes its offset there. A last one named OFFSET_PARAMETER gets the global
+ * offset. aioze/_programs/ptx.py makes kernels expect both. A cubin shows neither, so the native
+ * binary of a module from PTX is its cubin, PTX_SEPARATOR, and that PTX. */
 #include "bridge.h"
 
-static const char OFFSET[] = "aioze_offset", TEXT_MARK[] = "\0aioze PTX\n";
+static const char OFFSET_PARAMETER[] = "aioze_offset";
+static const char PTX_SEPARATOR[] = "\0aioze PTX\n";
 
+/* CUjitInputType, CUjit_option and CUfunction_attribute */
 enum {
     JIT_INPUT_PTX = 1,
     JIT_MAX_REGISTERS = 0,
@@ -20,17 +22,16 @@ enum {
     FUNCTION_STATIC_SHARED = 1,
     FUNCTION_LOCAL_SIZE = 3,
     FUNCTION_MAX_DYNAMIC_SHARED = 8,
-    NOT_FOUND = 500,
 };
 
 struct _ze_module_handle_t {
     struct module module;
     struct gpu *gpu;
     void *cuda;
-    char *image; /* the native binary, with a NUL after it */
+    char *binary; /* the native binary, with a NUL after it */
     size_t size;
-    const char *text; /* the PTX in it, which may be empty */
-    void **variables;
+    const char *text; /* the PTX in `binary`; empty if the module came from a bare cubin */
+    void **variables; /* the globals that have been given to add_variable() */
     size_t variable_count;
 };
 
@@ -39,12 +40,13 @@ static ze_result_t list_kernels(ze_module_handle_t module) {
     TRY(CU(module->gpu, ModuleGetFunctionCount, &count, module->cuda));
     if (!count) return ZE_RESULT_SUCCESS;
     void **functions = calloc(count, sizeof *functions);
-    HAVE(functions);
+    ALLOCATED(functions);
     ze_result_t result = CU(module->gpu, ModuleEnumerateFunctions, functions, count, module->cuda);
     for (unsigned i = 0; i < count && !result; i++) {
         const char *name;
         result = CU(module->gpu, FuncGetName, &name, functions[i]);
-        /* Else its first use would load it, and later launches would wait for all earlier ones. */
+        /* CUDA would otherwise load the kernel at its first use, and later launches would then wait
+         * for all earlier ones. */
         if (!result) result = CU(module->gpu, FuncLoad, functions[i]);
         if (!result) result = module_add_name(&module->module, name, strlen(name));
     }
@@ -52,16 +54,17 @@ static ze_result_t list_kernels(ze_module_handle_t module) {
     return result;
 }
 
-static ze_result_t extend_image(ze_module_handle_t module, const void *data, size_t size) {
-    char *image = realloc(module->image, module->size + size + 1);
-    HAVE(image);
-    module->image = image;
-    memcpy(image + module->size, data, size);
-    image[module->size += size] = 0;
+static ze_result_t extend_binary(ze_module_handle_t module, const void *data, size_t size) {
+    char *binary = realloc(module->binary, module->size + size + 1);
+    ALLOCATED(binary);
+    module->binary = binary;
+    memcpy(binary + module->size, data, size);
+    binary[module->size += size] = 0;
     return ZE_RESULT_SUCCESS;
 }
 
-/* Adds the number after `flag` as the value of an option for the assembler, if the flags have it. */
+/* If `flags` has `flag`, writes the assembler's `option` with the number that follows the flag.
+ * Returns how many options it wrote. */
 static unsigned add_option(const char *flags, const char *flag, int option, int *options,
                            void **values) {
     const char *found = strstr(flags, flag);
@@ -71,61 +74,62 @@ static unsigned add_option(const char *flags, const char *flag, int option, int 
     return 1;
 }
 
-/* Loading PTX directly compiles it under a lock that every launch and query needs. */
-static ze_result_t link_image(ze_module_handle_t module, const ze_module_desc_t *desc,
-                              uint32_t count, void *link) {
+/* Compiles the PTX inputs into the module's binary. This goes through the linker, because loading
+ * PTX directly compiles it under a lock that every launch and query needs. */
+static ze_result_t link_binary(ze_module_handle_t module, const ze_module_desc_t *desc,
+                               uint32_t count, void *link) {
     for (uint32_t i = 0; i < count; i++) {
         struct input input = input_of(desc, i);
         char *text = strndup((const char *)input.data, input.size), name[32];
-        HAVE(text);
+        ALLOCATED(text);
         snprintf(name, sizeof name, "program%u", i);
         int options[2];
         void *values[2];
-        unsigned given =
+        unsigned option_count =
             add_option(input.flags, "-maxrregcount=", JIT_MAX_REGISTERS, options, values);
-        given += add_option(input.flags, "-cl-nv-opt-level=", JIT_OPTIMIZATION_LEVEL,
-                            options + given, values + given);
-        CUresult result = cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, given,
-                                         given ? options : NULL, given ? values : NULL);
+        option_count += add_option(input.flags, "-cl-nv-opt-level=", JIT_OPTIMIZATION_LEVEL,
+                                   options + option_count, values + option_count);
+        CUresult result = cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, option_count,
+                                         option_count ? options : NULL, option_count ? values : NULL);
         free(text);
         TRY(translate(module->gpu, result, "cuLinkAddData"));
     }
     void *cubin;
     size_t size;
     TRY(CU(module->gpu, LinkComplete, link, &cubin, &size));
-    TRY(extend_image(module, cubin, size));
-    TRY(extend_image(module, TEXT_MARK, sizeof TEXT_MARK - 1));
+    TRY(extend_binary(module, cubin, size));
+    TRY(extend_binary(module, PTX_SEPARATOR, sizeof PTX_SEPARATOR - 1));
     for (uint32_t i = 0; i < count; i++) {
         struct input input = input_of(desc, i);
-        TRY(extend_image(module, input.data, strnlen((const char *)input.data, input.size)));
+        TRY(extend_binary(module, input.data, strnlen((const char *)input.data, input.size)));
     }
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t load(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
-                        ze_module_build_log_handle_t log) {
+static ze_result_t load_module(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
+                               ze_module_build_log_handle_t log) {
     char errors[16384] = "", notes[4096] = "";
     int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE, JIT_INFO_LOG, JIT_INFO_LOG_SIZE};
     void *values[] = {errors, (void *)(sizeof errors - 1), notes, (void *)(sizeof notes - 1)}, *link;
     TRY(CU(module->gpu, LinkCreate, COUNT(options), options, values, &link));
     struct input first = input_of(desc, 0);
-    bool compiled = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
-    ze_result_t result = compiled ? extend_image(module, first.data, first.size)
-                                  : link_image(module, desc, count, link);
+    bool is_cubin = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
+    ze_result_t result = is_cubin ? extend_binary(module, first.data, first.size)
+                                  : link_binary(module, desc, count, link);
     DRAINING(module->gpu);
     if (!result) {
-        const char *mark = memmem(module->image, module->size, TEXT_MARK, sizeof TEXT_MARK - 1);
-        module->text = mark ? mark + sizeof TEXT_MARK - 1 : "";
-        result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->image, 0, NULL, NULL);
+        const char *separator = memmem(module->binary, module->size, PTX_SEPARATOR, sizeof PTX_SEPARATOR - 1);
+        module->text = separator ? separator + sizeof PTX_SEPARATOR - 1 : "";
+        result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->binary, 0, NULL, NULL);
     }
     cu.LinkDestroy(link);
-    if (strstr(notes, "warning")) log_add(log, "%s", notes);
+    if (strstr(notes, "warning")) add_to_log(log, "%s", notes);
     if (!result) return list_kernels(module);
     module->cuda = NULL;
-    log_add(log, "%s\n%s", errors, last_description());
-    bool bad_image =
+    add_to_log(log, "%s\n%s", errors, last_description());
+    bool is_bad_binary =
         result == ZE_RESULT_ERROR_UNKNOWN || result == ZE_RESULT_ERROR_INVALID_ARGUMENT;
-    return bad_image ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : result;
+    return is_bad_binary ? ZE_RESULT_ERROR_MODULE_BUILD_FAILURE : result;
 }
 
 static void destroy_module(ze_module_handle_t module) {
@@ -135,7 +139,7 @@ static void destroy_module(ze_module_handle_t module) {
         DRAINING(module->gpu);
         cu.ModuleUnload(module->cuda);
     }
-    free(module->image);
+    free(module->binary);
     module_delete(&module->module);
 }
 
@@ -153,11 +157,11 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
-    HAVE(module);
+    ALLOCATED(module);
     module->module.device = device;
     module->gpu = gpu;
-    ON(gpu);
-    ze_result_t result = load(module, desc, count, log_out ? *log_out : NULL);
+    ON_GPU(gpu);
+    ze_result_t result = load_module(module, desc, count, log_out ? *log_out : NULL);
     if (result) destroy_module(module);
     else *out = module;
     return result;
@@ -166,25 +170,25 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
 ze_result_t zeModuleDestroy(ze_module_handle_t module) {
     ENTER(module, MODULE);
     CHILDLESS(module);
-    ON(module->gpu);
+    ON_GPU(module->gpu);
     destroy_module(module);
     return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *binary) {
+ze_result_t zeModuleGetNativeBinary(ze_module_handle_t module, size_t *size, uint8_t *out) {
     ENTER(module, MODULE);
-    return hand_over(module->image, module->size, size, binary);
+    return copy_out(module->binary, module->size, size, out);
 }
 
 ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name, size_t *size,
                                      void **address) {
     ENTER(module, MODULE);
     POINTER(name);
-    ON(module->gpu);
+    ON_GPU(module->gpu);
     void *found;
     size_t length;
     CUresult result = cu.ModuleGetGlobal(&found, &length, module->cuda, name);
-    if (result == NOT_FOUND || (!result && !length))
+    if (result == CUDA_ERROR_NOT_FOUND || (!result && !length))
         return refuse(ZE_RESULT_ERROR_INVALID_GLOBAL_NAME, "no global is named %s", name);
     TRY(translate(module->gpu, result, "cuModuleGetGlobal"));
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -193,9 +197,9 @@ ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name
     while (at < module->variable_count && module->variables[at] != found) at++;
     if (at == module->variable_count) {
         void **variables = realloc(module->variables, (at + 1) * sizeof *variables);
-        HAVE(variables);
+        ALLOCATED(variables);
         module->variables = variables;
-        HAVE(add_variable(module->gpu, found, length));
+        ALLOCATED(add_variable(module->gpu, found, length));
         variables[module->variable_count++] = found;
     }
     if (size) *size = length;
@@ -203,7 +207,7 @@ ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name
     return ZE_RESULT_SUCCESS;
 }
 
-/* The text after the parenthesis of ".entry name(", or null. */
+/* Returns the text after the parenthesis of ".entry name(", or null. */
 static const char *find_parameters(const char *ptx, const char *name) {
     static const char space[] = " \t\r\n";
     size_t length = strlen(name);
@@ -218,45 +222,46 @@ static const char *find_parameters(const char *ptx, const char *name) {
     return NULL;
 }
 
+/* Finds the kind and size of each argument. `text` is the kernel's parameters in PTX, or null. */
 static ze_result_t read_arguments(ze_kernel_handle_t kernel, const char *text) {
-    struct kernel *facts = &kernel->kernel;
+    struct kernel *common = &kernel->kernel;
     size_t offset, size;
     /* CUDA has no call for the count: the first index past the end is refused. */
-    while (!cu.FuncGetParamInfo(kernel->function, facts->argument_count, &offset, &size)) {
-        if (facts->argument_count == MAX_ARGUMENTS)
+    while (!cu.FuncGetParamInfo(kernel->function, common->argument_count, &offset, &size)) {
+        if (common->argument_count == MAX_ARGUMENTS)
             return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
         /* A cubin does not tell a pointer from a number of its size. */
         enum argument_kind kind = size == sizeof(void *) ? ARGUMENT_POINTER : ARGUMENT_VALUE;
         if (text && *text) {
             size_t length = strcspn(text, ",)");
-            kernel->takes_offset = memmem(text, length, OFFSET, strlen(OFFSET));
+            kernel->takes_offset = memmem(text, length, OFFSET_PARAMETER, strlen(OFFSET_PARAMETER));
             if (kernel->takes_offset) break;
             if (memmem(text, length, ".shared", strlen(".shared"))) kind = ARGUMENT_LOCAL;
             text += length + (text[length] != 0);
         }
-        facts->arguments[facts->argument_count++] =
+        common->arguments[common->argument_count++] =
             (struct argument){.kind = kind, .size = (uint32_t)size};
     }
-    return kernel_lay_out(facts);
+    return lay_out_arguments(common);
 }
 
-static ze_result_t prepare(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
     struct gpu *gpu = kernel->gpu = module->gpu;
-    struct kernel *facts = &kernel->kernel;
-    facts->device = module->module.device;
-    ON(gpu);
+    struct kernel *common = &kernel->kernel;
+    common->device = module->module.device;
+    ON_GPU(gpu);
     TRY(CU(gpu, ModuleGetFunction, &kernel->function, module->cuda, name));
     int threads, shared, private;
     TRY(CU(gpu, FuncGetAttribute, &threads, FUNCTION_MAX_THREADS, kernel->function));
     TRY(CU(gpu, FuncGetAttribute, &shared, FUNCTION_STATIC_SHARED, kernel->function));
     TRY(CU(gpu, FuncGetAttribute, &private, FUNCTION_LOCAL_SIZE, kernel->function));
     TRY(CU(gpu, FuncSetAttribute, kernel->function, FUNCTION_MAX_DYNAMIC_SHARED,
-           (int)facts->device->compute.maxSharedLocalMemory - shared));
+           (int)common->device->compute.maxSharedLocalMemory - shared));
     reserve_stack(gpu, (size_t)private);
-    facts->max_group = (uint32_t)threads;
-    facts->subgroup = threads % 32 ? 1 : 32;
-    facts->static_local = (uint32_t)shared;
-    facts->private_size = (uint32_t)private;
+    common->max_group = (uint32_t)threads;
+    common->subgroup = threads % WARP_SIZE ? 1 : WARP_SIZE;
+    common->static_local = (uint32_t)shared;
+    common->private_size = (uint32_t)private;
     return read_arguments(kernel, find_parameters(module->text, name));
 }
 
@@ -266,8 +271,8 @@ ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *de
     TRY(check_kernel_name(&module->module, desc));
     POINTER(out);
     ze_kernel_handle_t kernel = handle_new(sizeof *kernel, HANDLE_KERNEL, module);
-    HAVE(kernel);
-    ze_result_t result = prepare(kernel, module, desc->pKernelName);
+    ALLOCATED(kernel);
+    ze_result_t result = describe_kernel(kernel, module, desc->pKernelName);
     if (result) kernel_delete(&kernel->kernel);
     else *out = kernel;
     return result;

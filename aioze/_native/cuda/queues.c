@@ -1,21 +1,19 @@
 /* Streams, and executing regular lists on them: for a queue, or through an immediate list. */
 #include "bridge.h"
 
-enum { NON_BLOCKING = 1 };
-
 /* CUDA's default priority is its lowest, so low and normal are the same. */
 ze_result_t open_stream(struct gpu *gpu, ze_command_queue_priority_t priority, void **out) {
-    ON(gpu);
+    ON_GPU(gpu);
     if (priority == ZE_COMMAND_QUEUE_PRIORITY_NORMAL)
-        return CU(gpu, StreamCreate, out, NON_BLOCKING);
+        return CU(gpu, StreamCreate, out, CU_STREAM_NON_BLOCKING);
     int least, greatest;
     TRY(CU(gpu, CtxGetStreamPriorityRange, &least, &greatest));
-    return CU(gpu, StreamCreateWithPriority, out, NON_BLOCKING,
+    return CU(gpu, StreamCreateWithPriority, out, CU_STREAM_NON_BLOCKING,
               priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH ? greatest : least);
 }
 
 void close_stream(struct gpu *gpu, void *stream) {
-    ON(gpu);
+    ON_GPU(gpu);
     /* These fail only in a lost context, which took the stream along. */
     cu.StreamSynchronize(stream);
     cu.StreamDestroy(stream);
@@ -28,7 +26,7 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
     TRY(check_lane(device, desc));
     POINTER(out);
     ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
-    HAVE(queue);
+    ALLOCATED(queue);
     queue->place = (struct place){context, device, desc->ordinal};
     pthread_mutex_init(&queue->submitting, NULL);
     ze_result_t result = start_gpu(device, &queue->gpu);
@@ -47,16 +45,18 @@ ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
     return ZE_RESULT_SUCCESS;
 }
 
+/* Checks that what the command names still exists, and that each event it waits for is signalled by
+ * work that was submitted before, or by an earlier command of this submission. */
 static ze_result_t check_command(const struct command *command, uint64_t submission) {
     if (command->kind == LAUNCH) TRY(check_recorded(command->launch.kernel));
     for (uint32_t i = 0; i < command->wait_count; i++) {
         ze_event_handle_t event = command->waits[i];
         TRY(check_recorded(event));
-        if (event->state == EVENT_RESET && event->promised != submission)
+        if (event->state == EVENT_RESET && event->signalled_by_submission != submission)
             return refuse_early_wait();
     }
     TRY(check_recorded(command->signal));
-    if (command->signal) command->signal->promised = submission;
+    if (command->signal) command->signal->signalled_by_submission = submission;
     return ZE_RESULT_SUCCESS;
 }
 
@@ -75,9 +75,9 @@ static ze_result_t issue_lists(void *stream, uint32_t count, ze_command_list_han
     return ZE_RESULT_SUCCESS;
 }
 
-/* The caller of a failed execution has nothing to wait on, and may free what the lists name. So the
- * commands that were issued before the failure must end first. */
-static ze_result_t settle(void *stream, ze_result_t result) {
+/* Returns `result`, but after a failure first waits for the commands that were issued before it.
+ * The caller of a failed execution has no event to wait on, and may free what the lists name. */
+static ze_result_t drain_if_failed(void *stream, ze_result_t result) {
     if (result) cu.StreamSynchronize(stream);
     return result;
 }
@@ -89,11 +89,11 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
     TRY(check_submission(&queue->place, count, lists, queue, fence));
     LOCKED(&queue->submitting);
     TRY(check_commands(count, lists));
-    ON(queue->gpu);
+    ON_GPU(queue->gpu);
     ze_result_t result = issue_lists(queue->stream, count, lists);
     if (!result && fence) result = CU(queue->gpu, EventRecord, fence->cuda, queue->stream);
     if (!result && fence) fence->recorded = true;
-    return settle(queue->stream, result);
+    return drain_if_failed(queue->stream, result);
 }
 
 ze_result_t zeCommandListImmediateAppendCommandListsExp(
@@ -102,13 +102,13 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     ENTER(list, LIST);
     EXCLUSIVE(list);
     IMMEDIATE(list);
-    struct command around = {.signal = signal, .wait_count = wait_count, .waits = waits};
-    TRY(check_events(&around));
+    struct command events = {.signal = signal, .wait_count = wait_count, .waits = waits};
+    TRY(check_events(&events));
     TRY(check_submission(&list->list.place, count, lists, NULL, NULL));
     TRY(check_commands(count, lists));
-    ON(list->gpu);
-    TRY(issue_prelude(list->gpu, list->stream, &around));
+    ON_GPU(list->gpu);
+    TRY(issue_waits_and_start(list->gpu, list->stream, &events));
     ze_result_t result = issue_lists(list->stream, count, lists);
     if (!result) result = issue_signal(list->gpu, list->stream, signal);
-    return settle(list->stream, result);
+    return drain_if_failed(list->stream, result);
 }

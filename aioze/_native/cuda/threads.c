@@ -1,33 +1,32 @@
-/* The CUDA state of the calling thread: its current context, and its mode of capture. The thread may
- * be the application's, so each call leaves both as other libraries expect them. */
+/* The CUDA state of the calling thread: its current context, and its mode of capture. The thread
+ * may be the application's, so each call leaves both as other libraries expect them. */
 #include "bridge.h"
 
-enum { RELAXED = 2 };
-
-struct visit enter_gpu(const struct gpu *gpu, bool ignores_captures) {
-    struct visit visit = {.capture_mode = RELAXED};
-    cu.CtxGetCurrent(&visit.context);
-    if (visit.context != gpu->context) {
+struct thread_state enter_gpu(const struct gpu *gpu, bool ignores_captures) {
+    struct thread_state before = {.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    cu.CtxGetCurrent(&before.context);
+    if (before.context != gpu->context) {
         cu.CtxSetCurrent(gpu->context);
-        /* CUDA's runtime takes the current context's GPU for its own, and without one takes GPU 0.
-         * So only that GPU's context can stay, which spares every later call the switch. */
-        visit.restores_context = visit.context || gpu->ordinal;
+        /* CUDA's runtime takes the current context's GPU for its own, and GPU 0 if there is no
+         * context. So if the thread had none, GPU 0's context may stay current, which spares every
+         * later call the switch. In all other cases the thread gets its context back. */
+        before.restores_context = before.context || gpu->ordinal;
     }
     /* While any thread captures a graph in CUDA's global mode, a query or an allocation fails and
      * spoils that capture, unless the calling thread's mode is relaxed. */
     if (ignores_captures) {
-        cu.ThreadExchangeStreamCaptureMode(&visit.capture_mode);
-        visit.restores_mode = visit.capture_mode != RELAXED;
+        cu.ThreadExchangeStreamCaptureMode(&before.capture_mode);
+        before.restores_mode = before.capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
     }
-    return visit;
+    return before;
 }
 
-void leave_gpu(const struct visit *visit) {
-    if (visit->restores_mode) cu.ThreadExchangeStreamCaptureMode(&(int){visit->capture_mode});
-    if (visit->restores_context) cu.CtxSetCurrent(visit->context);
+void leave_gpu(const struct thread_state *before) {
+    if (before->restores_mode) cu.ThreadExchangeStreamCaptureMode(&(int){before->capture_mode});
+    if (before->restores_context) cu.CtxSetCurrent(before->context);
 }
 
-/* Between these two calls, other libraries take the device for this thread's current GPU. */
+/* Makes other libraries take the device for this thread's current GPU, until aiozeCudaLeave. */
 EXPORT ze_result_t aiozeCudaEnter(ze_device_handle_t device, uintptr_t *previous) {
     ENTER(device, DEVICE);
     struct gpu *gpu;

@@ -6,23 +6,24 @@
 
 enum { REBASE_AFTER_MS = 1000, PROBES = 3 };
 
-static pthread_mutex_t measuring = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t clock_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static uint64_t as_ticks(float ms) { return (uint64_t)(int64_t)((double)ms * MILLISECOND); }
 
-/* Reads an event that has fired, and may exchange it for another. Needs `measuring` held. */
+/* Finds the time of a CUDA event that has fired. If that event becomes the new base, the caller
+ * gets a spare one in its place. Needs `clock_mutex` held. */
 static ze_result_t read_clock(struct gpu *gpu, void **event, uint64_t *ticks) {
-    void *spare = gpu->base;
+    void *spare = gpu->base_event;
     if (spare) {
         float ms;
-        TRY(CU(gpu, EventElapsedTime, &ms, gpu->base, *event));
+        TRY(CU(gpu, EventElapsedTime, &ms, gpu->base_event, *event));
         *ticks = gpu->base_ticks + as_ticks(ms);
         if (ms < REBASE_AFTER_MS) return ZE_RESULT_SUCCESS;
     } else {
         TRY(CU(gpu, EventCreate, &spare, 0));
         *ticks = raw_ns(); /* Any origin would do that leaves room for earlier events. */
     }
-    gpu->base = *event;
+    gpu->base_event = *event;
     gpu->base_ticks = *ticks;
     *event = spare;
     return ZE_RESULT_SUCCESS;
@@ -38,28 +39,31 @@ ze_result_t zeEventQueryKernelTimestamp(ze_event_handle_t event,
     if (state == EVENT_RESET) return ZE_RESULT_NOT_READY;
     REQUIRE(state == EVENT_RECORDED, INVALID_SYNCHRONIZATION_OBJECT,
             "the host's signal has no times");
-    ON(event->gpu);
-    LOCKED(&measuring);
-    if (!event->measured) {
+    ON_GPU(event->gpu);
+    LOCKED(&clock_mutex);
+    if (!event->has_ticks) {
         float ms;
-        TRY(CU(event->gpu, EventElapsedTime, &ms, event->start, event->cuda)); /* or not ready */
+        /* This answers "not ready" while the command is pending. */
+        TRY(CU(event->gpu, EventElapsedTime, &ms, event->start, event->cuda));
         TRY(read_clock(event->gpu, &event->start, &event->ticks.kernelStart));
         event->ticks.kernelEnd = event->ticks.kernelStart + as_ticks(ms);
-        event->measured = true;
+        event->has_ticks = true;
     }
     out->global = out->context = event->ticks;
     return ZE_RESULT_SUCCESS;
 }
 
+/* Records an event and waits for it. Tells when the host saw it fire, and the event's own time. */
 static ze_result_t probe(struct gpu *gpu, uint64_t *host_time, uint64_t *ticks) {
-    TRY(CU(gpu, EventRecord, gpu->probe, gpu->probe_stream));
-    TRY(poll_for(gpu, cu.EventQuery, gpu->probe, UINT64_MAX));
+    TRY(CU(gpu, EventRecord, gpu->probe_event, gpu->probe_stream));
+    TRY(poll_for(gpu, cu.EventQuery, gpu->probe_event, UINT64_MAX));
     *host_time = raw_ns();
-    LOCKED(&measuring);
-    return read_clock(gpu, &gpu->probe, ticks);
+    LOCKED(&clock_mutex);
+    return read_clock(gpu, &gpu->probe_event, ticks);
 }
 
-/* This waits for the device. The host sees an event a little late, so the promptest try wins. */
+/* Waits for the device. The host always sees an event a little late, so of several probes this
+ * keeps the one in which the host's time is the least ahead of the device's. */
 ze_result_t zeDeviceGetGlobalTimestamps(ze_device_handle_t device, uint64_t *host_time,
                                         uint64_t *ticks) {
     ENTER(device, DEVICE);
@@ -67,18 +71,18 @@ ze_result_t zeDeviceGetGlobalTimestamps(ze_device_handle_t device, uint64_t *hos
     POINTER(ticks);
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
-    ON(gpu);
-    static pthread_mutex_t probing = PTHREAD_MUTEX_INITIALIZER;
-    LOCKED(&probing);
-    if (!gpu->probe) TRY(CU(gpu, EventCreate, &gpu->probe, 0));
+    ON_GPU(gpu);
+    static pthread_mutex_t probe_mutex = PTHREAD_MUTEX_INITIALIZER;
+    LOCKED(&probe_mutex);
+    if (!gpu->probe_event) TRY(CU(gpu, EventCreate, &gpu->probe_event, 0));
     if (!gpu->probe_stream)
         TRY(open_stream(gpu, ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH, &gpu->probe_stream));
     for (int i = 0; i < PROBES; i++) {
-        uint64_t seen, fired;
-        TRY(probe(gpu, &seen, &fired));
-        if (i && seen - *host_time >= fired - *ticks) continue;
-        *host_time = seen;
-        *ticks = fired;
+        uint64_t host_ns, device_ticks;
+        TRY(probe(gpu, &host_ns, &device_ticks));
+        if (i && host_ns - *host_time >= device_ticks - *ticks) continue;
+        *host_time = host_ns;
+        *ticks = device_ticks;
     }
     return ZE_RESULT_SUCCESS;
 }

@@ -1,3 +1,4 @@
+/* The benchmark's floor, which floor.h describes. */
 #include <dlfcn.h>
 #include <stdlib.h>
 
@@ -5,8 +6,9 @@
 #include "../host/api.h"
 #include "floor.h"
 
-enum { LANES = 3, NON_BLOCKING = 1 };
+enum { LANES = 3 };
 
+/* The handles are CUDA's or Level Zero's. `empty` and `work` are kernels. */
 struct aioze_floor {
     const struct aioze_api *ze; /* null on CUDA */
     struct cuda cu;
@@ -22,7 +24,7 @@ static int start_cuda(struct aioze_floor *floor, int ordinal, const char *ptx) {
     TRY(cu->ModuleLoadDataEx(&floor->module, ptx, 0, NULL, NULL));
     TRY(cu->ModuleGetFunction(&floor->empty, floor->module, "empty"));
     TRY(cu->ModuleGetFunction(&floor->work, floor->module, "work"));
-    for (int i = 0; i < LANES; i++) TRY(cu->StreamCreate(&floor->lanes[i], NON_BLOCKING));
+    for (int i = 0; i < LANES; i++) TRY(cu->StreamCreate(&floor->lanes[i], CU_STREAM_NON_BLOCKING));
     return 0;
 }
 
@@ -62,12 +64,12 @@ static int submit(const struct aioze_floor *floor, aioze_floor_step step) {
     if (step.size)
         return ze->zeCommandListAppendMemoryCopy(lane, dst, src, step.size, NULL, 0, NULL);
     for (uint32_t i = 0; dst && i < 2; i++)
-        TRY(ze->zeKernelSetArgumentValue(kernel, i, 8, arguments[i]));
+        TRY(ze->zeKernelSetArgumentValue(kernel, i, sizeof(uint64_t), arguments[i]));
     return ze->zeCommandListAppendLaunchKernel(lane, kernel, &(ze_group_count_t){1, 1, 1}, NULL, 0,
                                                NULL);
 }
 
-static int finish(const struct aioze_floor *floor, void *lane) {
+static int wait_for_lane(const struct aioze_floor *floor, void *lane) {
     const struct aioze_api *ze = floor->ze;
     if (!ze) return floor->cu.StreamSynchronize(lane);
     TRY(ze->zeCommandListAppendBarrier(lane, floor->event, 0, NULL));
@@ -83,7 +85,7 @@ int aioze_floor_run(struct aioze_floor *floor, const aioze_floor_step *steps, ui
         uint64_t began = now_ns();
         for (uint32_t repeat = 0; repeat < repeats; repeat++)
             for (uint32_t i = 0; i < count; i++) TRY(submit(floor, steps[i]));
-        for (uint32_t i = 0; i < count; i++) TRY(finish(floor, floor->lanes[steps[i].lane]));
+        for (uint32_t i = 0; i < count; i++) TRY(wait_for_lane(floor, floor->lanes[steps[i].lane]));
         seconds[sample] = (double)(now_ns() - began) / SECOND;
     }
     return 0;

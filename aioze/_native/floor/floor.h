@@ -4,8 +4,8 @@
 
 struct aioze_floor;
 
-/* A copy if `size` is not zero. Otherwise a launch of one work-item: of `work` on `dst` for
- * `rounds` if there is a `dst`, or else of `empty`. */
+/* One command: a copy if `size` is not zero, and otherwise a launch of one work-item. The launch
+ * runs the kernel `work` on `dst` for `rounds` or, if there is no `dst`, the kernel `empty`. */
 typedef struct {
     uint32_t lane; /* 0 computes, 1 uploads, 2 downloads */
     uintptr_t dst, src;
@@ -13,7 +13,8 @@ typedef struct {
     int64_t rounds;
 } aioze_floor_step;
 
-/* Both return null on failure. CUDA runs in the device's primary context. */
+/* These two create a floor, or return null on failure. The one on CUDA runs in the device's primary
+ * context. The one on Level Zero borrows its handles, and takes a list for each lane. */
 struct aioze_floor *aioze_floor_on_cuda(int ordinal, const char *ptx);
 struct aioze_floor *aioze_floor_on_level_zero(const struct aioze_api *api,
                                               ze_command_list_handle_t *lists,

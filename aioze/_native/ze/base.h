@@ -51,5 +51,5 @@ typedef enum {
     ZE_RESULT_ERROR_UNKNOWN = 0x7ffffffe
 } ze_result_t;
 
-/* Each part declares its own values. */
+/* Each of the other headers declares the values for its own structures. */
 typedef uint32_t ze_structure_type_t;

@@ -1,5 +1,5 @@
-/* The part of Level Zero that SYCL needs in order to run on this driver, and aioze to share with it.
- * test_declarations.py compares it with the real headers. */
+/* The further part of Level Zero that SYCL needs to run on this driver, and that aioze needs only
+ * to share memory and queues with SYCL. test_declarations.py compares it with the real headers. */
 #pragma once
 #include "../ze.h"
 
@@ -36,7 +36,7 @@ ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_propertie
 ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle_t peer,
                                      ze_device_p2p_properties_t *out);
 
-#define OUTSIDE_FUNCTIONS                                                                          \
+#define SYCL_FUNCTIONS                                                                             \
     FUNCTION(zeCommandListAppendSignalEvent, CommandList, 18, 0)                                   \
     FUNCTION(zeCommandListAppendWaitOnEvents, CommandList, 19, 0)                                  \
     FUNCTION(zeCommandQueueSynchronize, CommandQueue, 3, 0)                                        \

@@ -1,5 +1,5 @@
-/* The calls that are made only where SYCL runs too. They are reached through a loader. */
-#include "outside.h"
+/* The functions of sycl.h. They are reached only through a loader. */
+#include "sycl.h"
 
 #include "opencl.h"
 #include "lenient.h"
@@ -7,7 +7,7 @@
 enum { KERNEL_FUNCTION_NAME = 0x1190 };
 
 #define FUNCTION TABLE_ENTRY
-const struct table_entry backend_entries[] = {OUTSIDE_FUNCTIONS{0}};
+const struct table_entry backend_entries[] = {SYCL_FUNCTIONS{0}};
 #undef FUNCTION
 
 ze_result_t zeCommandListAppendSignalEvent(ze_command_list_handle_t list,
@@ -33,7 +33,7 @@ ze_result_t zeKernelSuggestGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint
         POINTER(groups[i]);
         uint32_t divisor = room;
         while (sizes[i] % divisor) divisor--;
-        *groups[i] = kernel->kernel.required[i] ? kernel->kernel.required[i] : divisor;
+        *groups[i] = kernel->kernel.required_group[i] ? kernel->kernel.required_group[i] : divisor;
         room /= divisor;
     }
     return ZE_RESULT_SUCCESS;
@@ -65,7 +65,8 @@ static void make_default_context(void) {
     if (zeContextCreate(&the_driver, &desc, &default_context)) default_context = NULL;
 }
 
-/* A strict driver has none: a hang ends a context for good, and each one's leaks are counted. */
+/* Only a lenient driver has a default context. Tests need a context of their own each, because a
+ * hang ends a context for good, and because each context's leaks are counted. */
 ze_context_handle_t zeDriverGetDefaultContext(ze_driver_handle_t driver) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (driver != &the_driver || !lenient || the_driver.version < API(14)) return NULL;
@@ -77,7 +78,7 @@ ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *addres
                                  size_t *size) {
     ENTER(context, CONTEXT);
     POINTER(address);
-    LOCKED(&state);
+    LOCKED(&driver_mutex);
     const struct allocation *found = find_allocation(address);
     REQUIRE(found && found->context == context, INVALID_ARGUMENT,
             "%p is not in an allocation of this context", address);
@@ -86,7 +87,7 @@ ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *addres
     return ZE_RESULT_SUCCESS;
 }
 
-/* A module with imports that are left open does not build here. */
+/* No module has unresolved imports, because such a module does not build here. */
 ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out) {
     ENTER(module, MODULE);
     STRUCTURE(out, MODULE_PROPERTIES);
