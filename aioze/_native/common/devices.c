@@ -240,23 +240,12 @@ void add_cache(ze_device_handle_t device, size_t size) {
     device->caches[device->cache_count++] = size;
 }
 
-void add_queue_group(ze_device_handle_t device, bool computes, uint32_t queues, size_t max_pattern) {
+void add_queue_group(ze_device_handle_t device, bool computes, uint32_t queues,
+                     size_t max_pattern) {
     device->groups[device->group_count++] = (ze_command_queue_group_properties_t){
         .flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY |
                  (computes ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0),
         .maxMemoryFillPatternSize = max_pattern,
         .numQueues = queues,
     };
-}
-
-ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc) {
-    HANDLE(device, DEVICE);
-    STRUCTURE(desc, COMMAND_QUEUE_DESC);
-    REQUIRE(desc->ordinal < device->group_count, INVALID_ARGUMENT, "no such ordinal");
-    REQUIRE(desc->index < device->groups[desc->ordinal].numQueues, INVALID_ARGUMENT,
-            "no such index");
-    REQUIRE(desc->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, UNSUPPORTED_ENUMERATION,
-            "only the asynchronous mode promises appends that do not wait");
-    if (desc->flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER) SINCE(7);
-    return ZE_RESULT_SUCCESS;
 }

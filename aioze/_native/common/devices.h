@@ -53,7 +53,6 @@ void add_extension(const char *name);
 bool has_extension(const char *name);
 void add_cache(ze_device_handle_t device, size_t size);
 void add_queue_group(ze_device_handle_t device, bool computes, uint32_t queues, size_t max_pattern);
-ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
 
 /* Serves Level Zero's two-call enumeration: updates `count`, and returns how many of the available
  * items to write to `out`. */

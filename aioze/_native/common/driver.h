@@ -215,15 +215,18 @@ struct list {
     struct place place;
     enum list_state state;
     bool in_order;
-    bool synchronous; /* an append returns when its command has ended */
 };
 
 static inline const ze_command_queue_group_properties_t *group_of(const struct list *list) {
     return &list->place.device->groups[list->place.ordinal];
 }
 
-/* For what runs commands: a queue, or an immediate list. */
-ze_result_t check_lane(ze_device_handle_t device, const ze_command_queue_desc_t *desc);
+/* The first member of a driver's queue. */
+struct queue {
+    struct handle handle;
+    struct place place;
+};
+
 /* Each *_new function checks a descriptor, and allocates the driver's object of `size` bytes with
  * its first member filled in. */
 ze_result_t regular_list_new(ze_context_handle_t context, ze_device_handle_t device,
@@ -232,14 +235,18 @@ ze_result_t regular_list_new(ze_context_handle_t context, ze_device_handle_t dev
 ze_result_t immediate_list_new(ze_context_handle_t context, ze_device_handle_t device,
                                const ze_command_queue_desc_t *desc, size_t size,
                                ze_command_list_handle_t *out);
+ze_result_t queue_new(ze_context_handle_t context, ze_device_handle_t device,
+                      const ze_command_queue_desc_t *desc, size_t size,
+                      ze_command_queue_handle_t *out);
+ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *desc, size_t size,
+                      ze_fence_handle_t *out);
+
 /* Checks that these lists, and the fence if there is one, may be given to `queue` at `place`. */
 ze_result_t check_submission(const struct place *place, uint32_t count,
                              ze_command_list_handle_t *lists, ze_command_queue_handle_t queue,
                              ze_fence_handle_t fence);
 /* Checks that an event or a kernel which a list recorded, and holds, still exists. Null passes. */
 ze_result_t check_recorded(const void *handle);
-ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *desc, size_t size,
-                      ze_fence_handle_t *out);
 
 #define IMMEDIATE(object)                                                                          \
     REQUIRE((object)->list.state == LIST_IMMEDIATE, INVALID_ARGUMENT, "the list is not immediate")
@@ -252,6 +259,7 @@ ze_result_t fence_new(ze_command_queue_handle_t queue, const ze_fence_desc_t *de
 
 /* ---- events.c ---- */
 
+/* A pool has no events of its own. It only keeps their flags, and which indices are taken. */
 struct _ze_event_pool_handle_t {
     struct handle handle;
     ze_device_handle_t device; /* null if the pool is for several devices, or for all */

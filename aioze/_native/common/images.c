@@ -1,4 +1,4 @@
-/* The checks on images and their regions, and samplers. */
+/* What both drivers do with images and samplers: all checks, and the appends of copies. */
 #include "images.h"
 
 ze_result_t zeDeviceGetImageProperties(ze_device_handle_t device,
@@ -108,20 +108,30 @@ ze_result_t zeSamplerDestroy(ze_sampler_handle_t sampler) {
     return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t check_image_region(const struct list *list, ze_image_handle_t image,
-                               const ze_image_region_t *region, ze_image_region_t *out) {
+/* Checks that the list may copy this region of the image, and makes it a side and the extent of the
+ * copy. A null region stands for the whole image. */
+static ze_result_t take_region(ze_command_list_handle_t list, ze_image_handle_t image,
+                               const ze_image_region_t *region, struct image_copy *copy,
+                               struct image_side *side) {
     HANDLE(image, IMAGE);
     const struct image *self = (struct image *)image;
-    REQUIRE(self->context == list->place.context && self->device == list->place.device,
-            INVALID_ARGUMENT, "the image is of another context or device");
+    const struct place *place = &((struct list *)list)->place;
+    REQUIRE(self->context == place->context && self->device == place->device, INVALID_ARGUMENT,
+            "the image is of another context or device");
     const uint32_t *size = self->size;
-    *out = region ? *region : (ze_image_region_t){0, 0, 0, size[0], size[1], size[2]};
-    REQUIRE(out->width && out->height && out->depth, INVALID_SIZE,
+    const ze_image_region_t whole = {0, 0, 0, size[0], size[1], size[2]};
+    if (!region) region = &whole;
+    REQUIRE(region->width && region->height && region->depth, INVALID_SIZE,
             "the region is empty; its unused sides must be 1");
-    REQUIRE((uint64_t)out->originX + out->width <= size[0] &&
-                (uint64_t)out->originY + out->height <= size[1] &&
-                (uint64_t)out->originZ + out->depth <= size[2],
+    REQUIRE((uint64_t)region->originX + region->width <= size[0] &&
+                (uint64_t)region->originY + region->height <= size[1] &&
+                (uint64_t)region->originZ + region->depth <= size[2],
             INVALID_SIZE, "the region leaves the image");
+    *side = (struct image_side){image, NULL, region->originX, region->originY, region->originZ};
+    copy->width = region->width;
+    copy->height = region->height;
+    copy->depth = region->depth;
+    copy->pixel_size = (uint32_t)pixel_size(self);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -129,18 +139,51 @@ static bool overlap(uint32_t a, uint32_t b, uint32_t extent) {
     return (a > b ? a - b : b - a) < extent;
 }
 
-ze_result_t check_image_pair(ze_image_handle_t dst, const ze_image_region_t *to,
-                             ze_image_handle_t src, const ze_image_region_t *from) {
-    REQUIRE(to->width == from->width && to->height == from->height && to->depth == from->depth,
+ze_result_t zeCommandListAppendImageCopyRegion(ze_command_list_handle_t list, ze_image_handle_t dst,
+                                               ze_image_handle_t src,
+                                               const ze_image_region_t *dst_region,
+                                               const ze_image_region_t *src_region,
+                                               ze_event_handle_t signal, uint32_t wait_count,
+                                               ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    struct image_copy copy, source;
+    TRY(take_region(list, dst, dst_region, &copy, &copy.dst));
+    TRY(take_region(list, src, src_region, &source, &copy.src));
+    REQUIRE(copy.width == source.width && copy.height == source.height &&
+                copy.depth == source.depth,
             INVALID_ARGUMENT, "the regions differ in size");
     const struct image *a = (struct image *)dst, *b = (struct image *)src;
     REQUIRE(a->type == b->type && a->channels == b->channels && a->channel_size == b->channel_size,
             INVALID_ARGUMENT, "the images differ in format");
-    REQUIRE(!(dst == src && overlap(to->originX, from->originX, to->width) &&
-              overlap(to->originY, from->originY, to->height) &&
-              overlap(to->originZ, from->originZ, to->depth)),
+    REQUIRE(!(dst == src && overlap(copy.dst.x, copy.src.x, copy.width) &&
+              overlap(copy.dst.y, copy.src.y, copy.height) &&
+              overlap(copy.dst.z, copy.src.z, copy.depth)),
             OVERLAPPING_REGIONS, "the regions overlap");
-    return ZE_RESULT_SUCCESS;
+    return backend_copy_image(list, &copy, __func__, signal, wait_count, waits);
+}
+
+ze_result_t zeCommandListAppendImageCopyToMemory(ze_command_list_handle_t list, void *dst,
+                                                 ze_image_handle_t src,
+                                                 const ze_image_region_t *region,
+                                                 ze_event_handle_t signal, uint32_t wait_count,
+                                                 ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    POINTER(dst);
+    struct image_copy copy = {.dst.memory = dst};
+    TRY(take_region(list, src, region, &copy, &copy.src));
+    return backend_copy_image(list, &copy, __func__, signal, wait_count, waits);
+}
+
+ze_result_t zeCommandListAppendImageCopyFromMemory(ze_command_list_handle_t list,
+                                                   ze_image_handle_t dst, const void *src,
+                                                   const ze_image_region_t *region,
+                                                   ze_event_handle_t signal, uint32_t wait_count,
+                                                   ze_event_handle_t *waits) {
+    ENTER(list, LIST);
+    POINTER(src);
+    struct image_copy copy = {.src.memory = src};
+    TRY(take_region(list, dst, region, &copy, &copy.dst));
+    return backend_copy_image(list, &copy, __func__, signal, wait_count, waits);
 }
 
 /* Intel's driver would dereference a wrong handle of either kind without a check. */

@@ -1,4 +1,4 @@
-/* images.c: the checks on images and their regions, and samplers. */
+/* images.c: what both drivers do with images and samplers. */
 #pragma once
 #include "driver.h"
 
@@ -31,12 +31,20 @@ ze_result_t describe_image(ze_context_handle_t context, ze_device_handle_t devic
                            const ze_image_desc_t *desc, struct image *out);
 ze_result_t check_sampler(const ze_sampler_desc_t *desc);
 
-/* Checks that the list may copy this region of the image, and writes the region to `out`. A null
- * region stands for the whole image. */
-ze_result_t check_image_region(const struct list *list, ze_image_handle_t image,
-                               const ze_image_region_t *region, ze_image_region_t *out);
-ze_result_t check_image_pair(ze_image_handle_t dst, const ze_image_region_t *to,
-                             ze_image_handle_t src, const ze_image_region_t *from);
+/* A copy between two images, or between an image and memory. Coordinates count pixels. */
+struct image_copy {
+    struct image_side {
+        ze_image_handle_t image; /* null if this side is packed pixels at `memory` */
+        const void *memory;
+        uint32_t x, y, z;
+    } dst, src;
+    uint32_t width, height, depth, pixel_size;
+};
+
+/* Appends a copy whose regions have been checked. `call` is the ze* function that asks for it. */
+ze_result_t backend_copy_image(ze_command_list_handle_t list, const struct image_copy *copy,
+                               const char *call, ze_event_handle_t signal, uint32_t wait_count,
+                               ze_event_handle_t *waits);
 
 /* Checks that the handle at `value` suits an argument that is an image or a sampler. */
 ze_result_t check_image_argument(const struct kernel *kernel, uint32_t index, const void *value);

@@ -1,4 +1,5 @@
-/* Build logs, kernel names, and the state that a launch captures from its kernel. */
+/* What both drivers do with modules, build logs and kernels, and the state that a launch captures
+ * from its kernel. */
 #include <stdarg.h>
 
 #include "images.h"
@@ -7,11 +8,6 @@ struct _ze_module_build_log_handle_t {
     struct handle handle;
     char *text;
 };
-
-ze_result_t log_new(ze_module_build_log_handle_t *out) {
-    if (out) ALLOCATED(*out = handle_new(sizeof **out, HANDLE_LOG, NULL));
-    return ZE_RESULT_SUCCESS;
-}
 
 void add_to_log(ze_module_build_log_handle_t log, const char *format, ...) {
     if (!log) return;
@@ -37,18 +33,12 @@ ze_result_t zeModuleBuildLogDestroy(ze_module_build_log_handle_t log) {
 
 ze_result_t zeModuleBuildLogGetString(ze_module_build_log_handle_t log, size_t *size, char *text) {
     ENTER(log, LOG);
-    POINTER(size);
     const char *whole = log->text ? log->text : "";
-    size_t needed = strlen(whole) + 1;
-    if (text) {
-        REQUIRE(*size >= needed, INVALID_SIZE, "the buffer is shorter than the log");
-        memcpy(text, whole, needed);
-    }
-    *size = needed;
-    return ZE_RESULT_SUCCESS;
+    return copy_out(whole, strlen(whole) + 1, size, text);
 }
 
-ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count) {
+/* Checks the descriptor, and counts its inputs. There are several if they are to be linked. */
+static ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count) {
     EXTENSIBLE(desc, MODULE_DESC);
     REQUIRE(desc->format <= ZE_MODULE_FORMAT_NATIVE, INVALID_ENUMERATION, "unknown format");
     const ze_module_program_exp_desc_t *linked = desc->pNext;
@@ -78,11 +68,23 @@ struct input input_of(const ze_module_desc_t *desc, uint32_t index) {
                           linked->pConstants ? linked->pConstants[index] : NULL};
 }
 
-ze_result_t copy_out(const void *binary, size_t length, size_t *size, uint8_t *out) {
+ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
+                           const ze_module_desc_t *desc, ze_module_handle_t *out,
+                           ze_module_build_log_handle_t *log) {
+    ENTER(context, CONTEXT);
+    HANDLE(device, DEVICE);
+    POINTER(out);
+    uint32_t count = 0;
+    TRY(count_inputs(desc, &count));
+    if (log) ALLOCATED(*log = handle_new(sizeof **log, HANDLE_LOG, NULL));
+    return backend_create_module(context, device, desc, count, log ? *log : NULL, out);
+}
+
+ze_result_t copy_out(const void *bytes, size_t length, size_t *size, void *out) {
     POINTER(size);
     if (out) {
-        REQUIRE(*size >= length, INVALID_SIZE, "the buffer is shorter than the binary");
-        memcpy(out, binary, length);
+        REQUIRE(*size >= length, INVALID_SIZE, "the buffer is shorter than %zu bytes", length);
+        memcpy(out, bytes, length);
     }
     *size = length;
     return ZE_RESULT_SUCCESS;

@@ -37,9 +37,9 @@ struct kernel {
     ze_device_handle_t device;
     uint32_t argument_count, values_size;
     struct argument arguments[MAX_ARGUMENTS];
-    char *values;      /* of all arguments, as they were last set */
-    uint32_t group[3]; /* the group size that was last set; zeros until then */
-    uint32_t required_group[3]; /* the one that the source demands, or zeros */
+    char *values;                        /* of all arguments, as they were last set */
+    uint32_t group[3];                   /* the group size that was last set; zeros until then */
+    uint32_t required_group[3];          /* the one that the source demands, or zeros */
     uint32_t max_group, subgroup;        /* in work-items */
     uint32_t static_local, private_size; /* in bytes */
     uint32_t offset[3];                  /* the global offset */
@@ -54,12 +54,14 @@ struct input {
     const ze_module_constants_t *constants;
 };
 
-/* Checks the descriptor, and counts its inputs. There are several if they are to be linked. */
-ze_result_t count_inputs(const ze_module_desc_t *desc, uint32_t *count);
 struct input input_of(const ze_module_desc_t *desc, uint32_t index);
+/* Builds a module from a checked descriptor with `count` inputs. The log may be null. */
+ze_result_t backend_create_module(ze_context_handle_t context, ze_device_handle_t device,
+                                  const ze_module_desc_t *desc, uint32_t count,
+                                  ze_module_build_log_handle_t log, ze_module_handle_t *out);
 /* Serves Level Zero's two-call query for bytes: sets `size`, and copies them if there is an
  * `out`. */
-ze_result_t copy_out(const void *binary, size_t length, size_t *size, uint8_t *out);
+ze_result_t copy_out(const void *bytes, size_t length, size_t *size, void *out);
 
 ze_result_t module_add_name(struct module *module, const char *name, size_t length);
 void module_delete(struct module *module);
@@ -77,6 +79,5 @@ ze_result_t backend_launch(ze_command_list_handle_t list, ze_kernel_handle_t ker
 /* Tells how many groups of the kernel, as it is set up now, can run at the same time. */
 ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out);
 
-/* Both do nothing with null, which means that the client asked for no log. */
-ze_result_t log_new(ze_module_build_log_handle_t *out);
+/* Adds a line to the log. A null log means that the client asked for none. */
 void add_to_log(ze_module_build_log_handle_t log, const char *format, ...) PRINTF(2);

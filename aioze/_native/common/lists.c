@@ -1,8 +1,16 @@
 /* The checks on making command lists, queues and fences, and on bringing them together. */
 #include "driver.h"
 
-ze_result_t check_lane(ze_device_handle_t device, const ze_command_queue_desc_t *desc) {
-    TRY(check_queue(device, desc));
+/* Checks the descriptor of what runs commands: a queue, or an immediate list. */
+static ze_result_t check_queue(ze_device_handle_t device, const ze_command_queue_desc_t *desc) {
+    HANDLE(device, DEVICE);
+    STRUCTURE(desc, COMMAND_QUEUE_DESC);
+    REQUIRE(desc->ordinal < device->group_count, INVALID_ARGUMENT, "no such ordinal");
+    REQUIRE(desc->index < device->groups[desc->ordinal].numQueues, INVALID_ARGUMENT,
+            "no such index");
+    REQUIRE(desc->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, UNSUPPORTED_ENUMERATION,
+            "only the asynchronous mode promises appends that do not wait");
+    if (desc->flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER) SINCE(7);
     REQUIRE(desc->priority <= ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH, INVALID_ENUMERATION,
             "no such priority");
     return ZE_RESULT_SUCCESS;
@@ -36,9 +44,21 @@ ze_result_t regular_list_new(ze_context_handle_t context, ze_device_handle_t dev
 ze_result_t immediate_list_new(ze_context_handle_t context, ze_device_handle_t device,
                                const ze_command_queue_desc_t *desc, size_t size,
                                ze_command_list_handle_t *out) {
-    TRY(check_lane(device, desc));
+    TRY(check_queue(device, desc));
     return list_new((struct place){context, device, desc->ordinal}, LIST_IMMEDIATE,
                     desc->flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER, size, out);
+}
+
+ze_result_t queue_new(ze_context_handle_t context, ze_device_handle_t device,
+                      const ze_command_queue_desc_t *desc, size_t size,
+                      ze_command_queue_handle_t *out) {
+    TRY(check_queue(device, desc));
+    POINTER(out);
+    struct queue *queue = handle_new(size, HANDLE_QUEUE, context);
+    ALLOCATED(queue);
+    queue->place = (struct place){context, device, desc->ordinal};
+    *out = (ze_command_queue_handle_t)queue;
+    return ZE_RESULT_SUCCESS;
 }
 
 ze_result_t check_submission(const struct place *place, uint32_t count,

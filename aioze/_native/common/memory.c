@@ -75,12 +75,14 @@ static ze_result_t allocate(ze_context_handle_t context, ze_device_handle_t devi
     TRY(read_chain(chain, kind, &extensions));
     ze_device_handle_t limiting_device = device ? device : the_driver.devices;
     REQUIRE(kind != MEMORY_HOST || !extensions.relaxed || extensions.relaxed == chain,
-            UNSUPPORTED_SIZE, "Intel's driver seeks the relaxed limits of host memory first in pNext");
+            UNSUPPORTED_SIZE,
+            "Intel's driver seeks the relaxed limits of host memory first in pNext");
     REQUIRE(size && (extensions.relaxed || size <= limiting_device->properties.maxMemAllocSize),
             UNSUPPORTED_SIZE, "%zu bytes is not a legal size", size);
     if (extensions.relaxed && device && size > device->memory)
-        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "%zu bytes is more than the device has",
-                      size);
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE,
+                      "%zu bytes is more than the device has, which is %zu", size,
+                      (size_t)device->memory);
     REQUIRE(!alignment || power_of_two(alignment), UNSUPPORTED_ALIGNMENT,
             "the alignment is not a power of two");
     /* This bound lets a backend add the size and the alignment without overflow. */
@@ -154,7 +156,8 @@ ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *add
     ze_external_memory_export_fd_t *export = out->pNext;
     if (!export) return ZE_RESULT_SUCCESS;
     STRUCTURE(export, EXTERNAL_MEMORY_EXPORT_FD);
-    TRY(check_external(facts.device ? facts.device : the_driver.devices, facts.kind, export->flags));
+    ze_device_handle_t exporter = facts.device ? facts.device : the_driver.devices;
+    TRY(check_external(exporter, facts.kind, export->flags));
     /* Without the wish at allocation, Intel's driver would export the whole pool that a small
      * allocation came from. */
     REQUIRE(facts.descriptor >= 0, INVALID_ARGUMENT, "the memory was not allocated for export");

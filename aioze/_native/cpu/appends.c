@@ -1,5 +1,5 @@
 /* Barriers, copies and fills, on any list. */
-#include "lenient.h"
+#include "cpu.h"
 
 enum {
     HOST_COPY_LIMIT = 64 << 10, /* up to here, Intel's driver may copy inside the append */

@@ -53,7 +53,7 @@ static ze_result_t reject(ze_module_build_log_handle_t log, const char *reason) 
 
 ze_result_t restore_binary(ze_module_handle_t module, const struct input *input,
                            ze_module_build_log_handle_t log) {
-    static const char damaged[] = "the binary is cut off or damaged";
+    static const char damaged[] = "the binary is cut off or damaged; compile the source again";
     struct header header;
     memcpy(&header, input->data, sizeof header);
     const uint8_t *at = input->data + sizeof header;
@@ -65,16 +65,19 @@ ze_result_t restore_binary(ze_module_handle_t module, const struct input *input,
     for (uint32_t i = 0;; i++) {
         if (left < sizeof size) return reject(log, damaged);
         memcpy(&size, at, sizeof size);
-        at += sizeof size, left -= sizeof size;
+        at += sizeof size;
+        left -= sizeof size;
         if (size > left) return reject(log, damaged);
         if (i == header.part_count) break;
         TRY(add_part(module, at, size, log));
-        at += size, left -= size;
+        at += size;
+        left -= size;
     }
     if (size != left) return reject(log, damaged);
     int error;
     module->program =
         cl.CreateProgramWithBinary(cl.context, 1, &cl.device, &size, &at, NULL, &error);
-    return module->program ? ZE_RESULT_SUCCESS
-                           : reject(log, "the binary is of another OpenCL runtime or processor");
+    if (module->program) return ZE_RESULT_SUCCESS;
+    return reject(log, "the binary is of another OpenCL runtime or processor; "
+                       "compile the source again");
 }

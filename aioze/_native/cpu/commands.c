@@ -1,7 +1,7 @@
 /* A command's way from its append to an engine. The handles and memory that it names are checked at
  * the append. The state of its events is checked when it reaches the engine, which for a recorded
  * command is when its list is executed. */
-#include "lenient.h"
+#include "cpu.h"
 
 enum { CHECKSUM_LIMIT = 16 << 10 }; /* the largest copy whose source is watched for changes */
 
@@ -82,7 +82,8 @@ static void note_source_checksum(struct command *command) {
     command->has_checksum = imitates_gpu && source->kind == MEMORY_HOST && !source->writers &&
                            command->depth * command->height == 1 &&
                            command->src.span <= CHECKSUM_LIMIT;
-    if (command->has_checksum) command->checksum = checksum(command->src.address, command->src.span);
+    if (command->has_checksum)
+        command->checksum = checksum(command->src.address, command->src.span);
 }
 
 ze_result_t submit(struct command **owner, struct lane *lane) {

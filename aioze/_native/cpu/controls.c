@@ -1,6 +1,4 @@
 /* The test controls of controls.h. */
-#include <stdio.h>
-
 #include "opencl.h"
 
 static pthread_mutex_t fault_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -78,7 +76,8 @@ ze_result_t inject_into_replay(struct command *recorded) {
     recorded->faults_before = 0;
     /* A command with a signal is part of a batch, which runs only once. Its append stands for
      * it. */
-    return intercept && !recorded->signal ? apply_faults(recorded->call, true, faults_before) : ZE_RESULT_SUCCESS;
+    if (!intercept || recorded->signal) return ZE_RESULT_SUCCESS;
+    return apply_faults(recorded->call, true, faults_before);
 }
 
 uint32_t aiozeCpuFail(const char *function, uint32_t result, uint32_t skip, uint32_t times,
@@ -119,13 +118,8 @@ void aiozeCpuAllowPeers(uint32_t allowed) {
 }
 
 static void name_kernel(const struct command *command, aioze_cpu_command *out) {
-    const uint32_t function_name = 0x1190; /* CL_KERNEL_FUNCTION_NAME */
-    void *kernel = command->kernel->opencl;
-    size_t size = 0;
-    if (cl.GetKernelInfo(kernel, function_name, 0, NULL, &size)) return;
-    char *name = malloc(size);
-    if (name && !cl.GetKernelInfo(kernel, function_name, size, name, NULL))
-        snprintf(out->kernel, sizeof out->kernel, "%s", name);
+    char *name = name_in_runtime(command->kernel);
+    if (name) snprintf(out->kernel, sizeof out->kernel, "%s", name_in_source(name));
     free(name);
 }
 

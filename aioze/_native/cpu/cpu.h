@@ -13,8 +13,11 @@ extern pthread_cond_t progress;
 
 /* Set in every shape but "host". Those add the checks that cost time or memory. */
 extern bool imitates_gpu;
+/* Set by AIOZE_CPU_LENIENT=1, for other clients than aioze. It permits what the specification
+ * allows and aioze must avoid, such as appends that wait. Otherwise those things are errors. */
+extern bool lenient;
 
-/* Returns the architecture and release of the imitated chip: its IP version without the revision. */
+/* Returns the imitated chip's architecture and release: its IP version without the revision. */
 static inline uint32_t release_of(ze_device_handle_t device) { return device->ip_version >> 14; }
 enum { XE_HPG = 12 << 8 | 55, XE_HPC = 12 << 8 | 60 }; /* the first release of each family */
 
@@ -67,8 +70,8 @@ bool is_lent(ze_context_handle_t context, const char *address, size_t span);
 
 extern bool peers_allowed;
 
-/* Finds the context's allocation that holds the range, which the device must reach. Needs `driver_mutex`
- * held. */
+/* Finds the context's allocation that holds the range, which the device must reach. Needs
+ * `driver_mutex` held. */
 ze_result_t find_range(ze_context_handle_t context, ze_device_handle_t device, const char *address,
                        size_t span, struct allocation **out);
 
@@ -112,7 +115,7 @@ struct engine {
     void *opencl_queue, *inline_queue; /* see queue_for() in launch.c */
 };
 
-/* What feeds an engine: a queue, or an immediate list. A barrier orders the commands of one lane. */
+/* What feeds an engine: a queue, or an immediate list. A barrier orders only its own lane. */
 struct lane {
     struct engine *engine;
     ze_command_queue_priority_t priority;
@@ -125,6 +128,7 @@ struct _ze_command_list_handle_t {
     struct command *head, *tail;  /* what a regular list has recorded */
     uint32_t pending;             /* its unfinished commands */
     uint32_t unreleased_patterns; /* of fills; Intel's driver keeps each until a synchronization */
+    bool is_synchronous;          /* an append returns only when its command has ended */
 };
 
 struct _ze_fence_handle_t {
@@ -194,7 +198,7 @@ extern uint64_t appended_count, executed_count;
 void stop_engines(ze_context_handle_t context);
 void command_free(struct command *command);
 
-/* All of these need `driver_mutex` held. */
+/* The rest of this section needs `driver_mutex` held. */
 ze_result_t open_lane(struct lane *lane, const struct place *place,
                       const ze_command_queue_desc_t *desc);
 /* Gives the command to its lane's engine, and counts it as a user of all that it names. */
@@ -218,8 +222,8 @@ ze_result_t enter_event(ze_event_handle_t event, struct handle **entered);
 
 /* ---- commands.c: all of it needs `driver_mutex` held ---- */
 
-/* Checks an append's list and events, and allocates its command. That may be in `out` even after a
- * failure, for COMMAND() to free. */
+/* Checks an append's list and events, and allocates its command. Even after a failure `out` may
+ * hold the command, which COMMAND() then frees. */
 ze_result_t new_command(struct command **out, ze_command_list_handle_t list, uint32_t kind,
                         uint32_t max_uses, ze_event_handle_t signal, uint32_t wait_count,
                         ze_event_handle_t *waits);
@@ -229,12 +233,14 @@ ze_result_t use_memory(struct command *command, char **address, size_t span, boo
 ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, char **address,
                           size_t span, bool writes);
 /* submit() gives the command to the lane's engine. commit() does the same on an immediate list, and
- * records the command on a regular one. On success both own it, and set the pointer to null. */
+ * records the command on a regular one. On success they take the command over, and set the caller's
+ * pointer to null. */
 ze_result_t submit(struct command **command, struct lane *lane);
 ze_result_t commit(struct command **command);
 /* Submits a copy of each command that a regular list has recorded. */
 ze_result_t submit_recorded(ze_command_list_handle_t list, struct lane *lane,
                             ze_fence_handle_t fence, ze_event_handle_t replay_signal);
+/* Frees the commands that a regular list has recorded. */
 void forget_recorded(ze_command_list_handle_t list);
 
 static inline void drop_command(struct command **command) {
@@ -252,6 +258,12 @@ static inline void drop_command(struct command **command) {
     COMMAND(command);                                                                              \
     TRY(new_command(&command, list, kind, max_uses, signal, wait_count, waits));                   \
     command->call = __func__
+
+/* ---- lists.c: both need `driver_mutex` held ---- */
+
+ze_result_t wait_if_synchronous(ze_command_list_handle_t list);
+/* Ends what APPEND() has opened: commits the command, and waits for it on a synchronous list. */
+ze_result_t end_append(struct command **command);
 
 /* ---- controls.c ---- */
 
@@ -274,6 +286,7 @@ ze_result_t execute(struct engine *engine, const struct command *command);
 
 /* ---- spirv.c ---- */
 
+/* A SPIR-V module, as `count` words. */
 struct spirv {
     uint32_t *words;
     size_t count;

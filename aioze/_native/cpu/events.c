@@ -1,5 +1,5 @@
 /* Events. A signalled event stays so until the host resets it. */
-#include "lenient.h"
+#include "cpu.h"
 
 #define HOST_VISIBLE(event)                                                                        \
     REQUIRE(pool_of(&(event)->event)->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE,                     \

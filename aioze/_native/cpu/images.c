@@ -1,7 +1,6 @@
 /* Images. The pixels are packed in device memory of this driver's, so a copy is an ordinary one.
  * The OpenCL runtime has an image over that same memory, for kernels. */
 #include "../common/images.h"
-#include "lenient.h"
 #include "opencl.h"
 
 enum { IMAGE_ALIGNMENT = 4096 };
@@ -62,8 +61,8 @@ static ze_result_t create_opencl_image(ze_image_handle_t image) {
         backing = find_allocation(image->address)->backing;
     }
     int error;
-    image->opencl = cl.CreateImage(cl.context, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, format, &desc,
-                                   backing, &error);
+    image->opencl = cl.CreateImage(cl.context, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, format,
+                                   &desc, backing, &error);
     if (image->opencl) return ZE_RESULT_SUCCESS;
     bool is_full = error >= CL_OUT_OF_HOST_MEMORY && error <= CL_ALLOCATION_FAILURE;
     return refuse(is_full                          ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
@@ -94,7 +93,8 @@ ze_result_t zeImageCreate(ze_context_handle_t context, ze_device_handle_t device
     ALLOCATED(image);
     ze_result_t result = describe_image(context, device, desc, &image->image);
     if (!result && start_opencl(NULL))
-        result = refuse(ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE, "the OpenCL runtime is unusable");
+        result = refuse(ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE,
+                        "the OpenCL runtime is unusable; `aioze doctor` tells why");
     if (!result) result = allocate_pixels(image);
     if (result) handle_delete(image);
     else *out = image;
@@ -167,75 +167,33 @@ ze_result_t capture_image_argument(struct command *command, const struct kernel 
 
 /* ---- Copies ---- */
 
-/* One side of a copy: a region of an image, or packed memory if there is no image. */
-static ze_result_t use_side(struct command *command, struct pitched *side, ze_image_handle_t image,
-                            const ze_image_region_t *region, const void *memory) {
-    *side = (struct pitched){(char *)memory, command->width, command->width * command->height, 0};
-    if (image) {
-        size_t pixel = pixel_size(&image->image);
-        side->pitch = pixel * image->image.size[0];
-        side->slice_pitch = side->pitch * image->image.size[1];
-        side->address = image->address + region->originX * pixel + region->originY * side->pitch +
-                        region->originZ * side->slice_pitch;
+/* Describes one side of the copy as `rows`, and notes the use of its memory. */
+static ze_result_t use_side(struct command *command, const struct image_side *side,
+                            struct pitched *rows) {
+    *rows = (struct pitched){.address = (char *)side->memory,
+                             .pitch = command->width,
+                             .slice_pitch = command->width * command->height};
+    if (side->image) {
+        const struct image *image = &side->image->image;
+        rows->pitch = pixel_size(image) * image->size[0];
+        rows->slice_pitch = rows->pitch * image->size[1];
+        rows->address = side->image->address + side->x * pixel_size(image) +
+                        side->y * rows->pitch + side->z * rows->slice_pitch;
     }
-    side->span = (command->depth - 1) * side->slice_pitch + (command->height - 1) * side->pitch +
+    rows->span = (command->depth - 1) * rows->slice_pitch + (command->height - 1) * rows->pitch +
                  command->width;
-    return use_memory(command, &side->address, side->span, side == &command->dst);
+    return use_memory(command, &rows->address, rows->span, rows == &command->dst);
 }
 
-static void take_extent(struct command *command, ze_image_handle_t image,
-                        const ze_image_region_t *region) {
-    command->width = region->width * pixel_size(&image->image);
-    command->height = region->height;
-    command->depth = region->depth;
-}
-
-ze_result_t zeCommandListAppendImageCopyRegion(ze_command_list_handle_t list, ze_image_handle_t dst,
-                                               ze_image_handle_t src,
-                                               const ze_image_region_t *dst_region,
-                                               const ze_image_region_t *src_region,
-                                               ze_event_handle_t signal, uint32_t wait_count,
-                                               ze_event_handle_t *waits) {
-    ENTER(list, LIST);
+ze_result_t backend_copy_image(ze_command_list_handle_t list, const struct image_copy *copy,
+                               const char *call, ze_event_handle_t signal, uint32_t wait_count,
+                               ze_event_handle_t *waits) {
     APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
-    ze_image_region_t to, from;
-    TRY(check_image_region(&list->list, dst, dst_region, &to));
-    TRY(check_image_region(&list->list, src, src_region, &from));
-    TRY(check_image_pair(dst, &to, src, &from));
-    take_extent(command, dst, &to);
-    TRY(use_side(command, &command->dst, dst, &to, NULL));
-    TRY(use_side(command, &command->src, src, &from, NULL));
-    return end_append(&command);
-}
-
-ze_result_t zeCommandListAppendImageCopyToMemory(ze_command_list_handle_t list, void *dst,
-                                                 ze_image_handle_t src,
-                                                 const ze_image_region_t *region,
-                                                 ze_event_handle_t signal, uint32_t wait_count,
-                                                 ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    POINTER(dst);
-    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
-    ze_image_region_t from;
-    TRY(check_image_region(&list->list, src, region, &from));
-    take_extent(command, src, &from);
-    TRY(use_side(command, &command->dst, NULL, NULL, dst));
-    TRY(use_side(command, &command->src, src, &from, NULL));
-    return end_append(&command);
-}
-
-ze_result_t zeCommandListAppendImageCopyFromMemory(ze_command_list_handle_t list,
-                                                   ze_image_handle_t dst, const void *src,
-                                                   const ze_image_region_t *region,
-                                                   ze_event_handle_t signal, uint32_t wait_count,
-                                                   ze_event_handle_t *waits) {
-    ENTER(list, LIST);
-    POINTER(src);
-    APPEND(AIOZE_COPY, 2, signal, wait_count, waits);
-    ze_image_region_t to;
-    TRY(check_image_region(&list->list, dst, region, &to));
-    take_extent(command, dst, &to);
-    TRY(use_side(command, &command->dst, dst, &to, NULL));
-    TRY(use_side(command, &command->src, NULL, NULL, src));
+    command->call = call;
+    command->width = (size_t)copy->width * copy->pixel_size;
+    command->height = copy->height;
+    command->depth = copy->depth;
+    TRY(use_side(command, &copy->dst, &command->dst));
+    TRY(use_side(command, &copy->src, &command->src));
     return end_append(&command);
 }

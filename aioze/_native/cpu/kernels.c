@@ -1,5 +1,4 @@
 /* Kernels, and what the OpenCL runtime tells about them. */
-#include "lenient.h"
 #include "opencl.h"
 
 static uint32_t count_arguments(void *kernel) {
@@ -38,6 +37,16 @@ static uint32_t image_access(void *kernel, uint32_t index) {
 
 const char *name_in_source(const char *name) {
     return strncmp(name, POCL_PREFIX, strlen(POCL_PREFIX)) ? name : name + strlen(POCL_PREFIX);
+}
+
+char *name_in_runtime(ze_kernel_handle_t kernel) {
+    size_t size = 0;
+    if (cl.GetKernelInfo(kernel->opencl, CL_KERNEL_FUNCTION_NAME, 0, NULL, &size)) return NULL;
+    char *name = malloc(size);
+    if (name && !cl.GetKernelInfo(kernel->opencl, CL_KERNEL_FUNCTION_NAME, size, name, NULL))
+        return name;
+    free(name);
+    return NULL;
 }
 
 static void *create_kernel(void *program, const char *name, int *error) {
@@ -86,7 +95,8 @@ static struct argument describe_source_argument(void *opencl, uint32_t index) {
 static ze_result_t describe_source_kernel(void *opencl, struct kernel *kernel) {
     kernel->argument_count = count_arguments(opencl);
     if (kernel->argument_count > MAX_ARGUMENTS)
-        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE,
+                      "the kernel has too many arguments; the limit is %d", MAX_ARGUMENTS);
     for (uint32_t i = 0; i < kernel->argument_count; i++)
         kernel->arguments[i] = describe_source_argument(opencl, i);
     return ZE_RESULT_SUCCESS;
@@ -117,7 +127,8 @@ static void destroy_kernel(ze_kernel_handle_t kernel) {
     kernel_delete(&kernel->kernel);
 }
 
-static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module,
+                                   const char *name) {
     int error;
     kernel->opencl = create_kernel(module->program, name, &error);
     if (!kernel->opencl)

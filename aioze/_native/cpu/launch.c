@@ -1,6 +1,5 @@
 /* Launches: what an append captures from its kernel, and how an engine runs that. */
 #include "opencl.h"
-#include "lenient.h"
 
 static ze_result_t capture_arguments(struct command *command, const struct kernel *kernel) {
     size_t size = kernel->argument_count * sizeof *kernel->arguments;
@@ -89,13 +88,9 @@ static int enqueue_on(void *opencl, void *queue, const struct command *command) 
 
 /* Returns another OpenCL kernel of the same function, with arguments of its own, or null. */
 static void *copy_kernel(ze_kernel_handle_t kernel) {
-    const uint32_t function_name = 0x1190; /* CL_KERNEL_FUNCTION_NAME */
-    size_t size = 0;
-    if (cl.GetKernelInfo(kernel->opencl, function_name, 0, NULL, &size)) return NULL;
-    char *name = malloc(size);
-    if (!name) return NULL;
-    int error = cl.GetKernelInfo(kernel->opencl, function_name, size, name, NULL);
-    void *copy = error ? NULL : cl.CreateKernel(module_of(kernel)->program, name, &error);
+    char *name = name_in_runtime(kernel);
+    int error;
+    void *copy = name ? cl.CreateKernel(module_of(kernel)->program, name, &error) : NULL;
     free(name);
     return copy;
 }

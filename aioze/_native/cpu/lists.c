@@ -1,6 +1,6 @@
 /* The life of command lists, immediate and regular. */
+#include "cpu.h"
 #include "sycl.h"
-#include "lenient.h"
 
 ze_result_t zeCommandListCreate(ze_context_handle_t context, ze_device_handle_t device,
                                 const ze_command_list_desc_t *desc, ze_command_list_handle_t *out) {
@@ -13,11 +13,11 @@ ze_result_t zeCommandListCreateImmediate(ze_context_handle_t context, ze_device_
                                          ze_command_list_handle_t *out) {
     ENTER(context, CONTEXT);
     POINTER(desc);
-    ze_command_queue_desc_t lane = *desc;
+    ze_command_queue_desc_t asynchronous = *desc;
     bool synchronous = lenient && (int)desc->mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
-    if (synchronous) lane.mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
-    TRY(immediate_list_new(context, device, &lane, sizeof **out, out));
-    (*out)->list.synchronous = synchronous;
+    if (synchronous) asynchronous.mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
+    TRY(immediate_list_new(context, device, &asynchronous, sizeof **out, out));
+    (*out)->is_synchronous = synchronous;
     LOCKED(&driver_mutex);
     ze_result_t result = open_lane(&(*out)->lane, &(*out)->list.place, desc);
     if (result) handle_delete(*out);
@@ -30,11 +30,17 @@ static bool is_drained(void *subject) {
 }
 
 ze_result_t wait_if_synchronous(ze_command_list_handle_t list) {
-    if (!list->list.synchronous) return ZE_RESULT_SUCCESS;
+    if (!list->is_synchronous) return ZE_RESULT_SUCCESS;
     TRY(wait_until(is_drained, list, list->list.place.context, UINT64_MAX));
     list->unreleased_patterns = 0;
     return list->list.place.context->hung ? refuse_as_lost(list->list.place.context)
                                           : ZE_RESULT_SUCCESS;
+}
+
+ze_result_t end_append(struct command **command) {
+    ze_command_list_handle_t list = (*command)->list;
+    TRY(commit(command));
+    return wait_if_synchronous(list);
 }
 
 ze_result_t zeCommandListDestroy(ze_command_list_handle_t list) {

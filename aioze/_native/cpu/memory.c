@@ -98,8 +98,9 @@ static char *map_file(int file, size_t size, size_t alignment, int protection) {
 static bool back_with_file(int file, struct allocation *allocation, size_t alignment) {
     size_t size = allocation->size;
     allocation->is_file_backed = true;
-    allocation->address = allocation->backing = map_file(file, size, alignment, PROT_READ | PROT_WRITE);
-    if (is_hidden(allocation)) allocation->address = map_file(file, size, alignment, PROT_NONE);
+    allocation->backing = map_file(file, size, alignment, PROT_READ | PROT_WRITE);
+    allocation->address =
+        is_hidden(allocation) ? map_file(file, size, alignment, PROT_NONE) : allocation->backing;
     return allocation->address && allocation->backing;
 }
 
@@ -183,10 +184,10 @@ static ze_result_t hand_out(struct allocation *allocation, bool is_backed, void 
         return ZE_RESULT_SUCCESS;
     }
     size_t size = allocation->size;
-    bool on_host = allocation->kind == MEMORY_HOST;
+    ze_result_t code = allocation->kind == MEMORY_HOST ? ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY
+                                                       : ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
     free_allocation(allocation);
-    return refuse(on_host ? ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY : ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY,
-                  "no room for %zu bytes", size);
+    return refuse(code, "no room for %zu bytes", size);
 }
 
 ze_result_t backend_allocate(ze_context_handle_t context, ze_device_handle_t device,

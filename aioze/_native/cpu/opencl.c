@@ -33,7 +33,8 @@ static const char *choose_standard(void) {
     } versions[16] = {0};
     char version_text[128] = "";
     cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_ALL_VERSIONS, sizeof versions, versions, NULL);
-    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_VERSION, sizeof version_text - 1, version_text, NULL);
+    cl.GetDeviceInfo(cl.device, CL_DEVICE_OPENCL_C_VERSION, sizeof version_text - 1,
+                     version_text, NULL);
     bool has_2 = strstr(version_text, "OpenCL C 2."), has_3 = false;
     for (size_t i = 0; i < COUNT(versions); i++) {
         has_2 |= versions[i].version >> MAJOR_SHIFT == 2;

@@ -46,6 +46,7 @@ enum {
     CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_KERNEL_NAMES = 0x1168,
     CL_PROGRAM_BUILD_LOG = 0x1183,
+    CL_KERNEL_FUNCTION_NAME = 0x1190,
     CL_KERNEL_NUM_ARGS = 0x1191,
     CL_KERNEL_ARG_ADDRESS_QUALIFIER = 0x1196,
     CL_KERNEL_ARG_ACCESS_QUALIFIER = 0x1197,
@@ -86,6 +87,7 @@ bool is_intels_runtime(void);
 
 /* ---- programs.c ---- */
 
+/* A module is one built program of the runtime, with the SPIR-V that it came from. */
 struct _ze_module_handle_t {
     struct module module;
     void *program;
@@ -126,6 +128,8 @@ ze_result_t capture_image_argument(struct command *command, const struct kernel 
 
 /* Returns a kernel's name as its source has it, given the name that the runtime lists. */
 const char *name_in_source(const char *name);
+/* Returns the name that the runtime lists for the kernel, as a string to be freed, or null. */
+char *name_in_runtime(ze_kernel_handle_t kernel);
 /* Writes the "@argument" lines of one kernel, which programs.c describes. */
 void log_arguments(void *program, const char *name, ze_module_build_log_handle_t log);
 

@@ -1,6 +1,6 @@
 /* Which device reaches which memory, and the calls that say where memory should live. All memory is
  * the host's here, so those calls only leave a note that the test controls can read. */
-#include "lenient.h"
+#include "cpu.h"
 
 bool peers_allowed = true;
 

@@ -1,9 +1,10 @@
 /* Modules, on the OpenCL runtime.
  *
  * The "native" format is that of binaries.c or, for runtimes that take no SPIR-V, OpenCL C source
- * after SOURCE_PREFIX. Level Zero has no call that describes arguments, so the build log of a module
- * from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address space<tab>qualifiers".
- * An image's address space is given as "image", and it is "const" if it is read-only. */
+ * after SOURCE_PREFIX. Level Zero has no call that describes arguments, so the build log of a
+ * module from source does: "@argument<tab>kernel<tab>name<tab>type<tab>address
+ * space<tab>qualifiers". An image's address space is given as "image", and it is "const" if it is
+ * read-only. */
 #include "opencl.h"
 
 #include <fcntl.h>
@@ -37,7 +38,7 @@ static ze_result_t create_from_spirv(ze_module_handle_t module, const struct inp
     TRY(add_part(module, input->data, input->size, log));
     const struct spirv *spirv = &module->parts[module->part_count - 1];
     if (!cl.takes_spirv) {
-        add_to_log(log, "this OpenCL runtime takes no SPIR-V");
+        add_to_log(log, "this OpenCL runtime takes no SPIR-V; compile the source instead");
         return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
     }
     int error;
@@ -62,7 +63,7 @@ static ze_result_t create_from_source(const struct input *input, void **out,
                                       ze_module_build_log_handle_t log) {
     size_t prefix = sizeof SOURCE_PREFIX - 1;
     if (input->size <= prefix || memcmp(input->data, SOURCE_PREFIX, prefix)) {
-        add_to_log(log, "this is not a binary for the CPU driver");
+        add_to_log(log, "this is not a binary for the CPU driver; compile the source again");
         return ZE_RESULT_ERROR_INVALID_NATIVE_BINARY;
     }
     const char *source = (const char *)input->data + prefix;
@@ -137,7 +138,8 @@ static ze_result_t compile(void *program, const char *flags, bool is_source, boo
 
 /* Writes the options for a link: those that a linker takes and that every input has. The link makes
  * the machine code of all inputs, and would not see the options that they were compiled with. */
-static void link_options(const ze_module_desc_t *desc, uint32_t count, char out[LINK_OPTIONS_SIZE]) {
+static void link_options(const ze_module_desc_t *desc, uint32_t count,
+                         char out[LINK_OPTIONS_SIZE]) {
     static const char *const options[] = {"-cl-denorms-are-zero", "-cl-unsafe-math-optimizations",
                                           "-cl-finite-math-only", "-cl-fast-relaxed-math"};
     *out = 0;
@@ -172,7 +174,8 @@ static ze_result_t build_inputs(ze_module_handle_t module, const ze_module_desc_
     char options[LINK_OPTIONS_SIZE];
     link_options(desc, count, options);
     if (support) {
-        ALLOCATED(programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error));
+        programs[count] = cl.CreateProgramWithSource(cl.context, 1, &support, NULL, &error);
+        ALLOCATED(programs[count]);
         TRY(compile(programs[count++], "", true, false, log));
     }
     /* PoCL describes the arguments of source only if its link has no options at all. */
@@ -223,16 +226,9 @@ static void destroy_module(ze_module_handle_t module) {
     module_delete(&module->module);
 }
 
-ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
-                           const ze_module_desc_t *desc, ze_module_handle_t *out,
-                           ze_module_build_log_handle_t *log_out) {
-    ENTER(context, CONTEXT);
-    HANDLE(device, DEVICE);
-    POINTER(out);
-    uint32_t count;
-    TRY(count_inputs(desc, &count));
-    TRY(log_new(log_out));
-    ze_module_build_log_handle_t log = log_out ? *log_out : NULL;
+ze_result_t backend_create_module(ze_context_handle_t context, ze_device_handle_t device,
+                                  const ze_module_desc_t *desc, uint32_t count,
+                                  ze_module_build_log_handle_t log, ze_module_handle_t *out) {
     PRESERVE_SIGNAL_HANDLERS();
     TRY(start_opencl(log));
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
@@ -259,7 +255,8 @@ ze_result_t zeModuleGetGlobalPointer(ze_module_handle_t module, const char *name
     ENTER(module, MODULE);
     POINTER(name);
     if (!cl.GetGlobalPointer)
-        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "this OpenCL runtime shows no globals");
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+                      "this OpenCL runtime shows no globals, such as %s; Intel's does", name);
     size_t length = 0;
     void *found = NULL;
     if (cl.GetGlobalPointer(cl.device, module->program, name, &length, &found) || !length)

@@ -1,11 +1,10 @@
 /* Executing regular lists, on a queue or through an immediate list. A queue does not order its
  * lists, any more than it orders commands: only barriers and events keep one after another. */
+#include "cpu.h"
 #include "sycl.h"
-#include "lenient.h"
 
 struct _ze_command_queue_handle_t {
-    struct handle handle;
-    struct place place;
+    struct queue queue;
     struct lane lane;
 };
 
@@ -13,15 +12,11 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
                                  const ze_command_queue_desc_t *desc,
                                  ze_command_queue_handle_t *out) {
     ENTER(context, CONTEXT);
-    TRY(check_lane(device, desc));
-    POINTER(out);
-    ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
-    ALLOCATED(queue);
-    queue->place = (struct place){context, device, desc->ordinal};
+    TRY(queue_new(context, device, desc, sizeof **out, out));
+    ze_command_queue_handle_t queue = *out;
     LOCKED(&driver_mutex);
-    ze_result_t result = open_lane(&queue->lane, &queue->place, desc);
+    ze_result_t result = open_lane(&queue->lane, &queue->queue.place, desc);
     if (result) handle_delete(queue);
-    else *out = queue;
     return result;
 }
 
@@ -29,7 +24,7 @@ ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
     ENTER(queue, QUEUE);
     CHILDLESS(queue);
     LOCKED(&driver_mutex);
-    discard_if_hung(queue->place.context, &queue->lane);
+    discard_if_hung(queue->queue.place.context, &queue->lane);
     REQUIRE(!queue->lane.pending, HANDLE_OBJECT_IN_USE, "the queue is busy");
     handle_delete(queue);
     return ZE_RESULT_SUCCESS;
@@ -40,7 +35,7 @@ static bool is_idle(void *queue) { return !((ze_command_queue_handle_t)queue)->l
 ze_result_t zeCommandQueueSynchronize(ze_command_queue_handle_t queue, uint64_t timeout) {
     ENTER(queue, QUEUE);
     LOCKED(&driver_mutex);
-    return wait_until(is_idle, queue, queue->place.context, timeout);
+    return wait_until(is_idle, queue, queue->queue.place.context, timeout);
 }
 
 /* Makes one call submit all of its commands or none. It remembers the engine's state from before
@@ -68,14 +63,14 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
                                               ze_fence_handle_t fence) {
     ENTER(queue, QUEUE);
     LOCKED(&driver_mutex);
-    TRY(check_submission(&queue->place, count, lists, queue, fence));
+    TRY(check_submission(&queue->queue.place, count, lists, queue, fence));
     REQUIRE(!fence || (!fence->signalled && !fence->pending), INVALID_SYNCHRONIZATION_OBJECT,
             "the fence was not reset, or a running list signals it");
     SUBMISSION(queue->lane);
     for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &queue->lane, fence, NULL));
     submission.accepted = true;
     executed_count += count;
-    if (fence && !fence->pending && !queue->place.context->hung) {
+    if (fence && !fence->pending && !queue->queue.place.context->hung) {
         fence->signalled = true;
         pthread_cond_broadcast(&progress);
     }

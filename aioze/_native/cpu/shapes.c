@@ -2,7 +2,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "lenient.h"
+#include "cpu.h"
 
 bool imitates_gpu, lenient;
 

@@ -78,7 +78,8 @@ static const char *missing_function(const struct spirv *module, bool *defined) {
 }
 
 const char *spirv_fault(const struct spirv *module) {
-    if (module->count <= HEADER_WORDS || module->words[0] != MAGIC) return "it has no SPIR-V header";
+    if (module->count <= HEADER_WORDS || module->words[0] != MAGIC)
+        return "it has no SPIR-V header";
     if (module->words[ID_BOUND] > MAX_ID_BOUND)
         return "its id bound is over the limit of SPIR-V";
     bool in_function = false, is_for_opencl = false;
@@ -168,7 +169,8 @@ ze_result_t spirv_describe(const struct spirv *module, const char *name, struct 
         if (op == OP_FUNCTION) inside = word(instruction, 2) == function;
         if (op != OP_FUNCTION_PARAMETER || !inside) continue;
         if (out->argument_count == MAX_ARGUMENTS)
-            return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "%s has too many arguments", name);
+            return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE,
+                          "%s has too many arguments; the limit is %d", name, MAX_ARGUMENTS);
         out->arguments[out->argument_count++] =
             describe_type(module, find_type(module, word(instruction, 1)));
     }

@@ -2,9 +2,6 @@
 #include "sycl.h"
 
 #include "opencl.h"
-#include "lenient.h"
-
-enum { KERNEL_FUNCTION_NAME = 0x1190 };
 
 #define FUNCTION TABLE_ENTRY
 const struct table_entry backend_entries[] = {SYCL_FUNCTIONS{0}};
@@ -42,11 +39,12 @@ ze_result_t zeKernelSuggestGroupSize(ze_kernel_handle_t kernel, uint32_t x, uint
 ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *size, char *name) {
     ENTER(kernel, KERNEL);
     POINTER(size);
-    size_t room = name ? *size : 0;
-    int error =
-        cl.GetKernelInfo(kernel->opencl, KERNEL_FUNCTION_NAME, room, room ? name : NULL, size);
-    REQUIRE(!error, INVALID_SIZE, "the buffer is shorter than the name");
-    return ZE_RESULT_SUCCESS;
+    char *listed = name_in_runtime(kernel);
+    ALLOCATED(listed);
+    const char *own = name_in_source(listed);
+    ze_result_t result = copy_out(own, strlen(own) + 1, size, *size ? name : NULL);
+    free(listed);
+    return result;
 }
 
 ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle_t peer,

@@ -3,7 +3,7 @@
  * A queue or an immediate list is a stream, an event or a fence is a CUDA event, and every context
  * is the device's primary one. A stream is always in order, which Level Zero allows of any list. */
 #pragma once
-#include "../common/driver.h"
+#include "../common/images.h"
 #include "api.h"
 
 enum { WARP_SIZE = 32 };
@@ -76,13 +76,14 @@ void end_draining_call(struct gpu **gpu);
 
 /* ---- foreign.c ---- */
 
+/* Whether CUDA knows the address as managed memory, whichever library allocated it. */
 bool is_managed(struct gpu *gpu, const void *address);
 
 /* ---- builtins.c ---- */
 
 ze_result_t load_builtins(struct gpu *gpu);
-ze_result_t issue_fill(struct gpu *gpu, void *stream, void *dst, const void *pattern, size_t pattern_size,
-                       size_t size);
+ze_result_t issue_fill(struct gpu *gpu, void *stream, void *dst, const void *pattern,
+                       size_t pattern_size, size_t size);
 ze_result_t issue_region_copy(struct gpu *gpu, void *stream, const struct pitched *dst,
                               const struct pitched *src, const ze_copy_region_t *extent);
 
@@ -98,7 +99,7 @@ struct _ze_event_handle_t {
     struct event event;
     struct gpu *gpu;
     void *cuda;
-    void *stream; /* where an append recorded it; a wait in that same stream is left out */
+    void *stream; /* where an append recorded it; that stream need not wait for it */
     _Atomic enum event_state state;
     uint64_t signalled_by_submission; /* see check_command() in queues.c */
     void *start;    /* in a pool with timestamps: a CUDA event that precedes the command */
@@ -137,16 +138,6 @@ struct hint {
 };
 
 /* ---- images.c ---- */
-
-/* A copy between two images, or between an image and memory. Coordinates count pixels. */
-struct image_copy {
-    struct image_side {
-        const void *place; /* a CUDA array, or the address of packed pixels */
-        uint32_t x, y, z;
-        bool is_array;
-    } dst, src;
-    uint32_t width, height, depth, pixel_size;
-};
 
 ze_result_t issue_image_copy(struct gpu *gpu, void *stream, const struct image_copy *copy);
 
@@ -222,6 +213,7 @@ struct _ze_command_list_handle_t {
 ze_result_t check_events(const struct command *command);
 /* Issues the command if the list is immediate, and otherwise records it. */
 ze_result_t append(ze_command_list_handle_t list, const struct command *command);
+/* Frees the commands that a regular list has recorded, and its graph. */
 void forget_recorded(ze_command_list_handle_t list);
 
 /* To issue is to give work to a stream. These three need the GPU's context to be current. */
@@ -240,8 +232,7 @@ ze_result_t build_graph(ze_command_list_handle_t list);
 /* ---- queues.c ---- */
 
 struct _ze_command_queue_handle_t {
-    struct handle handle;
-    struct place place;
+    struct queue queue;
     struct gpu *gpu;
     void *stream;
     pthread_mutex_t submitting;

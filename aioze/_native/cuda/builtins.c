@@ -59,8 +59,8 @@ static ze_result_t launch_builtin(struct gpu *gpu, void *function, void *stream,
               1, THREADS, 1, 1, 0, stream, pointers, NULL);
 }
 
-ze_result_t issue_fill(struct gpu *gpu, void *stream, void *dst, const void *pattern, size_t pattern_size,
-                       size_t size) {
+ze_result_t issue_fill(struct gpu *gpu, void *stream, void *dst, const void *pattern,
+                       size_t pattern_size, size_t size) {
     uint64_t words[2] = {0};
     memcpy(words, pattern, pattern_size);
     if (pattern_size == 1) return CU(gpu, MemsetD8Async, dst, (uint8_t)words[0], size, stream);

@@ -29,7 +29,8 @@ static void admit_peers(const struct gpu *gpu, const struct external *external) 
     for (uint32_t i = 0; i < the_driver.device_count; i++) {
         int peer = gpu_of(&the_driver.devices[i])->ordinal, reaches = 0;
         if (peer == gpu->ordinal || cu.DeviceCanAccessPeer(&reaches, peer, gpu->ordinal)) continue;
-        cuda_access access = {{CU_MEM_LOCATION_TYPE_DEVICE, peer}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        cuda_access access = {{CU_MEM_LOCATION_TYPE_DEVICE, peer},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
         if (reaches) cu.MemSetAccess(external->base, external->mapped, &access, 1);
     }
 }
@@ -41,11 +42,10 @@ static CUresult map_whole(const struct gpu *gpu, void *memory, cuda_location loc
     CUresult result = cu.MemAddressReserve(&base, size, alignment, NULL, 0);
     if (result) return result;
     bool on_host = location.type != CU_MEM_LOCATION_TYPE_DEVICE;
-    cuda_access access[MAX_DEVICES + 1] = {{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
-    for (uint32_t i = 0; i < the_driver.device_count; i++)
-        access[i + 1] = (cuda_access){{CU_MEM_LOCATION_TYPE_DEVICE, (int)i}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    cuda_access own = {location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     if (!(result = cu.MemMap(base, size, 0, memory, 0))) {
-        result = cu.MemSetAccess(base, size, access, on_host ? the_driver.device_count + 1 : 1);
+        result = on_host ? grant_access_to_all(base, size, location)
+                         : cu.MemSetAccess(base, size, &own, 1);
         if (result) cu.MemUnmap(base, size);
     }
     if (result) {
@@ -58,10 +58,11 @@ static CUresult map_whole(const struct gpu *gpu, void *memory, cuda_location loc
 }
 
 static cuda_allocation properties_for(const struct gpu *gpu, enum memory_kind kind) {
-    cuda_location on_device = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal};
+    cuda_location location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal};
+    if (kind == MEMORY_HOST) location = nearest_host_location(gpu);
     return (cuda_allocation){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                              .handle_types = POSIX_DESCRIPTOR,
-                             .location = kind == MEMORY_HOST ? nearest_host_location(gpu) : on_device};
+                             .location = location};
 }
 
 ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size, size_t alignment,
@@ -76,8 +77,8 @@ ze_result_t create_external(struct gpu *gpu, enum memory_kind kind, size_t size,
     if (!result) {
         fcntl(descriptor, F_SETFD, FD_CLOEXEC);
         size_t beyond_granule = alignment > GRANULE ? alignment : 0;
-        result = translate(gpu, map_whole(gpu, memory, properties.location, size, beyond_granule, out),
-                           "cuMemMap");
+        CUresult mapped = map_whole(gpu, memory, properties.location, size, beyond_granule, out);
+        result = translate(gpu, mapped, "cuMemMap");
         if (result) close(descriptor);
         else out->descriptor = descriptor;
     }
@@ -140,8 +141,9 @@ ze_result_t close_external(struct gpu *gpu, const struct external *external) {
     return CU(gpu, MemAddressFree, external->base, external->mapped);
 }
 
-/* Tells whether the descriptor stands for memory on a GPU. NVIDIA's semaphores are pages of the
- * host's memory, and its drivers would import any memory as one, so the client asks this first. */
+/* Tells whether the descriptor stands for memory on a GPU. Such memory is never a semaphore, since
+ * NVIDIA's semaphores are pages of the host's memory. Its Vulkan driver would import it as one all
+ * the same. */
 EXPORT ze_result_t aiozeCudaIsDeviceMemory(ze_device_handle_t device, int descriptor, int *out) {
     ENTER(device, DEVICE);
     struct gpu *gpu;

@@ -25,3 +25,5 @@ enum { GRANULE = 2 << 20 }; /* the unit in which CUDA's calls for virtual memory
 
 /* Returns the NUMA node of the host that is nearest to the GPU. */
 cuda_location nearest_host_location(const struct gpu *gpu);
+/* Lets the host, at `host`, and every GPU read and write a mapping of the host's memory. */
+CUresult grant_access_to_all(void *base, size_t size, cuda_location host);

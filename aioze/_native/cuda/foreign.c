@@ -41,7 +41,8 @@ EXPORT ze_result_t aiozeCudaOpenStream(ze_device_handle_t device, uintptr_t *out
 
 static ze_result_t refuse_capture(void) {
     return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
-                  "a CUDA graph is being captured, so the work has not been submitted");
+                  "a CUDA graph is being captured, so the work has not been submitted; "
+                  "hand it over after the capture has ended");
 }
 
 /* Whether the stream is part of a graph's capture, which any other use of it would spoil. */
@@ -98,7 +99,9 @@ EXPORT ze_result_t aiozeCudaMarkStream(ze_event_handle_t event, uintptr_t stream
     if (is_captured(stream)) return refuse_capture();
     CUresult result = cu.EventRecord(event->cuda, (void *)stream);
     if (result == CUDA_ERROR_INVALID_HANDLE)
-        return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT, "the stream is of another GPU or context");
+        return refuse(ZE_RESULT_ERROR_INVALID_ARGUMENT,
+                      "the stream is of another GPU or context; use one of CUDA device %d",
+                      gpu->ordinal);
     TRY(translate(gpu, result, "cuEventRecord"));
     event->state = EVENT_RECORDED;
     return ZE_RESULT_SUCCESS;

@@ -18,6 +18,9 @@ static struct gate gate;
 
 EXPORT struct gate *aiozeCudaGate(void) { return &gate; }
 
+/* Whether a draining call is under way on any GPU. This takes no lock. */
+EXPORT bool aiozeCudaIsStalled(void) { return gate.closers; }
+
 struct gpu *begin_draining_call(struct gpu *gpu) {
     pthread_mutex_lock(&mutex);
     while (gpu->holds) pthread_cond_wait(&changed, &mutex);

@@ -1,6 +1,5 @@
 /* Images are CUDA arrays. A bindless view of one is a surface object or, if it has a sampler, a
  * texture object, and that object is the view's "device offset". */
-#include "../common/images.h"
 #include "bridge.h"
 
 /* Device attributes. After each come the limits on the two sides of 2D, and the three of 3D. */
@@ -147,11 +146,11 @@ ze_result_t zeImageDestroy(ze_image_handle_t image) {
 
 static cuda_volume side_of(const struct image_copy *copy, const struct image_side *side) {
     size_t pixel = copy->pixel_size;
-    if (side->is_array)
+    if (side->image)
         return (cuda_volume){side->x * pixel, side->y, side->z,
-                             .memory_type = CU_MEMORYTYPE_ARRAY, .array = side->place};
+                             .memory_type = CU_MEMORYTYPE_ARRAY, .array = side->image->array};
     return (cuda_volume){.memory_type = CU_MEMORYTYPE_UNIFIED,
-                         .address = side->place,
+                         .address = side->memory,
                          .pitch = copy->width * pixel,
                          .height = copy->height};
 }
@@ -162,56 +161,10 @@ ze_result_t issue_image_copy(struct gpu *gpu, void *stream, const struct image_c
     return CU(gpu, Memcpy3DAsync, &whole, stream);
 }
 
-/* Makes a region of the image into one side of the copy. */
-static void take_region(struct image_copy *copy, struct image_side *side, ze_image_handle_t image,
-                        const ze_image_region_t *region) {
-    *side = (struct image_side){image->array, region->originX, region->originY, region->originZ,
-                                .is_array = true};
-    copy->width = region->width;
-    copy->height = region->height;
-    copy->depth = region->depth;
-    copy->pixel_size = (uint32_t)pixel_size(&image->image);
-}
-
-ze_result_t zeCommandListAppendImageCopyRegion(ze_command_list_handle_t list, ze_image_handle_t dst,
-                                               ze_image_handle_t src,
-                                               const ze_image_region_t *dst_region,
-                                               const ze_image_region_t *src_region,
-                                               ze_event_handle_t signal, uint32_t wait_count,
-                                               ze_event_handle_t *waits) {
-    APPEND();
-    ze_image_region_t to, from;
-    TRY(check_image_region(&list->list, dst, dst_region, &to));
-    TRY(check_image_region(&list->list, src, src_region, &from));
-    TRY(check_image_pair(dst, &to, src, &from));
-    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.width = 0}};
-    take_region(&command.image, &command.image.dst, dst, &to);
-    take_region(&command.image, &command.image.src, src, &from);
-    return append(list, &command);
-}
-
-ze_result_t zeCommandListAppendImageCopyToMemory(ze_command_list_handle_t list, void *dst,
-                                                 ze_image_handle_t src,
-                                                 const ze_image_region_t *region,
-                                                 ze_event_handle_t signal, uint32_t wait_count,
-                                                 ze_event_handle_t *waits) {
-    APPEND();
-    ze_image_region_t from;
-    TRY(check_image_region(&list->list, src, region, &from));
-    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.dst.place = dst}};
-    take_region(&command.image, &command.image.src, src, &from);
-    return append(list, &command);
-}
-
-ze_result_t zeCommandListAppendImageCopyFromMemory(ze_command_list_handle_t list,
-                                                   ze_image_handle_t dst, const void *src,
-                                                   const ze_image_region_t *region,
-                                                   ze_event_handle_t signal, uint32_t wait_count,
-                                                   ze_event_handle_t *waits) {
-    APPEND();
-    ze_image_region_t to;
-    TRY(check_image_region(&list->list, dst, region, &to));
-    struct command command = {COPY_IMAGE, signal, wait_count, waits, .image = {.src.place = src}};
-    take_region(&command.image, &command.image.dst, dst, &to);
-    return append(list, &command);
+ze_result_t backend_copy_image(ze_command_list_handle_t list, const struct image_copy *copy,
+                               const char *call, ze_event_handle_t signal, uint32_t wait_count,
+                               ze_event_handle_t *waits) {
+    (void)call;
+    EXCLUSIVE(list);
+    return append(list, &(struct command){COPY_IMAGE, signal, wait_count, waits, .image = *copy});
 }

@@ -2,9 +2,10 @@
 #include "bridge.h"
 
 enum { LOCAL_ALIGNMENT = 128 }; /* that of OpenCL's widest vector */
-enum { STACK_SIZE = 0 }; /* CUlimit */
+enum { STACK_SIZE = 0 };        /* CUlimit */
 enum { FUNCTION_REQUIRED_CLUSTER_WIDTH = 11, FUNCTION_ALLOWS_LARGE_CLUSTERS = 14 };
-enum { LAUNCH_COOPERATIVE = 2, LAUNCH_CLUSTER = 4, LARGEST_PORTABLE_CLUSTER = 8 };
+enum { LAUNCH_COOPERATIVE = 2, LAUNCH_CLUSTER = 4 }; /* CUlaunchAttributeID */
+enum { LARGEST_PORTABLE_CLUSTER = 8 }; /* in groups; larger ones must be allowed first */
 
 static bool has_stack(size_t bytes) {
     size_t limit;
@@ -42,8 +43,8 @@ ze_result_t backend_cooperative_groups(ze_kernel_handle_t kernel, uint32_t *out)
     void *arguments[MAX_ARGUMENTS];
     int per_multiprocessor, items = (int)(common->group[0] * common->group[1] * common->group[2]);
     ON_GPU(kernel->gpu);
-    TRY(CU(kernel->gpu, OccupancyMaxActiveBlocksPerMultiprocessor, &per_multiprocessor, kernel->function, items,
-           point_at_arguments(common, arguments)));
+    TRY(CU(kernel->gpu, OccupancyMaxActiveBlocksPerMultiprocessor, &per_multiprocessor,
+           kernel->function, items, point_at_arguments(common, arguments)));
     *out = (uint32_t)per_multiprocessor * common->device->properties.numSubslicesPerSlice;
     return ZE_RESULT_SUCCESS;
 }
@@ -85,7 +86,8 @@ static ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle
     TRY(check_launch(common, groups));
     if (cooperative) TRY(check_cooperative(kernel, groups));
     if (!kernel->takes_offset && (common->offset[0] | common->offset[1] | common->offset[2]))
-        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "the kernel takes no global offset");
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+                      "the kernel takes no global offset; pass the offset as an argument");
     void *arguments[MAX_ARGUMENTS + 1];
     arguments[common->argument_count] = kernel->kernel.offset;
     struct launch launch = {

@@ -165,7 +165,8 @@ ze_result_t backend_start(void) {
     for (uint32_t i = 0; i < the_driver.device_count; i++) {
         TRY(CU(NULL, DeviceGet, &gpus[i].ordinal, (int)i));
         TRY(describe_device(&the_driver.devices[i], &gpus[i]));
-        if (gpus[i].can_register_memory && !has_extension(SYSMEM_EXTENSION)) add_extension(SYSMEM_EXTENSION);
+        if (gpus[i].can_register_memory && !has_extension(SYSMEM_EXTENSION))
+            add_extension(SYSMEM_EXTENSION);
         if (attribute(&gpus[i], CLUSTER_LAUNCH) && !has_extension("AIOZE_clusters"))
             add_extension("AIOZE_clusters");
     }
@@ -176,7 +177,8 @@ struct gpu *gpu_of(ze_device_handle_t device) { return &gpus[device->index]; }
 
 static ze_result_t retain_context(struct gpu *gpu) {
     CUresult result = cu.DevicePrimaryCtxRetain(&gpu->context, gpu->ordinal);
-    if (result != CUDA_ERROR_DEVICE_UNAVAILABLE) return translate(gpu, result, "cuDevicePrimaryCtxRetain");
+    if (result != CUDA_ERROR_DEVICE_UNAVAILABLE)
+        return translate(gpu, result, "cuDevicePrimaryCtxRetain");
     return refuse(ZE_RESULT_ERROR_NOT_AVAILABLE,
                   "CUDA device %d is unavailable: its compute mode lets one process use it and "
                   "another one does, or lets none; see `nvidia-smi --query --display=COMPUTE`",
@@ -201,7 +203,8 @@ ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out) {
 ze_result_t zeDeviceGetStatus(ze_device_handle_t device) {
     ENTER(device, DEVICE);
     if (!gpus[device->index].lost) return ZE_RESULT_SUCCESS;
-    return refuse(ZE_RESULT_ERROR_DEVICE_LOST, "a fault has ended this process's CUDA context");
+    return refuse(ZE_RESULT_ERROR_DEVICE_LOST,
+                  "a fault has ended this process's CUDA context; restart the process");
 }
 
 ze_result_t zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t *desc,

@@ -69,7 +69,9 @@ bool add_variable(struct gpu *gpu, void *address, size_t size) {
     return add_to_tree((struct allocation){.address = address, .size = size, .gpu = gpu});
 }
 
-void remove_variable(void *address) { take_from_tree(&(struct allocation){.address = address, .size = 1}); }
+void remove_variable(void *address) {
+    take_from_tree(&(struct allocation){.address = address, .size = 1});
+}
 
 static size_t portion_at(size_t offset, size_t size) {
     return size - offset < PORTION ? size - offset : PORTION;
@@ -89,14 +91,21 @@ cuda_location nearest_host_location(const struct gpu *gpu) {
     return (cuda_location){CU_MEM_LOCATION_TYPE_HOST_NUMA, node < 0 ? 0 : node};
 }
 
+CUresult grant_access_to_all(void *base, size_t size, cuda_location host) {
+    cuda_access access[MAX_DEVICES + 1] = {{host, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
+    for (uint32_t i = 0; i < the_driver.device_count; i++) {
+        cuda_location gpu = {CU_MEM_LOCATION_TYPE_DEVICE, (int)i};
+        access[i + 1] = (cuda_access){gpu, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    }
+    return cu.MemSetAccess(base, size, access, the_driver.device_count + 1);
+}
+
 /* Allocates pinned memory through the calls for virtual memory, which stop nothing. cuMemHostAlloc
  * stops every launch and query of the process while it works, for 0.4 s a gibibyte. Returns null on
  * failure: not every system has those calls for host memory. */
 static void *map_pinned(const struct gpu *gpu, size_t size) {
-    cuda_allocation where = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = nearest_host_location(gpu)};
-    cuda_access access[MAX_DEVICES + 1] = {{where.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
-    for (uint32_t i = 0; i < the_driver.device_count; i++)
-        access[i + 1] = (cuda_access){{CU_MEM_LOCATION_TYPE_DEVICE, (int)i}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    cuda_allocation properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                  .location = nearest_host_location(gpu)};
     void *base, *memory;
     if (cu.MemAddressReserve(&base, size, GRANULE, NULL, 0)) return NULL;
     size_t mapped = 0;
@@ -104,12 +113,12 @@ static void *map_pinned(const struct gpu *gpu, size_t size) {
     while (mapped < size && !failed) {
         char *at = (char *)base + mapped;
         size_t portion = portion_at(mapped, size);
-        if ((failed = cu.MemCreate(&memory, portion, &where, 0))) break;
+        if ((failed = cu.MemCreate(&memory, portion, &properties, 0))) break;
         failed = cu.MemMap(at, portion, 0, memory, 0);
         cu.MemRelease(memory); /* The mapping keeps the memory alive. */
         if (failed) break;
         mapped += portion;
-        failed = cu.MemSetAccess(at, portion, access, the_driver.device_count + 1);
+        failed = grant_access_to_all(at, portion, properties.location);
     }
     if (!failed) return base;
     unmap_pinned(base, mapped, size);

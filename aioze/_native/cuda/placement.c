@@ -22,7 +22,8 @@ ze_result_t zeDeviceCanAccessPeer(ze_device_handle_t device, ze_device_handle_t 
         ON_GPU(gpu);
         CUresult result = cu.CtxEnablePeerAccess(other->context, 0);
         if (result == CUDA_ERROR_TOO_MANY_PEERS) return ZE_RESULT_SUCCESS;
-        if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) TRY(translate(gpu, result, "cuCtxEnablePeerAccess"));
+        if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+            TRY(translate(gpu, result, "cuCtxEnablePeerAccess"));
         gpu->peers |= bit;
     }
     *out = true;
@@ -79,7 +80,8 @@ ze_result_t zeCommandListAppendMemAdvise(ze_command_list_handle_t list, ze_devic
     TRY(check_advice(device, advice));
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
-    struct hint hint = {address, size, {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal}, counterparts[advice]};
+    cuda_location on_device = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal};
+    struct hint hint = {address, size, on_device, counterparts[advice]};
     if (advice >= ZE_MEMORY_ADVICE_SET_SYSTEM_MEMORY_PREFERRED_LOCATION)
         hint.location = (cuda_location){CU_MEM_LOCATION_TYPE_HOST, 0};
     return append_hint(list, device, ADVISE, hint);

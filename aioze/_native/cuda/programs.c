@@ -85,12 +85,12 @@ static ze_result_t link_binary(ze_module_handle_t module, const ze_module_desc_t
         snprintf(name, sizeof name, "program%u", i);
         int options[2];
         void *values[2];
-        unsigned option_count =
+        unsigned added =
             add_option(input.flags, "-maxrregcount=", JIT_MAX_REGISTERS, options, values);
-        option_count += add_option(input.flags, "-cl-nv-opt-level=", JIT_OPTIMIZATION_LEVEL,
-                                   options + option_count, values + option_count);
-        CUresult result = cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, option_count,
-                                         option_count ? options : NULL, option_count ? values : NULL);
+        added += add_option(input.flags, "-cl-nv-opt-level=", JIT_OPTIMIZATION_LEVEL,
+                            options + added, values + added);
+        CUresult result = cu.LinkAddData(link, JIT_INPUT_PTX, text, strlen(text) + 1, name, added,
+                                         added ? options : NULL, added ? values : NULL);
         free(text);
         TRY(translate(module->gpu, result, "cuLinkAddData"));
     }
@@ -106,11 +106,12 @@ static ze_result_t link_binary(ze_module_handle_t module, const ze_module_desc_t
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t load_module(ze_module_handle_t module, const ze_module_desc_t *desc, uint32_t count,
-                               ze_module_build_log_handle_t log) {
+static ze_result_t load_module(ze_module_handle_t module, const ze_module_desc_t *desc,
+                               uint32_t count, ze_module_build_log_handle_t log) {
     char errors[16384] = "", notes[4096] = "";
     int options[] = {JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE, JIT_INFO_LOG, JIT_INFO_LOG_SIZE};
-    void *values[] = {errors, (void *)(sizeof errors - 1), notes, (void *)(sizeof notes - 1)}, *link;
+    void *values[] = {errors, (void *)(sizeof errors - 1), notes, (void *)(sizeof notes - 1)};
+    void *link;
     TRY(CU(module->gpu, LinkCreate, COUNT(options), options, values, &link));
     struct input first = input_of(desc, 0);
     bool is_cubin = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
@@ -118,7 +119,8 @@ static ze_result_t load_module(ze_module_handle_t module, const ze_module_desc_t
                                   : link_binary(module, desc, count, link);
     DRAINING(module->gpu);
     if (!result) {
-        const char *separator = memmem(module->binary, module->size, PTX_SEPARATOR, sizeof PTX_SEPARATOR - 1);
+        const char *separator =
+            memmem(module->binary, module->size, PTX_SEPARATOR, sizeof PTX_SEPARATOR - 1);
         module->text = separator ? separator + sizeof PTX_SEPARATOR - 1 : "";
         result = CU(module->gpu, ModuleLoadDataEx, &module->cuda, module->binary, 0, NULL, NULL);
     }
@@ -143,17 +145,12 @@ static void destroy_module(ze_module_handle_t module) {
     module_delete(&module->module);
 }
 
-ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
-                           const ze_module_desc_t *desc, ze_module_handle_t *out,
-                           ze_module_build_log_handle_t *log_out) {
-    ENTER(context, CONTEXT);
-    HANDLE(device, DEVICE);
-    POINTER(out);
-    uint32_t count;
-    TRY(count_inputs(desc, &count));
-    TRY(log_new(log_out));
+ze_result_t backend_create_module(ze_context_handle_t context, ze_device_handle_t device,
+                                  const ze_module_desc_t *desc, uint32_t count,
+                                  ze_module_build_log_handle_t log, ze_module_handle_t *out) {
     if (desc->format != ZE_MODULE_FORMAT_NATIVE)
-        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, "NVIDIA's driver takes no SPIR-V");
+        return refuse(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+                      "NVIDIA's driver takes no SPIR-V; compile the source instead");
     struct gpu *gpu;
     TRY(start_gpu(device, &gpu));
     ze_module_handle_t module = handle_new(sizeof *module, HANDLE_MODULE, context);
@@ -161,7 +158,7 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     module->module.device = device;
     module->gpu = gpu;
     ON_GPU(gpu);
-    ze_result_t result = load_module(module, desc, count, log_out ? *log_out : NULL);
+    ze_result_t result = load_module(module, desc, count, log);
     if (result) destroy_module(module);
     else *out = module;
     return result;
@@ -229,7 +226,8 @@ static ze_result_t read_arguments(ze_kernel_handle_t kernel, const char *text) {
     /* CUDA has no call for the count: the first index past the end is refused. */
     while (!cu.FuncGetParamInfo(kernel->function, common->argument_count, &offset, &size)) {
         if (common->argument_count == MAX_ARGUMENTS)
-            return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "the kernel has too many arguments");
+            return refuse(ZE_RESULT_ERROR_UNSUPPORTED_SIZE,
+                          "the kernel has too many arguments; the limit is %d", MAX_ARGUMENTS);
         /* A cubin does not tell a pointer from a number of its size. */
         enum argument_kind kind = size == sizeof(void *) ? ARGUMENT_POINTER : ARGUMENT_VALUE;
         if (text && *text) {
@@ -245,7 +243,8 @@ static ze_result_t read_arguments(ze_kernel_handle_t kernel, const char *text) {
     return lay_out_arguments(common);
 }
 
-static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module, const char *name) {
+static ze_result_t describe_kernel(ze_kernel_handle_t kernel, ze_module_handle_t module,
+                                   const char *name) {
     struct gpu *gpu = kernel->gpu = module->gpu;
     struct kernel *common = &kernel->kernel;
     common->device = module->module.device;

@@ -23,16 +23,12 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
                                  const ze_command_queue_desc_t *desc,
                                  ze_command_queue_handle_t *out) {
     ENTER(context, CONTEXT);
-    TRY(check_lane(device, desc));
-    POINTER(out);
-    ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
-    ALLOCATED(queue);
-    queue->place = (struct place){context, device, desc->ordinal};
+    TRY(queue_new(context, device, desc, sizeof **out, out));
+    ze_command_queue_handle_t queue = *out;
     pthread_mutex_init(&queue->submitting, NULL);
     ze_result_t result = start_gpu(device, &queue->gpu);
     if (!result) result = open_stream(queue->gpu, desc->priority, &queue->stream);
     if (result) handle_delete(queue);
-    else *out = queue;
     return result;
 }
 
@@ -86,7 +82,7 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
                                               ze_command_list_handle_t *lists,
                                               ze_fence_handle_t fence) {
     ENTER(queue, QUEUE);
-    TRY(check_submission(&queue->place, count, lists, queue, fence));
+    TRY(check_submission(&queue->queue.place, count, lists, queue, fence));
     LOCKED(&queue->submitting);
     TRY(check_commands(count, lists));
     ON_GPU(queue->gpu);
