@@ -16,7 +16,11 @@ KINDS = {
     "prefetch": lib.AIOZE_PREFETCH,
     "advise": lib.AIOZE_ADVISE,
 }
+"""The bit that stands for each kind of command in `cpu/controls.h`."""
 _PRIORITIES = "normal", "low", "high"
+"""In the order of `ze_command_queue_priority_t`."""
+_SPARE_ENTRIES = 1024
+"""Room for the commands that arrive between counting the pending ones and listing them."""
 
 
 class Pending(NamedTuple):
@@ -25,7 +29,7 @@ class Pending(NamedTuple):
     id: int
     kind: str
     engine: tuple[int, int]
-    """Its ordinal and index."""
+    """The ordinal of the engine's queue group, and its index in that group."""
     nbytes: int
     held: bool
     priority: str
@@ -34,6 +38,8 @@ class Pending(NamedTuple):
 
 
 class Counts(NamedTuple):
+    """What exists in the driver now, and what the driver has done so far."""
+
     handles: int
     allocations: int
     nbytes: int
@@ -47,14 +53,16 @@ class Memory(NamedTuple):
     """What has been asked of one allocation."""
 
     prefetched: int
-    """Bytes, over all prefetches that have run."""
+    """The bytes of all prefetches that have run."""
     advice: str | None
-    """The last that has run, such as "SET_READ_MOSTLY"."""
+    """The last advice that has run, such as "SET_READ_MOSTLY"."""
     resident: bool
     imported: bool
 
 
 class CpuControls:
+    """Calls the controls of `cpu/controls.h` in the bundled driver, or in its copy at `path`."""
+
     def __init__(self, path: str | None = None) -> None:
         self._library = Library(path or bundled_path("cpu"))
 
@@ -80,7 +88,7 @@ class CpuControls:
             self.release()
 
     def shuffle(self, seed: int) -> None:
-        """Finish independent commands in a random order with this seed. Zero ends that."""
+        """Run independent commands in a random order from this seed. Zero ends the shuffle."""
         self._call("Shuffle", seed)
 
     def fail(
@@ -104,7 +112,7 @@ class CpuControls:
         self._call("Fail", ffi.NULL, 0, 0, 0, False)
 
     def planned(self, call: str) -> int:
-        """The calls of this function that `fail` has yet to let pass or to fail."""
+        """Return how many calls of this function `fail` has yet to let pass or to fail."""
         return int(self._call("Planned", call.encode()))
 
     def hang(self) -> None:
@@ -112,14 +120,18 @@ class CpuControls:
         self._call("Hang")
 
     def limit_memory(self, nbytes: int) -> None:
+        """Refuse allocations past this many bytes in all. Zero lifts the limit."""
         self._call("LimitMemory", nbytes)
 
     def allow_peers(self, allowed: bool) -> None:
-        """Let different root devices reach each other's memory, as they do at first, or not."""
+        """Set whether different root devices reach each other's memory. At first they do."""
         self._call("AllowPeers", allowed)
 
     def set_clock(self, ticks: int) -> None:
-        """Set the devices' clock, which runs on. A negative value is that far below every wrap."""
+        """Set the devices' clock, which runs on from there.
+
+        A negative value sets the clock that many ticks before it wraps, whatever its width.
+        """
         self._call("SetClock", ticks % 2**64)
 
     def reset(self) -> None:
@@ -132,22 +144,22 @@ class CpuControls:
         self.forget_failures()
 
     def pending(self) -> list[Pending]:
-        """In the order in which they reached their engines."""
-        room = self._call("Pending", ffi.NULL, 0) + 1024
+        """Return the unfinished commands, in the order in which they reached their engines."""
+        room = self._call("Pending", ffi.NULL, 0) + _SPARE_ENTRIES
         commands = ffi.new("aioze_cpu_command[]", room)
         count = min(self._call("Pending", commands, room), room)
         names = {number: name for name, number in KINDS.items()}
         return sorted(
             Pending(
-                c.id,
-                names[c.kind],
-                (c.ordinal, c.index),
-                c.bytes,
-                bool(c.held),
-                _PRIORITIES[c.priority],
-                text(c.kernel) or None,
+                id=command.id,
+                kind=names[command.kind],
+                engine=(command.ordinal, command.index),
+                nbytes=command.bytes,
+                held=bool(command.held),
+                priority=_PRIORITIES[command.priority],
+                kernel=text(command.kernel) or None,
             )
-            for c in commands[0:count]
+            for command in commands[0:count]
         )
 
     def counts(self) -> Counts:
@@ -156,7 +168,7 @@ class CpuControls:
         return Counts(out.handles, out.allocations, out.bytes, out.appended, out.executed)
 
     def memory(self, address: int) -> Memory | None:
-        """The allocation around an address, if there is one."""
+        """Describe the allocation around an address, or return None if there is none."""
         out = ffi.new("aioze_cpu_memory *")
         if not self._call("Inspect", address, out):
             return None
@@ -165,7 +177,7 @@ class CpuControls:
         return Memory(out.prefetched, advice, bool(out.resident), bool(out.imported))
 
     def take_misuse(self) -> str:
-        """What the driver first objected to since the last call; empty if nothing."""
+        """Return the first misuse of the API since the last call of this, or an empty string."""
         first = ffi.new("char[512]")
         self._call("TakeMisuses", first, len(first))
         return text(first)

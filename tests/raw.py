@@ -14,15 +14,22 @@ from aioze._ze.library import Api, Library, structure
 
 NULL, FOREVER = ffi.NULL, 2**64 - 1
 NO_WAITS = 0, NULL
+ASYNCHRONOUS = lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
+ANY_VERSION = 1, 99
+"""Lets a test call functions that are newer than the driver."""
 
 
 class Raw:
-    """A context, reached without any loader. It undoes all that is made through it."""
+    """A context of a bundled driver, reached without any loader.
+
+    `stack` destroys all that is created through it. The methods that append or execute return
+    Level Zero's result, so that a test can hand a failure to `refused`.
+    """
 
     def __init__(self, driver, stack, name="cpu", index=0):
         library = Library(bundled_path(name))
         self.hardware = read_devices(library, start_drivers(library)[0])[index]
-        self.api = Api(library, (1, 99), self.hardware.driver)
+        self.api = Api(library, ANY_VERSION, self.hardware.driver)
         self.ze, self.driver, self.defer = self.api.table, driver, stack.callback
         self.context = Context(self.hardware)
         self.handle = self.context.handle
@@ -33,7 +40,7 @@ class Raw:
         return ffi.cast("char *", self.context.allocate(kind, size))
 
     def allocate(self, kind, size, alignment=0, chain=NULL):
-        """Return the result, and the address."""
+        """Call `zeMemAlloc*` with `chain` as its extensions. Return the result and the address."""
         out, device = ffi.new("void **"), self.hardware.device
         on_device = structure("device_mem_alloc_desc", pNext=chain)
         on_host = structure("host_mem_alloc_desc", pNext=chain if kind == "host" else NULL)
@@ -45,12 +52,13 @@ class Raw:
         return call(self.handle, *arguments, out), ffi.cast("char *", out[0])
 
     def list(self, ordinal=0, flags=0, priority=0, index=0):
+        """Create an immediate list."""
         desc = structure(
             "command_queue_desc",
             ordinal=ordinal,
             index=index,
             flags=flags,
-            mode=2,
+            mode=ASYNCHRONOUS,
             priority=priority,
         )
         arguments = self.handle, self.hardware.device, desc
@@ -59,6 +67,7 @@ class Raw:
         return handle
 
     def regular(self, ordinal=0, flags=0):
+        """Create a regular list, which is open."""
         desc = structure("command_list_desc", commandQueueGroupOrdinal=ordinal, flags=flags)
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandListCreate", "command_list", *arguments)
@@ -66,7 +75,9 @@ class Raw:
         return handle
 
     def queue(self, ordinal=0, priority=0):
-        desc = structure("command_queue_desc", ordinal=ordinal, mode=2, priority=priority)
+        desc = structure(
+            "command_queue_desc", ordinal=ordinal, mode=ASYNCHRONOUS, priority=priority
+        )
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandQueueCreate", "command_queue", *arguments)
         self.defer(self.api.call, "zeCommandQueueDestroy", handle)
@@ -77,20 +88,21 @@ class Raw:
         self.defer(self.api.call, "zeFenceDestroy", handle)
         return handle
 
-    def closed(self, to):
-        self.api.call("zeCommandListClose", to)
-        return to
+    def closed(self, cmdlist):
+        self.api.call("zeCommandListClose", cmdlist)
+        return cmdlist
 
     def execute(self, queue, *lists, fence=NULL):
         return self.ze.zeCommandQueueExecuteCommandLists(queue, len(lists), lists, fence)
 
-    def replay(self, to, *lists, signal=NULL, waits=()):
+    def replay(self, cmdlist, *lists, signal=NULL, waits=()):
+        """Execute regular lists through an immediate one."""
         return self.ze.zeCommandListImmediateAppendCommandListsExp(
-            to, len(lists), lists, signal, len(waits), waits or NULL
+            cmdlist, len(lists), lists, signal, len(waits), waits or NULL
         )
 
-    def barrier(self, to, signal=NULL, waits=()):
-        return self.ze.zeCommandListAppendBarrier(to, signal, len(waits), waits or NULL)
+    def barrier(self, cmdlist, signal=NULL, waits=()):
+        return self.ze.zeCommandListAppendBarrier(cmdlist, signal, len(waits), waits or NULL)
 
     def event(self, visible=True, scope=lib.ZE_EVENT_SCOPE_FLAG_HOST, timed=False):
         flags = visible | timed * lib.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP
@@ -111,7 +123,7 @@ class Raw:
         return getattr(out, "global").kernelStart, getattr(out, "global").kernelEnd
 
     def clocks(self):
-        """The host's time and the device's ticks."""
+        """Return the host's time and the device's ticks."""
         pair = ffi.new("uint64_t[2]")
         self.api.call("zeDeviceGetGlobalTimestamps", self.hardware.device, pair, pair + 1)
         return tuple(pair)
@@ -121,21 +133,23 @@ class Raw:
         binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
         return self.context.modules.create(binary, True, flags, {}).kernels[name].handle
 
-    def copy(self, to, dst, src, size=64, signal=NULL, waits=()):
+    def copy(self, cmdlist, dst, src, size=64, signal=NULL, waits=()):
         return self.ze.zeCommandListAppendMemoryCopy(
-            to, dst, src, size, signal, len(waits), list(waits) or NULL
+            cmdlist, dst, src, size, signal, len(waits), list(waits) or NULL
         )
 
-    def fill(self, to, dst, pattern, size=64, signal=NULL):
+    def fill(self, cmdlist, dst, pattern, size=64, signal=NULL):
         return self.ze.zeCommandListAppendMemoryFill(
-            to, dst, ffi.from_buffer(pattern), len(pattern), size, signal, *NO_WAITS
+            cmdlist, dst, ffi.from_buffer(pattern), len(pattern), size, signal, *NO_WAITS
         )
 
     def refused(self, result, why):
+        """Assert that the call failed as a misuse, with `why` in the driver's description."""
         assert result not in (lib.ZE_RESULT_SUCCESS, lib.ZE_RESULT_NOT_READY)
         assert why in self.driver.take_misuse()
 
     def finish(self):
+        """Undo the driver's controls, and wait for every command."""
         self.driver.reset()
         wait_until(lambda: not self.driver.pending())
 

@@ -35,13 +35,14 @@ NEWER |= set(re.findall(r"^[ }]*(\w+).*/\* since ", OURS, re.M))
 
 @pytest.fixture
 def known():
-    """Tells whether the real headers have a name."""
+    """Tells whether to check a name: only a newer one may be missing from the real headers."""
     require((HEADERS / "ze_api.h").exists(), "the Level Zero headers (libze-dev)")
     names = set(re.findall(r"\w+", (HEADERS / "ze_api.h").read_text()))
     return lambda name: name in names or name not in NEWER
 
 
 def compiles(lines):
+    """Return True if the lines compile after the real headers, or else the compiler's errors."""
     source = "\n".join(["#include <stddef.h>", "#include <ze_ddi.h>", *lines])
     command = ["cc", "-fsyntax-only", "-Werror", f"-I{HEADERS}", "-xc", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)

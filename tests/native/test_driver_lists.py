@@ -15,10 +15,10 @@ LOW, HIGH = lib.ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW, lib.ZE_COMMAND_QUEUE_PRI
 
 
 def filling(raw, memory, *values, signal=NULL, **options):
-    """A closed list that fills the memory with each value."""
-    to = raw.regular(**options)
-    assert not any(raw.fill(to, memory, bytes([value]), signal=signal) for value in values)
-    return raw.closed(to)
+    """Return a closed list that fills the memory with each value."""
+    cmdlist = raw.regular(**options)
+    assert not any(raw.fill(cmdlist, memory, bytes([value]), signal=signal) for value in values)
+    return raw.closed(cmdlist)
 
 
 def test_batches_chained_by_events(raw):
@@ -48,22 +48,24 @@ def test_batches_chained_by_events(raw):
 
 @pytest.mark.beyond_pocl
 def test_a_replay_uses_the_arguments_of_the_append(raw):
-    queue, to, kernel, memory = raw.queue(), raw.regular(), raw.kernel("add"), raw.memory()
+    queue, cmdlist, kernel, memory = raw.queue(), raw.regular(), raw.kernel("add"), raw.memory()
     numbers, set_argument = ffi.cast("int *", memory), raw.ze.zeKernelSetArgumentValue
     numbers[0] = 0
     assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
     assert not set_argument(kernel, 0, 8, ffi.new("void **", memory))
     for amount in 1, 10:
         assert not set_argument(kernel, 1, 4, ffi.new("int *", amount))
-        assert not raw.ze.zeCommandListAppendLaunchKernel(to, kernel, [[1, 1, 1]], NULL, *NO_WAITS)
-        assert not raw.barrier(to)
-    raw.closed(to)
+        assert not raw.ze.zeCommandListAppendLaunchKernel(
+            cmdlist, kernel, [[1, 1, 1]], NULL, *NO_WAITS
+        )
+        assert not raw.barrier(cmdlist)
+    raw.closed(cmdlist)
     for total in 11, 22:
-        assert not raw.execute(queue, to)
+        assert not raw.execute(queue, cmdlist)
         raw.finish()
         assert numbers[0] == total
     raw.context.modules.destroy(*raw.context.modules._modules)
-    raw.refused(raw.execute(queue, to), "destroyed after a list recorded it")
+    raw.refused(raw.execute(queue, cmdlist), "destroyed after a list recorded it")
 
 
 def test_only_barriers_and_the_flag_order_lists(raw):
@@ -71,7 +73,7 @@ def test_only_barriers_and_the_flag_order_lists(raw):
     assert not raw.barrier(barrier)
     one, two = filling(raw, memory, 1), filling(raw, memory, 2)
 
-    def endings(*lists):
+    def final_values(*lists):
         seen = set()
         for seed in range(1, 12):
             raw.driver.shuffle(seed)
@@ -80,10 +82,12 @@ def test_only_barriers_and_the_flag_order_lists(raw):
             seen.add(memory[0][0])
         return seen
 
-    assert endings(one, two) == endings(filling(raw, memory, 1, 2)) == {1, 2}
-    assert endings(one, raw.closed(barrier), two) == {2}
+    assert final_values(one, two) == final_values(filling(raw, memory, 1, 2)) == {1, 2}
+    assert final_values(one, raw.closed(barrier), two) == {2}
     if raw.hardware.version >= (1, 7):
-        assert endings(filling(raw, memory, 1, 2, flags=lib.ZE_COMMAND_LIST_FLAG_IN_ORDER)) == {2}
+        assert final_values(
+            filling(raw, memory, 1, 2, flags=lib.ZE_COMMAND_LIST_FLAG_IN_ORDER)
+        ) == {2}
     else:
         with pytest.raises(aioze.DriverError):
             raw.regular(flags=lib.ZE_COMMAND_LIST_FLAG_IN_ORDER)
@@ -91,36 +95,36 @@ def test_only_barriers_and_the_flag_order_lists(raw):
 
 
 def test_a_replay_through_an_immediate_list(raw):
-    to, memory, gate, done = raw.list(), raw.memory(), raw.event(), raw.event()
+    cmdlist, memory, gate, done = raw.list(), raw.memory(), raw.event(), raw.event()
     graph = filling(raw, memory, 7)
-    result = raw.replay(to, graph, signal=done, waits=[gate])
+    result = raw.replay(cmdlist, graph, signal=done, waits=[gate])
     if raw.hardware.version < (1, 9):
         raw.refused(result, "needs API version 1.9")
         return
     assert [p.kind for p in raw.driver.pending()] == ["barrier", "fill", "barrier"]
-    raw.refused(raw.replay(to, graph), "still running")
+    raw.refused(raw.replay(cmdlist, graph), "still running")
     raw.refused(raw.replay(raw.regular(), graph), "not immediate")
     assert not raw.ze.zeEventHostSignal(gate)
     assert not raw.ze.zeEventHostSynchronize(done, FOREVER)
     assert memory[0] == b"\7"
-    raw.refused(raw.replay(to, graph, signal=done), "not reset")
+    raw.refused(raw.replay(cmdlist, graph, signal=done), "not reset")
     assert not raw.driver.pending()
 
 
 def test_a_running_list_is_left_alone(raw):
     queue, memory = raw.queue(), raw.memory()
-    to, fence = filling(raw, memory, 1), raw.fence(queue)
+    cmdlist, fence = filling(raw, memory, 1), raw.fence(queue)
     raw.driver.hold("fill")
-    assert not raw.execute(queue, to, fence=fence)
-    raw.refused(raw.execute(queue, to), "still running")
-    raw.refused(raw.ze.zeCommandListReset(to), "busy")
-    raw.refused(raw.ze.zeCommandListDestroy(to), "busy")
+    assert not raw.execute(queue, cmdlist, fence=fence)
+    raw.refused(raw.execute(queue, cmdlist), "still running")
+    raw.refused(raw.ze.zeCommandListReset(cmdlist), "busy")
+    raw.refused(raw.ze.zeCommandListDestroy(cmdlist), "busy")
     raw.refused(raw.ze.zeFenceReset(fence), "running list")
     raw.refused(raw.ze.zeFenceDestroy(fence), "running list")
     raw.refused(raw.ze.zeCommandQueueDestroy(queue), "destroyed before")
     raw.refused(raw.ze.zeMemFree(raw.handle, memory), "pending command")
     raw.finish()
-    raw.refused(raw.execute(queue, to, fence=fence), "not reset")
+    raw.refused(raw.execute(queue, cmdlist, fence=fence), "not reset")
 
 
 def test_what_cannot_be_executed(raw):
@@ -167,13 +171,13 @@ def test_an_engine_prefers_higher_priorities(raw):
     assert "no such priority" in raw.driver.take_misuse()
 
 
-def launch(raw, to, kernel, memory, number, signal, groups=1):
+def launch(raw, cmdlist, kernel, memory, number, signal, groups=1):
     """Launch a kernel that takes a pointer and a number."""
     assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
     assert not raw.ze.zeKernelSetArgumentValue(kernel, 0, 8, ffi.new("void **", memory))
     assert not raw.ze.zeKernelSetArgumentValue(kernel, 1, ffi.sizeof(number[0:1]), number)
     append = raw.ze.zeCommandListAppendLaunchKernel
-    assert not append(to, kernel, [[groups, 1, 1]], signal, *NO_WAITS)
+    assert not append(cmdlist, kernel, [[groups, 1, 1]], signal, *NO_WAITS)
 
 
 def zeroed(raw):

@@ -21,7 +21,7 @@ PRELUDE = """
 """
 
 
-def number(pointer):
+def address_of(pointer):
     return int(ffi.cast("uintptr_t", pointer))
 
 
@@ -31,20 +31,20 @@ def in_shape(shape, script):
 
 
 def test_hints(raw):
-    to, shared, device = raw.list(), raw.memory("shared"), raw.hardware.device
+    cmdlist, shared, device = raw.list(), raw.memory("shared"), raw.hardware.device
     prefetch, advise = raw.ze.zeCommandListAppendMemoryPrefetch, raw.ze.zeCommandListAppendMemAdvise
     raw.driver.hold("prefetch", "advise")
-    assert not prefetch(to, shared + 8, 100)
-    assert not advise(to, device, shared, 64, lib.ZE_MEMORY_ADVICE_BIAS_CACHED)
+    assert not prefetch(cmdlist, shared + 8, 100)
+    assert not advise(cmdlist, device, shared, 64, lib.ZE_MEMORY_ADVICE_BIAS_CACHED)
     assert [(p.kind, p.nbytes) for p in raw.driver.pending()] == [("prefetch", 100), ("advise", 64)]
-    assert raw.driver.memory(number(shared))[:2] == (0, None)
+    assert raw.driver.memory(address_of(shared))[:2] == (0, None)
     raw.refused(raw.ze.zeMemFree(raw.handle, shared), "pending command")
     raw.finish()
-    assert raw.driver.memory(number(shared))[:2] == (100, "BIAS_CACHED")
-    raw.refused(prefetch(to, raw.memory("device"), 8), "for shared memory")
-    raw.refused(prefetch(to, shared, 4097), "leaves its allocation")
-    raw.refused(advise(to, device, ffi.new("char[8]"), 8, 0), "pageable")
-    raw.refused(advise(to, device, shared, 8, 10), "no such advice")
+    assert raw.driver.memory(address_of(shared))[:2] == (100, "BIAS_CACHED")
+    raw.refused(prefetch(cmdlist, raw.memory("device"), 8), "for shared memory")
+    raw.refused(prefetch(cmdlist, shared, 4097), "leaves its allocation")
+    raw.refused(advise(cmdlist, device, ffi.new("char[8]"), 8, 0), "pageable")
+    raw.refused(advise(cmdlist, device, shared, 8, 10), "no such advice")
 
 
 def test_residency(raw):
@@ -52,20 +52,20 @@ def test_residency(raw):
     arguments = raw.handle, raw.hardware.device, memory, 4096
     raw.refused(raw.ze.zeContextEvictMemory(*arguments), "not made resident")
     assert not raw.ze.zeContextMakeMemoryResident(*arguments)
-    assert raw.driver.memory(number(memory)).resident
+    assert raw.driver.memory(address_of(memory)).resident
     with raw.driver.holding():
         assert not raw.fill(raw.list(), memory, b"a")
         raw.refused(raw.ze.zeContextEvictMemory(*arguments), "pending command")
     raw.finish()
     assert not raw.ze.zeContextEvictMemory(*arguments)
-    assert not raw.driver.memory(number(memory)).resident
+    assert not raw.driver.memory(address_of(memory)).resident
 
 
 @pytest.mark.once
 def test_copies_between_contexts_and_peers():
     script = """
     twin, peer = Raw(driver, stack), Raw(driver, stack, index=1)
-    to, host, answer = raw.list(), raw.memory(), ffi.new("uint8_t *")
+    cmdlist, host, answer = raw.list(), raw.memory(), ffi.new("uint8_t *")
 
     def pull(other, context):
         source = other.memory("device")
@@ -73,7 +73,7 @@ def test_copies_between_contexts_and_peers():
         wait_until(lambda: not driver.pending())
         host[0] = b"-"
         copy = raw.ze.zeCommandListAppendMemoryCopyFromContext
-        result = copy(to, host, context, source, 64, NULL, *NO_WAITS)
+        result = copy(cmdlist, host, context, source, 64, NULL, *NO_WAITS)
         wait_until(lambda: not driver.pending())
         assert (host[0] == b"p") == (not result)
         return result
@@ -96,13 +96,13 @@ def test_copies_between_contexts_and_peers():
 
 @pytest.mark.parametrize("kind", ["device", "host", "shared"])
 def test_no_allocation_shares_a_page_with_the_clients_heap(raw, kind):
-    """Importing that page would be refused, and so would the allocation once it was imported."""
+    """The client may import a page of its heap, and an import must not overlap an allocation."""
     ours, theirs = [], set()
     for size in range(600, 9000, 100):
         ours.append(ffi.new("char[]", 600))
-        start = number(raw.memory(kind, size))
+        start = address_of(raw.memory(kind, size))
         theirs |= {start // PAGE, (start + size - 1) // PAGE}
-    assert not theirs & {number(each + end) // PAGE for each in ours for end in (0, 599)}
+    assert not theirs & {address_of(block + end) // PAGE for block in ours for end in (0, 599)}
 
 
 def test_importing_host_memory(raw):
@@ -117,12 +117,12 @@ def test_importing_host_memory(raw):
     if raw.hardware.version < (1, 14):
         raw.refused(result, "needs ZE_extension_external_memmap_sysmem")
         return
-    assert (address, raw.driver.memory(number(start)).imported) == (start, True)
+    assert (address, raw.driver.memory(address_of(start)).imported) == (start, True)
     raw.refused(pin(start + PAGE, PAGE)[0], "overlap")
     assert not raw.fill(raw.list(), start, b"i")
     raw.finish()
     assert not raw.ze.zeMemFree(raw.handle, start)
-    assert (pages[:2], raw.driver.memory(number(start))) == (b"ii", None)
+    assert (pages[:2], raw.driver.memory(address_of(start))) == (b"ii", None)
     raw.refused(pin(start + 8, PAGE)[0], "whole pages")
     raw.refused(pin(start, 100)[0], "whole pages")
     raw.refused(pin(start, PAGE, "device")[0], "does not belong")
@@ -144,12 +144,12 @@ def test_allocations_over_the_limit():
     raw.refused(raw.allocate("device", size, chain=relaxed)[0], "MAX_SIZE")
     relaxed.flags = lib.ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
     assert raw.allocate("device", 2**50, chain=relaxed)[0] == lib.ZE_RESULT_ERROR_UNSUPPORTED_SIZE
-    before, to = resident(), raw.list()
+    before, cmdlist = resident(), raw.list()
     results, memories = zip(*(raw.allocate(k, size, chain=relaxed) for k in ("device", "host")))
     assert not any(results) and resident() - before < 2**23
     device, host = memories
-    assert not raw.fill(to, device + 2**32, b"z") and not raw.barrier(to)
-    assert not raw.copy(to, host + 2**32, device + 2**32)
+    assert not raw.fill(cmdlist, device + 2**32, b"z") and not raw.barrier(cmdlist)
+    assert not raw.copy(cmdlist, host + 2**32, device + 2**32)
     raw.finish()
     assert host[2**32] == b"z"
 
@@ -158,7 +158,7 @@ def test_allocations_over_the_limit():
         assert not raw.ze.zeKernelSetGroupSize(kernel, 1, 1, 1)
         assert not raw.ze.zeKernelSetArgumentValue(kernel, 0, 8, ffi.new("void **", device))
         assert not raw.ze.zeKernelSetArgumentValue(kernel, 1, 4, ffi.new("int *"))
-        return raw.ze.zeCommandListAppendLaunchKernel(to, kernel, [[1, 1, 1]], NULL, *NO_WAITS)
+        return raw.ze.zeCommandListAppendLaunchKernel(cmdlist, kernel, [[1, 1, 1]], NULL, *NO_WAITS)
 
     raw.refused(launch(""), "32-bit offsets")
     assert not launch("-ze-opt-greater-than-4GB-buffer-required")
@@ -172,7 +172,7 @@ def test_allocations_over_the_limit():
 def test_alignment(raw, kind):
     for alignment in 1, 512, 16 * PAGE, 64 * MIB:
         result, memory = raw.allocate(kind, 100, alignment)
-        assert (result, number(memory) % alignment) == (0, 0)
+        assert (result, address_of(memory) % alignment) == (0, 0)
         assert not raw.ze.zeMemFree(raw.handle, memory)
     raw.refused(raw.allocate(kind, 100, 48)[0], "power of two")
     assert raw.allocate(kind, 100, 2**63)[0] == lib.ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY

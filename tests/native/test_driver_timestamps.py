@@ -11,14 +11,15 @@ from aioze._native._binding import ffi, lib
 pytestmark = pytest.mark.cpu_driver
 
 
-def facts(raw):
+def clock_limits(raw):
+    """Return the ticks in a second, and where the device's and the kernels' clocks wrap."""
     out = ffi.new("ze_device_properties_t *", [lib.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2])
     raw.api.call("zeDeviceGetProperties", raw.hardware.device, out)
     return out.timerResolution, 2**out.timestampValidBits, 2**out.kernelTimestampValidBits
 
 
 def test_the_clock_keeps_the_hosts_pace_across_a_wrap(raw):
-    rate, wrap, _ = facts(raw)
+    rate, wrap, _ = clock_limits(raw)
     raw.driver.set_clock(-600 * rate)
     assert wrap > raw.clocks()[1] >= -600 * rate % wrap
     raw.driver.set_clock(-rate // 200)
@@ -31,14 +32,14 @@ def test_the_clock_keeps_the_hosts_pace_across_a_wrap(raw):
 
 
 def test_events_time_their_commands(raw):
-    _, _, wrap = facts(raw)
-    to, memory = raw.list(), raw.memory(size=MIB)
+    _, _, wrap = clock_limits(raw)
+    cmdlist, memory = raw.list(), raw.memory(size=MIB)
     first, second = raw.event(timed=True), raw.event(timed=True)
     raw.driver.set_clock(2**33)
     for _ in range(2):
         with raw.driver.holding():
-            assert not raw.fill(to, memory, b"a", MIB, signal=first)
-            assert not raw.copy(to, memory, memory + 64, signal=second, waits=[first])
+            assert not raw.fill(cmdlist, memory, b"a", MIB, signal=first)
+            assert not raw.copy(cmdlist, memory, memory + 64, signal=second, waits=[first])
             released = raw.clocks()[1] % wrap
         ticks = [released, *raw.times(first), *raw.times(second), raw.clocks()[1] % wrap]
         assert ticks == sorted(ticks)

@@ -1,8 +1,9 @@
 """The CPU driver refuses what the specification leaves undefined, or Intel's driver punishes.
 
-These call Level Zero directly, and wrongly. A passing suite means little if those checks sleep.
+These call Level Zero directly, and wrongly. The other tests rely on those checks to catch misuse.
 """
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,6 +18,8 @@ from aioze._ze.context import Context
 from aioze._ze.library import structure
 
 pytestmark = pytest.mark.cpu_driver
+
+SYNCHRONOUS = 1  # ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS
 
 
 def test_structures(raw):
@@ -52,32 +55,34 @@ def test_engines_that_do_not_exist_or_cannot_compute(raw):
 
 
 def test_fills(raw):
-    to, memory = raw.list(), raw.memory()
-    raw.refused(raw.fill(to, memory, b"abc", 63), "no pattern of 3")
-    raw.refused(raw.fill(to, memory, b"abcd", 63), "multiple of the pattern")
-    raw.refused(raw.fill(to, memory + 1, b"abcd"), "not aligned")
-    raw.refused(raw.fill(to, ffi.new("char[64]"), b"a"), "pageable")
+    cmdlist, memory = raw.list(), raw.memory()
+    raw.refused(raw.fill(cmdlist, memory, b"abc", 63), "no pattern of 3")
+    raw.refused(raw.fill(cmdlist, memory, b"abcd", 63), "multiple of the pattern")
+    raw.refused(raw.fill(cmdlist, memory + 1, b"abcd"), "not aligned")
+    raw.refused(raw.fill(cmdlist, ffi.new("char[64]"), b"a"), "pageable")
     for group in raw.hardware.groups[1:]:
         raw.refused(raw.fill(raw.list(group.ordinal), memory, bytes(32)), "no pattern of 32")
-    results = [raw.fill(to, memory, b"ab") for _ in range(1025)]
+    results = [raw.fill(cmdlist, memory, b"ab") for _ in range(1025)]
     assert not any(results[:-1])
     raw.refused(results[-1], "never synchronized")
     raw.finish()
 
 
 def test_copies_and_memory(raw):
-    to, a, b = raw.list(), raw.memory(), raw.memory("device")
-    raw.refused(raw.copy(to, b, ffi.new("char[64]")), "pageable")
-    raw.refused(raw.copy(to, b, a, 0), "empty")
-    raw.refused(raw.copy(to, a + 8, a), "overlapping")
-    raw.refused(raw.copy(to, b + 4090, a), "leaves its allocation")
+    cmdlist, a, b = raw.list(), raw.memory(), raw.memory("device")
+    raw.refused(raw.copy(cmdlist, b, ffi.new("char[64]")), "pageable")
+    raw.refused(raw.copy(cmdlist, b, a, 0), "empty")
+    raw.refused(raw.copy(cmdlist, a + 8, a), "overlapping")
+    raw.refused(raw.copy(cmdlist, b + 4090, a), "leaves its allocation")
     foreign = Context(raw.hardware)
     raw.defer(foreign.close)
     raw.refused(
-        raw.copy(to, b, ffi.cast("char *", foreign.allocate("host", 64))), "another context"
+        raw.copy(cmdlist, b, ffi.cast("char *", foreign.allocate("host", 64))), "another context"
     )
     region, copy_region = [[0, 0, 0, 4, 2, 2]], raw.ze.zeCommandListAppendMemoryCopyRegion
-    raw.refused(copy_region(to, b, region, 8, 20, a, region, 4, 8, NULL, *NO_WAITS), "whole number")
+    raw.refused(
+        copy_region(cmdlist, b, region, 8, 20, a, region, 4, 8, NULL, *NO_WAITS), "whole number"
+    )
     raw.refused(raw.ze.zeMemFree(raw.handle, a + 1), "not an allocation")
     with pytest.raises(aioze.DriverError):
         raw.memory(size=0)
@@ -105,7 +110,10 @@ def test_regions_that_a_copy_engine_gets_wrong(raw):
 
 
 def test_a_list_whose_appends_would_wait(raw):
-    desc, out = structure("command_queue_desc", mode=1), ffi.new("ze_command_list_handle_t *")
+    desc, out = (
+        structure("command_queue_desc", mode=SYNCHRONOUS),
+        ffi.new("ze_command_list_handle_t *"),
+    )
     result = raw.ze.zeCommandListCreateImmediate(raw.handle, raw.hardware.device, desc, out)
     raw.refused(result, "only the asynchronous mode")
 
@@ -131,13 +139,15 @@ def test_local_arguments_take_whole_kibibytes(raw):
     toolchain.offer_cpu_runtime()
     binary = next(compilers.for_opencl(raw.hardware)).compile(source, ["-cl-std=CL2.0"])
     kernel = raw.context.modules.create(binary, True, "", {}).kernels["k"]
-    room, to = raw.hardware.local_room(kernel.static_local), raw.regular()
+    room, cmdlist = raw.hardware.local_room(kernel.static_local), raw.regular()
     assert (room == 63 << 10) == raw.imitating
 
     def launch(nbytes):
         assert not raw.ze.zeKernelSetArgumentValue(kernel.handle, 1, nbytes, NULL)
         groups = [[1, 1, 1]]
-        return raw.ze.zeCommandListAppendLaunchKernel(to, kernel.handle, groups, NULL, *NO_WAITS)
+        return raw.ze.zeCommandListAppendLaunchKernel(
+            cmdlist, kernel.handle, groups, NULL, *NO_WAITS
+        )
 
     assert not raw.ze.zeKernelSetGroupSize(kernel.handle, 1, 1, 1)
     assert not raw.ze.zeKernelSetArgumentValue(kernel.handle, 0, 8, NULL)
@@ -146,26 +156,26 @@ def test_local_arguments_take_whole_kibibytes(raw):
 
 
 def test_nothing_is_released_under_a_pending_command(raw):
-    to, a, b, first, second = raw.list(), raw.memory(), raw.memory(), raw.event(), raw.event()
+    cmdlist, a, b, first, second = raw.list(), raw.memory(), raw.memory(), raw.event(), raw.event()
     raw.driver.hold("copy")
-    assert not raw.copy(to, a, b, signal=first)
-    assert not raw.copy(to, a, b, signal=second, waits=[first])
-    raw.refused(raw.copy(to, a, b, signal=first), "a pending command signals it")
+    assert not raw.copy(cmdlist, a, b, signal=first)
+    assert not raw.copy(cmdlist, a, b, signal=second, waits=[first])
+    raw.refused(raw.copy(cmdlist, a, b, signal=first), "a pending command signals it")
     raw.refused(raw.ze.zeMemFree(raw.handle, b), "pending command uses")
-    raw.refused(raw.ze.zeCommandListDestroy(to), "would block")
+    raw.refused(raw.ze.zeCommandListDestroy(cmdlist), "would block")
     raw.refused(raw.ze.zeContextDestroy(raw.handle), "destroyed before")
     raw.driver.release(raw.driver.pending()[0])
     assert not raw.ze.zeEventHostSynchronize(first, FOREVER)
     raw.refused(raw.ze.zeEventHostReset(first), "waits for it")
     raw.refused(raw.ze.zeEventDestroy(second), "signals the event")
     raw.finish()
-    raw.refused(raw.copy(to, a, b, signal=first), "not reset")
+    raw.refused(raw.copy(cmdlist, a, b, signal=first), "not reset")
 
 
 def test_a_destroyed_handle(raw):
-    to = raw.list()
+    cmdlist = raw.list()
     assert not raw.ze.zeCommandListDestroy(raw.context.lists._made["CommandList"].popitem()[0])
-    raw.refused(raw.ze.zeCommandListReset(to), "destroyed")
+    raw.refused(raw.ze.zeCommandListReset(cmdlist), "destroyed")
 
 
 def test_events_that_the_host_cannot_trust(raw):
@@ -184,12 +194,12 @@ def test_a_wait_for_a_later_signal_of_the_same_engine(raw):
 
 
 def test_order_that_was_not_asked_for(raw):
-    to, memory = raw.list(), raw.memory()
+    cmdlist, memory = raw.list(), raw.memory()
 
     def last_to_finish(seed):
         raw.driver.shuffle(seed)
         with raw.driver.holding():
-            assert not any(raw.fill(to, memory, bytes([value])) for value in range(6))
+            assert not any(raw.fill(cmdlist, memory, bytes([value])) for value in range(6))
         wait_until(lambda: not raw.driver.pending())
         return memory[0][0]
 
@@ -201,12 +211,12 @@ def test_order_that_was_not_asked_for(raw):
 
 def test_what_would_block_or_corrupt_on_a_gpu(raw):
     host, device, event = raw.memory(), raw.memory("device"), raw.event()
-    to = raw.list(flags=lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER * (raw.hardware.version >= (1, 7)))
+    cmdlist = raw.list(flags=lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER * (raw.hardware.version >= (1, 7)))
     raw.driver.hold("copy")
-    assert not raw.copy(to, device, host, signal=event)
+    assert not raw.copy(cmdlist, device, host, signal=event)
     if raw.hardware.discrete and raw.hardware.version >= (1, 7):
-        raw.refused(raw.copy(to, host, device), "would block")
-        raw.refused(raw.barrier(to, raw.event(timed=True)), "timed event on an in-order list")
+        raw.refused(raw.copy(cmdlist, host, device), "would block")
+        raw.refused(raw.barrier(cmdlist, raw.event(timed=True)), "timed event on an in-order list")
     host[0] = b"!"
     raw.finish()
     assert bool(raw.ze.zeEventQueryStatus(event)) == raw.imitating
@@ -218,7 +228,7 @@ def collide_with_a_wait(raw, wait, event, call, why):
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(wait_until, lambda: not wait(FOREVER))
         try:
-            # Either thread may be the second. Once the other one is inside, it stays there.
+            # The other thread retries if this one is inside. Once it has entered, it stays.
             wait_until(lambda: wait(0) == lib.ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)
             raw.driver.take_misuse()
             raw.refused(call(), why)
@@ -229,13 +239,13 @@ def collide_with_a_wait(raw, wait, event, call, why):
 
 
 def test_two_threads_in_one_list(raw):
-    to, event = raw.list(), raw.event()
-    wait = partial(raw.ze.zeCommandListHostSynchronize, to)
+    cmdlist, event = raw.list(), raw.event()
+    wait = partial(raw.ze.zeCommandListHostSynchronize, cmdlist)
     if not raw.hardware.api.has("zeCommandListHostSynchronize"):
         raw.refused(wait(0), "needs API version")
         return
-    assert not raw.copy(to, raw.memory(), raw.memory(), waits=[event])
-    collide_with_a_wait(raw, wait, event, lambda: raw.barrier(to), "inside one list")
+    assert not raw.copy(cmdlist, raw.memory(), raw.memory(), waits=[event])
+    collide_with_a_wait(raw, wait, event, lambda: raw.barrier(cmdlist), "inside one list")
 
 
 @pytest.mark.parametrize("call", ["query", "reset", "signal"])
@@ -289,10 +299,10 @@ def test_only_the_status_of_the_device_reveals_a_hang(raw):
 
 @pytest.mark.beyond_pocl
 def test_launches(raw):
-    to, kernel, set_argument = raw.list(), raw.kernel("add"), raw.ze.zeKernelSetArgumentValue
+    cmdlist, kernel, set_argument = raw.list(), raw.kernel("add"), raw.ze.zeKernelSetArgumentValue
 
     def launch(*counts):
-        return raw.ze.zeCommandListAppendLaunchKernel(to, kernel, [counts], NULL, *NO_WAITS)
+        return raw.ze.zeCommandListAppendLaunchKernel(cmdlist, kernel, [counts], NULL, *NO_WAITS)
 
     raw.refused(launch(1, 1, 1), "group size was never set")
     raw.refused(raw.ze.zeKernelSetGroupSize(kernel, 1024, 2, 1), "not a legal group")
@@ -352,4 +362,4 @@ ctypes.string_at(Context(hardware).allocate("device", 64), 1)
 """
     done = run_python("-c", script, AIOZE_CPU_SHAPE="discrete")
     assert "from before a fork" in done.stdout
-    assert done.returncode == -11
+    assert done.returncode == -signal.SIGSEGV

@@ -59,15 +59,15 @@ def test_descriptors(raw):
 @pytest.mark.once
 def test_copies(raw):
     assert has_images(raw)
-    image, to, memory = create(raw)[1], raw.list(), raw.memory(size=64)
+    image, cmdlist, memory = create(raw)[1], raw.list(), raw.memory(size=64)
 
     def download(address, *region):
         call = raw.ze.zeCommandListAppendImageCopyToMemory
-        return call(to, address, image, [region], NULL, *NO_WAITS)
+        return call(cmdlist, address, image, [region], NULL, *NO_WAITS)
 
     def within(dst, src):
         call = raw.ze.zeCommandListAppendImageCopyRegion
-        return call(to, image, image, [dst], [src], NULL, *NO_WAITS)
+        return call(cmdlist, image, image, [dst], [src], NULL, *NO_WAITS)
 
     raw.refused(download(memory, 0, 0, 0, 2, 2, 0), "unused sides must be 1")
     raw.refused(download(memory, 7, 0, 0, 2, 2, 1), "leaves the image")

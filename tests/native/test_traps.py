@@ -1,4 +1,4 @@
-"""A kernel that traps on an NVIDIA GPU. That ends CUDA for the process, so each has its own."""
+"""A kernel that traps on an NVIDIA GPU. A trap ends CUDA for good, so each test has a process."""
 
 import pytest
 from support import run_script
@@ -20,7 +20,7 @@ SCRIPT = """
         device = await aioze.open_device(lists=os.environ["LISTS"])
         trap = (await device.compile(SOURCE, language="cuda"))["k"]
         x, never = await device.zeros(1 << 20, "i4"), device.event()
-        go = device.event()  # Or a submission could already meet the loss.
+        go = device.event()  # Without it, a later submission could already meet the loss.
         pending = [device.launch(trap, 1, x, after=[go]) for _ in range(300)]
         pending += device.to_host(x), device.to_host(x[:4]), device.call(int, after=pending), never
         go.set()

@@ -133,7 +133,7 @@ def test_wsl_gets_no_managed_memory_and_claims_no_pinning(run, wsl):
 
 def test_a_gpu_that_another_process_has_to_itself(run):
     printed = run("""
-        flag("taken").value = 0
+        flag("unavailable_gpu").value = 0
         async with aioze.open_device("cuda:1") as device:
             await round_trip(device)
         try:
@@ -162,3 +162,26 @@ def test_a_free_that_stalls_the_driver_does_not_stall_the_loop(run):
             flag("slow_frees").value = 0
             print(*await download, await trimming >= 64 << 20)
     """) == ["False", "False", "0", "1", "2", "3", "True"]
+
+
+def test_a_free_stalls_the_process_but_delays_only_the_holds_of_its_own_gpu(run):
+    assert run("""
+        from aioze._engine.holds import Hold, is_stalled
+
+        async with aioze.open_device("cuda:0") as device, aioze.open_device("cuda:1") as other:
+            own, foreign = (Hold(each.info._hardware, None, None) for each in (device, other))
+            (await device.empty(64 << 20, "u1")).free()
+            print(is_stalled())
+            flag("slow_frees").value = 1
+            trimming = asyncio.create_task(device.trim())
+            while not flag("freeing").value:
+                await asyncio.sleep(0)
+            for hold in own, own, foreign:
+                hold.take()
+            print(is_stalled(), own.is_ready, foreign.is_ready)
+            for hold in own, foreign, foreign:
+                hold.release()
+            flag("slow_frees").value = 0
+            await trimming
+            print(is_stalled())
+    """) == ["False", "True", "False", "True", "False"]
