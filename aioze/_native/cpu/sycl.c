@@ -42,7 +42,7 @@ ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *size, char *name)
     char *listed = name_in_runtime(kernel);
     ALLOCATED(listed);
     const char *own = name_in_source(listed);
-    ze_result_t result = copy_out(own, strlen(own) + 1, size, *size ? name : NULL);
+    ze_result_t result = copy_out(own, strlen(own) + 1, size, name && *size ? name : NULL);
     free(listed);
     return result;
 }
