@@ -1,11 +1,10 @@
-/* Executing regular lists, on a queue or through an immediate list. The lists of one queue are no
- * more ordered than its commands: only barriers and events keep one after another. */
-#include "outside.h"
-#include "lenient.h"
+/* Executing regular lists, on a queue or through an immediate list. A queue does not order its
+ * lists, any more than it orders commands: only barriers and events keep one after another. */
+#include "cpu.h"
+#include "sycl.h"
 
 struct _ze_command_queue_handle_t {
-    struct handle handle;
-    struct place place;
+    struct queue queue;
     struct lane lane;
 };
 
@@ -13,23 +12,19 @@ ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t
                                  const ze_command_queue_desc_t *desc,
                                  ze_command_queue_handle_t *out) {
     ENTER(context, CONTEXT);
-    TRY(check_lane(device, desc));
-    POINTER(out);
-    ze_command_queue_handle_t queue = handle_new(sizeof *queue, HANDLE_QUEUE, context);
-    HAVE(queue);
-    queue->place = (struct place){context, device, desc->ordinal};
-    LOCKED(&state);
-    ze_result_t result = open_lane(&queue->lane, &queue->place, desc);
+    TRY(queue_new(context, device, desc, sizeof **out, out));
+    ze_command_queue_handle_t queue = *out;
+    LOCKED(&driver_mutex);
+    ze_result_t result = open_lane(&queue->lane, &queue->queue.place, desc);
     if (result) handle_delete(queue);
-    else *out = queue;
     return result;
 }
 
 ze_result_t zeCommandQueueDestroy(ze_command_queue_handle_t queue) {
     ENTER(queue, QUEUE);
     CHILDLESS(queue);
-    LOCKED(&state);
-    discard_if_hung(queue->place.context, &queue->lane);
+    LOCKED(&driver_mutex);
+    discard_if_hung(queue->queue.place.context, &queue->lane);
     REQUIRE(!queue->lane.pending, HANDLE_OBJECT_IN_USE, "the queue is busy");
     handle_delete(queue);
     return ZE_RESULT_SUCCESS;
@@ -39,11 +34,12 @@ static bool is_idle(void *queue) { return !((ze_command_queue_handle_t)queue)->l
 
 ze_result_t zeCommandQueueSynchronize(ze_command_queue_handle_t queue, uint64_t timeout) {
     ENTER(queue, QUEUE);
-    LOCKED(&state);
-    return wait_until(is_idle, queue, queue->place.context, timeout);
+    LOCKED(&driver_mutex);
+    return wait_until(is_idle, queue, queue->queue.place.context, timeout);
 }
 
-/* A call submits all of its commands or none. No engine can start one while `state` is held. */
+/* Makes one call submit all of its commands or none. It remembers the engine's state from before
+ * the call. No engine can start one of the commands meanwhile, since `driver_mutex` is held. */
 struct submission {
     struct engine *engine;
     struct command *tail;
@@ -66,15 +62,15 @@ ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t queue, u
                                               ze_command_list_handle_t *lists,
                                               ze_fence_handle_t fence) {
     ENTER(queue, QUEUE);
-    LOCKED(&state);
-    TRY(check_submission(&queue->place, count, lists, queue, fence));
+    LOCKED(&driver_mutex);
+    TRY(check_submission(&queue->queue.place, count, lists, queue, fence));
     REQUIRE(!fence || (!fence->signalled && !fence->pending), INVALID_SYNCHRONIZATION_OBJECT,
             "the fence was not reset, or a running list signals it");
     SUBMISSION(queue->lane);
     for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &queue->lane, fence, NULL));
     submission.accepted = true;
     executed_count += count;
-    if (fence && !fence->pending && !queue->place.context->hung) {
+    if (fence && !fence->pending && !queue->queue.place.context->hung) {
         fence->signalled = true;
         pthread_cond_broadcast(&progress);
     }
@@ -92,7 +88,7 @@ ze_result_t zeCommandListImmediateAppendCommandListsExp(
     IMMEDIATE(list);
     TRY(check_submission(&list->list.place, count, lists, NULL, NULL));
     COMMAND(closing);
-    TRY(begin(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
+    TRY(new_command(&closing, list, AIOZE_BARRIER, 0, signal, 0, NULL));
     SUBMISSION(list->lane);
     if (wait_count || list->list.in_order) TRY(commit(&command));
     for (uint32_t i = 0; i < count; i++) TRY(submit_recorded(lists[i], &list->lane, NULL, signal));
