@@ -1,3 +1,5 @@
+"""The base of the classes that `Device` is put together from."""
+
 from __future__ import annotations
 
 from .._commands.commands import Commands
@@ -7,7 +9,7 @@ from .lifetime import Lifetime
 
 
 class DeviceBase(Commands):
-    """What the parts of `Device` share."""
+    """What the parts of `Device` share: its commands, and its `Lifetime`."""
 
     __slots__ = ("__weakref__", "_lifetime")
 

@@ -1,3 +1,5 @@
+"""`Device`: its queues, events and waits, and its closing."""
+
 from __future__ import annotations
 
 import sys
@@ -28,6 +30,7 @@ from .queue import Queue, wait_for_pending
 from .sharing import Sharing
 
 _GRACE = 1.0
+"""The seconds for which a closing that was cut short still waits for running commands."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,8 @@ class Stats:
 
 
 class NativeHandles(NamedTuple):
+    """A device's Level Zero handles, from `Device.native_handles`."""
+
     library: str
     """The shared library whose `ze` functions take these handles."""
     driver: int
@@ -72,13 +77,15 @@ class Device(Piping, Building, Sharing):
         if self._runtime.settings.guard:
             from .._commands.guard import Guard  # Few programs need it.
 
-            self._runtime.guard, lifetime.context.adds_margins = Guard(), True
+            self._runtime.guard = Guard()
+            lifetime.context.adds_margins = True
 
     def stats(self) -> Stats:
         """Count pending operations and memory. Any thread may ask, and it raises nothing."""
         scheduler = self._scheduler
         allocator = self._runtime.allocator
         if scheduler.poller.on_loop():
+            # The copy of a `from_host` that has returned must not count as pending.
             while self._runtime.arrival is not None and not scheduler.is_lost:
                 self._runtime.await_arrival()
                 scheduler.take_news(0)
@@ -155,12 +162,11 @@ class Device(Piping, Building, Sharing):
         and stands for the work that is in it now. An int is a host-visible `ze_event_handle_t`,
         which must not be reset or destroyed until the operation is done or withdrawn.
 
-        It raises `TypeError` for any other object, `ValueError` for a stream of another GPU, and
-        `UnsupportedError` for a CUDA stream or event on a device that is no NVIDIA GPU. Cancelling
-        an await of the operation ends only that wait.
+        It raises `TypeError` for any other object, `ValueError` for a stream of another GPU or one
+        that is capturing a graph, and `UnsupportedError` for a CUDA stream or event on a device
+        that is no NVIDIA GPU. Cancelling an await of the operation ends only that wait.
 
-        The stream may be destroyed after the call, and the CUDA event recorded again. It raises
-        `ValueError` for a stream of another GPU, or one that is capturing a graph.
+        The stream may be destroyed after the call, and the CUDA event recorded again.
         """
         context, mark = self._lifetime.context, None
         if isinstance(event, SupportsIndex):
@@ -226,9 +232,9 @@ class Device(Piping, Building, Sharing):
         """
         await wait_for_pending(self._scheduler, self._scheduler.own_queue)
         self._scheduler.failures.flush()
-        self._raise_kept()
+        self._raise_logged_failures()
 
-    def _raise_kept(self) -> None:
+    def _raise_logged_failures(self) -> None:
         if kept := self._scheduler.failures.kept:
             raise failures.group("operations failed, and nothing awaited them", kept)
 
@@ -249,35 +255,45 @@ class Device(Piping, Building, Sharing):
         )
         await self._close(handled if interrupted else None)
 
-    async def _close(self, leaving: BaseException | None) -> None:
+    async def _close(self, exception: BaseException | None) -> None:
+        """Close the device. `exception` is the one that is ending the caller's block, if any.
+
+        With an exception, commands that have not started are withdrawn, and no failure is raised in
+        its place. After a cancellation or a `KeyboardInterrupt`, the wait is also cut short.
+        """
         lifetime, scheduler = self._lifetime, self._scheduler
         if not lifetime.closed:
             if scheduler.poller.forked:
-                if leaving is not None:  # such as the child's `sys.exit()`
+                # It may be the child's `sys.exit()`, which must get through.
+                if exception is not None:
                     return
             elif not scheduler.poller.on_loop() and scheduler.poller.loop.is_closed():
-                return  # That closed the device too.
+                return  # The end of its loop has closed the device.
             scheduler.poller.check_loop()
-            if leaving is None:
+            if exception is None:
                 refuse_deadlock(list(scheduler.pending), "closing the device")
-            lifetime.forgotten = False
-            lifetime.begin_closing(abort=leaving is not None)
+            lifetime.warns_if_dropped = False
+            lifetime.begin_closing(abort=exception is not None)
             try:
-                if isinstance(leaving, Exception | None) and not scheduler.engines.interrupted:
+                if isinstance(exception, Exception | None) and not scheduler.engines.interrupted:
                     await lifetime.wait_closed()
             except BaseException as interruption:
                 if isinstance(interruption, GeneratorExit):
                     lifetime.outlive_loop()
                     raise
                 await self._close_in_haste()
-                if leaving is None:
+                if exception is None:
                     raise
             else:
                 await self._close_in_haste()
-        if leaving is None:
-            self._raise_kept()
+        if exception is None:
+            self._raise_logged_failures()
 
     async def _close_in_haste(self) -> None:
+        """Unless the device is closed by now, withdraw what has not started and wait for a moment.
+
+        The closing goes on in the background after that, even if the loop ends.
+        """
         if self._lifetime.closed:
             return
         import anyio
@@ -304,7 +320,7 @@ class Device(Piping, Building, Sharing):
         lifetime = self._lifetime
         if self._scheduler.closing or lifetime.poller.forked:
             return
-        lifetime.poller.post(partial(lifetime.begin_closing, False))
+        lifetime.poller.post(partial(lifetime.begin_closing, abort=False))
         lifetime.outlive_loop()
         lifetime.warn_if_open(self)
 

@@ -11,8 +11,8 @@ from .._commands.copy.choose import plan_memcpy
 from .._commands.submitter import Submitter
 from .._errors import UnsupportedError
 from .._memory import descriptor
-from .._memory.allocation import Lease
-from .._memory.buffer import Buffer
+from .._memory.allocation import Lease, allocation_of
+from .._memory.buffer import Buffer, buffer_over
 from .._memory.image import Image, native_of
 from .._memory.region import BYTE, Region, as_shape, plain_dtype
 from .._native._binding import lib
@@ -26,7 +26,9 @@ _TYPES = {
     **{(code, True): lib.ZE_IMAGE_FORMAT_TYPE_UNORM for code in ("u1", "u2")},
     **{(code, True): lib.ZE_IMAGE_FORMAT_TYPE_SNORM for code in ("i1", "i2")},
 }
-_LONGEST_IN_MEMORY = 1 << 22  # Beyond it, a float cannot tell the parts of a pixel apart.
+"""The type of an image's format, by its dtype's code and whether it is normalized."""
+# Beyond this many pixels, a float coordinate cannot tell the parts of a pixel apart.
+_LONGEST_IN_MEMORY = 1 << 22
 
 
 def _checked_format(shape: Any, dtype: np.dtype[Any], normalized: object) -> Format:
@@ -52,13 +54,11 @@ def _checked_format(shape: Any, dtype: np.dtype[Any], normalized: object) -> For
     return Format(extents, dtype.itemsize, _TYPES[code, bool(normalized)])
 
 
-def _buffer(lease: Lease, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-    """A buffer in the lease's memory. Unlike that of `whole_buffer`, `buffer_at` does not find
-    it."""
-    assert lease.claim is not None
-    allocation = lease.claim.allocation
-    region = Region(allocation.block.address + offset, shape, None, dtype, allocation)
-    return Buffer(lease, allocation, region, False, True)
+def _buffer_at_offset(
+    lease: Lease, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Buffer:
+    address = allocation_of(lease).block.address + offset
+    return buffer_over(lease, Region(address, shape, None, dtype))
 
 
 def _learn_limits(context: Context) -> None:
@@ -70,6 +70,11 @@ def _learn_limits(context: Context) -> None:
 async def create(
     target: Submitter, shape: Any, dtype: DTypeLike, normalized: bool, caller: FrameType
 ) -> Image:
+    """`Device.image`. An image has one of three forms.
+
+    In plain memory, its descriptor and its pixels share one allocation. An image of the driver's
+    needs no descriptor, unless it is bindless: then the descriptor is an allocation of its own.
+    """
     allocator, element = target.runtime.allocator, plain_dtype(dtype)
     target.scheduler.check_usable()
     format, images = _checked_format(shape, element, normalized), allocator.context.images
@@ -82,8 +87,8 @@ async def create(
             f"pixels, and the shape is {format.shape}"
         )
 
-    async def describe(lease: Lease, native: NativeImage | None) -> Buffer:
-        head = _buffer(lease, 0, (descriptor.SIZE,), BYTE)
+    async def upload_descriptor(lease: Lease, native: NativeImage | None) -> Buffer:
+        head = _buffer_at_offset(lease, 0, (descriptor.SIZE,), BYTE)
         facts = np.frombuffer(descriptor.describe(format, native), BYTE)
         await target.submit(plan_memcpy, (head, facts), None, caller)
         return head
@@ -92,17 +97,19 @@ async def create(
     try:
         if not images.limits:
             leases.append(await allocator.allocate("device", descriptor.SIZE + format.nbytes))
-            await describe(leases[0], None)
-            return Image(_buffer(leases[0], descriptor.SIZE, format.shape, element), format)
-        # The allocator only compares kinds, and the context knows a format for an image's.
+            await upload_descriptor(leases[0], None)
+            pixels = _buffer_at_offset(leases[0], descriptor.SIZE, format.shape, element)
+            return Image(pixels, format)
+        # The format stands in for a kind of memory. The allocator only compares kinds, and the
+        # context makes an image when it is given a format.
         leases.append(await allocator.allocate(cast(MemoryKind, format), format.nbytes))
-        pixels = _buffer(leases[0], 0, format.shape, element)
+        pixels = _buffer_at_offset(leases[0], 0, format.shape, element)
         if not images.are_bindless:
             return Image(pixels, format)
         native = native_of(pixels._region)
         leases.append(await allocator.allocate("device", descriptor.SIZE))
-        return Image(pixels, format, await describe(leases[1], native))
+        return Image(pixels, format, await upload_descriptor(leases[1], native))
     except BaseException:
-        for lease in leases:  # The traceback keeps this frame.
+        for lease in leases:  # The traceback keeps this frame, and would keep the memory.
             lease.claim = None
         raise

@@ -1,4 +1,4 @@
-"""Turns what another library offers into a buffer."""
+"""The device's side of `from_dlpack`: turns another library's `Offer` into a buffer."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from .._commands.exports import AwaitedOnHost
 from .._commands.runtime import Runtime
 from .._errors import outside_aioze
 from .._memory.allocation import Allocation, Block, Claim, Lease
-from .._memory.buffer import Buffer
-from .._memory.loans import Loan
-from .._memory.offers import Offer
+from .._memory.buffer import Buffer, buffer_over
+from .._memory.offers import Loan, Offer
 from .._memory.region import Region
 from .._native._binding import lib
 from .._order.command import Command
@@ -24,16 +23,13 @@ from .._ze.hardware import Hardware
 from .lifetime import Lifetime
 
 
-def _view(lease: Lease, allocation: Allocation, offer: Offer) -> Buffer:
-    at = offer.region
-    region = Region(at.address, at.shape, at.strides, at.dtype, allocation, at.slow)
-    return Buffer(lease, allocation, region, offer.readonly, root=True)
+def _claim_if_own_buffer(lifetime: Lifetime, region: Region) -> Claim | None:
+    """The claim on the device's buffer that the region is a part of, or None if there is none.
 
-
-def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
-    """The claim on a buffer that the memory is a part of, so that both keep one order."""
-    for each in lifetime._neighbours():
-        allocator = each.runtime.allocator
+    An array that came from a buffer must share its allocation, so that hazards order both.
+    """
+    for other in lifetime.on_same_loop():
+        allocator = other.runtime.allocator
         allocator.collect()
         allocator.host_index.admit_revealed()
         found = None if allocator.detached else allocator.find(region.low)
@@ -42,7 +38,7 @@ def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
         inside = region.high <= found.block.address + found.nbytes
         if found.pages is not None and not (inside and found.pages.in_service):
             continue  # The host's ledger orders a pin with all that overlaps it.
-        if each is not lifetime:
+        if other is not lifetime:
             raise ValueError("the array is a buffer of another open device; copy it with memcpy")
         if not inside or (claim := allocator.claim_on(found)) is None:
             raise BufferError("the array reaches past the end of a buffer, or into a freed one")
@@ -51,6 +47,7 @@ def _own_claim(lifetime: Lifetime, region: Region) -> Claim | None:
 
 
 async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameType) -> None:
+    """Wait for the work that the library had queued when it made the offer."""
     command: Outside
     if offer.mark is not None:
         command = Foreign(offer.mark.event, offer.mark)
@@ -67,24 +64,25 @@ async def _wait_for_producer(scheduler: Scheduler, offer: Offer, caller: FrameTy
 
 
 async def accept(lifetime: Lifetime, offer: Offer, caller: FrameType) -> Buffer:
+    """Wait for the producer's work, and return a buffer over the offered memory."""
     scheduler, region = lifetime.scheduler, offer.region
     allocator = lifetime.runtime.allocator
     await _wait_for_producer(scheduler, offer, caller)
     scheduler.check_usable()
     if not region.nbytes:
         lease = await allocator.allocate("host" if offer.on_host else "device", 0)
-    elif (claim := _own_claim(lifetime, region)) is not None:
+    elif (claim := _claim_if_own_buffer(lifetime, region)) is not None:
         lease = allocator.lease_again(claim)
     else:
         if offer.sycl_work is None:
             _warn_if_only_imitated(allocator.hardware)
         await _forget_closed_buffer(lifetime.runtime, region)
-        lease = await _borrow(lifetime.runtime, offer)
-    assert lease.claim is not None
-    return _view(lease, lease.claim.allocation, offer)
+        lease = await _take_loan(lifetime.runtime, offer)
+    return buffer_over(lease, region, offer.readonly)
 
 
 def _warn_if_only_imitated(hardware: Hardware) -> None:
+    """Warn if the CPU driver imitates a GPU, since a real GPU would refuse the pageable array."""
     if "AIOZE_driver_cpu" in hardware.extensions and hardware.type == lib.ZE_DEVICE_TYPE_GPU:
         warnings.warn(
             f"this array is in pageable host memory: the {hardware.name} imports it, but the GPU "
@@ -95,12 +93,15 @@ def _warn_if_only_imitated(hardware: Hardware) -> None:
 
 
 async def _forget_closed_buffer(runtime: Runtime, region: Region) -> None:
-    """An array from a closed device is ordered by its old buffer's ledger, and a loan by the
-    host's. Once the first is empty, the array becomes an ordinary one, and both use the second."""
+    """If the region lies in a buffer of a closed device, make it ordinary host memory.
+
+    Commands on such an array are ordered by the old buffer's ledger, and those on a loan by the
+    host's. So this waits until the old ledger is empty, and takes the buffer out of the index. From
+    then on both use the host's ledger.
+    """
     index = runtime.allocator.host_index
     while (found := index.find(region.low)) is not None and found.owner.detached:
-        pending = [] if found.ledger is None else found.ledger.conflicts(0, 1 << 64, True)
-        if commands := [each for each in pending if not each.done]:
+        if commands := [each for each in found.pending_commands() if not each.done]:
             refuse_deadlock(commands, "from_dlpack()")
             await wait_for_ends(commands)
             runtime.scheduler.check_usable()
@@ -108,22 +109,23 @@ async def _forget_closed_buffer(runtime: Runtime, region: Region) -> None:
             index.removed.append(found.block.address)
 
 
-async def _borrow(runtime: Runtime, offer: Offer) -> Lease:
+async def _take_loan(runtime: Runtime, offer: Offer) -> Lease:
     scheduler, allocator, region = runtime.scheduler, runtime.allocator, offer.region
     loan = Loan(allocator.context, offer)
     block = Block(loan.kind, region.high - region.low, region.low)
     allocation = Allocation(allocator, block, block.size)
     allocation.pages = loan
-    # Two imports may overlap in any way, so their hazards are kept by address alone.
+    # Loans may overlap in any way, so the host's ledger orders them all by address.
     allocation.ledger = scheduler.domain.host
-    lease = allocator.loans.borrow(allocation, offer.owner)
+    lease = allocator.loans.add(allocation, offer.keep_alive)
     try:
-        # Planned before the loan, these have a delayed commit that a kernel could overtake.
+        # A small download that was planned before the loan writes the array only after its event
+        # has fired, and a kernel on the loan could overtake that.
         writers = scheduler.conflicts([region], ())
         downloads: list[Command] = [each for each in writers if isinstance(each, SmallDownload)]
         refuse_deadlock(downloads, "from_dlpack()")
         await wait_for_ends(downloads)
-        await allocator.loans.make(allocation)
+        await allocator.loans.activate(allocation)
     except BaseException:
         lease.claim = None
         raise

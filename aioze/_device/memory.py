@@ -1,3 +1,5 @@
+"""The methods of `Device` that make buffers and images, and that manage its memory."""
+
 from __future__ import annotations
 
 import sys
@@ -17,7 +19,7 @@ from .._memory.allocating import cached_buffer, measure
 from .._memory.buffer import Buffer, open_buffer_of, whole_buffer
 from .._memory.host import as_array, as_source, region_of
 from .._memory.image import Image
-from .._memory.region import Region, Shape, plain_dtype
+from .._memory.region import BYTE, Region, Shape, plain_dtype
 from .._memory.sharing import allocate_shareable
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import wait_for_ends
@@ -26,6 +28,7 @@ from .._ze.context import ALIGNMENT, MemoryKind
 from .base import DeviceBase
 
 _MAX_ALIGNMENT = 1 << 30
+_COMPILED_INTO_NUMPY = 1  # `dtype.isbuiltin` of NumPy's own types, in native byte order
 
 
 def _checked_alignment(alignment: int | None) -> int:
@@ -38,14 +41,15 @@ def _checked_alignment(alignment: int | None) -> int:
 
 
 def _source_of(array: Any) -> Any:
+    """What `from_host` copies from: a buffer, or else the value as an array."""
     if isinstance(array, list | tuple | int | float | complex):
         return np.asarray(array)
     return array if isinstance(array, Buffer) else as_source(array, "the array")
 
 
 def _layout_like(x: Any, dtype: DTypeLike | None) -> tuple[Shape, DTypeLike]:
-    model = x if isinstance(x, Buffer | Image) else as_source(x, "x")
-    return model.shape, plain_dtype(model.dtype).newbyteorder("=") if dtype is None else dtype
+    example = x if isinstance(x, Buffer | Image) else as_source(x, "x")
+    return example.shape, plain_dtype(example.dtype).newbyteorder("=") if dtype is None else dtype
 
 
 class Allocating(DeviceBase):
@@ -145,12 +149,15 @@ class Allocating(DeviceBase):
                 assert (await device.to_host(x)).sum() == 6
         """
         caller = sys._getframe(1)
-        source, buffer = array if type(array) is np.ndarray else _source_of(array), None
-        dtype, poller = source.dtype, self._scheduler.poller
-        if dtype.isbuiltin != 1 or dtype.hasobject:
+        poller = self._scheduler.poller
+        source = array if type(array) is np.ndarray else _source_of(array)
+        dtype = source.dtype
+        buffer = None
+        if dtype.isbuiltin != _COMPILED_INTO_NUMPY or dtype.hasobject:
             dtype = plain_dtype(dtype).newbyteorder("=")
         elif alignment is None and kind == "device" and type(array) is np.ndarray and not shareable:
-            poller.check_loop()  # This is the usual request, which needs no other coroutine.
+            # This is the usual request, so try the cache without the cost of calling `empty`.
+            poller.check_loop()
             buffer = cached_buffer(
                 self._runtime.allocator, source.shape, dtype, source.nbytes, kind
             )
@@ -162,7 +169,8 @@ class Allocating(DeviceBase):
         try:
             copy = self._target.submit(plan_from_host, (buffer, source), None, caller)
             command = copy._command
-            # trio wants every await to be a checkpoint.
+            # A copy that has read the array and is about to end need not be awaited, except under
+            # trio, which wants every await to be a checkpoint.
             if type(command) is not Arrival or poller.always_yields or not command.runs_ahead():
                 await copy
         except BaseException:
@@ -177,6 +185,7 @@ class Allocating(DeviceBase):
         arguments: tuple[Any, ...],
         caller: FrameType,
     ) -> Buffer:
+        """Await the command that gives a new buffer its contents. Free the buffer if that fails."""
         try:
             await self._target.submit(plan, arguments, None, caller)
         except BaseException:
@@ -236,17 +245,18 @@ class Allocating(DeviceBase):
             )
         if not array.nbytes:
             return await self.empty(array.shape, dtype, kind="host")
-        shape, strides, pins = array.shape, array.strides, self._runtime.allocator.pins
-        lease, allocation = pins.announce(array)
-        # Arrays that reach into it stay pageable, so its hazards must be kept with theirs.
+        shape, strides = array.shape, array.strides
+        pins = self._runtime.allocator.pins
+        lease, allocation = pins.add(array)
+        # Arrays that reach into the pin stay pageable, so it shares the host's ledger with them.
         allocation.ledger = scheduler.domain.host
         try:
-            blocks = [each.block for each in (allocation, *pins.in_the_way(allocation))]
-            ranges = [Region(each.address, (each.size,), None, np.dtype("u1")) for each in blocks]
+            blocks = [each.block for each in (allocation, *pins.freed_neighbours(allocation))]
+            ranges = [Region(each.address, (each.size,), None, BYTE) for each in blocks]
             commands = scheduler.conflicts((), ranges)
             refuse_deadlock(commands, "pin()")
             await wait_for_ends(commands)
-            await pins.make(allocation)
+            await pins.activate(allocation)
         except BaseException as error:
             lease.claim = None
             if isinstance(error, DriverError):

@@ -51,7 +51,9 @@ def _checked_sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...]:
 
 
 def _checked_example(example: object, role: str, is_batch: bool) -> NDArray[Any]:
-    if isinstance(example, Buffer):  # Commands may be at work on its values.
+    """An example as a host array. A buffer becomes zeros of its shape and dtype."""
+    # A buffer's values cannot be read here, since commands may be at work on them.
+    if isinstance(example, Buffer):
         array = np.broadcast_to(np.zeros((), example.dtype), example.shape)
     else:
         array = as_array(example, role)
@@ -62,29 +64,31 @@ def _checked_example(example: object, role: str, is_batch: bool) -> NDArray[Any]
 
 
 async def _in_thread(runtime: Runtime, threads: Workers, work: Callable[[], T]) -> T:
+    """Run `work` in a copy of the caller's context. Raise if the device has closed meanwhile."""
     result = await threads.run(partial(contextvars.copy_context().run, work))
     runtime.scheduler.check_usable()
     return result
 
 
-async def _buffers(
+async def _buffers_for_largest_batch(
     device: Allocating, forms: Sequence[Form], signature: ModelSignature
 ) -> list[Buffer]:
     rows = max(signature.batch_sizes, default=None)
     return [await device.empty(*each.with_rows(rows)) for each in forms]
 
 
-async def _record(
+async def _record_slot(
     device: Allocating,
     library: Library,
     function: Callable[..., Any],
     signature: ModelSignature,
     examples: Sequence[NDArray[Any]],
 ) -> Slot:
+    """Record the function as CUDA graphs, one for each batch size, on buffers of a new slot."""
     runtime, gpu = device._runtime, library.gpu
     assert gpu is not None
-    inputs = await _buffers(device, signature.inputs, signature)
-    results = await _buffers(device, signature.results, signature)
+    inputs = await _buffers_for_largest_batch(device, signature.inputs, signature)
+    results = await _buffers_for_largest_batch(device, signature.results, signature)
 
     def record() -> Graphs:
         graphs = Graphs(library, function, signature)
@@ -100,7 +104,8 @@ async def _record(
         lists = {rows: as_list(each.handle) for rows, each in graphs.by_size.items()}
         return Slot(runtime, inputs, results, lists, graphs)
 
-    return await _in_thread(runtime, runtime.threads, make_slot)  # Closing waits for these threads.
+    # Making lists calls the driver, so it runs on the threads that closing waits for.
+    return await _in_thread(runtime, runtime.threads, make_slot)
 
 
 async def capture(
@@ -110,6 +115,7 @@ async def capture(
     library_name: str,
     batch_sizes: Iterable[int] | None,
 ) -> Model:
+    """`Device.capture`."""
     runtime = device._runtime
     runtime.poller.check_loop()
     runtime.scheduler.check_usable()
@@ -129,14 +135,14 @@ async def capture(
     library = await in_thread(partial(library_named(library_name, gpu is not None), gpu))
     signature = await in_thread(partial(find_signature, library, function, arrays, sizes))
     if gpu is not None:
-        record = partial(_record, device, library, function, signature, arrays)
+        record = partial(_record_slot, device, library, function, signature, arrays)
         try:
             mark_weights = partial(mark_default_stream, gpu)
             slots = Slots([await record() for _ in range(IN_FLIGHT)], mark_weights, is_stalled)
             return Model(runtime, name, signature, slots)
         except (ClosedError, DeviceLostError):
             raise
-        except Exception as error:  # It ends here, since its traceback holds the GPU's memory.
+        except Exception as error:  # Keep only its text: the traceback holds the GPU's memory.
             cause = f"{type(error).__name__}: {error}"
         warnings.warn(
             f"{name} cannot be recorded as a CUDA graph, so it is called each time ({cause})",

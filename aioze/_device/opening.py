@@ -1,4 +1,4 @@
-"""`open_device`."""
+"""`open_device`, and the checks of its settings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .lifetime import Lifetime
 
 
 class _Opening:
-    """What `open_device` returns."""
+    """What `open_device` returns. Each `await` or `async with` on it opens a device."""
 
     def __init__(self, selector: Selector, settings: Settings) -> None:
         self._selector = selector
@@ -83,7 +83,7 @@ def open_device(
     `DeviceNotFoundError` if no device matches, and `DriverError` if the driver refuses. Cancelling
     it leaves nothing open.
     """
-    kind = _environment.word("AIOZE_LISTS") or "auto" if lists is None else lists
+    kind = (_environment.word("AIOZE_LISTS") or "auto") if lists is None else lists
     if kind not in ("auto", "immediate", "regular"):
         name = "AIOZE_LISTS" if lists is None else "lists"
         raise ValueError(f"{name} is 'auto', 'immediate' or 'regular', not {kind!r}")

@@ -1,4 +1,4 @@
-"""Makes pipes."""
+"""The method of `Device` that makes pipes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .._settings import count
 from .memory import Allocating
 
 _MAX_CAPACITY = 1 << 28  # Kernels compare tickets by their difference, in 31 bits.
-_MAX_ITEM = 1 << 16
+_MAX_ITEM_BYTES = 1 << 16
 
 
 class Piping(Allocating):
@@ -37,11 +37,14 @@ class Piping(Allocating):
                 device.launch(search, size, x, results)
                 first = await results.receive()
         """
-        element, capacity = plain_dtype(dtype), count(capacity, "capacity", 1, _MAX_CAPACITY)
+        element = plain_dtype(dtype)
+        capacity = count(capacity, "capacity", 1, _MAX_CAPACITY)
         if not isinstance(to, str) or to not in ("host", "device"):
             raise ValueError(f"to is 'host' or 'device', not {to!r}")
-        if not 0 < element.itemsize <= _MAX_ITEM:
-            raise ValueError(f"a pipe's item has 1 to {_MAX_ITEM} bytes, not {element.itemsize}")
+        if not 0 < element.itemsize <= _MAX_ITEM_BYTES:
+            raise ValueError(
+                f"a pipe's item has 1 to {_MAX_ITEM_BYTES} bytes, not {element.itemsize}"
+            )
         if not element.base.isnative:
             raise TypeError(f"a pipe takes native byte order, not {element}")
         is_live = self.info.has("live_pipes")

@@ -1,3 +1,5 @@
+"""The methods of `Device` that compile, load and link modules."""
+
 from __future__ import annotations
 
 import os
@@ -107,10 +109,11 @@ class Building(DeviceBase):
             raise UnsupportedError(
                 f"{self.info.name} lacks the capability 'linking'; compile the sources as one"
             )
-        programs = [module._recipe() for module in modules]
-        return await self._build("from_programs", programs, normalize(options))
+        blueprints = [module._recipe() for module in modules]
+        return await self._build("from_programs", blueprints, normalize(options))
 
-    async def _build(self, step: str, *arguments: Any) -> Module:
+    async def _build(self, builder: str, *arguments: Any) -> Module:
+        """Call the function of `_programs/build.py` that `builder` names, in a building thread."""
         lifetime, scheduler = self._lifetime, self._scheduler
         scheduler.poller.check_loop()
         scheduler.check_usable()
@@ -119,7 +122,7 @@ class Building(DeviceBase):
         def work() -> Module:
             from .._programs import build  # It is slow to import, and this is off the loop.
 
-            built: Built = getattr(build, step)(lifetime.context, *arguments)
+            built: Built = getattr(build, builder)(lifetime.context, *arguments)
             return Module(*built, home)
 
         module = await lifetime.builders.run(work)

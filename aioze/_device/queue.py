@@ -22,6 +22,7 @@ from .._ze.lists import PRIORITIES, Priority
 
 
 async def wait_for_pending(scheduler: Scheduler, queue: QueueState) -> None:
+    """Wait for the commands that are pending on the queue now, as `drain` does."""
     scheduler.poller.check_loop()
     commands = [command for command in queue.pending if not command.done]
     refuse_deadlock(commands, "drain()")
@@ -29,12 +30,13 @@ async def wait_for_pending(scheduler: Scheduler, queue: QueueState) -> None:
     await wait_for_all(commands)
 
 
-class _Guarded(Submitter):
-    """Puts a limit in front of another submitter, and a fallback behind it."""
+class _LimitedSubmitter(Submitter):
+    """Wraps a queue's submitter. It refuses commands past `max_pending`, and gives whatever is
+    refused to the fallback queue, if there is one."""
 
-    def __init__(self, first: Submitter, max_pending: int, fallback: Queue | None) -> None:
-        super().__init__(first.runtime, first.queue)
-        self._first = first
+    def __init__(self, inner: Submitter, max_pending: int, fallback: Queue | None) -> None:
+        super().__init__(inner.runtime, inner.queue)
+        self._inner = inner
         self._max_pending = max_pending
         self._fallback = fallback
 
@@ -42,14 +44,16 @@ class _Guarded(Submitter):
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:
         if after is not None and not isinstance(after, Operation):
-            after = all_of(Operation, after, "after takes operations")  # It may be needed twice.
+            # An iterator could not be read a second time, for the fallback.
+            after = all_of(Operation, after, "after takes operations")
         try:
             self.scheduler.admit()
             if self.queue.unfinished >= self._max_pending:
                 raise OverloadedError(
-                    f"{self._max_pending} operations are pending, which is the queue's max_pending"
+                    f"{self._max_pending} operations are pending, which is the queue's "
+                    "max_pending; await some of them first"
                 )
-            return self._first.submit(plan, arguments, after, frame)
+            return self._inner.submit(plan, arguments, after, frame)
         except Error:
             if self._fallback is None:
                 raise
@@ -71,7 +75,8 @@ class Queue(Commands):
         max_pending: int | None,
         fallback: Queue | None,
     ) -> None:
-        self._device = device  # A device that nothing refers to closes itself.
+        # This keeps the device open: one that nothing refers to closes itself.
+        self._device = device
         self._runtime = runtime = device._runtime
         self._scheduler = scheduler = device._scheduler
         self._queue = queue = QueueState(ordered)
@@ -81,17 +86,21 @@ class Queue(Commands):
         if priority != "normal":
             scheduler.poller.check_loop()
             if not runtime.context.hardware.priorities:
-                raise UnsupportedError(f"{runtime.context.hardware.name} has no priority")
+                raise UnsupportedError(
+                    f"{runtime.context.hardware.name} has no priority {priority!r}; use 'normal'"
+                )
             queue.route = runtime.engines.computing(priority)
         self._target = (Discarding if discard else Submitter)(runtime, queue)
         if fallback is not None:
             if not isinstance(fallback, Queue):
                 raise TypeError(f"fallback is a Queue, not {type(fallback).__name__}")
             if fallback._scheduler.poller is not scheduler.poller:
-                raise RuntimeError("fallback is a queue of another event loop")
+                raise RuntimeError(
+                    "fallback is a queue of another event loop; use one of this loop"
+                )
         if fallback is not None or max_pending is not None:
             limit = sys.maxsize if max_pending is None else count(max_pending, "max_pending", 1)
-            self._target = _Guarded(self._target, limit, fallback)
+            self._target = _LimitedSubmitter(self._target, limit, fallback)
 
     @property
     def idle(self) -> bool:
@@ -154,6 +163,8 @@ class Queue(Commands):
             self._end_recording()
 
     def _begin_recording(self, node_type: type[Node]) -> tuple[Recording, Graph]:
+        """Put a diverter in front of the queue's submitter, and return a new recording and its
+        graph. Several tasks may record one queue at once, and then share the diverter."""
         graph = Graph(self._device)
         graph._target.check()
         if not isinstance(self._target, Diverter):
@@ -168,6 +179,7 @@ class Queue(Commands):
             self._target = diverter.live
 
     def _last_recorded(self) -> Node | None:
+        """The latest node that the caller has recorded on this queue, if it is recording."""
         recording = recording_of(self._queue)
         return None if recording is None else recording.last
 

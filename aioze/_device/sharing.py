@@ -11,12 +11,12 @@ from typing import Any, Protocol, SupportsIndex, TypeVar, cast
 from .._commands.runtime import Runtime
 from .._errors import UnsupportedError
 from .._memory import semaphores
-from .._memory.allocation import Lease
-from .._memory.buffer import Buffer
-from .._memory.handles import Layout, Shareable, SharedAllocation, SharedHandle
+from .._memory.allocation import Lease, allocation_of
+from .._memory.buffer import Buffer, buffer_over
+from .._memory.handles import Shareable, SharedAllocation, SharedHandle, SharedView
 from .._memory.region import BYTE, Region
 from .._memory.semaphores import Semaphore
-from .._memory.sharing import allocation_of, check_sharing, make_shareable
+from .._memory.sharing import check_sharing, make_shareable
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import wait_for_ends
 from .._settings import count
@@ -32,14 +32,18 @@ class _HasDescriptor(Protocol):
 
 
 def _number_of(fd: SupportsIndex | _HasDescriptor) -> int:
+    """The number of an open file descriptor, which is given as an int or as a file."""
     number = count(fd.fileno() if hasattr(fd, "fileno") else fd, "fd", 0, 2**31 - 1)
     if file_behind(number) is None:
         raise ValueError(f"the descriptor {number} is not open")
     return number
 
 
-def _on_copy(function: Callable[[Descriptor], T], number: int) -> Callable[[], T]:
-    """A call for a thread, which outlasts a cancelled wait and so needs a descriptor of its own."""
+def _with_own_descriptor(function: Callable[[Descriptor], T], number: int) -> Callable[[], T]:
+    """Bind a function to a copy of the descriptor, for a thread to call once.
+
+    The thread outlasts a cancelled wait, after which the caller may close the original.
+    """
     descriptor = Descriptor.copy_of(number)
 
     def call() -> T:
@@ -51,26 +55,34 @@ def _on_copy(function: Callable[[Descriptor], T], number: int) -> Callable[[], T
     return call
 
 
-def _buffer_over(lease: Lease, region: Region, readonly: bool) -> Buffer:
-    """A buffer whose `free` ends the lease, although it may cover only a part of the memory."""
+def _findable_buffer(lease: Lease, region: Region, readonly: bool) -> Buffer:
+    """A buffer over a part of the lease's memory. `buffer_at` finds it, unless an earlier buffer
+    over the same allocation is still open."""
     allocation = allocation_of(lease)
-    buffer = Buffer(lease, allocation, region, readonly, root=True)
-    if allocation.root is None or (first := allocation.root[1]()) is None or first.claim is None:
-        # What `buffer_at` makes of the memory once this buffer is gone, and views of it are left.
-        is_whole = region.contiguous and region.nbytes == allocation.nbytes
-        shape, dtype = (region.shape, region.dtype) if is_whole else ((allocation.nbytes,), BYTE)
-        allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, None, dtype
+    buffer = buffer_over(lease, region, readonly)
+    if allocation.whole is not None:
+        _, earlier_lease_ref, *_ = allocation.whole
+        if (earlier_lease := earlier_lease_ref()) is not None and earlier_lease.claim is not None:
+            return buffer
+    # `buffer_at` makes a buffer of this layout once this one is gone, and only views are left.
+    is_whole = region.contiguous and region.nbytes == allocation.nbytes
+    shape, dtype = (region.shape, region.dtype) if is_whole else ((allocation.nbytes,), BYTE)
+    allocation.whole = weakref.ref(buffer), weakref.ref(lease), shape, None, dtype
     return buffer
 
 
-async def _lease_if_present(runtime: Runtime, memory: SharedAllocation) -> Lease | None:
-    """Hazards are found by allocation, so a device takes in each piece of memory only once."""
+async def _lease_if_mapped(runtime: Runtime, memory: SharedAllocation) -> Lease | None:
+    """A new lease on the device's existing allocation of that memory, or None if it has none.
+
+    Hazards are found by allocation, so a device must have only one for each shared memory.
+    """
     allocator = runtime.allocator
     while (found := allocator.shareable.get(memory.key)) is not None and found.sharing is not None:
         if (claim := allocator.claim_on(found)) is not None:
             return allocator.lease_again(claim)
-        # It was freed here, and a new allocation's commands would overtake its last ones.
-        pending = [] if found.ledger is None else found.ledger.conflicts(0, 1 << 64, True)
+        # The allocation was freed, but commands may still hold it. Wait for those, since the
+        # commands of a new allocation would overtake them.
+        pending = found.pending_commands()
         if not pending:
             break
         refuse_deadlock(pending, "attach()")
@@ -79,8 +91,8 @@ async def _lease_if_present(runtime: Runtime, memory: SharedAllocation) -> Lease
     return None
 
 
-async def _attach_memory(runtime: Runtime, layout: Layout, descriptor: Descriptor) -> Buffer:
-    allocator, memory = runtime.allocator, layout.memory
+async def _attach_memory(runtime: Runtime, view: SharedView, descriptor: Descriptor) -> Buffer:
+    allocator, memory = runtime.allocator, view.memory
     hardware = allocator.hardware
     if (memory.device_name, memory.device_uuid) != (hardware.name, hardware.uuid):
         raise ValueError(
@@ -88,16 +100,17 @@ async def _attach_memory(runtime: Runtime, layout: Layout, descriptor: Descripto
             f"{memory.device_uuid.hex()}, and this is {hardware.name} with {hardware.uuid.hex()}"
         )
     check_sharing(allocator)
-    if (lease := await _lease_if_present(runtime, memory)) is None:
+    if (lease := await _lease_if_mapped(runtime, memory)) is None:
         opening = partial(external.open_memory, runtime.context, memory.kind, memory.size)
         opened = await allocator.open(memory.kind, memory.size, partial(opening, descriptor))
-        if (lease := await _lease_if_present(runtime, memory)) is None:  # Two tasks may race.
-            lease, base = opened, allocation_of(opened).block.address
+        # Another task may have attached the same memory meanwhile.
+        if (lease := await _lease_if_mapped(runtime, memory)) is None:
+            lease = opened
+            base = allocation_of(lease).block.address
             make_shareable(allocator, lease, Shareable(memory, descriptor, base))
-    allocation = allocation_of(lease)
-    address = allocation.sharing.base + layout.offset
-    region = Region(address, layout.shape, layout.strides, layout.dtype, allocation)
-    return _buffer_over(lease, region, layout.readonly)
+    address = allocation_of(lease).sharing.base + view.offset
+    region = Region(address, view.shape, view.strides, view.dtype)
+    return _findable_buffer(lease, region, view.readonly)
 
 
 class Sharing(DeviceBase):
@@ -124,10 +137,10 @@ class Sharing(DeviceBase):
         descriptor = handle._open_descriptor()
         await self._checkpoint()
         attached: Any
-        if handle._layout is None:
-            attached = Semaphore(self._runtime.allocator, semaphores.own_counter(descriptor))
+        if handle._view is None:
+            attached = Semaphore(self._runtime.allocator, semaphores.map_counter(descriptor))
         else:
-            attached = await _attach_memory(self._runtime, handle._layout, descriptor)
+            attached = await _attach_memory(self._runtime, handle._view, descriptor)
         return cast(T, attached)
 
     async def import_memory(
@@ -147,20 +160,21 @@ class Sharing(DeviceBase):
         nbytes = count(nbytes, "nbytes", 1, sys.maxsize)
         offset = count(offset, "offset", 0, sys.maxsize - nbytes)
         await self._checkpoint()
-        runtime, number, size = self._runtime, _number_of(fd), offset + nbytes
+        runtime = self._runtime
+        number = _number_of(fd)
+        size = offset + nbytes
         if not self.info.has("external_memory"):
             raise UnsupportedError(
                 f"{self.info.name} lacks external_memory: its driver imports no descriptors"
             )
-        if semaphores.is_own(number):
+        if semaphores.is_aioze_semaphore(number):
             raise ValueError(
                 "the descriptor stands for a semaphore, and not for memory; use import_semaphore"
             )
         opening = partial(external.open_memory, runtime.context, "device", size)
-        lease = await runtime.allocator.open("device", size, _on_copy(opening, number))
-        allocation = allocation_of(lease)
-        region = Region(allocation.block.address + offset, (nbytes,), None, BYTE, allocation)
-        return _buffer_over(lease, region, readonly=False)
+        lease = await runtime.allocator.open("device", size, _with_own_descriptor(opening, number))
+        region = Region(allocation_of(lease).block.address + offset, (nbytes,), None, BYTE)
+        return _findable_buffer(lease, region, readonly=False)
 
     async def semaphore(self) -> Semaphore:
         """A new timeline semaphore, at 0. Its `share()` takes it to other processes.
@@ -184,14 +198,14 @@ class Sharing(DeviceBase):
         """
         await self._checkpoint()
         runtime, number = self._runtime, _number_of(fd)
-        if semaphores.is_own(number):
-            return Semaphore(runtime.allocator, semaphores.own_counter(Descriptor.copy_of(number)))
+        if semaphores.is_aioze_semaphore(number):
+            return Semaphore(runtime.allocator, semaphores.map_counter(Descriptor.copy_of(number)))
         if not self.info.has("external_semaphores"):
             raise UnsupportedError(
                 f"{self.info.name} lacks external_semaphores, which need a GPU and Vulkan's loader "
                 "(libvulkan.so.1), and the descriptor is not a semaphore of aioze's own"
             )
         importing = partial(semaphores.imported_counter, runtime.context.hardware)
-        counter = await runtime.threads.run(_on_copy(importing, number))
+        counter = await runtime.threads.run(_with_own_descriptor(importing, number))
         self._scheduler.check_usable()
         return Semaphore(runtime.allocator, counter)

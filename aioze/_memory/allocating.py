@@ -1,4 +1,4 @@
-"""Checks what an allocation is asked for, and serves it at once from the cache if it can."""
+"""Checks a request for a buffer, and serves it at once from the cache if it can."""
 
 from __future__ import annotations
 
@@ -19,10 +19,14 @@ _KINDS = "device", "host", "shared"
 _SCALAR_TYPES: dict[object, np.dtype[Any]] = {
     np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLefdFD"
 }
+"""The dtypes of NumPy's scalar types. Looking one up here is quicker than calling `np.dtype`."""
 
 
 def measure(shape: Any, dtype: DTypeLike, kind: str) -> tuple[Shape, np.dtype[Any], int]:
-    """A new buffer's extents, element type and bytes. A subarray dtype adds its extents."""
+    """Check a request, and return the new buffer's shape, element type and size in bytes.
+
+    A subarray dtype adds its own extents to the shape.
+    """
     if kind not in _KINDS:
         raise ValueError(f"kind is 'device', 'host' or 'shared', not {kind!r}")
     element = _SCALAR_TYPES.get(dtype) if type(dtype) is type else None
@@ -47,10 +51,10 @@ def measure(shape: Any, dtype: DTypeLike, kind: str) -> tuple[Shape, np.dtype[An
 def cached_buffer(
     allocator: Allocator, extents: Shape, element: np.dtype[Any], nbytes: int, kind: MemoryKind
 ) -> Buffer | None:
-    """A new buffer with no wait, or None if `Allocator.allocate` has to be awaited for it.
+    """A new buffer from the cache, or None if `Allocator.allocate` has to be awaited for it.
 
     The caller is on the device's loop, and has the layout from `measure` or from an array with a
-    plain dtype. A closed or lost device raises.
+    plain dtype. It raises if the device is closed or lost.
     """
     lease = allocator.take_cached(kind, nbytes, ALIGNMENT)
     return None if lease is None else whole_buffer(lease, extents, None, element)

@@ -1,9 +1,16 @@
 """What stands behind a buffer, and who keeps it alive.
 
-Buffers share a `Lease`, the lease and every array from `numpy()` hold a `Claim`, and the claim
-holds the `Allocation`. When the claim dies the user is done with the memory; when `holds` is zero
-the device is too. Nothing else refers to these strongly: a stored failure's traceback can lead back
-to the buffer, and only a cycle that the collector can see is ever freed.
+    Buffer, and its views --> Lease --> Claim --> Allocation --> Block
+    arrays and exports ------------------^            ^
+    pending commands, counted in `holds` -------------'
+
+`free()` empties the lease, which closes the buffer and all of its views at once. When the claim
+dies, the user is done with the memory. When `holds` is zero, the device is done too, and the block
+goes back to the pool.
+
+The allocator refers to leases and claims only weakly. An allocation's stored failure has a
+traceback that can lead back to the buffer, and the collector can free that cycle only if nothing
+outside of it holds a part.
 """
 
 from __future__ import annotations
@@ -18,9 +25,12 @@ from .._ze.context import Context, MemoryKind
 from .._ze.hardware import Hardware
 from .budget import Reservation
 
+_ADDRESS_LIMIT = 1 << 64
+
 
 class Block(NamedTuple):
-    """One allocation of the driver's."""
+    """A stretch of memory as the driver allocated it. The pool reuses it for one `Allocation` after
+    another. For an image of the driver's, `kind` is the image's format."""
 
     kind: MemoryKind
     size: int
@@ -28,7 +38,7 @@ class Block(NamedTuple):
 
 
 class Owner(Protocol):
-    """What an allocation's users need of the allocator that made it."""
+    """The `Allocator` that made an allocation, as far as the modules that it imports need it."""
 
     context: Context
     hardware: Hardware
@@ -42,41 +52,58 @@ class Owner(Protocol):
     def take_back(self, allocation: Allocation) -> None: ...
     def note_export(self, allocation: Allocation) -> None: ...
     def note_spoiled(self, allocation: Allocation) -> None: ...
-    def lend(self, lease: Lease) -> Any: ...
+    def claim_for_task(self, lease: Lease) -> Any: ...
 
 
 class Allocation:
+    """One use of a block, from when it is handed out until the user and the device are done.
+
+    It holds what all views of a buffer have in common. A pinned array, a loan, a module's variable
+    and a command's scratch memory have one too.
+    """
+
     def __init__(self, owner: Owner, block: Block, nbytes: int) -> None:
         self.owner = owner
         self.block = block
-        is_image = isinstance(block.kind, tuple)  # Its block's kind is its format.
+        is_image = isinstance(block.kind, tuple)  # The kind of an image's block is its format.
         kind: MemoryKind = "device" if is_image else block.kind
         self.kind = kind
         self.nbytes = nbytes
+        """The bytes that were asked for. The block may be larger."""
         self.charged = nbytes
         """The bytes that the budget counts: none for memory that another process or API made."""
         self.migrates = kind == "shared" and not owner.hardware.concurrent_shared
-        """Whether it moves as a whole, inside the call or the page fault that touches it."""
+        """Whether the memory moves as a whole, inside the call or page fault that touches it."""
         self.host_side = kind == "host" or (
             kind == "shared" and not self.migrates and not owner.hardware.discrete
         )
-        """Whether the host can touch it as cheaply as its own memory."""
+        """Whether the host can touch the memory as cheaply as its own."""
         self.holds = 0
+        """The number of commands, recorded lists and other libraries' streams that use it."""
         self.dropped = False
+        """Whether the loop has heard that the user has let go."""
         self.reservation: Reservation | None = None
         self.reserved = 0
+        """The part of `charged` that `reservation` paid for, and gets back."""
         self.pages: Any = None
-        """The `Import` behind an array that was pinned, or behind another library's memory."""
+        """For a pin or a loan, the `Import` behind it. None if the device allocated it."""
         self.sharing: Any = None
         """The `Shareable` of memory that other processes can attach, until it is released."""
-        self.root: Any = None
-        """How to find its buffer again, with no strong reference."""
+        self.whole: Any = None
+        """For `buffer_at`: weak references to the whole buffer and to its lease, and then that
+        buffer's shape, strides and dtype."""
         # For the layer above: the commands that touch it, and the bytes that failed ones spoiled.
         self.ledger: Any = None
         self.damage: Any = None
 
+    def pending_commands(self) -> list[Any]:
+        """The commands that a write to all of the memory would have to wait for."""
+        return [] if self.ledger is None else list(self.ledger.conflicts(0, _ADDRESS_LIMIT, True))
+
 
 class Claim:
+    """The user's hold on an allocation. Its finalizer tells the allocator when that has ended."""
+
     __slots__ = ("__weakref__", "allocation")
 
     def __init__(self, allocation: Allocation) -> None:
@@ -87,18 +114,26 @@ class Claim:
 
 
 class Lease:
+    """What a buffer and its views share. Setting `claim` to None closes all of them."""
+
     def __init__(self, claim: Claim | None) -> None:
         self.claim = claim
 
 
+def allocation_of(lease: Lease) -> Allocation:
+    """The allocation behind a lease that is known to be open."""
+    assert lease.claim is not None
+    return lease.claim.allocation
+
+
 class AddressIndex:
-    """Finds allocations by address."""
+    """Finds allocations by address. They do not overlap, and it keeps none of them alive."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
         self._allocations: list[weakref.ref[Allocation]] = []
         self.removed: deque[int] = deque()
-        """Addresses that are no longer a buffer's. Any thread may add one."""
+        """The addresses of allocations to forget before the next use. Any thread may add one."""
 
     def _forget_removed(self) -> None:
         while self.removed:
@@ -124,28 +159,32 @@ class AddressIndex:
 
 
 class HostIndex(AddressIndex):
-    """Finds the buffer, on any device of one loop, that a host array is a view of."""
+    """Finds the buffer, on any device of one loop, that a host array is a view of.
+
+    It has all host and shared memory, and pinned arrays. A CPU's device memory joins it only when
+    an export has *revealed* that memory to the host, which spares the look-up to programs that
+    export none. Loans may overlap, so it knows only their ranges.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.pinners: set[Any] = set()
-        """The open devices that have ever pinned an array."""
-        self.leaving: set[Allocation] = set()
-        """Pins that were freed, and that commands still hold."""
+        self.pinning_allocators: set[Any] = set()
+        """The allocators of the open devices that have ever pinned an array."""
+        self.freed_pins: set[Allocation] = set()
+        """Pins that the user has freed, and that commands still hold."""
         self.revealed: deque[weakref.ref[Allocation]] = deque()
-        """Device memory of a CPU that an array has come to show. Any thread may add one.
-
-        It is not indexed before that, which spares the look-up to programs that export none.
-        """
+        """Revealed memory that the loop has yet to add to the index. Any thread may append."""
         self.loans: list[tuple[int, int]] = []
         """The sorted ranges of other libraries' host memory that buffers stand for."""
         self._longest_loan = 0
 
     def reveal(self, allocation: Allocation) -> None:
+        """Note that an array may now show a CPU's device memory. Any thread may call this."""
         self.revealed.append(weakref.ref(allocation))
         allocation.owner.poller.post(self.admit_revealed)
 
     def admit_revealed(self) -> None:
+        """Add the revealed allocations that are still in use to the index."""
         while self.revealed:
             allocation = self.revealed.popleft()()
             if allocation is None or allocation.dropped or allocation.owner.detached:
@@ -154,7 +193,7 @@ class HostIndex(AddressIndex):
                 self.add(allocation)
 
     def conceal(self, address: int) -> None:
-        """Forget device memory, if it was ever revealed."""
+        """Take a CPU's device memory out of the index, if it was ever revealed."""
         self.admit_revealed()
         self.removed.append(address)
         self._forget_removed()
@@ -167,5 +206,7 @@ class HostIndex(AddressIndex):
         del self.loans[bisect_left(self.loans, (low, high))]
 
     def reaches_loan(self, low: int, high: int) -> bool:
+        """Whether the range overlaps any loan."""
         first = bisect_left(self.loans, (low - self._longest_loan,))
-        return any(end > low for _, end in self.loans[first : bisect_left(self.loans, (high,))])
+        last = bisect_left(self.loans, (high,))
+        return any(end > low for _, end in self.loans[first:last])

@@ -19,15 +19,16 @@ from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import in_background
 from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
-from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease
+from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease, allocation_of
 from .borrowing import Borrow
 from .budget import Budget, Reservation
 from .cycles import Cycles
-from .pins import Loans, Pins
 from .pool import Pool, block_size
 from .threads import MemoryThreads
+from .user_memory import Loans, Pins
 
-_SLICE = 64
+_DROPS_PER_TURN = 64
+_ALL = -1
 _reference = weakref.ref
 
 
@@ -35,16 +36,21 @@ class _Freeable(Protocol):
     def free(self) -> None: ...
 
 
-def _refuse() -> None:
+def _raise_closed() -> None:
     raise ClosedError("the device is closed")
 
 
-def _log(error: BaseException) -> None:
+def _log_late_error(error: BaseException) -> None:
     logger().error("releasing the memory of a closed device failed", exc_info=error)
 
 
 class Allocator:
-    """One device's memory. Only its loop touches it, but for `drop` and `note_export`."""
+    """One device's memory. Only its loop touches it, except through `drop` and `note_export`.
+
+    An allocation is *live* until the user's last claim on it dies. It is then *dropped*, and
+    *drains* for as long as commands hold it. After that it is *released*: its bytes go back to the
+    budget, and its block to the pool.
+    """
 
     def __init__(
         self,
@@ -53,99 +59,131 @@ class Allocator:
         limit: int | None,
         check_usable: Callable[[], None],
         report: Callable[[BaseException], None],
-        stuck: Callable[[Iterable[Allocation]], int],
+        stuck_bytes: Callable[[Iterable[Allocation]], int],
     ) -> None:
-        """`stuck` counts the bytes that cannot come back while the caller waits."""
-        self._stuck, self._report = stuck, report
-        self._draining: dict[Allocation, None] = {}
-        self._suspect_garbage = self._uncut = False
+        """`stuck_bytes` counts the bytes of some allocations that cannot come back while the
+        caller waits, because the commands that hold them wait for the caller's host task."""
+        self.context = context
         self.hardware = context.hardware
         self.poller = poller
-        self.host_index = poller.shared(HostIndex)
-        self._cycles = poller.shared(Cycles)
-        total = self.hardware.total_memory
-        self.budget = Budget(total if limit is None else min(limit, total), poller, self._returning)
-        self.thread = MemoryThreads(poller)
+        self.peer: Any = None
+        """The device as other devices and exports see it. The layer above sets it."""
+        self.detached = False
+        """Whether the closing of the device has closed every buffer."""
+        self._check_usable = check_usable
+        self._report = report
+        self._stuck_bytes = stuck_bytes
         self._max_allocation = min(self.hardware.max_allocation, sys.maxsize)
         self._on_cpu = self.hardware.type == lib.ZE_DEVICE_TYPE_CPU
-        self.pool = Pool(context, self.thread, self.budget.ceiling, self.report)
-        self.context = context
-        self.pins = Pins(self)
-        self.loans = Loans(self)
-        self.peer: Any = None
-        """For the layer above: the device, as others see it."""
-        self._exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
-        self._has_exports = False
+
+        total = self.hardware.total_memory
+        ceiling = total if limit is None else min(limit, total)
+        self.budget = Budget(ceiling, poller, self._returning_bytes)
+        self.threads = MemoryThreads(poller)
+        self.pool = Pool(context, self.threads, ceiling, self.report)
+        self._driver_waits: dict[int, Sleepers] = {}
+        """The tasks that await a call on the memory threads, by the id of their sleepers."""
+
+        self.host_index = poller.shared(HostIndex)
         self._device_index = AddressIndex()
         self._unindexed: dict[int, weakref.ref[Allocation]] = {}
-        """Device memory joins the index at the next search, which most programs never make."""
-        self._is_finalizing = sys.is_finalizing  # At exit, the module's names may be gone.
-        self._collection_is_posted = False
-        self._check_usable = check_usable
-        self._dropped: deque[Allocation] = deque()
-        self._asking: dict[int, Sleepers] = {}
-        self._users: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
-        self._further_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._borrows: weakref.WeakSet[Borrow] = weakref.WeakSet()
+        """Device memory that joins the index at the next search, which most programs never make."""
+
+        # What has been handed out. Closing the device ends all of it.
+        self._handed_out: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
+        """The first lease and the claim of each allocation that is not empty, by its address."""
+        self._extra_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._task_claims: weakref.WeakSet[Borrow] = weakref.WeakSet()
+        self.pins = Pins(self)
+        self.loans = Loans(self)
         self.shareable: weakref.WeakValueDictionary[bytes, Allocation]
         self.shareable = weakref.WeakValueDictionary()
         """What other processes can attach, by the key that all of them know it by."""
         self.semaphores: weakref.WeakSet[_Freeable] = weakref.WeakSet()
-        """They end with the device, as its buffers do."""
-        self._shown: set[int] = set()
-        self.detached = False
+        self._exported: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self._has_exports = False
+        self._kept_by_arrays: set[int] = set()
+        """Once it is detached, the addresses of the blocks that arrays still keep alive."""
+
+        # What is on its way back.
+        self._dropped: deque[Allocation] = deque()
+        """What finalizers have dropped, and the loop has yet to collect."""
+        self._collection_is_posted = False
+        self._draining: dict[Allocation, None] = {}
+        self._is_finalizing = sys.is_finalizing  # At exit, the module's names may be gone.
+        self._cycles = poller.shared(Cycles)
+        self._has_new_failures = False
+        """Whether a failure has spoiled an allocation since the collector was last run here."""
+        self._has_uncut_cycles = False
+        """Whether a traceback was spared the last time, because the user had yet to see it."""
 
     def report(self, error: BaseException) -> None:
+        """Report an error outside any operation. The pool and the pins call this method, and never
+        hold the callback itself, so that `disown` can replace it."""
         self._report(error)
 
     def reserve(self, nbytes: int) -> Reservation:
-        return Reservation(self.budget, self._refresh, self._collect_garbage, nbytes)
+        return Reservation(self.budget, self._check_and_collect, self._free_failure_cycles, nbytes)
 
-    def _refresh(self) -> None:
+    def _check_and_collect(self) -> None:
         self._check_usable()
         self.collect()
 
     def note_export(self, allocation: Allocation) -> None:
-        """Another library's stream may use the memory after letting go. Any thread may say so."""
+        """Note that another library's stream may go on using the memory after the library has let
+        go of it. Any thread may call this."""
         self._has_exports = True
         self._exported.add(allocation)
 
     def note_spoiled(self, allocation: Allocation) -> None:
-        self._suspect_garbage = True
+        """Note that the allocation now holds a failure, whose traceback may lead back to it."""
+        self._has_new_failures = True
         self._cycles.note_spoiled(allocation)
 
-    def _collect_garbage(self) -> bool:
-        """A buffer's failure has a traceback that leads back to the buffer, so dropping the last
-        reference to it frees nothing until the collector runs. That beats refusing memory."""
-        suspected, self._suspect_garbage = self._suspect_garbage, False
-        if suspected or self._uncut:
-            went, self._uncut = self._cycles.cut_all(self)
-            suspected |= went
-        if suspected:
+    def _free_failure_cycles(self) -> bool:
+        """Free the buffers that only their own failures keep alive. Return whether it is worth
+        looking for room again.
+
+        A failure's traceback leads back to its buffer, so dropping the buffer frees nothing until
+        the garbage collector runs. That is slow, but better than refusing an allocation.
+        """
+        may_free = self._has_new_failures
+        self._has_new_failures = False
+        if may_free or self._has_uncut_cycles:
+            outcome = self._cycles.cut_all(self)
+            self._has_uncut_cycles = outcome.spared_any
+            may_free |= outcome.cut_any
+        if may_free:
             gc.collect()
             self.collect()
-        return suspected
+        return may_free
 
     def take_cached(self, kind: MemoryKind, nbytes: int, alignment: int) -> Lease | None:
         """Allocate without waiting, if a cached block fits and the budget has room. Else None.
 
         The caller is on the loop. A closed or lost device raises, as it does in `allocate`.
         """
-        self._refresh()
+        self._check_and_collect()
         reservation = self.budget.reservation()
         if nbytes > self._room(reservation):
             return None
         block = self._from_pool(kind, nbytes, alignment)
         if block is None:
             return None
-        return self._lease(block, nbytes, reservation, self.budget.charge(nbytes, reservation))
+        return self._new_lease(block, nbytes, reservation, self.budget.charge(nbytes, reservation))
 
     async def allocate(
         self, kind: MemoryKind, nbytes: int, alignment: int = ALIGNMENT, shareable: bool = False
     ) -> Lease:
-        """A `shareable` block is always fresh, so it shows no other process an earlier buffer."""
+        """Wait for room in the budget, and take a block from the cache or from the driver.
+
+        A `shareable` block is always fresh, so that no other process sees an earlier buffer's
+        bytes.
+        """
         if kind == "shared" and not self.hardware.has_shared:
-            raise UnsupportedError(f"{self.hardware.name} has no shared memory")
+            raise UnsupportedError(
+                f"{self.hardware.name} has no shared memory; use kind='device' or kind='host'"
+            )
         await self.poller.checkpoint()
         if not shareable and (lease := self.take_cached(kind, nbytes, alignment)) is not None:
             return lease
@@ -160,27 +198,29 @@ class Allocator:
         except BaseException:
             budget.refund(nbytes, reservation, reserved)
             raise
-        return self._lease(block, nbytes, reservation, reserved)
+        return self._new_lease(block, nbytes, reservation, reserved)
 
     async def open(self, kind: MemoryKind, nbytes: int, opening: Callable[[], int]) -> Lease:
-        """Take in memory of another process or API, which no limit counts.
+        """Map memory of another process or API, which the budget does not count.
 
-        `opening` runs on the memory thread, and returns the address.
+        `opening` runs on the allocating thread, and returns the address.
         """
-        self._refresh()
-        block = await self._ask_driver(partial(self.pool.open, kind, nbytes, opening))
-        lease = self._lease(cast(Block, block), nbytes, None, 0)
-        cast(Claim, lease.claim).allocation.charged = 0
+        self._check_and_collect()
+        block = await self._await_thread(partial(self.pool.open, kind, nbytes, opening))
+        lease = self._new_lease(cast(Block, block), nbytes, None, 0)
+        allocation_of(lease).charged = 0
         return lease
 
     def _room(self, reservation: Reservation | None) -> int:
+        """The bytes that a caller inside that reservation may allocate now."""
         return self.budget.free() + (0 if reservation is None else reservation.left)
 
     def _from_pool(self, kind: MemoryKind, nbytes: int, alignment: int) -> Block | None:
+        """A cached block of the rounded size, or else of the exact size."""
         block = self.pool.take(kind, self._rounded(nbytes), alignment)
         return self.pool.take(kind, nbytes, alignment) if block is None else block
 
-    def _lease(
+    def _new_lease(
         self, block: Block, nbytes: int, reservation: Reservation | None, reserved: int
     ) -> Lease:
         """Hand out a block that the budget has been charged for."""
@@ -190,7 +230,7 @@ class Allocator:
         lease = Lease(claim)
         if nbytes:
             address = block.address
-            self._users[address] = _reference(lease), _reference(claim)
+            self._handed_out[address] = _reference(lease), _reference(claim)
             if allocation.kind == "device":
                 self._unindexed[address] = _reference(allocation)
             else:
@@ -198,34 +238,37 @@ class Allocator:
         return lease
 
     def claim_on(self, allocation: Allocation) -> Claim | None:
-        """What buffers and arrays hold it by, unless the last of them has let go."""
+        """The allocation's claim, or None if the last of its buffers and arrays has let go."""
         address = allocation.block.address
         if allocation.pages is not None:
             return self.pins.claims[address]()
-        return self._users[address][1]()
+        return self._handed_out[address][1]()
 
     def lease_again(self, claim: Claim) -> Lease:
-        """One more lease, which ends with the device as the first does."""
-        self._further_leases.add(lease := Lease(claim))
+        """A further lease on a claim, for a buffer that is freed separately from the first."""
+        self._extra_leases.add(lease := Lease(claim))
         return lease
 
-    def lend(self, lease: Lease) -> Borrow | None:
-        """A host task's claim on a buffer, unless that is closed."""
+    def claim_for_task(self, lease: Lease) -> Borrow | None:
+        """A host task's claim on a buffer, or None if the buffer is closed."""
         if (claim := lease.claim) is None or self.detached:
             return None
-        self._borrows.add(borrow := Borrow(lease, claim, self._borrow_ended))
-        return borrow
+        task_claim = Borrow(lease, claim, self._task_claim_ended)
+        self._task_claims.add(task_claim)
+        return task_claim
 
-    def _borrow_ended(self) -> None:
-        # An array may have kept the memory that allocations were waiting for.
+    def _task_claim_ended(self) -> None:
+        # Allocations may be waiting for the task's memory. If an array has kept that memory, it
+        # does not come back, and they must wake to find that out.
         if self.budget.sleepers:
             self.poller.post(self.budget.changed)
 
-    def _returning(self) -> int:
+    def _returning_bytes(self) -> int:
         """The bytes of freed buffers that operations hold, and that the caller can wait for."""
-        borrowed = {each.allocation for each in self._borrows if each.outlasts_buffer()}
-        held = (each for each in chain(self._draining, borrowed) if each.charged)
-        return self.budget.draining + sum(each.charged for each in borrowed) - self._stuck(held)
+        in_tasks = {each.allocation for each in self._task_claims if each.outlasts_buffer()}
+        freed_bytes = self.budget.draining + sum(each.charged for each in in_tasks)
+        freed = (each for each in chain(self._draining, in_tasks) if each.charged)
+        return freed_bytes - self._stuck_bytes(freed)
 
     def find(self, address: int) -> Allocation | None:
         """This device's allocation around an address."""
@@ -237,113 +280,127 @@ class Allocator:
         return found if found is not None and found.owner is self else None
 
     async def _wait_for_room(self, nbytes: int, reservation: Reservation | None) -> None:
+        """Wait until the budget has room. Raise if the freed buffers cannot make enough."""
         budget = self.budget
         if (
             budget.ceiling >= nbytes > self.hardware.max_allocation
-            and not self.context.hardware.relaxes_limit_for(nbytes)
+            and not self.hardware.relaxes_limit_for(nbytes)
         ):
             raise UnsupportedError(
                 f"cannot allocate {nbytes} bytes: {self.hardware.name} takes at most "
                 f"{self.hardware.max_allocation} in one allocation (its max_allocation), and its "
-                "driver cannot relax that limit"
+                "driver cannot relax that limit; use several smaller buffers"
             )
         while True:
-            self._refresh()
+            self._check_and_collect()
             shortfall = nbytes - self._room(reservation)
             if shortfall <= 0:
                 return
             # Live buffers are not waited for: two tasks that each hold one would deadlock.
-            if shortfall > self._returning():
-                if self._collect_garbage():
+            if shortfall > self._returning_bytes():
+                if self._free_failure_cycles():
                     continue
                 raise OutOfMemoryError(
                     f"cannot allocate {nbytes} bytes: of the limit of {budget.ceiling}, live "
                     f"buffers use {budget.in_use - budget.draining} and {budget.promised} "
-                    "are reserved"
+                    "are reserved; free a buffer first, or wait for room with device.reserve()"
                 )
             await self.poller.suspend(budget.sleepers)
 
     def _rounded(self, nbytes: int) -> int:
+        """The size of the pool's block for a request. Rounding never passes `max_allocation`."""
         rounded = block_size(nbytes)
         return rounded if rounded <= self._max_allocation else max(nbytes, self._max_allocation)
 
     async def _obtain(
         self, kind: MemoryKind, nbytes: int, alignment: int, shareable: bool
     ) -> Block:
+        """A block from the cache or the driver. While the driver is full and memory can still come
+        back, this empties the cache or waits for draining buffers, and asks again."""
         pool, budget = self.pool, self.budget
         rounded = nbytes if shareable else self._rounded(nbytes)
         while True:
             if not shareable and (block := self._from_pool(kind, nbytes, alignment)):
                 return block
-            # Rounding is a convenience, and must not be what passes a limit.
-            others = pool.held - pool.cached
-            size = rounded if others + rounded <= budget.ceiling else nbytes
-            cached, draining = pool.cached, budget.draining
+            # Rounding is a convenience, so it must not be the reason that a limit is passed.
+            in_use = pool.held - pool.cached
+            size = rounded if in_use + rounded <= budget.ceiling else nbytes
+            had_cache = pool.cached > 0
+            draining_before = budget.draining
             try:
-                if others + size > self.hardware.total_memory:
-                    cached = 0
+                if in_use + size > self.hardware.total_memory:
+                    had_cache = False  # Emptying the cache would not have helped.
                     raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: the device is full")
                 create = partial(pool.create, kind, size, alignment=alignment, shareable=shareable)
-                return cast(Block, await self._ask_driver(create))
+                return cast(Block, await self._await_thread(create))
             except OutOfMemoryError as error:
-                self._refresh()
-                self._collect_garbage()
-                if self._returning() > 0 and not pool.cached:
+                self._check_and_collect()
+                self._free_failure_cycles()
+                if self._returning_bytes() > 0 and not pool.cached:
                     await self.poller.suspend(budget.sleepers)
-                elif not (cached or pool.cached or budget.draining < draining):
+                elif not (had_cache or pool.cached or budget.draining < draining_before):
                     error.add_note(f"aioze asked for {size} bytes of {kind} memory")
                     raise
-            self._refresh()
+            self._check_and_collect()
             pool.trim(pool.cached)
 
-    async def _ask_driver(self, start: Callable[[Finished], None]) -> Block | None:
-        """Await a call on the memory thread, unless the device is closed or lost first."""
+    async def _await_thread(self, start: Callable[[Finished], None]) -> Block | None:
+        """Await the call that `start` submits to a memory thread, and return its result.
+
+        It raises if the device is closed or lost first. A block that arrives after the wait has
+        ended goes to the pool.
+        """
         sleepers: Sleepers = {}
         answers: list[Block | BaseException | None] = []
 
         def done(block: Block | None, error: BaseException | None) -> None:
-            if id(sleepers) in self._asking:
+            if id(sleepers) in self._driver_waits:
                 answers.append(block or error)
                 wake(sleepers)
             elif block is not None:
                 self.pool.give(block)
 
-        self._asking[id(sleepers)] = sleepers
+        self._driver_waits[id(sleepers)] = sleepers
         start(done)
-        del start  # Compiled, these variables are in a cycle with `done`, and outlast the call.
+        del start  # In compiled code the locals form a cycle with `done`, and so outlast this call.
         try:
             await self.poller.suspend(sleepers)
             self._check_usable()
             answer = answers.pop()
         finally:
-            del self._asking[id(sleepers)]
+            del self._driver_waits[id(sleepers)]
             if answers and isinstance(unwanted := answers.pop(), Block):
                 self.pool.give(unwanted)
         if isinstance(answer, BaseException):
             try:
                 raise answer
-            finally:  # A cycle would keep the callers' frames, and the buffer of a retry.
+            # The error and this frame would form a cycle. That would keep the callers' frames, and
+            # with them the buffer that a retry allocates.
+            finally:
                 del answer
         return answer
 
     async def on_thread(self, function: Callable[[], None]) -> None:
-        """Run a function behind the allocations that were asked for so far."""
-        self._refresh()
-        await self._ask_driver(partial(self.thread.submit, function))
+        """Run a function on the allocating thread, after the allocations asked for so far."""
+        self._check_and_collect()
+        await self._await_thread(partial(self.threads.submit, function))
 
     async def trim(self) -> int:
-        self._refresh()
+        """Give all cached blocks back to the driver, and return how many bytes they had."""
+        self._check_and_collect()
         cached = self.pool.cached
         self.pool.trim(cached)
         self.pool.forget_history()
-        await self.on_thread(lambda: None)  # A pin that was cancelled is undone on that thread.
-        await self._ask_driver(partial(self.thread.submit_after_frees, lambda: None))
+        # A pin that was cancelled is undone on the allocating thread, so wait for both threads.
+        await self.on_thread(lambda: None)
+        await self._await_thread(partial(self.threads.submit_after_frees, lambda: None))
         return cached
 
     def take_scratch(self, nbytes: int, finished: Finished, *, is_optional: bool = True) -> None:
-        """Call back with device memory for a running command, or with None if there is no room.
+        """Call `finished` with device memory for a running command, or with None for no room.
 
-        It counts as freed memory that a command still holds, so allocations wait for it.
+        Scratch memory counts as draining, so allocations wait for it. Optional scratch memory gives
+        way to reservations that wait. `take_back` returns it.
         """
         pool, budget = self.pool, self.budget
         size = self._rounded(nbytes) if nbytes <= budget.ceiling else nbytes
@@ -369,7 +426,7 @@ class Allocator:
             pool.create("device", size, done)
 
     def take_cached_scratch(self, nbytes: int) -> Allocation | None:
-        """The same at once, if a cached block fits and the budget has room. Else None."""
+        """Scratch memory at once, if a cached block fits and the budget has room. Else None."""
         if self.pool.frozen or nbytes > self.budget.free():
             return None
         if (block := self.pool.take("device", self._rounded(nbytes), ALIGNMENT)) is None:
@@ -379,20 +436,20 @@ class Allocator:
         return Allocation(self, block, nbytes)
 
     def take_back(self, allocation: Allocation) -> None:
-        """End the life of scratch memory, or of a buffer's that has drained."""
+        """Return scratch memory, or a buffer's memory that has drained, to the pool and budget."""
         if allocation.block.size:
             self.pool.give(allocation.block)
         self.budget.draining -= allocation.charged
         self.budget.refund(allocation.charged, allocation.reservation, allocation.reserved)
 
     def interrupt(self) -> None:
-        """Wake all that wait for memory, to find that the device is closed or lost."""
+        """Wake every task that waits for memory, so that it finds the device closed or lost."""
         self.budget.wake_all()
-        for sleepers in self._asking.values():
+        for sleepers in self._driver_waits.values():
             wake(sleepers)
 
     def drop(self, allocation: Allocation) -> None:
-        """The user has let go. This is a finalizer: any thread, at any moment."""
+        """Note that the user has let go. A finalizer calls this, on any thread at any moment."""
         if self._is_finalizing():
             return
         if not self.detached:
@@ -400,28 +457,31 @@ class Allocator:
             if not self._collection_is_posted:
                 self._collection_is_posted = True
                 self.poller.post(self._collect_as_posted)
-        # Asked again, because `detach` may have run in between.
-        if self.detached and allocation.block.address in self._shown and not self.poller.forked:
-            self._shown.discard(allocation.block.address)
-            self.host_index.removed.append(allocation.block.address)
-            in_background(partial(self._free_kept, allocation.block.address))
+        # `detached` is read again, because the loop may have called `detach` meanwhile.
+        if self.detached and not self.poller.forked:
+            address = allocation.block.address
+            if address in self._kept_by_arrays:
+                self._kept_by_arrays.discard(address)
+                self.host_index.removed.append(address)
+                in_background(partial(self._free_kept, address))
 
     def _free_kept(self, address: int) -> None:
+        """Free a block that an array has kept past the closing of its device. This blocks."""
         self.context.wait_closed()
         with delaying_exit():
             self.context.free_kept(address)
 
     def _collect_as_posted(self) -> None:
-        """In slices, so that dropping many buffers at once does not hold up the loop."""
+        """Collect a few allocations in each turn, so that many drops do not hold up the loop."""
         self._collection_is_posted = False
-        self._collect_some(_SLICE)
+        self._collect_some(_DROPS_PER_TURN)
         if self._dropped and not self.detached:
             self._collection_is_posted = True
             self.poller.soon(self._collect_as_posted)
 
     def collect(self) -> None:
-        """Take back the allocations that were dropped."""
-        self._collect_some(-1)
+        """Release the dropped allocations that no command holds, and let the others drain."""
+        self._collect_some(_ALL)
 
     def _collect_some(self, most: int) -> None:
         while most and self._dropped and not self.detached:
@@ -449,8 +509,8 @@ class Allocator:
         if self.detached:
             return
         address, host_index = block.address, self.host_index
-        if self._users.pop(address, None) is None:
-            pass  # It is empty.
+        if self._handed_out.pop(address, None) is None:
+            pass  # An empty buffer is in no index.
         elif allocation.kind != "device":
             host_index.removed.append(address)
         else:
@@ -462,7 +522,7 @@ class Allocator:
         self.take_back(allocation)
 
     def detach(self) -> set[int]:
-        """Close every buffer, for good. Return the addresses that arrays still show."""
+        """Close every buffer, for good. Return the addresses of the blocks that arrays keep."""
         self.pool.frozen = True
         self.pins.detach()
         self.loans.detach()
@@ -470,27 +530,35 @@ class Allocator:
             semaphore.free()
         for allocation in list(self.shareable.values()):
             allocation.sharing = None
-        for borrow in self._borrows:
-            borrow.claim = None
-        for further in self._further_leases:
-            further.claim = None
-        for lease_ref, _ in self._users.values():
-            if (lease := lease_ref()) is not None:
-                lease.claim = None
-        self._shown = {at for at, (_, claim) in self._users.items() if claim() is not None}
+        for task_claim in self._task_claims:
+            task_claim.claim = None
+        for lease in self._extra_leases:
+            lease.claim = None
+        handed_out = self._handed_out
+        for lease_ref, _ in handed_out.values():
+            if (first := lease_ref()) is not None:
+                first.claim = None
+        # With every lease emptied, a claim that is still alive is an array's or an export's.
+        self._kept_by_arrays = {at for at, (_, claim) in handed_out.items() if claim() is not None}
         self.detached = True
-        self._shown -= {allocation.block.address for allocation in self._dropped.copy()}
+        self._kept_by_arrays -= {allocation.block.address for allocation in self._dropped.copy()}
         self._dropped.clear()
         # No engine is left for device memory, so an array that shows it is pageable from now on.
-        claims = filter(None, (claim() for _, claim in self._users.values()))
-        indexed = {c.allocation.block.address for c in claims if c.allocation.kind != "device"}
-        self.host_index.removed.extend(self._users.keys() - (self._shown & indexed))
-        return self._shown.copy()
+        claims = filter(None, (claim() for _, claim in handed_out.values()))
+        on_host = {c.allocation.block.address for c in claims if c.allocation.kind != "device"}
+        self.host_index.removed.extend(handed_out.keys() - (self._kept_by_arrays & on_host))
+        return self._kept_by_arrays.copy()
 
     def disown(self) -> None:
-        """After the last command, forget the layers above. Arrays lead here, and those layers to
-        handlers and failures that may hold an array: a cycle that the collector cannot see."""
-        self._stuck, self._check_usable, self._report = lambda _: 0, _refuse, _log
+        """Drop every reference to the layers above, once the device's last command has ended.
+
+        An array leads to its allocator, and those layers lead to handlers and failures that may
+        hold the array. The garbage collector cannot see through an array, so it could never free
+        that cycle.
+        """
+        self._stuck_bytes = lambda _: 0
+        self._check_usable = _raise_closed
+        self._report = _log_late_error
         self.peer = None
         self.context.api.on_lost = lambda error: None
         self._cycles.forget(self)

@@ -9,8 +9,8 @@ from .allocation import Claim
 from .region import Region
 
 
-class Export:
-    """The base of an array over a buffer's memory. It keeps the memory alive."""
+class ArrayBase:
+    """The `base` of a NumPy array over a buffer's memory. Its claim keeps the memory alive."""
 
     def __init__(self, claim: Claim, readonly: bool) -> None:
         self._claim = claim
@@ -22,10 +22,11 @@ class Export:
         }
 
 
-def array_over(export: Export, region: Region) -> NDArray[Any]:
-    address, readonly = export.__array_interface__["data"]
+def array_over(base: ArrayBase, region: Region) -> NDArray[Any]:
+    """An array of the region's elements, which lie in the base's allocation."""
+    address, readonly = base.__array_interface__["data"]
     if region.nbytes:
-        memory, offset = np.asarray(export), region.address - address
+        memory, offset = np.asarray(base), region.address - address
         return np.ndarray(region.shape, region.dtype, memory, offset, region.strides)
     array = np.empty(region.shape, region.dtype)
     array.flags.writeable = not readonly

@@ -10,11 +10,14 @@ from typing import cast
 from .._loop.exiting import finalizer
 from .allocation import Allocation, Claim, Lease
 
-_of_caller: ContextVar[tuple[weakref.ref[Borrow], ...]] = ContextVar("aioze borrows", default=())
+_callers_claims: ContextVar[tuple[weakref.ref[Borrow], ...]] = ContextVar(
+    "aioze task claims", default=()
+)
 
 
-class _OwnersMemory:
-    """Stands in for the claim on a pin or a loan. It keeps the owner's array, but not the pin."""
+class _ArrayKeeper:
+    """Stands in for the claim on a pin or a loan. It keeps the user's array alive, but lets the pin
+    or the loan end when its buffer is freed."""
 
     def __init__(self, claim: Claim) -> None:
         self.allocation = claim.allocation
@@ -22,13 +25,16 @@ class _OwnersMemory:
 
 
 class Borrow:
-    """One host task's claim on one buffer. It lasts for as long as the task holds this object."""
+    """One host task's claim on one buffer, which `free()` does not end.
+
+    It lasts for as long as the task holds this object, or until the device closes.
+    """
 
     def __init__(self, lease: Lease, claim: Claim, ended: Callable[[], None]) -> None:
-        """`ended` is called by a finalizer."""
+        """`ended` is called by this object's finalizer, and so on any thread."""
         self.allocation = claim.allocation
         self.claim: Claim | None = (
-            claim if claim.allocation.pages is None else cast(Claim, _OwnersMemory(claim))
+            claim if claim.allocation.pages is None else cast(Claim, _ArrayKeeper(claim))
         )
         self._lease = lease
         self._ended = ended
@@ -44,15 +50,18 @@ class Borrow:
         self._ended()
 
 
-def lend_to_caller(borrows: Iterable[Borrow]) -> None:
-    """Let the current context use these. A copy of the context does not keep them alive."""
-    inherited = (each for each in _of_caller.get() if each() is not None)
-    _of_caller.set((*inherited, *map(weakref.ref, borrows)))
+def lend_to_caller(task_claims: Iterable[Borrow]) -> None:
+    """Let code in the current context use these claims.
+
+    The context refers to them weakly, so a copy of it that outlives the task keeps nothing alive.
+    """
+    inherited = (each for each in _callers_claims.get() if each() is not None)
+    _callers_claims.set((*inherited, *map(weakref.ref, task_claims)))
 
 
-def borrowed_claim(allocation: Allocation) -> Claim | None:
-    """The claim on the allocation of an unfinished host task that the caller is inside."""
-    for reference in _of_caller.get():
-        if (borrow := reference()) is not None and borrow.allocation is allocation:
-            return borrow.claim
+def callers_claim(allocation: Allocation) -> Claim | None:
+    """The claim on the allocation that an unfinished host task around the caller has, if any."""
+    for reference in _callers_claims.get():
+        if (task_claim := reference()) is not None and task_claim.allocation is allocation:
+            return task_claim.claim
     return None

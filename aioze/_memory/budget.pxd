@@ -7,10 +7,10 @@ cdef class Budget:
     cdef readonly object poller, line
     cdef readonly long long ceiling
     cdef public long long in_use, draining, promised
-    cdef readonly dict sleepers, lenders
+    cdef readonly dict sleepers, parents_with_waiters
     cdef readonly set granted
-    cdef object _returning, _cancel_timer
-    cdef bint _has_moved
+    cdef object _returning_bytes, _cancel_timer
+    cdef bint _has_granted_lately
 
     @cython.locals(found=Reservation)
     cpdef Reservation reservation(self)
@@ -27,9 +27,9 @@ cdef class Reservation:
     cdef readonly dict sleepers
     cdef readonly bint open, used
     cdef public bint has_warned
-    cdef Reservation _lender
-    cdef object _check, _reclaim, _borrowed
-    cdef readonly object _owner
+    cdef Reservation _parent
+    cdef object _check_usable, _reclaim, _drawn_from_parent
+    cdef readonly object _task
 
     cpdef spend(self, nbytes)
     cpdef repay(self, nbytes)

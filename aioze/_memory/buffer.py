@@ -1,3 +1,5 @@
+"""`Buffer`: a region of an allocation, and the lease that says whether it is still open."""
+
 from __future__ import annotations
 
 import math
@@ -11,13 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._errors import ClosedError, outside_aioze
 from .._ze.context import MemoryKind
-from .allocation import Allocation, Block, Claim, Lease, Owner
-from .arrays import Export, array_over
-from .borrowing import Borrow, borrowed_claim
+from .allocation import Allocation, Block, Claim, Lease, Owner, allocation_of
+from .arrays import ArrayBase, array_over
+from .borrowing import Borrow, callers_claim
 from .handles import SharedHandle, handle_for_memory
 from .region import Index, Region, Shape, View, as_shape, plain_dtype
 
-_ENDED = Lease(None)
+_CLOSED_LEASE = Lease(None)
 
 DEVICE_OF: weakref.WeakKeyDictionary[Owner, Callable[[], object]] = weakref.WeakKeyDictionary()
 """For each allocator, a weak reference to the device as its user holds it."""
@@ -42,9 +44,10 @@ class Buffer(View):
     device="cuda")`.
     """
 
-    __slots__ = ("__weakref__", "_export")
+    __slots__ = ("__weakref__", "_cuda_export")
 
-    _export: Export
+    _cuda_export: ArrayBase
+    """Keeps the memory alive once `__cuda_array_interface__` has been read."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,7 +108,9 @@ class Buffer(View):
         It raises `ClosedError` once the buffer is freed.
         """
         region, peer = self._open_region(), self._allocation.owner.peer
-        if peer is not None:  # The caller may use it on a stream that aioze knows nothing of.
+        # The caller may use the address on a stream that aioze knows nothing of, so the copy of a
+        # `from_host` that has already returned must end first.
+        if peer is not None:
             peer.await_arrival()
         return region.address
 
@@ -115,20 +120,25 @@ class Buffer(View):
         return ClosedError("the buffer was freed")
 
     def _claim(self) -> Claim | None:
-        """What keeps its memory alive for the caller, who may be a host task that was given it."""
-        return self._lease.claim or borrowed_claim(self._allocation)
+        """The claim that keeps the memory alive for the caller, or None if the buffer is closed.
+
+        A host task that was given the buffer has a claim even after `free()`.
+        """
+        return self._lease.claim or callers_claim(self._allocation)
 
     def _borrow(self) -> Borrow | None:
-        """Lend the memory to a host task. A module's variable goes with its module instead."""
+        """A claim for a host task. A module's variable needs none: it lives with its module."""
         allocation, lease = self._allocation, self._lease
-        return allocation.owner.lend(lease) if type(allocation.block) is Block else None
+        return allocation.owner.claim_for_task(lease) if type(allocation.block) is Block else None
 
     def _open_region(self) -> Region:
+        """Its region. This raises `ClosedError` if the buffer is closed for the caller."""
         if (self._lease.claim is None and self._claim() is None) or self._allocation.owner.detached:
             raise self._closed()
         return self._region
 
     def _own_region(self, allocator: object, command: str) -> Region:
+        """Like `_open_region`, for a command that takes only its own device's buffers."""
         region = self._open_region()
         if self._allocation.owner is not allocator:
             raise ValueError(
@@ -205,7 +215,7 @@ class Buffer(View):
         claim, region = self._claim(), self._region
         if claim is None or self._allocation.owner.detached:
             raise self._closed()
-        return array_over(Export(claim, self._readonly), region)
+        return array_over(ArrayBase(claim, self._readonly), region)
 
     def __dlpack__(
         self,
@@ -244,7 +254,8 @@ class Buffer(View):
         It raises `ValueError` unless the buffer was allocated with `shareable=True` or was
         attached, and `ClosedError` once it is freed.
         """
-        shareable = self._allocation.sharing  # First, since the loop may be closing the buffer.
+        # Read this before the check below, since the loop may be closing the buffer.
+        shareable = self._allocation.sharing
         region = self._open_region()
         if shareable is None:
             raise ValueError("the buffer cannot be shared: allocate it with shareable=True")
@@ -258,7 +269,7 @@ class Buffer(View):
         """
         if self._root:
             self._lease.claim = None
-        self._lease = _ENDED
+        self._lease = _CLOSED_LEASE
 
     def __enter__(self) -> Self:
         self._open_region()
@@ -268,7 +279,7 @@ class Buffer(View):
         self.free()
 
     def __bool__(self) -> bool:
-        if self.size == 1:  # Its value was probably meant.
+        if self.size == 1:  # The caller probably meant to test its value.
             _warn_of_values("a Buffer is always true", "to test for a buffer, write `is not None`")
         return True
 
@@ -299,16 +310,27 @@ def whole_buffer(lease: Lease, shape: Shape, strides: Shape | None, dtype: np.dt
     allocation = lease.claim.allocation
     region = Region(allocation.block.address, shape, strides, dtype, allocation)
     buffer = Buffer(lease, allocation, region, False, True)
-    allocation.root = weakref.ref(buffer), weakref.ref(lease), shape, strides, dtype
+    allocation.whole = weakref.ref(buffer), weakref.ref(lease), shape, strides, dtype
     return buffer
 
 
+def buffer_over(lease: Lease, place: Region, readonly: bool = False) -> Buffer:
+    """A buffer at `place` in a lease's memory, whose `free` ends the lease.
+
+    Unlike a `whole_buffer`, it may cover only a part, and `buffer_at` does not find it.
+    """
+    allocation = allocation_of(lease)
+    region = Region(place.address, place.shape, place.strides, place.dtype, allocation, place.slow)
+    return Buffer(lease, allocation, region, readonly, root=True)
+
+
 def open_buffer_of(allocation: Allocation | None) -> Buffer | None:
-    """The allocation's whole buffer, made again if only views of that are left."""
-    if allocation is None or allocation.root is None:
+    """The allocation's whole buffer, or None if that is closed. If only views of it are left, it is
+    made again."""
+    if allocation is None or allocation.whole is None:
         return None
-    buffer, lease, *layout = allocation.root
-    if (lease := lease()) is None or lease.claim is None:
+    buffer_ref, lease_ref, *layout = allocation.whole
+    if (lease := lease_ref()) is None or lease.claim is None:
         return None
-    whole: Buffer | None = buffer()
-    return whole_buffer(lease, *layout) if whole is None else whole
+    buffer: Buffer | None = buffer_ref()
+    return whole_buffer(lease, *layout) if buffer is None else buffer

@@ -1,8 +1,8 @@
 """DLPack's capsules.
 
-NumPy makes the ones that leave, so that their destructors are C code that is safe on any thread,
-during an exception and at exit. One that arrives is never marked as used: holding it holds the
-memory, and its own destructor gives that back.
+NumPy makes the capsules that aioze exports, so that their destructors are C code, which is safe on
+any thread, during an exception and at exit. An imported capsule is never marked as used: holding it
+keeps the memory alive, and its own destructor gives the memory back.
 """
 
 import ctypes
@@ -17,6 +17,7 @@ from .region import Region, as_shape
 from .small_floats import FLOAT8, bits_of, is_small_float, small_float
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 13, 14
+"""DLPack's device types."""
 VERSION = 1, 0
 
 _READ_ONLY, _COPIED = 1, 2
@@ -32,10 +33,11 @@ _DTYPES = {
     )
     for size in sizes
 }
+"""NumPy's dtypes, by DLPack's type code and width in bits."""
 _SMALL_FLOATS = {(4, 16): "bfloat16"} | {(code, 8): name for code, name in enumerate(FLOAT8, 7)}
 _SMALL_FLOAT_CODES = {name: code for (code, _), name in _SMALL_FLOATS.items()}
 
-# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+# These have prototypes of their own, since every library shares those of `ctypes.pythonapi`.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
 )
@@ -45,6 +47,8 @@ _contents = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 
 
 class _Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
     _fields_ = (
         ("data", c_uint64),
         ("device_type", c_int32),
@@ -72,6 +76,8 @@ class _Header(ctypes.Structure):
 
 
 def _open(capsule: object) -> tuple[_Header, _Tensor]:
+    """The structures inside a capsule, which may be changed in place. A legacy capsule has no
+    header, and gets a blank one that belongs to nothing."""
     if _is_capsule(capsule, _LEGACY):
         return _Header(), _Tensor.from_address(_contents(capsule, _LEGACY))
     if not _is_capsule(capsule, _VERSIONED):
@@ -84,12 +90,18 @@ def _open(capsule: object) -> tuple[_Header, _Tensor]:
 
 
 def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
-    """NumPy would refuse these too, but with an array over device memory in the traceback."""
+    """Raise `BufferError` for a view that DLPack cannot describe.
+
+    NumPy would refuse these too, but with an array over device memory in the traceback.
+    """
     dtype = region.dtype
     if dtype not in _DTYPES.values() and not is_small_float(dtype):
         raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
     if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
-        raise BufferError("DLPack needs strides that are whole elements")
+        raise BufferError(
+            f"DLPack needs strides that are whole elements, and these are {region.steps()} for "
+            f"{dtype}; memcpy the view into a buffer from empty_like() first"
+        )
     if readonly and not versioned:
         raise BufferError(
             "a read-only view needs DLPack 1.0 from the consumer; export the writable buffer"
@@ -97,7 +109,10 @@ def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
 
 
 def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: bool) -> Any:
-    """It does not touch the array's memory."""
+    """A capsule that describes the array as lying on that DLPack device.
+
+    It never reads the array's elements, so the array may lie over device memory.
+    """
     dtype = array.dtype
     if is_small_float(dtype):  # NumPy exports only its own types.
         array = array.view(bits_of(dtype))
@@ -109,18 +124,21 @@ def pack(array: NDArray[Any], device: tuple[int, int], versioned: bool, copied: 
             header.minor = max(header.minor, 1)
     tensor.device_type, tensor.device_id = device
     if device[0] == CUDA and not array.size:
-        tensor.data = 0  # NumPy's is a host address.
+        tensor.data = 0  # NumPy's pointer for an empty array is a host address.
     header.flags |= _COPIED * copied
     return capsule
 
 
-def suit_sycl(capsule: object, start: int, region: Region) -> object:
-    """dpnp takes the pointer for the start of the memory, and crashes without strides, which NumPy
-    before 2.4 leaves out of a contiguous array. The result must live as long as the tensor."""
+def adjust_for_sycl(capsule: object, start: int, region: Region) -> object:
+    """Rewrite a capsule for dpnp, and return an object that must live as long as the tensor.
+
+    dpnp takes the data pointer for the `start` of the memory. It also crashes without strides,
+    which NumPy before 2.4 leaves out of a contiguous array.
+    """
     _, tensor = _open(capsule)
     tensor.data, tensor.byte_offset = start, region.address - start if region.nbytes else 0
-    if not region.nbytes:  # Its array has no base that could keep strides alive.
-        tensor.strides = tensor.shape  # Any will do, since there is no element to reach.
+    if not region.nbytes:  # An empty array has no base that could keep strides alive.
+        tensor.strides = tensor.shape  # Any strides will do, since there is no element to reach.
         return None
     strides = (c_int64 * tensor.ndim)(*(s // region.dtype.itemsize for s in region.steps()))
     tensor.strides = strides
@@ -143,14 +161,15 @@ def _dtype_of(tensor: _Tensor) -> np.dtype[Any]:
 
 
 def unpack(capsule: object) -> tuple[Region, bool]:
-    """Where the elements lie, and whether they are read-only."""
+    """Where a capsule's elements lie, and whether they are read-only."""
     header, tensor = _open(capsule)
     dtype = _dtype_of(tensor)
     shape = as_shape(tensor.shape[: tensor.ndim] if tensor.ndim else ())
     strides = None
     if tensor.ndim and tensor.strides:
-        # Wrapped as in C: CuPy divides a negative stride by the item size as if it had no sign.
-        steps = tensor.strides[: tensor.ndim]
-        strides = tuple(c_int64(step * dtype.itemsize).value for step in steps)
+        # The product wraps as in C, because CuPy divides a negative stride by the item size as if
+        # it had no sign.
+        in_elements = tensor.strides[: tensor.ndim]
+        strides = tuple(c_int64(stride * dtype.itemsize).value for stride in in_elements)
     region = Region(tensor.data + tensor.byte_offset, shape, strides, dtype)
     return region, bool(header.flags & _READ_ONLY)

@@ -12,7 +12,8 @@ from .._errors import outside_aioze
 from .region import View
 
 _REGISTERED = 2  # `dtype.isbuiltin` of another library's type, such as bfloat16 or int4
-_MOST_DAYS = 10**8  # NumPy reads a timedelta in microseconds, which wrap soon after this.
+# NumPy converts a timedelta to microseconds, which wrap soon after this many days.
+_MOST_DAYS = 10**8
 
 
 def as_element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -49,6 +50,7 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def _store(element: NDArray[Any], value: Any) -> None:
+    """Assign as NumPy does, but raise `OverflowError` where a float would become infinite."""
     try:
         with np.errstate(over="raise"):
             element[()] = value
@@ -62,6 +64,7 @@ def _warn_of_change(value: Any, element: NDArray[Any]) -> None:
 
 
 def _store_number(element: NDArray[Any], value: Any) -> None:
+    """Assign to a numeric element. Refuse a sequence, and a fraction for an integer type."""
     dtype = element.dtype
     if type(value) not in (int, float):
         has_axes = getattr(value, "ndim", None) and not isinstance(value, View)
@@ -69,13 +72,15 @@ def _store_number(element: NDArray[Any], value: Any) -> None:
             raise ValueError("fill takes one value, not a sequence; memcpy copies many")
         if not hasattr(value, "__float__") and not isinstance(value, complex):
             raise TypeError(f"cannot fill {dtype} with {type(value).__name__}")
-    registered = dtype.isbuiltin == _REGISTERED
-    integral = isinstance(element.item(), int) if registered else dtype.kind in "iu"
-    if integral and not isinstance(value, complex) and value % 1 != 0:
+    is_registered = dtype.isbuiltin == _REGISTERED
+    is_integral = isinstance(element.item(), int) if is_registered else dtype.kind in "iu"
+    if is_integral and not isinstance(value, complex) and value % 1 != 0:
         raise TypeError(f"cannot fill {dtype} with {value}, which is not a whole number")
     _store(element, value)
-    if registered and not (element.item() == value if integral else _is_rounded(element, value)):
-        raise OverflowError(f"{value} does not fit {dtype}")
+    if is_registered:  # NumPy does not check the range of another library's type.
+        fits = element.item() == value if is_integral else _is_rounded(element, value)
+        if not fits:
+            raise OverflowError(f"{value} does not fit {dtype}")
     if dtype.kind == "b" and value not in (0, 1):
         _warn_of_change(value, element)
 
@@ -92,16 +97,20 @@ def _is_rounded(element: NDArray[Any], value: Any) -> bool:
     if element.itemsize > 1 or not math.isfinite(stored.real):
         return True
     with np.errstate(invalid="ignore"):
-        every = np.arange(256, dtype=np.uint8).view(element.dtype).astype(np.float64)
-    below, largest = np.unique(every[np.isfinite(every)])[-2:]
-    return bool(abs(wanted.real) <= largest + (largest - below) / 2)
+        all_values = np.arange(256, dtype=np.uint8).view(element.dtype).astype(np.float64)
+    second_largest, largest = np.unique(all_values[np.isfinite(all_values)])[-2:]
+    return bool(abs(wanted.real) <= largest + (largest - second_largest) / 2)
 
 
 def _check_time(element: NDArray[Any], value: Any) -> None:
-    """A finer unit has a shorter range, and a coarser one drops a part of the value."""
+    """Check a date or a duration that has been stored in the element.
+
+    A finer unit has a shorter range, so a value may not fit, which raises. A coarser unit drops a
+    part of the value, which warns.
+    """
     kind = element.dtype.kind
     if isinstance(value, int) or (kind == "m" and isinstance(value, str | bytes)):
-        return  # It is a count in the element's own unit.
+        return  # The value is a count in the element's own unit.
     if np.isnat(element):
         has_unit = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM"
         if np.isnat(np.array(value, None if has_unit else f"{kind}8[s]")):
@@ -121,6 +130,7 @@ def _check_time(element: NDArray[Any], value: Any) -> None:
 
 
 def _store_text(element: NDArray[Any], value: Any) -> None:
+    """Assign to an element of text or raw bytes, and refuse a value that would be cut."""
     dtype = element.dtype
     if isinstance(value, np.ndarray | np.void) and not value.ndim and value.dtype.names is None:
         value = value.item()
@@ -133,7 +143,11 @@ def _store_text(element: NDArray[Any], value: Any) -> None:
 
 
 def _check_fields(value: Any, dtype: np.dtype[Any]) -> None:
-    """A tuple or a record has a value for each field, and a number is every field's."""
+    """Check the value of each field of a record as `as_element` does.
+
+    A tuple or a record has a value for each field, and a single number goes to every field. NumPy
+    judges anything else when it is stored.
+    """
     fields = [dtype[name] for name in dtype.names or ()]
     if isinstance(value, np.ndarray | np.void) and not value.ndim and value.dtype.names:
         value = tuple(value[name] for name in value.dtype.names)
@@ -146,6 +160,6 @@ def _check_fields(value: Any, dtype: np.dtype[Any]) -> None:
                 as_element(given, field.base)
         elif not field.shape:
             as_element(given, field)
-        elif _is_numeric(field.base) and (many := np.asarray(given)).dtype != field.base:
-            for each in np.unique(many) if _is_numeric(many.dtype) else ():
+        elif _is_numeric(field.base) and (array := np.asarray(given)).dtype != field.base:
+            for each in np.unique(array) if _is_numeric(array.dtype) else ():
                 as_element(each, field.base)

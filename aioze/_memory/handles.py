@@ -1,4 +1,4 @@
-"""`SharedHandle`: a descriptor, and what another process must know in order to attach it."""
+"""`SharedHandle`: a file descriptor, and what another process must know to attach it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class SharedAllocation(NamedTuple):
     """One shareable allocation, as every process knows it."""
 
     key: bytes
+    """Random bytes that name it, so that a device notices when it attaches it a second time."""
     device_name: str
     device_uuid: bytes
     kind: MemoryKind
@@ -27,16 +28,16 @@ class SharedAllocation(NamedTuple):
 
 
 class Shareable(NamedTuple):
-    """What one process has of such an allocation."""
+    """One process's mapping of a `SharedAllocation`."""
 
     memory: SharedAllocation
     descriptor: Descriptor
     base: int
-    """The address of its first byte here."""
+    """The address of its first byte in this process."""
 
 
-class Layout(NamedTuple):
-    """Where a buffer lies in such an allocation."""
+class SharedView(NamedTuple):
+    """Where a buffer lies in a `SharedAllocation`. A handle carries it to the other process."""
 
     memory: SharedAllocation
     offset: int
@@ -59,15 +60,18 @@ class SharedHandle(Generic[T_co]):
     worker that returns a handle must keep a reference to it.
     """
 
-    __slots__ = ("_copies", "_descriptor", "_layout", "_why_stale")
+    __slots__ = ("_copies", "_descriptor", "_view", "_why_stale")
 
-    def __init__(self, layout: Layout | None, descriptor: Descriptor | None, why: str = "") -> None:
-        """A semaphore's handle has no `layout`. A stale handle has `why` in place of a
-        descriptor."""
-        self._layout, self._descriptor, self._why_stale = layout, descriptor, why
+    def __init__(
+        self, view: SharedView | None, descriptor: Descriptor | None, why_stale: str = ""
+    ) -> None:
+        """A semaphore's handle has no `view`. A stale handle has no descriptor, and says why."""
+        self._view = view
+        self._descriptor = descriptor
+        self._why_stale = why_stale
         self._copies: list[Descriptor] = []
-        """Copies of the descriptor. `fileno` gives the first, so closing it cannot harm the
-        buffer."""
+        """Copies of the descriptor for `fileno`, so that a caller who closes one cannot harm the
+        buffer. There is more than one only if threads raced, and then all of them get the first."""
 
     def _open_descriptor(self) -> Descriptor:
         descriptor = self._descriptor
@@ -107,39 +111,45 @@ class SharedHandle(Generic[T_co]):
         if context is not None and context.get_spawning_popen() is not None:
             from multiprocessing.reduction import DupFd  # The new process starts with it open.
 
-            return _inherited, (self._layout, DupFd(self.fileno()), descriptor.file)
-        from .passing import offer
+            return _load_inherited, (self._view, DupFd(self.fileno()), descriptor.file)
+        from .vouchers import issue
 
-        return _received, (self._layout, offer(descriptor))
+        return _load_received, (self._view, issue(descriptor))
 
     def __repr__(self) -> str:
-        layout = self._layout
-        what = "semaphore" if layout is None else f"{layout.dtype} {layout.shape}"
+        view = self._view
+        what = "semaphore" if view is None else f"{view.dtype} {view.shape}"
         return f"<aioze.SharedHandle {what}{' stale' * (self._descriptor is None)}>"
 
 
-# Neither of these raises for a stale handle. That would lose the rest of the message, and end a
-# pool's worker.
+# These two load a pickle. Each returns a stale handle and never raises, because an error would lose
+# the rest of the message, and end a pool's worker.
 
 
-def _inherited(layout: Layout | None, passed: Any, file: tuple[int, int]) -> SharedHandle[Any]:
+def _load_inherited(
+    view: SharedView | None, passed: Any, file: tuple[int, int]
+) -> SharedHandle[Any]:
+    """The handle in a process that `multiprocessing` started with the descriptor open."""
     number = passed.detach()
     if file_behind(number) != file:
-        return SharedHandle(layout, None, "it was closed before this process started")
+        return SharedHandle(view, None, "it was closed before this process started")
     os.set_inheritable(number, False)
-    return SharedHandle(layout, Descriptor(number))
+    return SharedHandle(view, Descriptor(number))
 
 
-def _received(layout: Layout | None, ticket: Any) -> SharedHandle[Any]:
-    from .passing import redeem
+def _load_received(view: SharedView | None, voucher: Any) -> SharedHandle[Any]:
+    """The handle in any other process, which fetches the descriptor from the sender."""
+    from .vouchers import redeem
 
     try:
-        return SharedHandle(layout, redeem(ticket))
+        return SharedHandle(view, redeem(voucher))
     except ClosedError as error:
-        return SharedHandle(layout, None, str(error))
+        return SharedHandle(view, None, str(error))
 
 
 def handle_for_memory(shareable: Shareable, region: Region, readonly: bool) -> SharedHandle[Any]:
     offset = region.address - shareable.base
-    layout = Layout(shareable.memory, offset, region.shape, region.strides, region.dtype, readonly)
-    return SharedHandle(layout, shareable.descriptor)
+    view = SharedView(
+        shareable.memory, offset, region.shape, region.strides, region.dtype, readonly
+    )
+    return SharedHandle(view, shareable.descriptor)

@@ -20,7 +20,9 @@ _ADDRESS, _BYTES = ffi.typeof("uintptr_t"), ffi.typeof("char[]")
 
 
 def _without_mask(array: NDArray[Any], role: str) -> NDArray[Any]:
-    masked = sys.modules.get("numpy.ma")  # It is slow to import, and without it nothing has a mask.
+    """The array, or for a masked array its data, with a warning."""
+    # `numpy.ma` is slow to import, and until it is imported no array has a mask.
+    masked = sys.modules.get("numpy.ma")
     if masked is None or masked.getmask(array) is masked.nomask:
         return array
     warnings.warn(
@@ -32,10 +34,13 @@ def _without_mask(array: NDArray[Any], role: str) -> NDArray[Any]:
 
 
 def as_array(value: Any, role: str) -> NDArray[Any]:
-    """A view of the value's memory. While it lives, the value cannot be resized or unmapped."""
+    """An array over the value's own memory. `role` names the value in messages.
+
+    While the array lives, the value cannot be resized or unmapped.
+    """
     if isinstance(value, np.ndarray):
         return value if type(value) is np.ndarray else _without_mask(value, role)
-    if isinstance(value, np.generic):  # Its buffer would lose a date's or a record's type.
+    if isinstance(value, np.generic):  # The buffer protocol would lose a date's or a record's type.
         array = np.asarray(value)
         array.flags.writeable = False
         return array
@@ -54,7 +59,7 @@ def as_source(value: Any, role: str) -> NDArray[Any]:
     try:
         return as_array(value, role)
     except TypeError:
-        # A list has none of these, and its element type would be a guess.
+        # A list has none of these protocols, and its element type would be a guess.
         if not any(hasattr(value, name) for name in _ARRAY_PROTOCOLS):
             raise
     try:
@@ -86,13 +91,14 @@ def is_raw(value: object) -> bool:
 
 
 def is_mapped(base: object) -> bool:
+    """Whether an array, or the base of one, is a view of an `mmap`, whose page faults may block."""
     while base is not None and not isinstance(base, mmap.mmap):
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     return base is not None
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """What `array.ctypes.data` gives, without its two calls of Python code for the usual array."""
+    """A quicker `array.ctypes.data`, which makes two calls of Python code."""
     try:
         return int(_cast(_ADDRESS, _from_buffer(_BYTES, array)))
     except (ValueError, BufferError):  # It is strided, or has a dtype that no buffer describes.
@@ -100,9 +106,10 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 def region_of(array: NDArray[Any], index: HostIndex) -> Region:
+    """Where a host array lies. If that is in a buffer or a pin, the region has its allocation."""
     dtype = array.dtype
     if dtype.hasobject:
-        plain_dtype(dtype)
+        plain_dtype(dtype)  # It raises.
     address = address_of(array)
     base = array.base
     if index.revealed:
@@ -115,24 +122,33 @@ def region_of(array: NDArray[Any], index: HostIndex) -> Region:
         index.find(address) if index.starts else None,
         base is not None and is_mapped(base),
     )
-    if index.pinners and region.nbytes:
+    if index.pinning_allocators and region.nbytes:
         region = _among_pins(region, index)
     if index.loans and region.allocation is None and index.reaches_loan(region.low, region.high):
-        return _without_delay(region)
+        return _as_slow(region)
     return region
 
 
 def _among_pins(region: Region, index: HostIndex) -> Region:
-    """Unlike a buffer's memory, a pinned array can be a part of a larger one."""
+    """The region, or a slow one with no allocation if a pin overlaps it but cannot serve it.
+
+    Unlike a buffer's memory, a pinned array can be a part of a larger array. A pin also serves
+    nothing before the driver has made it, or after it is freed.
+    """
     pin = index.find(region.low, region.high)
     if pin is None or pin.pages is None:
         return region
     start = pin.block.address
     if pin.pages.in_service and start <= region.low and region.high <= start + pin.nbytes:
         return region
-    return _without_delay(region)
+    return _as_slow(region)
 
 
-def _without_delay(region: Region) -> Region:
-    """As slow memory, it gets no delayed commit that an engine could overtake."""
+def _as_slow(region: Region) -> Region:
+    """The region as slow, pageable memory.
+
+    A small download into ordinary pageable memory reaches the array only after its event has fired.
+    An engine that touches the same bytes through a pin or a loan could overtake that, and slow
+    memory never takes that path.
+    """
     return Region(region.address, region.shape, region.strides, region.dtype, slow=True)

@@ -1,7 +1,8 @@
 """`Image` and `Sampler`.
 
-An image is a buffer of its pixels, which gives it hazards, slices and a life. If the driver holds
-the pixels in a layout of its own, the buffer's addresses are made up, and only name them.
+An `Image` wraps a buffer of its pixels, from which it has its hazards, its slices and its lifetime.
+If the driver holds the pixels in a layout of its own, the buffer's addresses are made up: they
+identify the pixels, and no memory lies there.
 """
 
 from __future__ import annotations
@@ -52,27 +53,31 @@ class Sampler:
 
 
 def native_of(region: Region) -> NativeImage | None:
-    """The driver's image whose pixels the region names."""
+    """The driver's image that the region is a part of, or None if it lies in plain memory."""
     if (allocation := region.allocation) is None or not isinstance(allocation.block.kind, Format):
         return None
     return allocation.owner.context.images.by_address[allocation.block.address]
 
 
 Passed: TypeAlias = tuple[int, tuple[Region, ...], tuple[Region, ...]]
-"""A kernel's argument, and what the kernel reads and writes through it."""
+"""An image as a kernel's argument: the value that is passed, and the regions that the kernel reads
+and writes through it."""
 
 
 class Texture:
-    """What `Image.texture` returns."""
+    """An image with a sampler, from `Image.texture`: the argument for a `cudaTextureObject_t`."""
 
     __slots__ = ("_passed", "_pixels", "image", "sampler")
 
     def __init__(self, image: Image, sampler: Sampler) -> None:
-        self.image, self.sampler, self._pixels = image, sampler, image._pixels
+        self.image = image
+        self.sampler = sampler
+        self._pixels = image._pixels
         self._passed: dict[object, Passed] = {}
 
 
 def _check_index(index: Index, shape: tuple[int, ...]) -> None:
+    """Raise `IndexError` unless the index chooses a box of whole pixels."""
     keys = index if isinstance(index, tuple) else (index,)
     if any(key is None or (isinstance(key, slice) and key.step not in (None, 1)) for key in keys):
         raise IndexError(
@@ -96,11 +101,11 @@ class Image:
     __slots__ = ("__weakref__", "_descriptor", "_format", "_passed", "_pixels")
 
     def __init__(self, pixels: Buffer, format: Format, descriptor: Buffer | None = None) -> None:
-        """`format` is that of the whole image. A bindless image has a `descriptor`, in which the
-        header for OpenCL C finds its objects."""
+        """`format` is that of the whole image, even for a slice. A bindless image has a
+        `descriptor`, in which OpenCL C finds its CUDA surface and textures."""
         self._pixels, self._format, self._descriptor = pixels, format, descriptor
         self._passed: dict[object, Passed] = {}
-        """What launches have found out, for each kind of parameter that took it."""
+        """How launches pass the image, cached for each kind of parameter that has taken it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -184,5 +189,5 @@ class Image:
     def __repr__(self) -> str:
         pixels = self._pixels
         closed = pixels._lease.claim is None or pixels._allocation.owner.detached
-        kind = f"{'normalized ' * self.normalized}{self.dtype}"
-        return f"<aioze.Image {kind} {self.shape}{' closed' * closed}>"
+        element = f"{'normalized ' * self.normalized}{self.dtype}"
+        return f"<aioze.Image {element} {self.shape}{' closed' * closed}>"

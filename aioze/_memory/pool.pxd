@@ -9,7 +9,7 @@ cpdef long long block_size(long long nbytes)
 cdef class Pool:
     cdef object _context, _threads, _report, _by_age
     cdef dict _external, _by_size, _evicted
-    cdef long long _ceiling, _most_cached, _peak, _missed
+    cdef long long _ceiling, _most_cached, _peak, _regretted
     cdef readonly long long cached, held, freeing
     cdef public bint frozen
 

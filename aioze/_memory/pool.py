@@ -15,7 +15,8 @@ from .threads import MemoryThreads
 
 _SMALLEST = 512
 _LEAST_CACHE = 16 << 20
-_MOST_EVICTIONS = 256  # blocks that one call picks out, so that it never holds up the loop
+# One call evicts at most this many blocks, so that it never holds up the loop.
+_MOST_EVICTIONS = 256
 
 
 def block_size(nbytes: int) -> int:
@@ -27,7 +28,10 @@ def block_size(nbytes: int) -> int:
 
 
 def _free_all(context: Context, addresses: Iterable[int], emptied: object) -> list[Exception]:
-    """This blocks. `emptied` is a large container, which is better destroyed off the loop."""
+    """Free the blocks, and return the errors. This blocks, and runs on the freeing thread.
+
+    `emptied` is a large container. It is passed only so that it is destroyed here, off the loop.
+    """
     errors = []
     for address in addresses:
         try:
@@ -40,8 +44,9 @@ def _free_all(context: Context, addresses: Iterable[int], emptied: object) -> li
 class Pool:
     """A device's cached blocks. Only its loop touches it.
 
-    Before it asks the driver for a block, it lets the cache shrink to twice the peak of use. That
-    bound grows by each block that was let go and then wanted again, so a mix of sizes settles.
+    Before it asks the driver for a block, it evicts what the cache holds beyond twice the peak of
+    use. That bound grows by each block that was evicted and then wanted again, so that a steady mix
+    of sizes ends up cached.
     """
 
     def __init__(
@@ -59,21 +64,24 @@ class Pool:
         self._by_size: dict[tuple[MemoryKind, int], dict[int, Block]] = {}
         self._by_age: OrderedDict[int, Block] = OrderedDict()
         self._evicted: dict[tuple[MemoryKind, int], int] = {}
-        """How many blocks of each size were let go as surplus, and have not been missed yet."""
+        """How many blocks of each kind and size were evicted, and have not been wanted since."""
         self._external: dict[int, int] = {}
         """The blocks that another process or API may still use when they come back, and that are
         therefore never cached. For each address, the bytes that `held` counts."""
-        self._peak = self._missed = 0
+        self._peak = 0
+        """The most bytes that were in use at once."""
+        self._regretted = 0
+        """The bytes of the blocks that were evicted and then wanted again."""
         self.cached = 0
         self.held = 0
         """The bytes of all blocks: in use, cached, or being allocated."""
         self.freeing = 0
         """The bytes that are no longer held, but that the driver has yet to get back."""
         self.frozen = False
-        """Set once the device is lost or being released: nothing is freed from here any more."""
+        """Set once the device is lost or being released. The pool then frees nothing any more."""
 
     def take(self, kind: MemoryKind, size: int, alignment: int) -> Block | None:
-        """The cached block of that size which came back last."""
+        """The most recently cached block of that kind, size and alignment, or None."""
         blocks = self._by_size.get((kind, size))
         if not blocks:
             return None
@@ -86,13 +94,15 @@ class Pool:
             else:
                 return None
             block = blocks.pop(address)
-        if not blocks and size != block_size(size):  # The rounded sizes are few, and come again.
+        # Keep the empty dict of a rounded size, since those sizes are few and come again.
+        if not blocks and size != block_size(size):
             del self._by_size[kind, size]
         del self._by_age[address]
         self.cached -= size
         return block
 
     def give(self, block: Block) -> None:
+        """Cache a block that nothing uses any more, or free it if it is external."""
         kind, size, address = block.kind, block.size, block.address
         if self._external and address in self._external:
             self._free_external(address)
@@ -109,8 +119,8 @@ class Pool:
     def _free_external(self, address: int) -> None:
         nbytes = self._external.pop(address)
         if not self.frozen:
-            self.cached += nbytes  # `_free` takes them out of the cache.
-            self._free([address], nbytes, None)
+            self.cached += nbytes  # `_give_to_driver` subtracts these bytes again.
+            self._give_to_driver([address], nbytes, None)
 
     def trim(self, nbytes: int) -> None:
         """Free at least that many cached bytes if there are, oldest first."""
@@ -119,18 +129,20 @@ class Pool:
         left = self.cached - nbytes
         if left > 0:
             self._evict(nbytes)
-        if self.cached > max(left, 0):  # Handing over all takes the same time for any number.
+        # Either all must go, or eviction stopped at its limit. Giving up the whole cache takes the
+        # loop the same time for any number of blocks.
+        if self.cached > max(left, 0):
             by_age, by_size = self._by_age, self._by_size
             self._by_age, self._by_size = OrderedDict(), {}
-            self._free(by_age, self.cached, by_size)
+            self._give_to_driver(by_age, self.cached, by_size)
 
     def forget_history(self) -> None:
-        """Let the bound of the cache start afresh."""
-        self._peak = self._missed = 0
+        """Forget the peak and the evictions, from which the bound of the cache is found."""
+        self._peak = self._regretted = 0
         self._evicted.clear()
 
     def _evict(self, nbytes: int) -> list[Block]:
-        """Free the oldest blocks until they make up that many bytes, or are too many."""
+        """Free and return the oldest blocks, up to that many bytes or `_MOST_EVICTIONS` blocks."""
         evicted: list[Block] = []
         total = 0
         while total < nbytes and self._by_age and len(evicted) < _MOST_EVICTIONS:
@@ -142,10 +154,10 @@ class Pool:
             evicted.append(block)
             total += block.size
         if evicted:
-            self._free([each.address for each in evicted], total, None)
+            self._give_to_driver([each.address for each in evicted], total, None)
         return evicted
 
-    def _free(self, addresses: Iterable[int], nbytes: int, emptied: object) -> None:
+    def _give_to_driver(self, addresses: Iterable[int], nbytes: int, emptied: object) -> None:
         self.cached -= nbytes
         self.held -= nbytes
         self.freeing += nbytes
@@ -158,19 +170,22 @@ class Pool:
             self._report(each)
 
     def _drop_surplus(self, kind: MemoryKind, size: int) -> None:
-        """No cached block had this size."""
+        """Evict what the cache holds beyond its bound, after a request that it could not serve."""
         wanted = kind, block_size(size)
         if self._evicted.get(wanted):
             self._evicted[wanted] -= 1
-            self._missed += size
+            self._regretted += size
         peak = max(self._peak, self.held - self.cached + size)
-        surplus = self.cached - max(2 * peak, _LEAST_CACHE) - self._missed
+        surplus = self.cached - max(2 * peak, _LEAST_CACHE) - self._regretted
         for block in () if self.frozen else self._evict(surplus):
             key = block.kind, block_size(block.size)
             self._evicted[key] = self._evicted.get(key, 0) + 1
 
     def create_staging(self, size: int, done: Finished) -> None:
-        """Ask the driver for pinned memory that no limit counts, and that lasts until closing."""
+        """Ask the driver for pinned memory that no limit counts, and that lasts until closing.
+
+        If the driver is full, it is asked again after the cache has been freed.
+        """
         allocate = partial(self._context.allocate, "host", size)
         was_freeing = self.freeing
 
@@ -192,12 +207,17 @@ class Pool:
         alignment: int = ALIGNMENT,
         shareable: bool = False,
     ) -> None:
-        """Ask the driver for a block, after making room for it under the ceiling."""
+        """Ask the driver for a block, after making room for it under the ceiling.
+
+        If the driver is full while frees are under way, it is asked again after those.
+        """
         self._drop_surplus(kind, size)
         self.trim(self.held + size - self._ceiling)
         self.held += size
-        function = partial(allocate_for_export, self._context) if shareable else None
-        allocate = partial(function or self._context.allocate, kind, size, alignment)
+        if shareable:
+            allocate = partial(allocate_for_export, self._context, kind, size, alignment)
+        else:
+            allocate = partial(self._context.allocate, kind, size, alignment)
         was_freeing = self.freeing
 
         def finished(address: int, error: BaseException | None) -> None:
@@ -207,7 +227,7 @@ class Pool:
                 self._external[address] = size
             done(Block(kind, size, address) if error is None else None, error)
 
-        def tried(address: int, error: BaseException | None) -> None:
+        def first_try_finished(address: int, error: BaseException | None) -> None:
             may_fit = was_freeing or self.freeing
             if isinstance(error, OutOfMemoryError) and may_fit and not self.frozen:
                 self._threads.submit_after_frees(allocate, finished)
@@ -217,10 +237,11 @@ class Pool:
         if self.freeing and self.held + self.freeing > self._ceiling:
             self._threads.submit_after_frees(allocate, finished)
         else:
-            self._threads.submit(allocate, tried)
+            self._threads.submit(allocate, first_try_finished)
 
     def open(self, kind: MemoryKind, size: int, opening: Callable[[], int], done: Finished) -> None:
-        """Make a block of memory that exists already. `opening` blocks, and gives the address."""
+        """Make a block of another process's or API's memory. `opening` runs on the allocating
+        thread, and returns the address."""
 
         def finished(address: int, error: BaseException | None) -> None:
             if error is None:

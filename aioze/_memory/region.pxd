@@ -17,6 +17,6 @@ cdef class View:
     cdef readonly Allocation _allocation
     cdef readonly Region _region
     cdef readonly bint _readonly, _root
-    cdef tuple _alone
+    cdef tuple _region_tuple
 
     cpdef tuple _region_alone(self)

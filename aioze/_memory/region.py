@@ -19,7 +19,8 @@ Shape: TypeAlias = tuple[int, ...]
 _Key: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = _Key | tuple[_Key, ...]
 
-# By name: given a union in place, Cython takes an exception from `isinstance` for a yes.
+# These types have a name, because with a union written in the call, Cython takes an exception from
+# `isinstance` for a yes.
 _NO_SHAPES = str, Mapping, Set
 _MAX_DIMENSIONS = 64
 
@@ -42,7 +43,7 @@ def as_shape(shape: Any) -> Shape:
             given = shape
         elif isinstance(shape, _NO_SHAPES) or isinstance(shape, View):  # noqa: SIM101
             raise TypeError
-        else:  # range(n), written for (n,), must not be read to its end.
+        else:  # A huge `range(n)`, mistaken for `(n,)`, must not be read to its end.
             given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
         extents = tuple(map(operator.index, given))
     except TypeError:
@@ -53,15 +54,18 @@ def as_shape(shape: Any) -> Shape:
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """The dtype, if a device can hold its values."""
+    """The value as a dtype. It raises `TypeError` for one that holds Python objects."""
     result = small_float(dtype) if isinstance(dtype, str) and dtype in NAMES else np.dtype(dtype)
     if result.hasobject:
-        raise TypeError(f"dtype {result} holds Python objects, which a device cannot")
+        raise TypeError(f"dtype {result} holds Python objects, which a device cannot use")
     return result
 
 
 class Region:
-    """Immutable. It keeps no host array alive."""
+    """Where the elements of a buffer or a host array lie.
+
+    It is never changed, and it keeps no host array alive. Pageable memory has no `allocation`.
+    """
 
     def __init__(
         self,
@@ -72,25 +76,29 @@ class Region:
         allocation: Allocation | None = None,
         slow: bool = False,
     ) -> None:
-        """`strides` is None for C order. `slow` memory may block whoever touches it."""
+        """`strides` is None for C order. `slow` memory, such as a mapped file, may block whoever
+        touches it."""
         self.address = address
         self.shape = shape
         self.dtype = dtype
         self.allocation = allocation
         self.slow = slow
         self.exclusive = False
+        """Whether even a read must be ordered as a write. See `touched_by_host`."""
         nbytes = dtype.itemsize
         for extent in shape:
             nbytes *= extent
         self.nbytes = nbytes
         self.low, self.high = address, address + nbytes
-        """The range that hazards are found by."""
+        """The range of addresses around all of its elements, by which hazards are found."""
         self.contiguous = True
         self.strides: Shape | None = None
+        """None if the region is contiguous."""
         if strides is not None and nbytes:
             self._take_strides(strides)
 
     def _take_strides(self, strides: Shape) -> None:
+        """Keep the strides and widen the range, unless they are those of C order."""
         shape, itemsize = self.shape, self.dtype.itemsize
         packed = packed_strides(shape, itemsize)
         if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
@@ -100,14 +108,16 @@ class Region:
             self.contiguous, self.strides = False, strides
 
     def steps(self) -> Shape:
-        """The strides, in C order too."""
+        """The strides in bytes. Unlike the attribute `strides`, this is never None."""
         return self.strides or packed_strides(self.shape, self.dtype.itemsize)
 
     def overlaps(self, other: Region) -> bool:
+        """Whether the two ranges have bytes in common. The gaps of a strided region count."""
         if self.low >= other.high or other.low >= self.high:
             return False
         mine, theirs = self.allocation, other.allocation
-        # A pageable array may reach into a pinned one.
+        # Different allocations share bytes only if both are the user's memory: a pageable array may
+        # reach into a pin, and loans may overlap.
         return mine is theirs or (
             (mine is None or mine.pages is not None)
             and (theirs is None or theirs.pages is not None)
@@ -116,15 +126,16 @@ class Region:
     def derive(
         self, address: int, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]
     ) -> Region:
+        """Another region in the same memory."""
         return Region(address, shape, strides, dtype, self.allocation, self.slow)
 
     def as_bytes(self) -> Region:
         """The same memory, with the bytes of each element as one more dimension."""
         shape = (*self.shape, self.dtype.itemsize)
-        return self.derive(self.address, shape, (*self.steps(), 1), np.dtype(np.uint8))
+        return self.derive(self.address, shape, (*self.steps(), 1), BYTE)
 
     def touched_by_host(self) -> Region:
-        """The same elements, as host code must order itself on them."""
+        """The region that host code must be ordered on when it touches these elements."""
         allocation = self.allocation
         if allocation is None or not allocation.migrates:
             return self
@@ -138,13 +149,13 @@ class Region:
     def index(self, index: Index) -> Region:
         keys = list(index) if isinstance(index, tuple) else [index]
         ellipses = [at for at, key in enumerate(keys) if key is ...]
-        spare = len(self.shape) - sum(key is not None for key in keys) + len(ellipses)
+        unindexed = len(self.shape) - sum(key is not None for key in keys) + len(ellipses)
         if len(ellipses) > 1:
             raise IndexError("an index has at most one ellipsis")
-        if spare < 0:
+        if unindexed < 0:
             raise IndexError(f"too many indices for a buffer of shape {self.shape}")
         at = ellipses[0] if ellipses else len(keys)
-        keys[at : at + 1] = [slice(None)] * spare
+        keys[at : at + 1] = [slice(None)] * unindexed
         address, axes = self.address, zip(self.shape, self.steps(), strict=True)
         kept: list[tuple[int, int]] = []
         for key in keys:
@@ -168,8 +179,8 @@ class Region:
             raise ValueError(
                 f"transpose takes each axis of the shape {self.shape} once, not {axes}"
             )
-        steps = self.steps()
-        shape, strides = [self.shape[axis] for axis in order], [steps[axis] for axis in order]
+        old_strides = self.steps()
+        shape, strides = [self.shape[axis] for axis in order], [old_strides[axis] for axis in order]
         return self.derive(self.address, tuple(shape), tuple(strides), self.dtype)
 
     def reshape(self, shape: Shape) -> Region:
@@ -183,16 +194,18 @@ class Region:
         return self.derive(self.address, shape, strides, self.dtype)
 
     def _strides_for(self, shape: Shape) -> Shape:
-        runs: list[tuple[int, int]] = []  # evenly spaced elements: how many, and how far apart
+        """The strides that give a strided region another shape. It raises if there are none."""
+        # Each group is evenly spaced elements: how many, and how far apart.
+        groups: list[tuple[int, int]] = []
         for extent, stride in zip(self.shape, self.steps(), strict=True):
-            if extent > 1 and runs and runs[-1][1] == extent * stride:
-                runs[-1] = runs[-1][0] * extent, stride
+            if extent > 1 and groups and groups[-1][1] == extent * stride:
+                groups[-1] = groups[-1][0] * extent, stride
             elif extent > 1:
-                runs.append((extent, stride))
+                groups.append((extent, stride))
         strides, left, stride = [], 1, 0
         for extent in reversed(shape):
             if left == 1 and extent > 1:
-                left, stride = runs.pop()
+                left, stride = groups.pop()
             if left % extent:
                 raise ValueError(
                     f"reshaping this strided view to {shape} would need a copy; "
@@ -221,28 +234,31 @@ class Region:
 
 
 class View:
-    """The fields of a `Buffer`, which compiled code reads."""
+    """The fields of a `Buffer`, in a compiled base class where compiled code can read them."""
 
-    __slots__ = ("_allocation", "_alone", "_lease", "_readonly", "_region", "_root")
+    __slots__ = ("_allocation", "_lease", "_readonly", "_region", "_region_tuple", "_root")
 
     def __init__(
         self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
     ) -> None:
+        """`free()` ends the lease of a `root` buffer. A view is no root, and closes only itself."""
         self._lease = lease
         self._allocation = allocation
         self._region = region
         self._readonly = readonly
         self._root = root
-        self._alone: tuple[Region] | None = None
+        self._region_tuple: tuple[Region] | None = None
 
     def _region_alone(self) -> tuple[Region]:
-        """One tuple for all of its commands, so that a backlog gives the collector less to do."""
-        if self._alone is None:
-            self._alone = (self._region,)
-        return self._alone
+        """A tuple of just its region. All commands on the buffer share that tuple, so that a
+        backlog gives the garbage collector less to do."""
+        if self._region_tuple is None:
+            self._region_tuple = (self._region,)
+        return self._region_tuple
 
 
 def _position(key: Any, extent: int) -> int:
+    """An index along one axis, checked and counted from the front."""
     try:
         if isinstance(key, bool):
             raise TypeError

@@ -16,16 +16,20 @@ from .._ze.library import Handle, Library
 from .allocator import Allocator
 from .handles import SharedHandle
 
-_VULKAN_FULL = -1, -2, -10
+# Values of VkResult.
+_VULKAN_FULL = -1, -2, -10  # out of host memory, out of device memory, too many objects
 _VULKAN_LACKS = -7, -8, -9  # the extension, the feature, or any driver
 
-_opening = threading.Lock()
+_vulkan_lock = threading.Lock()
 _vulkan_devices: dict[bytes, Handle] = {}
-"""By UUID. Opening one is slow, so they last as long as the process."""
+"""Vulkan's devices, by UUID. Opening one is slow, so they last as long as the process."""
 
 
 class Counter:
-    """A `struct aioze_semaphore`. Commands hold it for as long as the dispatcher may look at it."""
+    """The `struct aioze_semaphore` behind a `Semaphore`: aioze's own, or one of Vulkan's.
+
+    Commands hold it for as long as the dispatcher may look at it.
+    """
 
     def __init__(self, native: Handle, descriptor: Descriptor | None) -> None:
         self.native = native
@@ -48,11 +52,13 @@ def _os_error(doing: str) -> OSError:
     return OSError(ffi.errno, f"cannot {doing} a semaphore: {os.strerror(ffi.errno)}")
 
 
-def is_own(number: int) -> bool:
+def is_aioze_semaphore(number: int) -> bool:
+    """Whether a file descriptor stands for a semaphore of aioze's own kind."""
     return bool(lib.aioze_semaphore_is_own(number))
 
 
-def own_counter(descriptor: Descriptor) -> Counter:
+def map_counter(descriptor: Descriptor) -> Counter:
+    """The counter behind the descriptor of one of aioze's own semaphores."""
     native = ffi.new("struct aioze_semaphore *")
     if lib.aioze_semaphore_map(descriptor.number, native):
         raise _os_error("map")
@@ -62,11 +68,12 @@ def own_counter(descriptor: Descriptor) -> Counter:
 def new_counter() -> Counter:
     if (number := lib.aioze_semaphore_create()) < 0:
         raise _os_error("create")
-    return own_counter(Descriptor(number))
+    return map_counter(Descriptor(number))
 
 
 def _vulkan_device(hardware: Hardware) -> Handle:
-    with _opening:
+    """The GPU as Vulkan knows it. The first call for a GPU opens it, which is slow."""
+    with _vulkan_lock:
         if hardware.uuid not in _vulkan_devices:
             out = ffi.new("struct aioze_vulkan **")
             # Intel's semaphores are objects of the kernel, which any of its GPUs can import.
@@ -84,8 +91,11 @@ def _vulkan_device(hardware: Hardware) -> Handle:
         return _vulkan_devices[hardware.uuid]
 
 
-def _is_nvidias_memory(hardware: Hardware, descriptor: Descriptor) -> bool:
-    """NVIDIA's Vulkan would import such memory as a semaphore, and a signal would overwrite it."""
+def _is_nvidia_memory(hardware: Hardware, descriptor: Descriptor) -> bool:
+    """Whether the descriptor stands for an NVIDIA GPU's memory.
+
+    NVIDIA's Vulkan would import such memory as a semaphore, and a signal would overwrite it.
+    """
     if "AIOZE_driver_cuda" not in hardware.extensions or not hardware.discrete:
         return False
     name, prototype = "aiozeCudaIsDeviceMemory", "ze_result_t (*)(ze_device_handle_t, int, int *)"
@@ -96,9 +106,11 @@ def _is_nvidias_memory(hardware: Hardware, descriptor: Descriptor) -> bool:
 
 
 def imported_counter(hardware: Hardware, descriptor: Descriptor) -> Counter:
-    """This blocks."""
-    if _is_nvidias_memory(hardware, descriptor):
-        raise ValueError("the descriptor stands for memory, and not for a timeline semaphore")
+    """Import a timeline semaphore through Vulkan. This blocks."""
+    if _is_nvidia_memory(hardware, descriptor):
+        raise ValueError(
+            "the descriptor stands for memory, and not for a timeline semaphore; use import_memory"
+        )
     native = ffi.new("struct aioze_semaphore *")
     result = lib.aioze_vulkan_import(_vulkan_device(hardware), descriptor.number, native)
     if result in _VULKAN_FULL:

@@ -9,7 +9,7 @@ from .._errors import UnsupportedError
 from .._ze import external
 from .._ze.context import MemoryKind
 from .._ze.descriptors import Descriptor
-from .allocation import Allocation, Lease
+from .allocation import Lease, allocation_of
 from .allocator import Allocator
 from .handles import Shareable, SharedAllocation
 
@@ -17,18 +17,15 @@ _KEY_BYTES = 16
 
 
 def check_sharing(allocator: Allocator) -> None:
+    """Raise `UnsupportedError` unless the device's driver can share memory between processes."""
     if not external.shares_memory(allocator.hardware):
         raise UnsupportedError(
             f"{allocator.hardware.name} lacks sharing: its driver has no descriptors for memory"
         )
 
 
-def allocation_of(lease: Lease) -> Allocation:
-    assert lease.claim is not None
-    return lease.claim.allocation
-
-
 def make_shareable(allocator: Allocator, lease: Lease, shareable: Shareable) -> None:
+    """Let buffers of the lease be shared, and let `attach` find their allocation by its key."""
     allocation = allocator.shareable[shareable.memory.key] = allocation_of(lease)
     allocation.sharing = shareable
 
@@ -36,6 +33,7 @@ def make_shareable(allocator: Allocator, lease: Lease, shareable: Shareable) -> 
 async def allocate_shareable(
     allocator: Allocator, kind: MemoryKind, nbytes: int, alignment: int
 ) -> Lease:
+    """Allocate fresh memory, and get the descriptor by which other processes can map it."""
     check_sharing(allocator)
     if kind == "shared":
         raise UnsupportedError(
@@ -48,13 +46,15 @@ async def allocate_shareable(
     exported: list[Descriptor] = []
 
     def export(claim: object) -> None:
-        """The claim keeps the memory from being freed meanwhile, if the wait is cancelled."""
+        """`claim` is passed only to keep the memory from being freed if the wait is cancelled."""
         exported.append(external.export(context, address))
 
     try:
         await allocator.on_thread(partial(export, lease.claim))
     except BaseException:
-        lease.claim, exported = None, []
+        # The traceback keeps this frame, which must keep neither the memory nor its descriptor.
+        lease.claim = None
+        exported = []
         raise
     base = context.base_of(address)
     size = address - base + nbytes

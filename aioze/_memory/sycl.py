@@ -1,4 +1,7 @@
-"""Whether memory can pass between a device and the libraries that run on SYCL. Any thread."""
+"""Checks that memory can pass between a device and the libraries that run on SYCL.
+
+It can only if both use the same Level Zero context. Any thread may call these functions.
+"""
 
 from .._errors import UnsupportedError
 from .._ze.context import Context
@@ -7,10 +10,11 @@ from .._ze.sycl import Neighbour, failure_of, neighbours_of
 from .region import Region
 
 
-def sharer_of(context: Context, refused: str, otherwise: str) -> Neighbour:
-    """The first library that works in the context. It raises `BufferError` if there is none.
+def library_in_context(context: Context, action: str, alternative: str) -> Neighbour:
+    """The first SYCL library that works in the context. It raises `BufferError` if there is none.
 
-    Its message says that memory cannot be `refused`, and what the user can do `otherwise`.
+    The message says that the memory cannot be "imported" or "exported", as `action` has it, and
+    ends with the `alternative` that the user has.
     """
     hardware = context.hardware
     neighbours = neighbours_of(hardware)
@@ -28,21 +32,23 @@ def sharer_of(context: Context, refused: str, otherwise: str) -> Neighbour:
             "SYCL's default context; import one before open_device"
         )
     raise BufferError(
-        f"the memory cannot be {refused} on {hardware.name}, because {cause}, or else {otherwise}"
+        f"the memory cannot be {action} on {hardware.name}, because {cause}, or else {alternative}"
     ) from failure_of(hardware)
 
 
 def locate_loan(context: Context, region: Region) -> ForeignMemory:
-    """The allocation that a library's array lies in. It raises if the device cannot use that."""
+    """The allocation around a SYCL library's array. It raises if the device cannot use that."""
     hardware = context.hardware
-    family = sharer_of(context, "imported", "copy it through the host").family
+    family = library_in_context(context, "imported", "copy it through the host").family
     if (memory := locate(hardware, context.handle, region.low)) is None:
         raise UnsupportedError(
             f"the array is in the memory of another SYCL context than that of {hardware.name}; "
             "copy it through the host"
         )
     if memory.device and memory.device not in family:
-        raise ValueError(f"the array is on another GPU than this {hardware.name}")
+        raise ValueError(
+            f"the array is on another GPU than this {hardware.name}; import it on that device"
+        )
     if region.high > memory.addresses.stop:
         raise BufferError("the array reaches past the end of its allocation")
     return memory

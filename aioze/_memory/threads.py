@@ -18,11 +18,12 @@ class MemoryThreads:
         self._freeing = Workers(poller, "aioze-free", 1)
 
     def submit(self, function: Callable[[], object], finished: Finished) -> None:
-        """Call `function` after the earlier allocations, then `finished` on the loop."""
+        """Call `function` on the allocating thread, and then `finished` on the loop."""
         self._allocating.submit(function, finished)
 
     def submit_after_frees(self, function: Callable[[], object], finished: Finished) -> None:
-        """Submit a free, or an allocation that needs the room which the earlier frees make."""
+        """The same on the freeing thread: for a free, or for an allocation that needs the room
+        which the earlier frees make."""
         self._freeing.submit(function, finished)
 
     def close(self) -> None:

@@ -1,3 +1,5 @@
+"""The cache of blocks, the memory limit, and reservations."""
+
 import asyncio
 import threading
 
@@ -19,7 +21,7 @@ async def small():
         yield device
 
 
-def take(device, mebibytes, kind="device"):
+def allocate_mib(device, mebibytes, kind="device"):
     return device.empty(int(mebibytes * MIB), np.uint8, kind=kind)
 
 
@@ -27,7 +29,7 @@ def take(device, mebibytes, kind="device"):
 async def test_a_freed_block_is_cached_and_used_again(device, kind):
     (await device.empty(MIB - 5, np.uint8, kind=kind)).free()
     assert (device.stats().bytes_in_use, device.stats().bytes_cached) == (0, MIB)
-    with await take(device, 1, kind):
+    with await allocate_mib(device, 1, kind):
         assert (device.stats().bytes_in_use, device.stats().bytes_cached) == (MIB, 0)
 
 
@@ -38,12 +40,12 @@ async def test_zeros_clears_a_reused_block(device):
 
 
 async def test_the_limit_counts_every_kind_and_never_waits_for_live_buffers(small):
-    held = [await take(small, 1.25, kind) for kind in ("device", "host", "shared")]
-    held.append(await take(small, 0.25))
+    held = [await allocate_mib(small, 1.25, kind) for kind in ("device", "host", "shared")]
+    held.append(await allocate_mib(small, 0.25))
     with pytest.raises(MemoryError, match=f"live buffers use {4 * MIB}"):
         await small.empty(1, np.uint8)
     del held[0]
-    await take(small, 1)
+    await allocate_mib(small, 1)
 
 
 async def test_staging_does_not_count(small):
@@ -53,17 +55,17 @@ async def test_staging_does_not_count(small):
 
 async def test_cached_blocks_give_way(small):
     for mebibytes in (1, 2, 3, 4, 0.5, 3.5):
-        with await take(small, mebibytes):
+        with await allocate_mib(small, mebibytes):
             stats = small.stats()
             assert stats.bytes_in_use + stats.bytes_cached <= 4 * MIB
 
 
 async def test_an_allocation_waits_for_a_freed_buffer_that_an_operation_holds(small):
-    x = await take(small, 3)
+    x = await allocate_mib(small, 3)
     gate = Gate(small, x)
     x.free()
     assert small.stats().bytes_in_use == 3 * MIB
-    waiting = asyncio.create_task(take(small, 2))
+    waiting = asyncio.create_task(allocate_mib(small, 2))
     await turns()
     assert not waiting.done()
     gate.open()
@@ -92,20 +94,20 @@ async def test_allocations_draw_on_their_reservation_and_others_cannot(small):
 
     async def outsider():
         await entered.wait()
-        await take(small, 2)
+        await allocate_mib(small, 2)
 
     refused = asyncio.create_task(outsider())
     async with small.reserve(3 * MIB):
         for _ in range(3):  # What is freed goes back to the reservation.
-            (await take(small, 3)).free()
+            (await allocate_mib(small, 3)).free()
         entered.set()
         with pytest.raises(aioze.OutOfMemoryError, match=f"{3 * MIB} are reserved"):
             await refused
         async with small.reserve(3 * MIB):
-            kept = await take(small, 3.5)
+            kept = await allocate_mib(small, 3.5)
     assert small.stats().bytes_in_use == kept.nbytes
     kept.free()
-    await take(small, 4)
+    await allocate_mib(small, 4)
 
 
 async def test_a_cancelled_reservation_lets_the_next_one_in(small):
@@ -113,7 +115,7 @@ async def test_a_cancelled_reservation_lets_the_next_one_in(small):
         async with small.reserve(mebibytes * MIB):
             return mebibytes
 
-    with await take(small, 2):
+    with await allocate_mib(small, 2):
         blocked, behind = asyncio.create_task(reserve(4)), asyncio.create_task(reserve(1))
         await turns()
         assert not behind.done()
@@ -128,7 +130,7 @@ async def test_a_reservation_can_be_left_from_another_task(small):
     reservation = small.reserve(4 * MIB)
     await asyncio.create_task(reservation.__aenter__())
     await asyncio.create_task(reservation.__aexit__(None, None, None))
-    assert (await take(small, 4)).nbytes == 4 * MIB
+    assert (await allocate_mib(small, 4)).nbytes == 4 * MIB
 
 
 async def test_reserving_bounds_many_tasks(small):
@@ -137,7 +139,7 @@ async def test_reserving_bounds_many_tasks(small):
     async def request(value):
         nonlocal peak
         async with small.reserve(MIB + 1000):
-            with await take(small, 1) as x, await small.empty(1000, np.uint8) as y:
+            with await allocate_mib(small, 1) as x, await small.empty(1000, np.uint8) as y:
                 peak = max(peak, small.stats().bytes_in_use)
                 small.fill(x, value)
                 small.memcpy(y, x[:1000])
@@ -148,7 +150,7 @@ async def test_reserving_bounds_many_tasks(small):
 
 
 async def test_a_cancelled_allocation_loses_nothing(small):
-    allocating = asyncio.create_task(take(small, 4))
+    allocating = asyncio.create_task(allocate_mib(small, 4))
     while not small.stats().bytes_in_use:
         await asyncio.sleep(0)
     allocating.cancel()
@@ -159,13 +161,13 @@ async def test_a_cancelled_allocation_loses_nothing(small):
 @pytest.mark.cpu_driver
 async def test_when_the_driver_is_full_the_cache_is_released_and_it_is_asked_again(device, driver):
     driver.limit_memory(driver.counts().nbytes + 40 * MIB)
-    (await take(device, 30)).free()
-    x = await take(device, 20)
+    (await allocate_mib(device, 30)).free()
+    x = await allocate_mib(device, 20)
     assert device.stats().bytes_cached == 0
     with pytest.raises(aioze.OutOfMemoryError, match="zeMemAllocDevice"):
-        await take(device, 21)
+        await allocate_mib(device, 21)
     x.free()
-    await device.from_host(np.ones(MIB, np.uint8))  # The staging ring, too, needs that room.
+    await device.from_host(np.ones(MIB, np.uint8))  # Staging, too, needs that room.
 
 
 @pytest.mark.cpu_driver
@@ -189,7 +191,7 @@ async def test_child_tasks_take_turns_within_their_parents_reservation(small):
         nonlocal peak
         async with small.reserve(2 * MIB):
             order.append(number)
-            with await take(small, 2) as x:
+            with await allocate_mib(small, 2) as x:
                 peak = max(peak, small.stats().bytes_in_use)
                 await small.fill(x, number)
 
@@ -215,7 +217,7 @@ async def test_a_child_may_outlast_or_exceed_its_parents_reservation(small):
         async with small.reserve(mebibytes * MIB):
             granted.append(mebibytes)
             await leave.wait()
-            await take(small, mebibytes)
+            await allocate_mib(small, mebibytes)
 
     async with small.reserve(3 * MIB):
         children = [asyncio.create_task(child(mebibytes)) for mebibytes in (4, 3, 2)]
@@ -225,7 +227,7 @@ async def test_a_child_may_outlast_or_exceed_its_parents_reservation(small):
     leave.set()
     await asyncio.wait_for(asyncio.gather(*children), PATIENCE)
     assert granted == [3, 2, 4]
-    await take(small, 4)
+    await allocate_mib(small, 4)
 
 
 @pytest.mark.once
@@ -241,7 +243,7 @@ async def test_a_reservation_warns_once_if_only_a_live_buffer_can_make_room(
             await asyncio.sleep(2 * budget.STALL_SECONDS)
 
     monkeypatch.setattr(budget, "STALL_SECONDS", 0.002)
-    x, leave = await take(small, 1), asyncio.Event()
+    x, leave = await allocate_mib(small, 1), asyncio.Event()
     tasks = [asyncio.create_task(reserve(mebibytes, leave)) for mebibytes in (1, 4)]
     await some_checks()
     assert not caplog.records  # The first one's task may be about to free the buffer.
@@ -258,22 +260,22 @@ async def test_a_reservation_warns_once_if_only_a_live_buffer_can_make_room(
 @pytest.mark.once
 async def test_the_cache_follows_a_growing_buffer_and_learns_a_mix_of_sizes(device):
     for mebibytes in range(1, 33):
-        (await take(device, mebibytes)).free()
+        (await allocate_mib(device, mebibytes)).free()
     assert device.stats().bytes_cached <= 3 * 32 * MIB
     mix = range(20, 30)
     for _ in range(4):
         for mebibytes in mix:
-            (await take(device, mebibytes)).free()
+            (await allocate_mib(device, mebibytes)).free()
     for mebibytes in mix:
         cached = device.stats().bytes_cached
-        with await take(device, mebibytes):
+        with await allocate_mib(device, mebibytes):
             assert device.stats().bytes_cached == cached - mebibytes * MIB
     assert cached >= sum(mix) * MIB
 
 
 @pytest.fixture
 def slow_frees(monkeypatch):
-    """The driver's frees, but for those of closing, block until this event is set."""
+    """An event. Until it is set, the pool's frees block; those of closing do not."""
     allowed, free = threading.Event(), Context.free
 
     def wait_and_free(context, address):
@@ -286,12 +288,12 @@ def slow_frees(monkeypatch):
 
 @pytest.mark.once
 async def test_an_allocation_waits_for_a_free_only_if_it_needs_the_room(small, slow_frees):
-    (await take(small, 2)).free()
+    (await allocate_mib(small, 2)).free()
     trimming = asyncio.create_task(small.trim())
     await until(lambda: not small.stats().bytes_cached)
-    with await take(small, 1):
+    with await allocate_mib(small, 1):
         assert not trimming.done()
-        large = asyncio.ensure_future(take(small, 3))
+        large = asyncio.ensure_future(allocate_mib(small, 3))
         await small.timestamps()
         await turns()
         assert not large.done()
@@ -306,9 +308,9 @@ async def test_many_blocks_go_back_in_few_calls_of_the_thread(small, driver, mon
     before = driver.counts().allocations
     for buffer in [await small.empty(4096, np.uint8) for _ in range(1024)]:
         buffer.free()
-    threads, calls = small._runtime.allocator.thread, []
+    threads, calls = small._runtime.allocator.threads, []
     submit = threads.submit_after_frees
     monkeypatch.setattr(threads, "submit_after_frees", lambda *a: calls.append(submit(*a)))
-    kept = await (small.trim() if how == "trim" else take(small, 3.5))
+    kept = await (small.trim() if how == "trim" else allocate_mib(small, 3.5))
     assert len(calls) <= 3
     assert driver.counts().allocations == before + isinstance(kept, aioze.Buffer)

@@ -16,7 +16,7 @@ from other_process import OtherProcess, leftovers, open_files
 from support import MIB, BoomError, Gate, run_script, turns, until
 
 import aioze
-from aioze._memory import passing
+from aioze._memory import vouchers
 from aioze._ze import external
 
 pytestmark = pytest.mark.asyncio
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.asyncio
 DATA = np.arange(6000, dtype=np.int32).reshape(20, 300)
 
 
-async def warmed(device):
+async def open_files_when_warm(device):
     """The process's open files, once the driver and multiprocessing have opened their own."""
     resource_tracker.ensure_running()
     with await device.from_host(DATA, shareable=True) as x:
@@ -122,8 +122,8 @@ async def test_what_cannot_be_shared_or_attached(device, monkeypatch):
             await device.attach(handle)
         with pytest.raises(aioze.ClosedError, match=cause):
             pickle.dumps(handle)
-    memory = foreign._layout.memory._replace(device_uuid=b"?" * 16)
-    foreign._layout = foreign._layout._replace(memory=memory)
+    memory = foreign._view.memory._replace(device_uuid=b"?" * 16)
+    foreign._view = foreign._view._replace(memory=memory)
     with pytest.raises(ValueError, match="another device"):
         await device.attach(foreign)
     x.free()
@@ -157,7 +157,7 @@ async def test_a_handle_of_another_card_is_refused():
 @pytest.mark.once
 async def test_memory_outlives_the_process_that_made_it(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    before = await warmed(device)
+    before = await open_files_when_warm(device)
     with OtherProcess() as other:
         made = "x = device.from_host(data, shareable=True); answer = x.share()"
         handle = await other.run(made, data=DATA)
@@ -179,7 +179,7 @@ async def test_memory_outlives_the_process_that_made_it(device, tmp_path, monkey
 
 @pytest.mark.once
 async def test_a_receiver_that_is_killed_leaves_nothing_with_the_sender(device):
-    before = await warmed(device)
+    before = await open_files_when_warm(device)
     x, y = [await device.from_host(DATA, shareable=True) for _ in range(2)]
     with OtherProcess(first=x.share()) as other:
         await other.run("x, y = device.attach(first), device.attach(second)", second=y.share())
@@ -199,25 +199,25 @@ async def test_a_receiver_that_is_killed_leaves_nothing_with_the_sender(device):
 
 @pytest.mark.once
 async def test_only_the_bytes_of_a_handle_get_its_descriptor(device):
-    before = await warmed(device)
+    before = await open_files_when_warm(device)
     x, y = [await device.empty(4, "i4", shareable=True) for _ in range(2)]
-    tickets = [each.share().__reduce__()[1][1] for each in (x, y)]
+    issued = [each.share().__reduce__()[1][1] for each in (x, y)]
 
     def ask(secret):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.connect(tickets[0].address)
+            connection.connect(issued[0].address)
             connection.send(secret)
             numbers = socket.recv_fds(connection, 1, 1)[1]
         for number in numbers:
             os.close(number)
         return len(numbers)
 
-    assert [ask(secret) for secret in (tickets[0].secret, bytes(32), b"?")] == [1, 0, 0]
+    assert [ask(secret) for secret in (issued[0].secret, bytes(32), b"?")] == [1, 0, 0]
     x.free()
     await device.trim()
-    assert [ask(each.secret) for each in tickets] == [0, 1]
+    assert [ask(each.secret) for each in issued] == [0, 1]
     with pytest.raises(aioze.ClosedError, match="had let go"):
-        passing.redeem(tickets[0])
+        vouchers.redeem(issued[0])
     y.free()
     await until(lambda: not leftovers(before))
 
@@ -227,7 +227,7 @@ async def test_a_program_that_the_process_starts_inherits_nothing(device):
     def inherited():
         return subprocess.check_output(["ls", "/proc/self/fd"], close_fds=False).split()
 
-    await warmed(device)
+    await open_files_when_warm(device)
     before = inherited()
     shared = await device.empty(4, "i4", shareable=True), await device.semaphore()
     handles = [pickle.loads(pickle.dumps(each.share())) for each in shared]
@@ -249,7 +249,7 @@ async def test_a_descriptor_goes_by_another_route(device):
 
 @pytest.mark.once
 async def test_closing_the_device_closes_its_descriptors(device):
-    before = await warmed(device)
+    before = await open_files_when_warm(device)
     async with aioze.open_device() as other:
         x, semaphore = await other.empty(4, "i4", shareable=True), await other.semaphore()
         y = await other.attach((await device.empty(4, "i4", shareable=True)).share())
@@ -263,7 +263,7 @@ async def test_closing_the_device_closes_its_descriptors(device):
 @pytest.mark.parametrize("call", ["allocate_for_export", "export", "open_memory"])
 @pytest.mark.once
 async def test_cancelling_leaves_nothing(device, driver, monkeypatch, call):
-    before, counts = await warmed(device), driver.counts()[:3]
+    before, counts = await open_files_when_warm(device), driver.counts()[:3]
     async with aioze.open_device() as other:
         handle = (await other.empty(4, "i4", shareable=True)).share()
     entered, go = threading.Event(), threading.Event()
@@ -293,7 +293,7 @@ async def test_cancelling_leaves_nothing(device, driver, monkeypatch, call):
 @pytest.mark.cpu_driver
 @pytest.mark.once
 async def test_a_refusal_of_the_driver_leaves_nothing(device, driver):
-    before = await warmed(device)
+    before = await open_files_when_warm(device)
     driver.fail("zeMemGetAllocProperties")
     with pytest.raises(aioze.DriverError, match="zeMemGetAllocProperties"):
         await device.empty(4, "i4", shareable=True)

@@ -1,8 +1,8 @@
-"""Gets a descriptor to a process that was sent only bytes.
+"""Takes a file descriptor to a process that was sent only bytes.
 
-The bytes are a `Ticket`: the address of a socket that the sender listens on, and a secret.
+The bytes are a `Voucher`: the address of a socket that the sender listens on, and a secret.
 `multiprocessing` has such a service, but it leaves a file behind when it is killed, and it keeps
-a descriptor open for ever if the receiver dies first. This one's socket has no file, and a ticket
+a descriptor open for ever if the receiver dies first. The socket here has no file, and a voucher
 keeps nothing alive: it is good for as long as the sender has the descriptor anyway.
 """
 
@@ -24,41 +24,52 @@ from .._loop.workers import in_background
 from .._ze.descriptors import Descriptor
 
 _SECRET_BYTES = 32
-_SENDER_PATIENCE, _RECEIVER_PATIENCE = 5.0, 30.0
-_NUMBER, _CREDENTIALS = struct.Struct("i"), struct.Struct("iII")
+_SENDER_TIMEOUT = 5.0
+_RECEIVER_TIMEOUT = 30.0
+_ACCEPT_RETRY_SECONDS = 0.05
+_NUMBER = struct.Struct("i")
+_CREDENTIALS = struct.Struct("iII")  # struct ucred
 
 
-class Ticket(NamedTuple):
+class Voucher(NamedTuple):
+    """Where to ask for a descriptor, and the secret that gets it."""
+
     address: str
     secret: bytes
 
 
 def _is_same_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+    _pid, uid, _gid = _CREDENTIALS.unpack(credentials)
+    return bool(uid == os.geteuid())
 
 
-class _Desk:
-    """A process's offers. It has a socket and a thread for as long as there are any."""
+class _DescriptorServer:
+    """Sends a descriptor to any process of the same user that shows its secret.
+
+    A process has one server. It has a socket and a thread only while some voucher is good.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A finalizer may want it while its thread has it.
-        self._offers: dict[bytes, weakref.ref[Descriptor]] = {}
+        # A finalizer may run on a thread that holds the lock already.
+        self._lock = threading.RLock()
+        self._descriptors: dict[bytes, weakref.ref[Descriptor]] = {}
         self._secrets: weakref.WeakKeyDictionary[Descriptor, bytes] = weakref.WeakKeyDictionary()
         self._listener: socket.socket | None = None
         self._address = ""
 
-    def offer(self, descriptor: Descriptor) -> Ticket:
+    def issue(self, descriptor: Descriptor) -> Voucher:
+        """A voucher for the descriptor. It is good until the descriptor is dropped or closed."""
         with self._lock:
             secret = self._secrets.setdefault(descriptor, os.urandom(_SECRET_BYTES))
-            if secret not in self._offers:
-                self._offers[secret] = weakref.ref(descriptor, partial(self._revoke, secret))
+            if secret not in self._descriptors:
+                self._descriptors[secret] = weakref.ref(descriptor, partial(self._revoke, secret))
             if self._listener is None:
                 self._listen()
-            return Ticket(self._address, secret)
+            return Voucher(self._address, secret)
 
     def find(self, secret: bytes) -> Descriptor | None:
-        reference = self._offers.get(secret)
+        reference = self._descriptors.get(secret)
         descriptor = None if reference is None else reference()
         return descriptor if descriptor is not None and descriptor.is_intact() else None
 
@@ -78,11 +89,12 @@ class _Desk:
 
     @finalizer
     def _revoke(self, secret: bytes, _: object) -> None:
+        """Forget a descriptor that has been dropped, and stop listening if it was the last."""
         with self._lock:
-            self._offers.pop(secret, None)
-            if not self._offers and (listener := self._listener) is not None:
+            self._descriptors.pop(secret, None)
+            if not self._descriptors and (listener := self._listener) is not None:
                 self._listener = None
-                listener.shutdown(socket.SHUT_RDWR)  # Its thread then closes it.
+                listener.shutdown(socket.SHUT_RDWR)  # `_serve` then ends, and closes the socket.
 
     def _serve(self, listener: socket.socket) -> None:
         with listener:
@@ -92,44 +104,48 @@ class _Desk:
                 except OSError as error:
                     if error.errno in (errno.EINVAL, errno.EBADF):
                         return
-                    time.sleep(0.05)  # The process is short of descriptors.
+                    time.sleep(_ACCEPT_RETRY_SECONDS)  # The process is short of descriptors.
                     continue
                 with connection:
                     self._answer(connection)
 
     def _answer(self, connection: socket.socket) -> None:
         try:
-            connection.settimeout(_SENDER_PATIENCE)
+            connection.settimeout(_SENDER_TIMEOUT)
             if _is_same_user(connection) and (found := self.find(connection.recv(_SECRET_BYTES))):
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _NUMBER.pack(found.number)
                 connection.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
         except OSError:
-            pass  # The receiver has died, or else learns of it when the connection closes.
+            # Either the receiver has died, or it learns of the failure when the connection closes.
+            pass
 
     def leave_to_parent(self) -> None:
-        """In a forked child. Its copy of the socket would make a dead parent look alive."""
+        """Close a forked child's copy of the socket, which would make a dead parent look alive."""
         if self._listener is not None:
             self._listener.close()
         self._lock, self._listener = threading.RLock(), None
 
 
-_desk = _Desk()
-os.register_at_fork(after_in_child=_desk.leave_to_parent)
+_server = _DescriptorServer()
+os.register_at_fork(after_in_child=_server.leave_to_parent)
 
-offer = _desk.offer
+issue = _server.issue
 
 
-def redeem(ticket: Ticket) -> Descriptor:
-    """This blocks until the sender's thread answers. It raises `ClosedError` for a stale ticket."""
-    if (own := _desk.find(ticket.secret)) is not None:
+def redeem(voucher: Voucher) -> Descriptor:
+    """Fetch a voucher's descriptor, blocking until the sender's thread answers.
+
+    It raises `ClosedError` with the reason why the handle is stale.
+    """
+    if (own := _server.find(voucher.secret)) is not None:
         return own
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(_RECEIVER_PATIENCE)
-            connection.connect(ticket.address)
+            connection.settimeout(_RECEIVER_TIMEOUT)
+            connection.connect(voucher.address)
             if not _is_same_user(connection):
                 raise ClosedError("it comes from a process of another user")
-            connection.send(ticket.secret, socket.MSG_NOSIGNAL)
+            connection.send(voucher.secret, socket.MSG_NOSIGNAL)
             room = socket.CMSG_SPACE(_NUMBER.size)
             answer, rights, _, _ = connection.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
     except ConnectionError:
@@ -143,4 +159,6 @@ def redeem(ticket: Ticket) -> Descriptor:
         )
     if not rights:
         raise ClosedError("this process had too many open files when it arrived")
-    return Descriptor(_NUMBER.unpack(rights[0][2])[0])
+    _level, _type, data = rights[0]
+    (number,) = _NUMBER.unpack(data)
+    return Descriptor(number)

@@ -1,7 +1,9 @@
-"""Memory of the user's: arrays that are pinned where they lie, and other libraries' loans.
+"""Memory that a device uses but did not allocate. No limit counts it, since it was there before.
 
-A pin's allocation covers the array's bytes and no more, so a neighbour on one of its pages stays
-pageable. No limit counts it, because the memory was there before.
+A *pin* is a host array that `Device.pin` has had the driver lock where it lies. Its allocation
+covers the array's bytes and no more, so a neighbour on one of its pages stays pageable. A *loan* is
+another library's array, from `Device.from_dlpack`, which the device can reach already. Pins never
+overlap, and loans may.
 """
 
 from __future__ import annotations
@@ -19,18 +21,19 @@ from .pool import Pool
 from .threads import MemoryThreads
 
 
-class Importer(Owner, Protocol):
+class _Allocator(Owner, Protocol):
     """What pins and loans need of their allocator."""
 
     pool: Pool
-    thread: MemoryThreads
+    threads: MemoryThreads
 
     async def on_thread(self, function: Callable[[], None]) -> None: ...
     def report(self, error: BaseException) -> None: ...
 
 
 class _ArrayClaim(Claim):
-    """An array from `Buffer.numpy()` needs the memory after the pin has ended, too."""
+    """The claim on a pin or a loan. It also holds the user's array, because an array from
+    `Buffer.numpy()` needs that memory even after the device has let go of it."""
 
     __slots__ = ("array",)
 
@@ -40,30 +43,35 @@ class _ArrayClaim(Claim):
 
     @finalizer
     def __del__(self) -> None:
-        # At once: the loop may end the pin between the planning of a command and its submission.
+        # Take the memory out of service now, and not when the loop hears of the drop. The loop may
+        # end the pin between the planning of a command and its submission.
         self.allocation.pages.in_service = False
         super().__del__()
 
 
-class _Imports:
-    """One device's."""
+class _UserMemory:
+    """What a device's `Pins` and `Loans` have in common: making and undoing their imports."""
 
-    def __init__(self, allocator: Importer) -> None:
+    def __init__(self, allocator: _Allocator) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
-        self._made: weakref.WeakSet[Import] = weakref.WeakSet()
+        self._activated: weakref.WeakSet[Import] = weakref.WeakSet()
 
-    async def make(self, allocation: Allocation) -> None:
+    async def activate(self, allocation: Allocation) -> None:
+        """Tell the driver of the memory. From then on commands may hand it its addresses."""
         await self._allocator.on_thread(allocation.pages.make)
         allocation.pages.in_service = True
-        self._made.add(allocation.pages)
+        self._activated.add(allocation.pages)
 
     def _undo(self, allocation: Allocation) -> None:
+        """Have a thread undo the import, unless the closing of the context is going to."""
         if not self._allocator.pool.frozen:
             allocation.pages.unwanted = True
-            # If the wait for `make` was cancelled, the undoing must still come after it.
-            threads, is_made = self._allocator.thread, allocation.pages in self._made
-            submit = threads.submit_after_frees if is_made else threads.submit
+            # If `activate` was cancelled, the allocating thread may still be making the import, and
+            # the undoing must come after that.
+            threads = self._allocator.threads
+            is_active = allocation.pages in self._activated
+            submit = threads.submit_after_frees if is_active else threads.submit
             submit(allocation.pages.undo, self._undone)
 
     def _undone(self, _: object, error: BaseException | None) -> None:
@@ -71,18 +79,20 @@ class _Imports:
             self._allocator.report(error)
 
 
-class Pins(_Imports):
-    def __init__(self, allocator: Importer) -> None:
+class Pins(_UserMemory):
+    """A device's pinned arrays, by address."""
+
+    def __init__(self, allocator: _Allocator) -> None:
         super().__init__(allocator)
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
 
-    def announce(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
-        """Take a contiguous array's bytes. Until `make` ends, commands treat them as pageable."""
+    def add(self, array: NDArray[Any]) -> tuple[Lease, Allocation]:
+        """Begin to pin a contiguous array. Commands treat it as pageable until `activate` ends."""
         allocator, index = self._allocator, self._index
         low, high = array.ctypes.data, array.ctypes.data + array.nbytes
-        for each in index.pinners:
-            each.collect()
+        for pinning in index.pinning_allocators:
+            pinning.collect()  # A pin that has just been freed must not be in the way.
         index.admit_revealed()
         if index.find(low, high) is not None:
             raise ValueError(
@@ -95,53 +105,54 @@ class Pins(_Imports):
         lease = Lease(claim)
         self._leases[low] = weakref.ref(lease)
         self.claims[low] = weakref.ref(claim)
-        index.pinners.add(allocator)
+        index.pinning_allocators.add(allocator)
         index.add(allocation)
         return lease, allocation
 
-    def in_the_way(self, allocation: Allocation) -> list[Allocation]:
-        """The freed pins on the same pages, which commands still hold."""
-        return [each for each in self._index.leaving if each.pages.overlaps(allocation.pages)]
+    def freed_neighbours(self, allocation: Allocation) -> list[Allocation]:
+        """The freed pins that share a page with this one, and that commands still hold."""
+        return [each for each in self._index.freed_pins if each.pages.overlaps(allocation.pages)]
 
     def drop(self, allocation: Allocation) -> None:
-        """The user has let go."""
+        """Take a pin that the user has freed out of the index. Commands may still hold it."""
         del self._leases[allocation.block.address], self.claims[allocation.block.address]
         self._index.removed.append(allocation.block.address)
-        self._index.leaving.add(allocation)
+        self._index.freed_pins.add(allocation)
 
     def release(self, allocation: Allocation) -> None:
-        """No command holds it any more."""
-        self._index.leaving.discard(allocation)
+        """Undo a freed pin, once no command holds it."""
+        self._index.freed_pins.discard(allocation)
         self._undo(allocation)
 
     def detach(self) -> None:
-        """Closing the context undoes the imports."""
-        self._index.pinners.discard(self._allocator)
+        """Close the buffers of all pins. The closing of the context then undoes their imports."""
+        self._index.pinning_allocators.discard(self._allocator)
         self._index.removed.extend(self._leases)
         for reference in self._leases.values():
             if (lease := reference()) is not None:
                 lease.claim = None
 
 
-class Loans(_Imports):
-    """A device's loans. They may overlap, so no array is ever taken for a part of one."""
+class Loans(_UserMemory):
+    """A device's loans. They may overlap, so no host array is ever treated as a view of one."""
 
-    def __init__(self, allocator: Importer) -> None:
+    def __init__(self, allocator: _Allocator) -> None:
         super().__init__(allocator)
         self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
         return allocation.pages in self._loans
 
-    def borrow(self, allocation: Allocation, owner: object) -> Lease:
-        lease, block = Lease(_ArrayClaim(allocation, owner)), allocation.block
+    def add(self, allocation: Allocation, keep_alive: object) -> Lease:
+        lease = Lease(_ArrayClaim(allocation, keep_alive))
+        block = allocation.block
         self._loans[allocation.pages] = block, weakref.ref(lease)
         if block.kind != "device":
             self._index.add_loan(block.address, block.address + block.size)
         return lease
 
     def release(self, allocation: Allocation) -> None:
-        """No command holds it any more."""
+        """End a freed loan, once no command holds it."""
         self._end(allocation.pages)
         self._undo(allocation)
 
@@ -153,6 +164,6 @@ class Loans(_Imports):
             lease.claim = None
 
     def detach(self) -> None:
-        """Closing the context undoes the imports."""
+        """Close the buffers of all loans. The closing of the context then undoes their imports."""
         for loan in list(self._loans):
             self._end(loan)
