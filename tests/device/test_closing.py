@@ -1,3 +1,5 @@
+"""Closing a device: with pending work, after an exception, when cancelled, and by the collector."""
+
 import asyncio
 import gc
 import os
@@ -245,7 +247,8 @@ async def test_a_build_that_ends_as_the_last_device_closes_still_returns(monkeyp
 
     def late(function, *args):
         if function is workers._deliver and threading.current_thread().name == "aioze-build":
-            lifetime._released.wait(0.5)  # Had closing not to wait for this, it would finish now.
+            # If closing did not wait for this thread, it would finish during this wait.
+            lifetime._released.wait(0.5)
             wait_until(lambda: lifetime.state.name == "RELEASED" or not lifetime._released.is_set())
         return post(function, *args)
 

@@ -24,7 +24,8 @@ def test_a_loop_that_ends_warns_of_an_open_device_and_releases_it(driver, caplog
     kept = []
 
     async def main():
-        device = await aioze.open_device(on_error=kept.append)  # So aioze itself holds the device.
+        # Through `on_error`, aioze itself holds `kept`, and with it the device.
+        device = await aioze.open_device(on_error=kept.append)
         x, failed = await device.zeros(MIB, np.uint8), device.call(boom)
         await until(failed.done)
         driver.hold("copy")

@@ -1,4 +1,4 @@
-"""Times are compared only with each other, and never with a duration."""
+"""The times of operations. They are compared only with each other, never with a duration."""
 
 import time
 

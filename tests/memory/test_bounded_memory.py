@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
 LIMIT = 30
 SLACK = 1200
-"""Objects, for what comes and goes below the limit. A command that stays keeps four or more."""
+"""How many more objects may be alive by chance. Each command that leaked would add four or more."""
 DATA = np.arange(4096, dtype=np.int32)
 
 

@@ -1,3 +1,5 @@
+"""A buffer's attributes and views, and how long its memory lives."""
+
 import asyncio
 import copy
 import gc

@@ -24,6 +24,7 @@ def fail_with_an_array(buffer):
 
 
 async def host(device):
+    """Return a buffer, and a weak reference that dies with its memory. So do the next two."""
     buffer = await device.empty(mmap.PAGESIZE, np.uint8, kind="host")
     return buffer, weakref.ref(buffer._lease.claim)
 
@@ -85,7 +86,8 @@ async def test_an_array_of_a_closed_device_leads_to_nothing_of_the_users(make, h
             raise KeyError
     assert bool(caplog.records) != handled
     caplog.clear()
-    # The running loop leads to this test, and modules to everything.
+    # Walk all that the array refers to. Stop at the running loop, which leads to this test, and at
+    # classes and modules, which lead to everything.
     ends = asyncio.AbstractEventLoop, type, types.ModuleType
     seen, unread = set(), [array.base.base]
     while unread:
@@ -110,7 +112,7 @@ async def test_a_failure_whose_traceback_holds_an_array_of_its_buffer_leaks_no_m
             await turns()
 
 
-async def test_nor_does_one_that_a_replay_told_through_another_command():
+async def test_a_failure_that_a_replay_raised_for_another_command_leaks_no_memory():
     async def fail_once(device):
         array = (await device.empty(MIB, np.uint8, kind="host")).numpy()
         graph = device.graph()
@@ -126,7 +128,7 @@ async def test_nor_does_one_that_a_replay_told_through_another_command():
             await turns()
 
 
-async def test_nor_does_one_that_was_seen_only_after_memory_ran_short():
+async def test_a_failure_that_was_seen_only_after_memory_ran_short_leaks_no_memory():
     async with aioze.open_device(memory_limit=MIB) as device:
         failed = device.call(boom, (await device.empty(MIB, np.uint8, kind="host")).numpy())
         await until(failed.done)

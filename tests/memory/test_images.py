@@ -1,4 +1,4 @@
-"""Images as memory: making them, copies, their life, and their place in the order."""
+"""Images as memory: making them, copies, their lifetime, and their hazards."""
 
 import asyncio
 import pickle
@@ -21,7 +21,7 @@ kernel void twice(read_only image2d_t src, sampler_t sampler, write_only image2d
 NEAREST = aioze.Sampler()
 
 
-def random(*shape, dtype="u2"):
+def random_pixels(*shape, dtype="u2"):
     return np.random.default_rng(shape).integers(0, 200, shape).astype(dtype)
 
 
@@ -31,7 +31,7 @@ async def image_of(device, pixels, **options):
     return image
 
 
-async def twice(device, binaries):
+async def compile_twice(device, binaries):
     if SOURCE not in binaries:
         binaries[SOURCE] = await (await device.compile(SOURCE)).native_binary()
     return (await device.load(binaries[SOURCE]))["twice"]
@@ -66,10 +66,10 @@ BOXES = [
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 async def test_boxes_move_between_images_buffers_and_arrays(device, dtype):
-    for shape, to, of in BOXES:
-        a = random(*shape, dtype=dtype)
+    for shape, dst_box, src_box in BOXES:
+        a = random_pixels(*shape, dtype=dtype)
         b, expected = a + 1, a.copy()
-        expected[to] = b[of]
+        expected[dst_box] = b[src_box]
         kinds = "device", "host", "shared"
         sources = [
             b,
@@ -79,18 +79,18 @@ async def test_boxes_move_between_images_buffers_and_arrays(device, dtype):
         image = await device.image(shape, dtype)
         for source in sources:
             device.memcpy(image, a)
-            device.memcpy(image[to], source[of])
+            device.memcpy(image[dst_box], source[src_box])
             await assert_holds(device, image, expected)
         for kind in kinds:
             buffer = await device.from_host(a, kind=kind)
-            device.memcpy(buffer[to], sources[1][of])
+            device.memcpy(buffer[dst_box], sources[1][src_box])
             await assert_holds(device, buffer, expected)
-        await device.memcpy(a[to], sources[1][of])
+        await device.memcpy(a[dst_box], sources[1][src_box])
         np.testing.assert_array_equal(a, expected)
 
 
 async def test_any_layout_of_an_array_will_do(device):
-    pixels = random(6, 8, 4)
+    pixels = random_pixels(6, 8, 4)
     image = await device.image(pixels.shape, pixels.dtype)
     swapped, everywhere = pixels.astype(">u2"), np.broadcast_to(pixels[0, 0], pixels.shape)
     for source in pixels[::-1, ::-1, ::-1], np.asfortranarray(pixels), swapped, everywhere:
@@ -104,7 +104,7 @@ async def test_any_layout_of_an_array_will_do(device):
 
 
 async def test_overlapping_boxes_and_other_formats(device):
-    image = await image_of(device, pixels := random(6, 8, 2))
+    image = await image_of(device, pixels := random_pixels(6, 8, 2))
     normalized = await device.image(pixels.shape, pixels.dtype, normalized=True)
     device.memcpy(image[1:, 1:], image[:-1, :-1])
     device.memcpy(normalized, image)
@@ -121,7 +121,7 @@ async def test_a_copy_of_many_chunks(device, shape):
 
 
 async def test_copies_reach_other_devices(device):
-    pixels = random(5, 6, 4)
+    pixels = random_pixels(5, 6, 4)
     async with aioze.open_device() as other:
         here, there = await image_of(device, pixels), await other.image(pixels.shape, "u2")
         buffer = await other.empty(pixels.shape, "u2")
@@ -133,7 +133,7 @@ async def test_copies_reach_other_devices(device):
 
 
 async def test_hazards_order_copies_and_launches(device, binaries):
-    kernel, pixels = await twice(device, binaries), random(8, 16, 4)
+    kernel, pixels = await compile_twice(device, binaries), random_pixels(8, 16, 4)
     a, b = [await device.image(pixels.shape, "u2") for _ in range(2)]
     await device.memcpy(a[4:], pixels[4:])
     device.memcpy(a[:4], pixels[:4], after=[gate := device.event()])
@@ -147,7 +147,7 @@ async def test_hazards_order_copies_and_launches(device, binaries):
 
 
 async def test_a_failure_spoils_an_image_until_it_is_overwritten(device):
-    image = await image_of(device, pixels := random(4, 4, 1))
+    image = await image_of(device, pixels := random_pixels(4, 4, 1))
     gate = Gate(device, fails=True)
     skipped = device.memcpy(image[:2, :2], pixels[2:, 2:], after=[gate.operation])
     gate.open()
@@ -161,7 +161,7 @@ async def test_a_failure_spoils_an_image_until_it_is_overwritten(device):
 
 
 async def test_a_graph_replays_images_until_one_is_freed(device, binaries):
-    kernel, pixels = await twice(device, binaries), random(4, 16, 1)
+    kernel, pixels = await compile_twice(device, binaries), random_pixels(4, 16, 1)
     a, b = [await device.image(pixels.shape, "u2") for _ in range(2)]
     c, graph = await device.image(pixels.shape, "u2"), device.graph()
     graph.memcpy(a, pixels)
@@ -202,7 +202,7 @@ async def test_a_freed_image_lasts_for_its_commands_and_counts_until_then():
 async def test_a_freed_image_serves_the_next_of_its_format(device):
     images = device._runtime.context.images
     for _ in range(3):
-        with await image_of(device, pixels := random(64, 64, 4)) as image:
+        with await image_of(device, pixels := random_pixels(64, 64, 4)) as image:
             await assert_holds(device, image, pixels)
     assert len(images.by_address) == bool(images.limits)
     with await device.image(pixels.shape, "i2") as image:
@@ -281,7 +281,7 @@ async def test_wrong_samplers_are_named():
 
 @pytest.mark.once
 async def test_wrong_arguments_are_named(device, binaries, kernels):
-    kernel, image = await twice(device, binaries), await device.image((4, 4, 1), "u2")
+    kernel, image = await compile_twice(device, binaries), await device.image((4, 4, 1), "u2")
     with await device.image((4, 4, 1), "u2") as freed:
         await device.launch(kernel, 1, freed, NEAREST, image)
     async with aioze.open_device() as other:
@@ -307,10 +307,10 @@ async def test_wrong_arguments_are_named(device, binaries, kernels):
 @pytest.mark.once
 async def test_a_trace_shows_the_commands(binaries, tmp_path):
     async with aioze.open_device(profile=True) as device:
-        kernel = await twice(device, binaries)
+        kernel = await compile_twice(device, binaries)
         a, b = [await device.image((4, 16, 1), "u2") for _ in range(2)]
         with Trace(device) as trace:
-            device.memcpy(a, random(4, 16, 1))
+            device.memcpy(a, random_pixels(4, 16, 1))
             device.launch(kernel, (16, 4), a, NEAREST, b)
             await device.to_host(b[1:])
     trace.save_perfetto(path := tmp_path / "trace.json")
@@ -323,8 +323,8 @@ async def test_blocking_mode():
     def script():
         with aioze.blocking.open_device() as device:
             a, b = [device.image((4, 16, 1), "u2") for _ in range(2)]
-            device.memcpy(a, random(4, 16, 1))
+            device.memcpy(a, random_pixels(4, 16, 1))
             device.launch(device.compile(SOURCE)["twice"], (16, 4), a, NEAREST, b)
             return device.to_host(b)
 
-    np.testing.assert_array_equal(await asyncio.to_thread(script), 2 * random(4, 16, 1))
+    np.testing.assert_array_equal(await asyncio.to_thread(script), 2 * random_pixels(4, 16, 1))

@@ -93,7 +93,7 @@ def pages(count=4):
 
 
 def pinning(test):
-    """Where the driver cannot pin, the refusal is the test."""
+    """Mark a test of pinning. On a driver that cannot pin, check the refusal instead."""
 
     async def run(device, driver):
         if device.info.has("pinning"):

@@ -17,7 +17,7 @@ in_asyncio = pytest.mark.asyncio
 
 
 def has_reached(semaphore, value):
-    """This needs no loop."""
+    """Read the semaphore's counter directly, which works while the loop is blocked."""
     return semaphore._counter.has_reached(value)
 
 

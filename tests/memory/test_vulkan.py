@@ -31,7 +31,7 @@ def compile_library(source, library, *flags):
 
 
 class Vulkan:
-    """The functions of vulkan_peer.c. It closes the descriptors that it has exported."""
+    """The functions of vulkan_peer.c. The descriptors that it exports are closed with `stack`."""
 
     def __init__(self, library, stack):
         self._library, self._stack = library, stack
@@ -47,7 +47,7 @@ class Vulkan:
         self._stack.callback(os.close, number.value)  # This fails if aioze has closed it.
         return number.value
 
-    def found(self, count):
+    def read_staging_words(self, count):
         words = np.empty(count, np.uint32)
         self.read_staging(ctypes.c_void_p(words.ctypes.data))
         return words
@@ -84,7 +84,7 @@ async def test_memory_goes_both_ways(device, vulkan, nbytes, dedicated):
     await device.launch(module["k"], x.size, x)
     np.testing.assert_array_equal(await device.to_host(part.view(np.uint32)), data[5000:5100] + 5)
     vulkan.swap(77, 0)
-    np.testing.assert_array_equal(vulkan.found(x.size), data + 5)
+    np.testing.assert_array_equal(vulkan.read_staging_words(x.size), data + 5)
     assert (await device.to_host(x) == 77).all()
     with pytest.raises(ValueError, match="bytes"):
         await device.import_memory(number, nbytes + 64 * MIB, offset=offset)
@@ -101,7 +101,7 @@ async def test_a_timeline_semaphore_orders_both_queues(device, vulkan):
         queue.signal_semaphore(semaphore, turn)
         queue.wait_semaphore(semaphore, turn + 1)
         assert (await asyncio.wait_for(queue.to_host(x).wait(), 10) == 1000 + turn).all()
-        assert (vulkan.found(x.size) == turn).all()
+        assert (vulkan.read_staging_words(x.size) == turn).all()
 
 
 @pytest.mark.gpu
