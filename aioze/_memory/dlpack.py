@@ -99,8 +99,8 @@ def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
         raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
     if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
         raise BufferError(
-            f"DLPack needs strides that are whole elements, and these are {region.steps()} for "
-            f"{dtype}; memcpy the view into a buffer from empty_like() first"
+            f"DLPack needs strides that are whole elements of {dtype}, not {region.strides}; "
+            "memcpy the view into a buffer from empty_like() first"
         )
     if readonly and not versioned:
         raise BufferError(
