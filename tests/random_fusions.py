@@ -76,6 +76,7 @@ REAL_ENDINGS = (
 
 
 def draw_function(draw, ndim, is_real):
+    """Return the text of a function, and the function fused."""
     steps = draw.choices(REAL_STEPS if is_real else STEPS, k=draw.randint(1, 4))
     ending = draw.choice(REAL_ENDINGS if is_real else ENDINGS)
     lines = ["def function(y, b, n):", *(f"y = {step}" for step in steps), f"return {ending}"]
@@ -87,20 +88,30 @@ def draw_function(draw, ndim, is_real):
 
 async def draw_input(draw, device, shape, dtype, is_real):
     """An array, and the same values as an array or a buffer in a random layout."""
-    steps = [draw.choice((1, 1, 1, 2, -1)) for _ in shape]
+    strides = [draw.choice((1, 1, 1, 2, -1)) for _ in shape]
     order = list(range(len(shape)))
     if draw.random() < 0.3:
         draw.shuffle(order)
-    whole = [shape[axis] * abs(steps[axis]) for axis in order]
+    whole = [shape[axis] * abs(strides[axis]) for axis in order]
     source = np.random.default_rng(draw.getrandbits(32))
     data = (source.uniform(-2, 2, whole) if is_real else source.integers(0, 6, whole)).astype(dtype)
     given = await device.from_host(data) if draw.random() < 0.7 else data
-    index, back = tuple(slice(None, None, step) for step in steps), np.argsort(order).tolist()
-    array = data.transpose(back)
-    if given is data:
-        return array[index], array[index]
-    turned = given._region.derive(given._region.address, array.shape, array.strides, array.dtype)
-    return array[index], given._derive(turned)[index]
+    index = tuple(slice(None, None, stride) for stride in strides)
+    back = np.argsort(order).tolist()
+    return data.transpose(back)[index], given.transpose(back)[index]
+
+
+def draw_shape(draw, ndim, turn):
+    """Small in the first turns, and then with one long axis, or in turn 5 with two wide ones."""
+    if turn < 3:
+        return draw.choices((1, 2, 3, 8, 33), k=ndim)
+    shape = draw.choices((1, 2, 3), k=ndim)
+    shortest, longest = (16_000, 20_000) if turn > 5 else (50, 5000)
+    shape[draw.randrange(ndim)] = draw.randint(shortest, longest)
+    if turn == 5:
+        shape = [min(extent, 300) for extent in shape]
+        shape[draw.randrange(ndim)] = draw.choice((32, 64, 100))
+    return shape
 
 
 def takes_cpu_kernels(device):
@@ -113,8 +124,10 @@ def as_tuple(results):
 
 
 async def check(device, seed):
-    """Return the largest error, as a part of the allowed one."""
-    draw, is_real, worst = random.Random(seed), bool(seed % 2), 0
+    """Check one function on eight inputs. Return its largest error, as a part of that allowed."""
+    draw = random.Random(seed)
+    is_real = bool(seed % 2)
+    worst = 0
     choices = [
         x for x in (FLOATS if is_real else DTYPES) if device.info.has("fp64") or x != "float64"
     ]
@@ -125,14 +138,7 @@ async def check(device, seed):
     device._runtime.fusions = fusions = device._runtime.fusions or Fusions(device._runtime)
     fusions._on_cpu = takes_cpu_kernels(device) and seed % 4 < 2
     for turn in range(8):
-        shape = draw.choices((1, 2, 3, 8, 33) if turn < 3 else (1, 2, 3), k=ndim)
-        if turn >= 3:
-            shape[draw.randrange(ndim)] = draw.randint(
-                *((16_000, 20_000) if turn > 5 else (50, 5000))
-            )
-        if turn == 5:
-            shape = [min(extent, 300) for extent in shape]
-            shape[draw.randrange(ndim)] = draw.choice((32, 64, 100))
+        shape = draw_shape(draw, ndim, turn)
         a, given_a = await draw_input(draw, device, shape, dtypes[0], is_real)
         broadcast = [draw.choice((1, extent)) for extent in shape]
         b, given_b = await draw_input(draw, device, broadcast, dtypes[1], is_real)
@@ -140,17 +146,19 @@ async def check(device, seed):
         found = as_tuple(await device.apply(function, given_a, given_b, n))
         with np.errstate(all="ignore"):
             expected = tuple(map(np.asarray, as_tuple(function(a, b, n))))
-        story = f"seed {seed}, turn {turn}, {dtypes}, {a.shape} and {b.shape}\n{text}"
-        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], story
+        context = f"seed {seed}, turn {turn}, {dtypes}, {a.shape} and {b.shape}\n{text}"
+        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], (
+            context
+        )
         if not is_real:
             for mine, theirs in zip(found, expected, strict=True):
-                np.testing.assert_array_equal(mine, theirs, story)
+                np.testing.assert_array_equal(mine, theirs, context)
             continue
         exact = function(*(x.astype(np.float64).astype(np.longdouble) for x in (a, b)), n)
         allowed = ERROR_EACH * text.count("\n") * max(float(ml_dtypes.finfo(x).eps) for x in dtypes)
         for mine, theirs in zip(found, as_tuple(exact), strict=True):
             error = np.abs(mine.astype(np.float64) - theirs).max() / max(np.abs(theirs).max(), 1)
-            assert error <= allowed, f"an error of {error} is over {allowed}: {story}"
+            assert error <= allowed, f"an error of {error} is over {allowed}: {context}"
             worst = max(worst, error / allowed)
     return worst
 

@@ -1,4 +1,4 @@
-"""`apply`: checks what is common to all that it can run, and lets that plan the command."""
+"""`apply` checks its `out`, and leaves the rest to the model or the fused function."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from .runtime import Runtime
 
 
 class Applicable:
-    """The base of what `apply` runs."""
+    """The base of what `apply` runs: a `Model` or a fused function."""
 
     __slots__ = ()
 
     def _plan(
         self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
     ) -> Command:
-        """A `Plan`. The inputs are as the user gave them. `outs` are writable buffers or arrays.
+        """Return the command for one call of `apply`.
 
+        The inputs are as the user gave them, and `outs` are writable buffers or arrays.
         Without `outs`, the command's result is a new array, or a tuple of them.
         """
         raise NotImplementedError
@@ -40,7 +41,7 @@ class FusedLaunch(Command):
 def _writable(out: object) -> Any:
     value = out if isinstance(out, Buffer) else as_array(out, "out")
     if value._readonly if isinstance(value, Buffer) else not value.flags.writeable:
-        raise ValueError("out is read-only")
+        raise ValueError("out is read-only; pass a writable buffer or array")
     return value
 
 
@@ -48,11 +49,10 @@ def plan_apply(
     runtime: Runtime, function: Applicable, inputs: tuple[Any, ...], out: object
 ) -> Command:
     if not isinstance(function, Applicable):
-        advice = "; use aioze.fuse(function) or await device.capture(function, *examples)"
-        raise TypeError(
-            f"apply takes a Model or a fused function, not {type(function).__name__}"
-            + advice * callable(function)
-        )
+        message = f"apply takes a Model or a fused function, not {type(function).__name__}"
+        if callable(function):
+            message += "; use aioze.fuse(function) or await device.capture(function, *examples)"
+        raise TypeError(message)
     if out is None:
         return function._plan(runtime, inputs, None)
     outs = out if isinstance(out, tuple) else (out,)

@@ -1,4 +1,7 @@
-"""`fuse`, and what it returns."""
+"""`fuse`, and what it returns.
+
+The rest of fusion is imported at its first use, so that `import aioze` stays quick.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .host_task import is_async
 from .runtime import Runtime
 
 if TYPE_CHECKING:
-    from .._fusion.function import Traces
+    from .._fusion.cache import TraceCache
 
 
 class Fused(Applicable):
@@ -26,16 +29,16 @@ class Fused(Applicable):
         return self._function(*args, **options)
 
     @functools.cached_property
-    def _traces(self) -> Traces:
-        from .._fusion.function import Traces  # Few programs need it.
+    def _traces(self) -> TraceCache:
+        from .._fusion.cache import TraceCache
 
-        return Traces(self._function)
+        return TraceCache(self._function)
 
     def source(self, *examples: Any) -> str:
         """The OpenCL C for inputs of these dtypes and ranks. It raises what `apply` would."""
         from .fusing import described
 
-        return self._traces.program(list(map(described, examples)), on_cpu=False).source
+        return self._traces.kernel_set(list(map(described, examples)), on_cpu=False).source
 
     def _plan(
         self, runtime: Runtime, inputs: tuple[Any, ...], outs: tuple[Any, ...] | None
@@ -60,6 +63,8 @@ def fuse(function: Callable[..., Any]) -> Fused:
         softened = aioze.fuse(lambda x, limit: np.tanh(x / limit) * limit)
         device.apply(softened, x, 30.0, out=x)
     """
-    if not callable(function) or is_async(function):
+    if not callable(function):
         raise TypeError(f"fuse takes a plain function, not {type(function).__name__}")
+    if is_async(function):
+        raise TypeError("fuse takes a plain function, not an async one; define it with def alone")
     return Fused(function)

@@ -1,12 +1,13 @@
 """The device memory that a fused function needs while it runs.
 
-A command takes all of it at once, and only when the dispatcher has everything that the command
-follows. So a holder needs nothing more to end, and no two commands wait for each other. The
-allocator's own way to wait would not do: it counts on freed buffers that the waiter itself holds.
+A command takes all of its memory at once, and only when every command that it follows is in the
+dispatcher or has ended. So a command that holds memory needs nothing more in order to end, and no
+two commands wait for each other. The allocator's own way to wait would not do, because it counts
+on freed buffers coming back, and the waiting command may itself be holding those.
 
-The dispatcher also has waits for semaphores and kernels that wait for a pipe, and those may end
-only after a later command has had the memory. So while there may be one, and memory has a limit,
-a command takes none until all that it follows has ended.
+The dispatcher also holds waits for semaphores, and kernels that wait for a pipe. Those may end
+only after a later command has had the memory. So while there may be such a wait, and memory has a
+limit, a command takes none until every command that it follows has ended.
 """
 
 from __future__ import annotations
@@ -24,78 +25,95 @@ from .._order.operation import wait_for_ends
 from .copy.transfer import Transfer
 from .runtime import Runtime
 
-_SMALL = 1 << 20
+_MOST_ALLOCATED_AHEAD = 1 << 20
 """More than this is not allocated before the command can start, or a backlog would fill memory."""
 
 
-def _running_before(command: Command) -> list[Command]:
-    return [each for each in (*command.earlier, *(command.trusted or ())) if each.number >= 0]
+def _is_in_dispatcher(command: Command) -> bool:
+    return command.number >= 0
+
+
+def _predecessors_in_dispatcher(command: Command) -> list[Command]:
+    return list(filter(_is_in_dispatcher, (*command.earlier, *(command.trusted or ()))))
 
 
 class Temporary(Resource):
-    """One command's memory."""
+    """The temporary memory of one command, which must call `give_back` however it ends."""
 
     def __init__(self, lender: Lender, nbytes: int) -> None:
         super().__init__()
-        self.lender, self.nbytes = lender, nbytes
+        self._lender = lender
+        self.nbytes = nbytes
         self.command: Command | None = None
-        """For as long as it wants the memory."""
+        """The command, from when it first asks until it no longer wants the memory."""
         self.memory: Allocation | None = None
 
+    @property
+    def address(self) -> int:
+        return 0 if self.memory is None else self.memory.block.address
+
     def take_cached(self, command: Command) -> bool:
-        """Return whether it has the memory now. If not, `request` may follow."""
-        self.command, lender = command, self.lender
+        """Take a cached block, if one fits and no other command is waiting for memory.
+
+        Return whether the command has its memory now. If not, it can wait for that with `request`.
+        """
+        self.command = command
+        lender = self._lender
         if not (self.is_ready or self._waiting or lender.line or lender.may_stall(command)):
             self.memory = lender.runtime.allocator.take_cached_scratch(self.nbytes)
             self.is_ready = self.memory is not None
-            lender.holders += self.is_ready
+            lender.holder_count += self.is_ready
         return self.is_ready
 
     def _make(self) -> None:
         assert self.command is not None
-        running = _running_before(self.command)
-        if running and (self.nbytes > _SMALL or self.lender.may_stall(self.command)):
-            self.lender.after(running, partial(self.lender.line_up, self))
+        lender = self._lender
+        ahead = _predecessors_in_dispatcher(self.command)
+        if ahead and (self.nbytes > _MOST_ALLOCATED_AHEAD or lender.may_stall(self.command)):
+            lender.call_after(ahead, partial(lender.line_up, self))
         else:
-            self.lender.line_up(self)
+            lender.line_up(self)
 
     def receive(self, memory: Allocation | None, error: BaseException | None) -> None:
+        """Take the lender's answer, and give the memory straight back if the command has ended."""
         self.memory = memory
-        self.lender.holders += memory is not None
+        self._lender.holder_count += memory is not None
         if self.command is None:
             self.give_back()
         else:
-            self._answer(error, self.lender.runtime.poller.soon)
+            self._answer(error, self._lender.runtime.poller.soon)
 
     def give_back(self) -> None:
-        lender, memory = self.lender, self.memory
+        """Return the memory, or stop waiting for it."""
+        lender, memory = self._lender, self.memory
         self.command = self.memory = None
         self._waiting.clear()
         if memory is not None:
-            lender.holders -= 1
+            lender.holder_count -= 1
             memory.owner.take_back(memory)
         if lender.line:
             lender.runtime.poller.soon(lender.serve)
 
 
 class Lender:
-    """Serves one device's commands in the order in which they ask."""
+    """Gives one device's commands their temporary memory, in the order in which they ask."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.line: deque[Temporary] = deque()
-        self.holders = 0
-        self._is_asking = False
+        """The requests that are waiting. The allocator is asked only for the first."""
+        self.holder_count = 0
+        self._awaits_allocator = False
 
     def may_stall(self, command: Command) -> bool:
         """Whether the command might hold scarce memory until something outside the device acts."""
         runtime = self.runtime
-        if runtime.settings.memory_limit is None or not _running_before(command):
+        if runtime.settings.memory_limit is None or not _predecessors_in_dispatcher(command):
             return False
-        has_wait = any(each.number >= 0 for each in runtime.scheduler.outside.pending)
-        return has_wait or any(each.is_live and not each.closed for each in runtime.pipes)
+        has_wait = any(map(_is_in_dispatcher, runtime.scheduler.outside.pending))
+        return has_wait or any(pipe.is_live and not pipe.closed for pipe in runtime.pipes)
 
-    def after(self, commands: list[Command], then: Callable[[], None]) -> None:
+    def call_after(self, commands: list[Command], then: Callable[[], None]) -> None:
         self.runtime.poller.loop.spawn(wait_for_ends(commands), Context(), lambda *_: then())
 
     def line_up(self, temporary: Temporary) -> None:
@@ -103,43 +121,54 @@ class Lender:
         self.serve()
 
     def serve(self) -> None:
+        """Ask the allocator for the first request whose command still wants its memory."""
+        if self._awaits_allocator:
+            return
         line, allocator = self.line, self.runtime.allocator
-        while line and line[0].command is None and not self._is_asking:
+        while line and line[0].command is None:
             line.popleft()
-        if line and not self._is_asking:
-            self._is_asking = True
+        if line:
+            self._awaits_allocator = True
             allocator.collect()
-            answered = partial(self._answered, self.holders, allocator.budget.in_use)
+            answered = partial(self._answered, self.holder_count, allocator.budget.in_use)
             allocator.take_scratch(line[0].nbytes, answered, is_optional=False)
 
     def _answered(
-        self, holders: int, in_use: int, memory: Allocation | None, error: BaseException | None
+        self,
+        holders_before: int,
+        in_use_before: int,
+        memory: Allocation | None,
+        error: BaseException | None,
     ) -> None:
-        """`holders` and `in_use` are as they were when it asked."""
-        self._is_asking, runtime, first = False, self.runtime, self.line[0]
+        """Pass the allocator's answer on. If it had no room, wait as long as any may come free."""
+        self._awaits_allocator = False
+        first = self.line[0]
         if memory is None and error is None and first.command is not None:
-            if self.holders < holders or runtime.allocator.budget.in_use < in_use:
-                self.serve()
+            in_use = self.runtime.allocator.budget.in_use
+            if self.holder_count < holders_before or in_use < in_use_before:
+                self.serve()  # Memory has come free since the allocator looked.
                 return
-            if self.holders or self._awaits_other_memory():
+            if self.holder_count:  # Each holder serves the line when it gives its memory back.
+                return
+            if (command := self._command_that_frees_memory()) is not None:
+                self.call_after([command], self.serve)
                 return
             error = OutOfMemoryError(
-                f"apply needs {first.nbytes} bytes of temporary device memory, "
-                "and that much is not free"
+                f"apply needs {first.nbytes} bytes of temporary device memory, and that much is "
+                "not free; free some buffers, or apply the function to smaller parts"
             )
         self.line.popleft().receive(memory, error)
         self.serve()
 
-    def _awaits_other_memory(self) -> bool:
-        """That of freed buffers, or a copy's own temporary memory.
+    def _command_that_frees_memory(self) -> Command | None:
+        """A command that holds a freed buffer, or a copy's own temporary memory, until it ends.
 
-        It waits only for commands that are under way, since none of those waits for this line.
+        Only commands that are under way count, since none of those waits for this line.
         """
         for command in self.runtime.scheduler.pending:
-            regions = (*command.reads, *command.writes) if command.number >= 0 else ()
-            if (isinstance(command, Transfer) and command.state is RUNNING) or any(
-                each.allocation is not None and each.allocation.dropped for each in regions
-            ):
-                self.after([command], self.serve)
-                return True
-        return False
+            if isinstance(command, Transfer) and command.state is RUNNING:
+                return command
+            regions = (*command.reads, *command.writes) if _is_in_dispatcher(command) else ()
+            if any(x.allocation is not None and x.allocation.dropped for x in regions):
+                return command
+        return None

@@ -1,4 +1,8 @@
-"""The two functions that fused functions have beside NumPy's. Here they are on NumPy arrays."""
+"""`top_k` and `bincount`, which fused functions have beside NumPy's own functions.
+
+This is their specification on NumPy arrays. They know a traced array by its method of the same
+name, so that importing aioze does not import the tracer.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,12 @@ from typing import Any
 import numpy as np
 
 MOST_K = 4096
+"""The largest `k` in a fused function. A CPU's kernel keeps that many values on its stack."""
 
 
-def _constant(value: Any, name: str) -> int:
+def _as_count(value: Any, name: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is an int, not {type(value).__name__}")
     number = operator.index(value)
     if number < 0:
         raise ValueError(f"{name} cannot be negative: {number}")
@@ -25,9 +32,9 @@ def top_k(x: Any, k: int) -> tuple[Any, Any]:
 
         values, indices = aioze.top_k(scores, 5)
     """
-    k = _constant(k, "k")
+    k = _as_count(k, "k")
     if np.ndim(x) == 0:
-        raise ValueError("top_k takes an array with at least one dimension")
+        raise ValueError("top_k takes an array with at least one dimension, not a single value")
     if hasattr(type(x), "_top_k"):
         traced: tuple[Any, Any] = x._top_k(k)
         return traced
@@ -47,10 +54,11 @@ def bincount(x: Any, length: int) -> Any:
     Other values are ignored. It takes a NumPy array of any shape, or an array inside a fused
     function. It raises `TypeError` for a dtype that is neither an integer nor bool.
     """
-    length, is_traced = _constant(length, "length"), hasattr(type(x), "_bincount")
+    length = _as_count(length, "length")
+    is_traced = hasattr(type(x), "_bincount")
     x = x if is_traced else np.asarray(x)
     if x.dtype.kind not in "biu":
-        raise TypeError(f"bincount takes integers, not {x.dtype}")
+        raise TypeError(f"bincount takes integers, not {x.dtype}; convert them with astype")
     if is_traced:
         return x._bincount(length)
     counted = x[(x >= 0) & (x < length)].astype(np.int64)

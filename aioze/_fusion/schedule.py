@@ -1,252 +1,328 @@
-"""The launches of a program for given shapes and strides: all but addresses and numbers."""
+"""Lists the launches of a kernel set for given shapes and strides."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._memory.region import Region, Shape
-from .generator import Bincount, ElementWise, Fusing, Reduction, Scan, Top
-from .kernel import Access
-from .nodes import Invocation, Node
-from .planner import KernelSet
-from .scalars import Dtype
-from .serial import Serial
-from .tiling import FEW_ELEMENTS, Tiling, tile
-from .tracer import INT64
+from .cpu_kernels import CpuKernel
+from .gpu_kernels import Bincount, ElementWise, FusedKernel, Reduction, Scan, Top
+from .kernel_set import KernelSet
+from .nodes import ArrayNode, Invocation
+from .numbers import evaluated
+from .partition import FEW_ELEMENTS, Partition, partition
+from .scalars import INT64, Dtype, bits_of
+from .writer import Access
 
 
-class Place(NamedTuple):
-    slot: int
-    """The slots are the inputs, then the results, then the temporaries."""
-    region: Region
-    """Its address counts from the slot's."""
-
-    def shaped(self, shape: Shape, strides: Shape | None = None) -> Place:
-        return Place(self.slot, Region(self.region.address, shape, strides, self.region.dtype))
+class Pointer(NamedTuple):
+    array: int
+    """Which of the schedule's arrays it points into."""
+    offset: int
 
 
-class Launch(NamedTuple):
-    """A kernel takes its pointers, then its numbers, and then its sizes."""
+class ScheduledLaunch(NamedTuple):
+    """One launch of a kernel, which takes its pointers, then its numbers, and then its sizes."""
 
     name: str
     group: tuple[int, int]
     groups: int
-    pointers: list[tuple[int, int] | None]
-    """A slot, and an offset from its address."""
-    numbers: list[Node]
+    pointers: list[Pointer | None]
+    numbers: list[ArrayNode]
     sizes: list[int]
 
 
+class _Location(NamedTuple):
+    """Where the elements of a node lie in one of the schedule's arrays."""
+
+    array: int
+    region: Region
+    """Its address counts from the start of the array."""
+
+    def shaped(self, shape: Shape, strides: Shape | None = None) -> _Location:
+        return _Location(self.array, Region(self.region.address, shape, strides, self.region.dtype))
+
+
 class _Work(NamedTuple):
-    """What a kernel walks through."""
+    """The elements that one launch walks through."""
 
     shape: Shape
     axes: tuple[int, ...]
-    """Those along which it may walk."""
-    reads: list[Place]
+    """The axes that may become the columns."""
+    reads: list[_Location]
+    """One for each of the kernel's reads, with this same shape."""
 
-    def tiled(self, kernel: Fusing, in_parts: bool = True) -> Tiling:
-        return tile(kernel, self.shape, self.axes, [x.region for x in self.reads], in_parts)
+    def partition(self, kernel: FusedKernel, may_cut: bool = True) -> Partition:
+        regions = [location.region for location in self.reads]
+        return partition(kernel, self.shape, self.axes, regions, may_cut)
 
-    def shape_with(self, tiling: Tiling, columns: int) -> Shape:
-        return tuple(columns if a == tiling.order[0] else n for a, n in enumerate(self.shape))
+    def shape_with_columns(self, split: Partition, columns: int) -> Shape:
+        return tuple(columns if axis == split.axes[0] else n for axis, n in enumerate(self.shape))
 
 
-class _RowsDoNotFitError(Exception):
-    """A kernel that computes reductions on the way cannot take these shapes."""
+class _CannotInlineError(Exception):
+    """A kernel that inlines reductions cannot take these shapes."""
 
 
 def _broadcast(region: Region, shape: Shape) -> Region:
-    own = [stride * (n > 1) for n, stride in zip(region.shape, region.steps(), strict=True)]
-    return Region(region.address, shape, (*[0] * (len(shape) - len(own)), *own), region.dtype)
+    own = [stride if n > 1 else 0 for n, stride in zip(region.shape, region.steps(), strict=True)]
+    new_axes = [0] * (len(shape) - len(own))
+    return Region(region.address, shape, (*new_axes, *own), region.dtype)
 
 
-def _merged(shape: Shape, axes: tuple[int, ...], reads: list[Place]) -> _Work:
-    """The same work with as few axes as the reads allow. What is written is in C order."""
-    strides = [each.region.steps() for each in reads]
-    if 0 in shape:  # The rows are empty, and one axis can say so.
+class _MergedAxis(NamedTuple):
+    extent: int
+    is_column: bool
+    strides: list[int]
+    """One for each read."""
+
+
+def _merged_work(shape: Shape, axes: tuple[int, ...], reads: list[_Location]) -> _Work:
+    """The work, without axes of extent one, and with neighbouring axes merged where possible.
+
+    Only the reads can stand in the way of a merge, since whatever is written is in C order.
+    """
+    if 0 in shape:  # The rows are empty, and one axis of extent zero is enough to say so.
         shape = tuple(int(axis != axes[0]) if axis in axes else n for axis, n in enumerate(shape))
-    runs: list[tuple[int, bool, list[int]]] = []
+    strides_by_read = [location.region.steps() for location in reads]
+    merged: list[_MergedAxis] = []
     for axis, extent in enumerate(shape):
-        steps = [each[axis] for each in strides]
-        if extent != 1:
-            continues = runs and runs[-1][1:] == (axis in axes, [extent * step for step in steps])
-            runs.append((extent * (runs.pop()[0] if continues else 1), axis in axes, steps))
-    if not any(is_column for _, is_column, _ in runs):
-        runs.append((1, True, [0] * len(reads)))
-    extents = tuple(run[0] for run in runs)
-    reads = [x.shaped(extents, tuple(run[2][at] for run in runs)) for at, x in enumerate(reads)]
-    return _Work(extents, tuple(axis for axis, run in enumerate(runs) if run[1]), reads)
+        if extent == 1:
+            continue
+        is_column, strides = axis in axes, [each[axis] for each in strides_by_read]
+        spans = [extent * stride for stride in strides]
+        if merged and merged[-1].is_column == is_column and merged[-1].strides == spans:
+            extent *= merged.pop().extent
+        merged.append(_MergedAxis(extent, is_column, strides))
+    if not any(axis.is_column for axis in merged):
+        merged.append(_MergedAxis(1, True, [0] * len(reads)))
+    shape = tuple(axis.extent for axis in merged)
+    return _Work(
+        shape,
+        tuple(at for at, axis in enumerate(merged) if axis.is_column),
+        [x.shaped(shape, tuple(axis.strides[at] for axis in merged)) for at, x in enumerate(reads)],
+    )
 
 
 class Schedule:
-    def __init__(self, program: KernelSet, call: Invocation, inputs: list[Region]) -> None:
-        """The inputs give their layouts. It raises what NumPy would for shapes that do not fit."""
-        self.program, self._call, self.shapes = program, call, call.shapes
-        self.results = [(call.shape(each), each.dtype) for each in program.trace.results]
-        try:
-            self._run(program.for_short_rows, inputs)
-        except _RowsDoNotFitError:
-            self._run(program.for_any_rows, inputs)
-        self.numbers = [node for launch in self.launches for node in launch.numbers]
-        del self._call, self._places
+    """The launches of a fused function, complete but for the addresses and the numbers' values.
 
-    def _run(self, plan: list[Fusing], inputs: list[Region]) -> None:
-        self.launches: list[Launch] = []
+    So it serves every call with the same shapes and strides. Its arrays are numbered: first the
+    trace's inputs, then the results, and then the temporaries.
+    """
+
+    def __init__(self, kernel_set: KernelSet, arguments: Sequence[Any]) -> None:
+        """It raises what NumPy would for arguments whose shapes do not fit."""
+        self.kernel_set, trace = kernel_set, kernel_set.trace
+        self._invocation = trace.invocation(arguments)
+        self._shapes = self._invocation.shapes
+        self.results = [(self._invocation.shape(node), node.dtype) for node in trace.results]
+        """The shape and the dtype of each."""
+        strides = [region.strides for region in trace.input_regions(arguments)]
+        try:
+            self._add_plan(kernel_set.for_short_rows, strides)
+        except _CannotInlineError:
+            self._add_plan(kernel_set.for_any_rows, strides)
+        self._numbers = [node for launch in self.launches for node in launch.numbers]
+        del self._invocation, self._locations  # A cached schedule must not hold the arguments.
+
+    def number_bits(self, arguments: Sequence[Any]) -> list[int]:
+        """The bits of all launches' numbers, in order, in a call with these arguments."""
+        if not self._numbers:
+            return []
+        invocation = Invocation(arguments, self._shapes)
+        return [bits_of(evaluated(node.detail, invocation), node.dtype) for node in self._numbers]
+
+    def _add_plan(self, plan: list[FusedKernel], input_strides: list[Shape | None]) -> None:
+        """Start afresh, and add the launches of these kernels."""
+        self.launches: list[ScheduledLaunch] = []
         self.temporaries: list[int] = []
         """The bytes of each."""
-        nodes = *self.program.trace.inputs, *self.program.results
-        strides = [each.strides for each in inputs] + [None] * len(self.results)
+        nodes = *self.kernel_set.trace.inputs, *self.kernel_set.results
+        strides = input_strides + [None] * len(self.results)
         self._first_temporary = len(nodes)
-        self._places = {
-            node: Place(slot, Region(0, self._call.shape(node), strides[slot], node.dtype))
-            for slot, node in enumerate(nodes)
+        self._locations = {
+            node: _Location(at, Region(0, self._invocation.shape(node), strides[at], node.dtype))
+            for at, node in enumerate(nodes)
         }
         for kernel in plan:
             node = kernel.target
-            if not math.prod(self._call.shape(node)):
+            if 0 in self._invocation.shape(node):
                 continue
-            work = self._work(kernel)
+            work = self._inlining_work(kernel) if kernel.inlines else self._work(kernel)
             if isinstance(kernel, ElementWise):
-                self._element_wise(kernel, work, self._place(node))
+                self._add_element_wise(kernel, work, self._location(node))
             elif isinstance(kernel, Reduction):
-                self._reduce(kernel, work, node)
+                self._add_reduction(kernel, work, node)
             elif isinstance(kernel, Scan):
-                self._scan(kernel, work, node)
+                self._add_scan(kernel, work, node)
             elif isinstance(kernel, Top):
-                self._top(kernel, work, node, None)
+                self._add_top(kernel, work, node, labels=None)
             elif isinstance(kernel, Bincount):
-                self._bincount(kernel, work, node)
+                self._add_bincount(kernel, work, node)
 
     # Where things lie
 
-    def _place(self, node: Node) -> Place:
-        if node not in self._places:
-            self._places[node] = self._temporary(self._call.shape(node), node.dtype)
-        return self._places[node]
+    def _location(self, node: ArrayNode) -> _Location:
+        """Where a node lies. One that is neither an input nor a result gets a temporary."""
+        if node not in self._locations:
+            self._locations[node] = self._new_temporary(self._invocation.shape(node), node.dtype)
+        return self._locations[node]
 
-    def _temporary(self, shape: Shape, dtype: Dtype) -> Place:
+    def _new_temporary(self, shape: Shape, dtype: Dtype) -> _Location:
         region = Region(0, shape, None, dtype)
         self.temporaries.append(region.nbytes)
-        return Place(self._first_temporary + len(self.temporaries) - 1, region)
+        return _Location(self._first_temporary + len(self.temporaries) - 1, region)
 
-    def _work(self, kernel: Fusing) -> _Work:
-        shape, axes = self._call.shape(kernel.operand), kernel.axes
-        if not kernel.reductions:
-            return _merged(shape, axes, [self._follow(each, shape) for each in kernel.reads])
-        # All reductions must be over the same columns, and the result must have those or one.
-        own = [shape[axis] for axis in axes]
-        rows = [self._call.shape(each.operands[0]) for each in kernel.reductions]
-        columns = {tuple(each[axis] for axis in axes) for each in rows}
-        if not (isinstance(kernel, ElementWise) and set(own) == {1}):
-            columns.add(tuple(own))
-        shape = tuple(rows[0][axis] if axis in axes else n for axis, n in enumerate(shape))
+    def _work(self, kernel: FusedKernel, shape: Shape | None = None) -> _Work:
+        if shape is None:
+            shape = self._invocation.shape(kernel.operand)
+        reads = [self._locate(access, shape) for access in kernel.reads]
+        return _merged_work(shape, kernel.axes, reads)
+
+    def _inlining_work(self, kernel: FusedKernel) -> _Work:
+        """The work of a kernel that inlines. Its columns are those that the reductions take in."""
+        shape, axes = self._invocation.shape(kernel.operand), kernel.axes
+        reduced_shapes = [self._invocation.shape(node.operands[0]) for node in kernel.inlined]
+        # All must have the same columns, except that an element-wise result may have only one.
+        columns = {tuple(each[axis] for axis in axes) for each in reduced_shapes}
+        own_columns = tuple(shape[axis] for axis in axes)
+        if not (isinstance(kernel, ElementWise) and set(own_columns) == {1}):
+            columns.add(own_columns)
+        shape = tuple(reduced_shapes[0][a] if a in axes else n for a, n in enumerate(shape))
         if len(columns) > 1 or 0 in shape:
-            raise _RowsDoNotFitError
-        work = _merged(shape, axes, [self._follow(each, shape) for each in kernel.reads])
-        if len(work.axes) > 1 or not work.tiled(kernel).holds_rows:
-            raise _RowsDoNotFitError
+            raise _CannotInlineError
+        work = self._work(kernel, shape)
+        if len(work.axes) > 1 or not work.partition(kernel).suits_inlining:
+            raise _CannotInlineError
         return work
 
-    def _follow(self, access: Access, shape: Shape) -> Place:
-        """Where an access finds the elements of work with this shape."""
-        call = self._call
-        slot, region = self._place(access.node)
+    def _locate(self, access: Access, shape: Shape) -> _Location:
+        """Apply the views of an access to where its node lies, and broadcast that to the shape."""
+        invocation = self._invocation
+        array, region = self._location(access.node)
         for view in reversed(access.views):
-            region = _broadcast(region, call.shape(view.operands[0]))
+            region = _broadcast(region, invocation.shape(view.operands[0]))
             try:
-                region = call.view(view, region)
-            except ValueError:  # The shapes were checked, so only the strides can be in the way.
-                packed, ndim = self._temporary(region.shape, region.dtype), len(region.shape)
-                work = _merged(region.shape, tuple(range(ndim)), [Place(slot, region)])
-                self._element_wise(self.program.packings[region.dtype.itemsize, ndim], work, packed)
-                slot, region = packed.slot, call.view(view, packed.region)
-        return Place(slot, _broadcast(region, shape))
+                region = invocation.view(view, region)
+            except ValueError:  # The shapes were checked, so this is a reshape that needs a copy.
+                array, packed = self._add_packing(_Location(array, region))
+                region = invocation.view(view, packed)
+        return _Location(array, _broadcast(region, shape))
 
-    # Each kind of kernel
+    # The launches for each kind of kernel
 
-    def _element_wise(self, kernel: Fusing, work: _Work, out: Place) -> None:
-        tiling = work.tiled(kernel)
+    def _add_packing(self, source: _Location) -> _Location:
+        """Copy the elements into a temporary in C order, and return that."""
+        shape, dtype = source.region.shape, source.region.dtype
+        packed = self._new_temporary(shape, dtype)
+        work = _merged_work(shape, tuple(range(len(shape))), [source])
+        self._add_element_wise(self.kernel_set.packers[dtype.itemsize, len(shape)], work, packed)
+        return packed
+
+    def _add_element_wise(self, kernel: FusedKernel, work: _Work, out: _Location) -> None:
+        split = work.partition(kernel)
         is_reduced = math.prod(out.region.shape) < math.prod(work.shape)
-        length = 1 if is_reduced else work.shape[tiling.order[0]]
-        out = out.shaped(work.shape_with(tiling, length))
-        self._launch(kernel, work, tiling, out=out, out_length=length)
+        length = 1 if is_reduced else work.shape[split.axes[0]]
+        out = out.shaped(work.shape_with_columns(split, length))
+        self._add_launch(kernel, work, split, out=out, out_length=length)
 
-    def _reduce(self, kernel: Fusing, work: _Work, node: Node) -> None:
-        """One axis, or the parts of one, at a time."""
-        tiling = work.tiled(kernel)
-        shape = work.shape_with(tiling, tiling.parts)
+    def _add_reduction(self, kernel: FusedKernel, work: _Work, node: ArrayNode) -> None:
+        """Reduce the parts of one axis, and leave the parts and any other axes to the joiner."""
+        split = work.partition(kernel)
+        shape = work.shape_with_columns(split, split.parts)
         if all(shape[axis] == 1 for axis in work.axes):
-            self._launch(kernel, work, tiling, out=self._place(node).shaped(shape))
-        else:
-            self._launch(kernel, work, tiling, out=(out := self._temporary(shape, node.dtype)))
-            self._reduce(self.program.joiners[node], _merged(shape, work.axes, [out]), node)
+            self._add_launch(kernel, work, split, out=self._location(node).shaped(shape))
+            return
+        totals = self._new_temporary(shape, node.dtype)
+        self._add_launch(kernel, work, split, out=totals)
+        rest = _merged_work(shape, work.axes, [totals])
+        self._add_reduction(self.kernel_set.joiners[node], rest, node)
 
-    def _scan(self, kernel: Fusing, work: _Work, node: Node) -> None:
-        tiling, carries = work.tiled(kernel), None
-        if tiling.parts > 1:
-            opener, joiner = self.program.openers[node], self.program.joiners[node]
-            carries = self._temporary(work.shape_with(tiling, tiling.parts), node.dtype)
-            self._launch(opener, work, tiling, out=carries)
-            sums = _Work(carries.region.shape, work.axes, [carries])
-            self._launch(joiner, sums, sums.tiled(joiner, in_parts=False), out=carries)
-        self._launch(
-            kernel, work, tiling, out=self._place(node).shaped(work.shape), carries=carries
-        )
+    def _add_scan(self, kernel: FusedKernel, work: _Work, node: ArrayNode) -> None:
+        """If the rows have several parts, first sum each part and scan those sums in place."""
+        split = work.partition(kernel)
+        carries = None
+        if split.parts > 1:
+            shape = work.shape_with_columns(split, split.parts)
+            carries = self._new_temporary(shape, node.dtype)
+            self._add_launch(self.kernel_set.preparers[node], work, split, out=carries)
+            joiner, sums = self.kernel_set.joiners[node], _Work(shape, work.axes, [carries])
+            self._add_launch(joiner, sums, sums.partition(joiner, may_cut=False), out=carries)
+        out = self._location(node).shaped(work.shape)
+        self._add_launch(kernel, work, split, out=out, carries=carries)
 
-    def _top(self, kernel: Fusing, work: _Work, node: Node, labels: Place | None) -> None:
-        # Each stage takes k rounds, so the second is the last unless it is very long.
-        in_parts = labels is None or work.shape[work.axes[0]] > FEW_ELEMENTS
-        tiling, program = work.tiled(kernel, in_parts), self.program
-        shape = work.shape_with(tiling, tiling.parts * node.detail)
-        is_last = tiling.parts == 1
+    def _add_top(
+        self, kernel: FusedKernel, work: _Work, node: ArrayNode, labels: _Location | None
+    ) -> None:
+        """Find the top k of each part, and then the top k of those, until there is one part.
 
-        def result(wanted: Node | None, dtype: Dtype) -> Place:
-            if is_last and wanted is not None:
-                return self._place(wanted).shaped(shape)
-            return self._temporary(shape, dtype)
+        `labels` has the indices that the previous launch gave, if there was one.
+        """
+        k, kernel_set = node.detail, self.kernel_set
+        # Each launch takes k rounds, so the second is the last unless its rows are very long.
+        may_cut = labels is None or work.shape[work.axes[0]] > FEW_ELEMENTS
+        split = work.partition(kernel, may_cut)
+        shape = work.shape_with_columns(split, split.parts * k)
+        is_last = split.parts == 1
 
-        out = result(node, node.dtype) if node in program.used or not is_last else None
-        places = result(program.places.get(node), INT64)
-        flags = {
-            "k": node.detail,
-            "has_labels": labels is not None,
-            "gives_values": out is not None,
-        }
-        self._launch(kernel, work, tiling, out=out, places=places, labels=labels, **flags)
+        def destination(final: ArrayNode | None, dtype: Dtype) -> _Location:
+            if is_last and final is not None:
+                return self._location(final).shaped(shape)
+            return self._new_temporary(shape, dtype)
+
+        gives_values = node in kernel_set.needed_values or not is_last
+        out = destination(node, node.dtype) if gives_values else None
+        indices = destination(kernel_set.indices_of.get(node), INT64)
+        sizes = {"k": k, "has_labels": labels is not None, "gives_values": gives_values}
+        self._add_launch(kernel, work, split, out=out, indices=indices, labels=labels, **sizes)
         if out is not None and not is_last:
-            self._top(program.joiners[node], _Work(shape, work.axes, [out]), node, places)
+            self._add_top(kernel_set.joiners[node], _Work(shape, work.axes, [out]), node, indices)
 
-    def _bincount(self, kernel: Fusing, work: _Work, node: Node) -> None:
-        counts = self._place(node)
-        self._element_wise(self.program.openers[node], _Work((node.detail,), (0,), []), counts)
+    def _add_bincount(self, kernel: FusedKernel, work: _Work, node: ArrayNode) -> None:
+        counts = self._location(node)
+        clearing = _Work(counts.region.shape, (0,), [])
+        self._add_element_wise(self.kernel_set.preparers[node], clearing, counts)
         if 0 not in work.shape:
-            everywhere = counts.shaped(work.shape, (0,) * len(work.shape))
-            self._launch(kernel, work, work.tiled(kernel), out=everywhere)
+            same_for_all_rows = counts.shaped(work.shape, (0,) * len(work.shape))
+            self._add_launch(kernel, work, work.partition(kernel), out=same_for_all_rows)
 
-    def _launch(self, kernel: Fusing, work: _Work, tiling: Tiling, **named: Any) -> None:
-        """`named` has the further arrays and sizes, by the names that the kernel gives them."""
-        order, lanes, seats, across, parts, part_length, _ = tiling
+    def _add_launch(self, kernel: FusedKernel, work: _Work, split: Partition, **named: Any) -> None:
+        """`named` has the arguments that only this kind of kernel takes, by its names for them."""
         named |= zip(kernel.reads.values(), work.reads, strict=True)
-        length, rows, *extents = [work.shape[axis] for axis in order] + [1] * kernel.ndim
-        blocks = -(-rows // seats)
-        sizes = dict.fromkeys(kernel.sizes, 0) | named
-        sizes |= {"length": length, "rows": rows, "part_length": part_length, "seats": seats}
-        sizes |= {"lane_bits": lanes.bit_length() - 1, "across": across}
-        sizes["blocks_x"], sizes["blocks_y"] = (blocks, parts) if across else (parts, blocks)
-        sizes |= {f"extent{axis}": extent for axis, extent in enumerate(extents, 2)}
-        pointers: list[tuple[int, int] | None] = []
+        # The kernel has axes for its operand's whole rank. Those that were merged away have extent
+        # one and stride zero.
+        length, rows, *extents = [work.shape[axis] for axis in split.axes] + [1] * kernel.ndim
+        blocks = math.ceil(rows / split.seats)
+        sizes = named | {
+            "length": length,
+            "rows": rows,
+            "part_length": split.part_length,
+            "team_bits": split.team.bit_length() - 1,
+            "seats": split.seats,
+            "across": split.across,
+            "blocks_x": blocks if split.across else split.parts,
+            "blocks_y": split.parts if split.across else blocks,
+            **{f"extent{axis}": extent for axis, extent in enumerate(extents, 2)},
+        }
+        pointers: list[Pointer | None] = []
         for name in kernel.pointers:
-            if (place := named.get(name)) is None or not place.region.nbytes:
+            location = named.get(name)
+            if location is None or not location.region.nbytes:
                 pointers.append(None)
                 continue
-            steps, size = place.region.steps(), place.region.dtype.itemsize
-            sizes |= {f"{name}_{at}": steps[axis] // size for at, axis in enumerate(order)}
-            pointers.append((place.slot, place.region.address))
-        group = (
-            (1, 1) if isinstance(kernel, Serial) else (seats, lanes) if across else (lanes, seats)
-        )
-        groups, values = blocks * parts * math.prod(extents), [int(sizes[n]) for n in kernel.sizes]
-        name = self.program.names[kernel]
-        self.launches.append(Launch(name, group, groups, pointers, kernel.numbers, values))
+            strides, itemsize = location.region.steps(), location.region.dtype.itemsize
+            sizes |= {
+                f"{name}_{at}": strides[axis] // itemsize for at, axis in enumerate(split.axes)
+            }
+            pointers.append(Pointer(location.array, location.region.address))
+        if isinstance(kernel, CpuKernel):
+            group = 1, 1
+        else:
+            group = (split.seats, split.team) if split.across else (split.team, split.seats)
+        groups = blocks * split.parts * math.prod(extents)
+        values = [int(sizes.get(size, 0)) for size in kernel.sizes]
+        name = self.kernel_set.names[kernel]
+        self.launches.append(ScheduledLaunch(name, group, groups, pointers, kernel.numbers, values))

@@ -11,19 +11,20 @@ from support import MIB, run_script, turns, until, wait_until
 
 import aioze
 from aioze._commands.fusing import Fusions, described
+from aioze._fusion.gpu_kernels import Bincount, ElementWise, Reduction, Scan, Top
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
 
 
-@pytest_asyncio.fixture(params=["alone", "together"])
-async def layouts(request, device):
-    """The device, with rows taken by one work-item each as on a CPU, or shared as on a GPU."""
-    if request.param == "alone" and not random_fusions.takes_cpu_kernels(device):
+@pytest_asyncio.fixture(params=["cpu kernels", "gpu kernels"])
+async def either_device(request, device):
+    """The device, made to generate the kernels for a CPU, or those for a GPU."""
+    if request.param == "cpu kernels" and not random_fusions.takes_cpu_kernels(device):
         pytest.skip("a GPU has no room for the long tiles of a CPU's kernels")
     device._runtime.fusions = fusions = Fusions(device._runtime)
-    fusions._on_cpu = request.param == "alone"
+    fusions._on_cpu = request.param == "cpu kernels"
     return device
 
 
@@ -69,14 +70,15 @@ def edge_values(dtype):
     return np.array([-np.inf, -7.5, -1, -0.0, 0, 0.3, 1, 2.5, 9, np.inf, np.nan], dtype)
 
 
-def selected(x, results):
-    """All of the results from one kernel, since each kernel takes a while to build."""
+def select_by_index(x, results):
+    """`results[x]` for each element. One kernel then tests them all, which spares many builds."""
     chosen = results[0]
     for at, result in enumerate(results):
         chosen = np.where(x == at, result.astype(chosen.dtype), chosen)
     return chosen
 
 
+# The ufuncs that each kind of dtype has.
 ANY = "add multiply maximum minimum equal less greater_equal logical_and logical_xor absolute"
 NUMBERS = f"{ANY} subtract negative floor_divide remainder fmod sign square"
 BITS = "bitwise_and bitwise_or bitwise_xor invert"
@@ -104,7 +106,7 @@ async def test_ufuncs_at_their_edges(device, dtype, names):
     ufuncs = [getattr(np, name) for name in names.split()]
 
     def function(which, a, b):
-        return selected(which, [ufunc(*(a, b)[: ufunc.nin]) for ufunc in ufuncs])
+        return select_by_index(which, [ufunc(*(a, b)[: ufunc.nin]) for ufunc in ufuncs])
 
     edges = edge_values(dtype)
     which = np.arange(len(ufuncs)).reshape(-1, 1, 1)
@@ -125,7 +127,7 @@ async def test_numbers_adapt_to_arrays_and_are_new_in_each_call(device):
     for n, f, size in (3, 2.5, 10), (200, -1.0, 300), (0, float("nan"), 1), (1, 1e300, 0):
         await check(device, function, values(size, np.uint8), n, f, np.float32(f % 7))
     assert len(traces) == 4 + 1  # four plain calls, and one trace
-    assert len(device._runtime.fusions._builds) == 1
+    assert len(device._runtime.fusions._modules) == 1
     with pytest.raises(OverflowError, match="300"):
         device.apply(function, values(4, np.uint8), 300, 0.0, np.float32(1))
 
@@ -150,7 +152,7 @@ async def test_len_gives_each_call_its_own_length_and_builds_once(device):
     function = aioze.fuse(lambda x: x.reshape(len(x), -1) / len(x))
     for rows in 2, 5, 2:
         await check(device, function, values((rows, 3, 4)))
-    assert len(device._runtime.fusions._builds) == 1
+    assert len(device._runtime.fusions._modules) == 1
 
 
 async def test_an_array_from_outside_is_fixed_when_it_is_traced(device):
@@ -204,33 +206,55 @@ SHAPES = (
 
 
 @pytest.mark.parametrize("axis", [None, 1, (0, 2)])
-async def test_sums_and_spreads(layouts, axis):
+async def test_sums_and_spreads(either_device, axis):
     function = aioze.fuse(lambda x: (x.mean(axis), x.std(axis, ddof=1, keepdims=True)))
     for shape in (*SHAPES[1:5], SHAPES[6]):
         x = values(shape) + 3
         expected = tuple(each.astype(np.float32) for each in function(x.astype(np.float64)))
-        assert_same(await layouts.apply(function, x), expected)
+        assert_same(await either_device.apply(function, x), expected)
 
 
 @pytest.mark.parametrize("axis", [None, 1])
-async def test_extremes_and_their_places(layouts, axis):
+async def test_extremes_and_their_indices(either_device, axis):
     function = aioze.fuse(lambda x: (x.argmax(axis), x.argmin(axis), x.min(axis)))
     for shape in SHAPES:
         x = values(shape, np.int8).astype(np.float32)
-        await check(layouts, function, x)
+        await check(either_device, function, x)
         x.flat[x.size // 3 :: 11] = np.nan
-        await check(layouts, function, x)
+        await check(either_device, function, x)
 
 
-async def test_integer_reductions_of_empty_and_full_arrays(layouts):
+async def test_integer_reductions_of_empty_and_full_arrays(either_device):
     function = aioze.fuse(lambda x: (x.sum(0), x.prod(), x.any(1), (x > -3).all()))
     for shape in (0, 3), (3, 0), (4, 5), (20_000, 2):
-        await check(layouts, function, values(shape, np.int8) | 1)
+        await check(either_device, function, values(shape, np.int8) | 1)
     with pytest.raises(ValueError, match="empty axis"):
-        layouts.apply(aioze.fuse(lambda x: x.max()), values(0))
+        either_device.apply(aioze.fuse(lambda x: x.max()), values(0))
 
 
-async def test_a_softmax_is_one_launch_where_its_rows_fit(layouts):
+async def test_every_kind_of_kernel(either_device):
+    """`make test-pocl` runs this. It has few shapes, as PoCL builds anew for each group size."""
+    launched = set()
+    for function, shape in (
+        (lambda x: x.T.reshape(-1) * 2, (3, 5)),  # The reshape needs a copy.
+        (lambda x: x - x.max(1, keepdims=True), (3, 5)),
+        (lambda x: (x - x.min(1, keepdims=True)).cumsum(1), (3, 5)),
+        (lambda x: (x - x.sum(1, keepdims=True)).argmax(1), (3, 5)),
+        (lambda x: (x.sum(0), x.cumsum(0)), (9, 40)),  # Memory runs across the rows.
+        (lambda x: (x.sum(), x.cumsum(), *aioze.top_k(x, 3)), 70_001),  # These have several parts.
+        (lambda x: (aioze.bincount(x, 6), aioze.bincount(x, 5000)), 100),
+    ):
+        fused = aioze.fuse(function)
+        await check(either_device, fused, values(shape, np.int32))
+        (schedule,) = fused._traces._schedules.values()
+        names = {launch.name for launch in schedule.launches}
+        launched |= {kernel for kernel, name in schedule.kernel_set.names.items() if name in names}
+    for kind in ElementWise, Reduction, Scan, Top, Bincount:
+        inlining = {kernel.inlines for kernel in launched if isinstance(kernel, kind)}
+        assert inlining == ({False} if kind in (Reduction, Bincount) else {False, True}), kind
+
+
+async def test_a_softmax_is_one_launch_where_its_rows_fit(either_device):
     @aioze.fuse
     def softmax(x):
         grown = np.exp(x - x.max(-1, keepdims=True))
@@ -239,19 +263,21 @@ async def test_a_softmax_is_one_launch_where_its_rows_fit(layouts):
     launches = []
     for shape in (9, 1000), (2, 40_000):
         x = values(shape) * 5
-        await check(layouts, softmax, x)
+        await check(either_device, softmax, x)
         launches.append(len(list(softmax._traces._schedules.values())[-1].launches))
     assert launches[0] == 1 < launches[1]
 
 
-async def test_a_long_kernel_takes_nothing_past_the_end_of_a_row(layouts):
+async def test_a_long_kernel_takes_nothing_past_the_end_of_a_row(either_device):
     def function(a, b):
         y = np.maximum(a, b)
         for _ in range(2):
             y = y[..., ::-1] + y[:1]
         return (np.where(y > 4, y, b).astype(np.int16) + 1).sum()
 
-    await check(layouts, function, np.ones((1, 100, 300, 1), bool), values((100, 1, 1), np.float64))
+    await check(
+        either_device, function, np.ones((1, 100, 300, 1), bool), values((100, 1, 1), np.float64)
+    )
 
 
 async def test_many_reductions_in_one_kernel_share_their_local_memory():
@@ -266,51 +292,54 @@ async def test_the_tiles_of_a_stencil_fit_on_a_thread_s_stack():
             x = x * x
         return sum(x[at : at - 20] for at in range(20))
 
-    program = aioze.fuse(stencil)._traces.program([described(values(50, np.float64))], on_cpu=True)
-    tiles = re.findall(r"double v\d+\[(\d+)\];", program.source)
+    arguments = [described(values(50, np.float64))]
+    source = aioze.fuse(stencil)._traces.kernel_set(arguments, on_cpu=True).source
+    tiles = re.findall(r"double v\d+\[(\d+)\];", source)
     assert 0 < 8 * sum(map(int, tiles)) <= MIB
 
 
-async def test_a_sum_loses_nothing_and_repeats(layouts):
+async def test_a_sum_loses_nothing_and_repeats(either_device):
     x, total = np.full(1 << 20, 0.1, np.float32), aioze.fuse(np.sum)
-    first = await layouts.apply(total, x)
-    assert first == await layouts.apply(total, x) == pytest.approx(x.sum(dtype=np.float64), 2e-7)
+    first = await either_device.apply(total, x)
+    assert (
+        first == await either_device.apply(total, x) == pytest.approx(x.sum(dtype=np.float64), 2e-7)
+    )
     x[5] = np.inf
-    assert await layouts.apply(total, x) == np.inf
+    assert await either_device.apply(total, x) == np.inf
 
 
-async def test_cumsum(layouts):
+async def test_cumsum(either_device):
     function = aioze.fuse(lambda x: (np.cumsum(x * 2, 1), x.cumsum()))
     for shape in (*SHAPES, (2, 0, 2)):
-        await check(layouts, function, values(shape, np.int16))
+        await check(either_device, function, values(shape, np.int16))
 
 
-async def test_top_k(layouts):
+async def test_top_k(either_device):
     function = aioze.fuse(lambda x: aioze.top_k(-x, 5))
     for shape in (3, 5), (70, 33), (2, 1000), (3, 50_001), (0, 9):
         x = values(shape, np.int8).astype(np.float32)
-        await check(layouts, function, x)
+        await check(either_device, function, x)
         x = values(shape)
         x[:, 1::4001] = np.nan
-        await check(layouts, function, x)
+        await check(either_device, function, x)
     for k in 2, 300:  # These need no other kernels.
-        await check(layouts, lambda x, k=k: aioze.top_k(-x, k), values((2, 70_100)).round(1))
-    assert len(layouts._runtime.fusions._builds) == 1
+        await check(either_device, lambda x, k=k: aioze.top_k(-x, k), values((2, 70_100)).round(1))
+    assert len(either_device._runtime.fusions._modules) == 1
     with pytest.raises(ValueError, match="k is 5, and the last axis has 4"):
-        layouts.apply(function, values((2, 4)))
+        either_device.apply(function, values((2, 4)))
 
 
 async def test_the_plain_top_k_and_bincount():
-    top, places = aioze.top_k(np.array([1, 7, np.nan, 7, -np.inf]), 4)
+    top, indices = aioze.top_k(np.array([1, 7, np.nan, 7, -np.inf]), 4)
     np.testing.assert_array_equal(top, [np.nan, 7, 7, 1])
-    assert places.tolist() == [2, 1, 3, 0]
+    assert indices.tolist() == [2, 1, 3, 0]
     assert aioze.bincount([[0, 2], [2, -1], [3, 9]], 3).tolist() == [1, 0, 2]
 
 
-async def test_bincount(layouts):
+async def test_bincount(either_device):
     function = aioze.fuse(lambda x: (aioze.bincount(x, 6), aioze.bincount(x * 700, 5000)))
     for shape in (0, 1), (3, 5), (300, 301):
-        await check(layouts, function, values(shape, np.int32))
+        await check(either_device, function, values(shape, np.int32))
 
 
 @pytest.mark.parametrize("kind", ["device", "host", "shared"])
@@ -331,7 +360,7 @@ async def test_buffers_in_any_layout_and_overlapping_the_result(device, kind):
     await check(device, function, data.astype(">i4").T, np.broadcast_to(data[0], (6, 6)))
 
 
-async def test_it_keeps_its_place_in_queues_and_graphs(device):
+async def test_apply_keeps_its_place_in_queues_and_graphs(device):
     step, x = aioze.fuse(lambda x: x * 3 + 1), await device.zeros(100, np.int64)
     queue = device.queue(priority="high")
     for target in device, queue, device:  # Not one of them waits for the build.
@@ -360,7 +389,7 @@ async def test_temporary_memory_is_taken_in_turns_within_the_limit():
 
 
 @pytest.mark.cpu_driver
-async def test_it_waits_for_a_freed_buffer_that_the_device_still_uses(driver):
+async def test_apply_waits_for_a_freed_buffer_that_the_device_still_uses(driver):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
     async with aioze.open_device(memory_limit=3 * MIB) as device:
         await device.apply(function, x)
@@ -374,7 +403,7 @@ async def test_it_waits_for_a_freed_buffer_that_the_device_still_uses(driver):
 
 
 @pytest.mark.cpu_driver
-async def test_it_waits_for_the_temporary_memory_of_a_copy(driver):
+async def test_apply_waits_for_the_temporary_memory_of_a_copy(driver):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
     async with aioze.open_device(memory_limit=7 * MIB // 2) as device:
         await device.apply(function, x)
@@ -390,7 +419,7 @@ async def test_it_waits_for_the_temporary_memory_of_a_copy(driver):
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("is_cached", [True, False])
-async def test_one_behind_a_semaphore_leaves_the_memory_to_the_one_before_the_signal(is_cached):
+async def test_a_call_behind_a_semaphore_leaves_the_memory_to_the_call_that_signals(is_cached):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 16)
     async with aioze.open_device(memory_limit=3 * MIB // 4) as device:
         await device.apply(function, x)
@@ -405,7 +434,7 @@ async def test_one_behind_a_semaphore_leaves_the_memory_to_the_one_before_the_si
 
 
 @pytest.mark.cpu_driver
-async def test_those_that_wait_for_memory_hear_of_a_lost_device(driver):
+async def test_calls_that_wait_for_memory_hear_of_a_lost_device(driver):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
     async with aioze.open_device(memory_limit=3 * MIB) as device:
         await device.apply(function, x)
@@ -419,7 +448,7 @@ async def test_those_that_wait_for_memory_hear_of_a_lost_device(driver):
 
 
 @pytest.mark.cpu_driver
-async def test_one_that_waits_for_memory_or_its_build_can_be_withdrawn(driver):
+async def test_a_call_that_waits_for_memory_or_its_build_can_be_withdrawn(driver):
     function, x = aioze.fuse(lambda x: x + 1), values(MIB // 4)
     async with aioze.open_device(memory_limit=3 * MIB) as device:
         unbuilt = device.apply(function, x)
@@ -454,7 +483,7 @@ async def test_cached_temporary_memory_needs_no_turn_of_the_loop(device, driver)
 
 
 @pytest.mark.cpu_driver
-async def test_one_that_is_withdrawn_behind_another_gives_its_memory_back(device, driver):
+async def test_a_call_that_is_withdrawn_behind_another_gives_its_memory_back(device, driver):
     total = aioze.fuse(np.sum)
     x, out = await device.zeros(1 << 20, np.int64), await device.empty((), np.int64)
     ones = np.ones(1 << 20, np.int64)
@@ -485,9 +514,9 @@ async def test_a_repeated_call_sees_what_has_changed(device):
     scaled, data = aioze.fuse(lambda x, n: x * n), values((4, 4), np.int32)
     shaped = aioze.fuse(lambda x, n: x.reshape(n, -1).T.reshape(4, 4))
     x, out = await device.from_host(data), await device.empty((4, 4), np.int32)
-    for function, index, n in [(scaled, (), 2), (scaled, (), 3), (scaled, np.s_[::-1], 3)] * 3 + [
-        (shaped, (), n) for n in (2, 2, 2, 8)
-    ]:
+    calls = [(scaled, (), 2), (scaled, (), 3), (scaled, np.s_[::-1], 3)] * 3
+    calls += [(shaped, (), n) for n in (2, 2, 2, 8)]
+    for function, index, n in calls:
         await device.apply(function, x[index], n, out=out)
         assert_same(await device.to_host(out), function(data[index], n))
     with pytest.raises(TypeError, match="float64"):
@@ -517,7 +546,7 @@ async def test_a_refusal_says_what_to_write_instead(device):
 
 
 @pytest.mark.cpu_driver
-async def test_a_device_without_doubles_meets_none_that_numpy_would_not():
+async def test_doubles_are_needed_only_where_numpy_would_use_them():
     script = """
         async def main():
             async with aioze.open_device() as device:
@@ -540,8 +569,8 @@ async def test_more_than_two_billion_elements(device):
     with await device.zeros(size, np.uint8) as x:
         device.fill(x[-3:], 6)
         device.apply(aioze.fuse(lambda x: x + 1), x, out=x)
-        total, place = await device.apply(aioze.fuse(lambda x: (x.sum(), x.argmax())), x)
-        assert (total, place) == (size + 18, size - 3)
+        total, index = await device.apply(aioze.fuse(lambda x: (x.sum(), x.argmax())), x)
+        assert (total, index) == (size + 18, size - 3)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -559,6 +588,11 @@ def grows_in_place(x):
         (lambda x: x if x.sum() > 0 else -x, "the truth of an array"),
         (lambda x: x if x.shape[0] > 2 else -x, "the value of a number"),
         (lambda x: x * (x.shape[0] in {3, 4}), "the value of a number"),
+        (lambda x: x.sum(x.shape[0] - 4), "the value of a number"),
+        (lambda x: x * round(x.size / 3), "the value of a number"),
+        (lambda x: np.linalg.norm(x), "np.linalg.norm"),
+        (lambda x: x.ravel("F"), "order='F'"),
+        (lambda x: x.astype(int, casting="safe"), "astype with casting="),
         (lambda x: x @ x, "np.matmul"),
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: x[x > 0], "a mask"),
@@ -569,11 +603,39 @@ def grows_in_place(x):
         (grows_in_place, "add in place"),
     ],
 )
-async def test_what_it_cannot_do_is_named_with_its_line(device, function, named):
+async def test_what_fusion_cannot_do_is_named_with_its_line(device, function, named):
     with pytest.raises(TypeError, match=named) as caught:
         device.apply(aioze.fuse(function), values(4))
     line = function.__code__.co_firstlineno + (function is grows_in_place)
     assert f"{__file__}, line {line}" in str(caught.value)
+
+
+async def test_what_is_left_over_from_an_earlier_call_is_refused(device):
+    kept = []
+    aioze.fuse(lambda x: kept.extend((x, x.size)) or x).source(values(4))
+    array, size = kept
+    for function in (
+        lambda x: x + array,
+        lambda x: array,
+        lambda x: x * len(array),
+        lambda x: x * size,
+    ):
+        with pytest.raises(TypeError, match="left over from an earlier call"):
+            device.apply(aioze.fuse(function), values(4))
+
+
+async def test_wrong_functions_and_results_are_named(device):
+    with pytest.raises(TypeError, match="not an async one"):
+        aioze.fuse(check)
+    for function, named in (
+        (lambda x: None, "None"),
+        (lambda x: (), r"\(\)"),
+        (lambda x: [x, x], "list"),
+        (lambda x: (x, (x, x)), "tuple"),
+        (lambda x: {"x": x}, "dict"),
+    ):
+        with pytest.raises(TypeError, match=f"one flat tuple of arrays, not {named}"):
+            device.apply(aioze.fuse(function), values(4))
 
 
 async def test_wrong_shapes_and_outs_raise_at_the_call(device):

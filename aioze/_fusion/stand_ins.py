@@ -1,4 +1,4 @@
-"""NumPy's functions on traced arrays. Most are written in terms of the others."""
+"""What NumPy's functions do with traced arrays. Most are written in terms of the others."""
 
 from __future__ import annotations
 
@@ -12,62 +12,65 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from . import scalars
-from .numbers import computed, is_number, sample_of
+from .numbers import is_number, number_from, sample_of
 from .refusals import refusal
-from .scalars import Dtype
-from .tracer import BOOL, FUNCTIONS, Traced, checked, mapped, promoting_as, traced
+from .scalars import BOOL, Dtype
+from .tracer import STAND_INS, Traced, as_traced, is_weak, map_expression, supported_dtype
 
 _FLOAT32 = np.dtype(np.float32)
 
 
 def _register(original: Any, function: Callable[..., Any]) -> None:
+    """Make `function` the stand-in for NumPy's `original`, and refuse arguments that it lacks."""
     signature = inspect.signature(function)
 
-    def call(*args: Any, **options: Any) -> Any:
+    def stand_in(*args: Any, **options: Any) -> Any:
         try:
             signature.bind(*args, **options)
         except TypeError as error:
             raise refusal(f"np.{original.__name__} with these arguments", str(error)) from None
         return function(*args, **options)
 
-    FUNCTIONS[original] = call
+    STAND_INS[original] = stand_in
 
 
 # Element-wise
 
 
+def _example_of(value: Any) -> Any:
+    """A zero that NumPy promotes as it would the value."""
+    return type(sample_of(value))() if is_weak(value) else np.zeros(1, as_traced(value).dtype)
+
+
 def _where(condition: Any, x: Any, y: Any) -> Traced:
-    dtype = checked(np.result_type(promoting_as(x), promoting_as(y)))
-    operands = traced(condition, BOOL), traced(x, dtype), traced(y, dtype)
-    return mapped("{0} ? {1} : {2}", dtype, *operands)
+    dtype = supported_dtype(np.result_type(_example_of(x), _example_of(y)))
+    operands = as_traced(condition, BOOL), as_traced(x, dtype), as_traced(y, dtype)
+    return map_expression("{0} ? {1} : {2}", dtype, *operands)
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    a = traced(a)
-    samples = (each if each is None else _zero_like(each) for each in (low, high))
-    result = a.astype(np.clip(_zero_like(a), *samples).dtype)
+    low = min if a_min is None else a_min
+    high = max if a_max is None else a_max
+    a = as_traced(a)
+    examples = (None if bound is None else _example_of(bound) for bound in (low, high))
+    result = a.astype(np.clip(_example_of(a), *examples).dtype)
     for bound, ufunc in (low, np.maximum), (high, np.minimum):
         if bound is None:
             continue
         if result.dtype.kind in "iu" and type(sample_of(bound)) is int:
-            bound = computed(partial(_loosest_that_fits, result.dtype, ufunc is np.maximum), bound)
-        result = ufunc(result, bound if is_number(bound) else traced(bound, result.dtype))
+            # NumPy's clip ignores a bound that the dtype cannot pass, where its ufuncs raise.
+            bound = number_from(partial(_clamp_bound, result.dtype, ufunc is np.maximum), bound)
+        result = ufunc(result, bound if is_number(bound) else as_traced(bound, result.dtype))
     return result
 
 
-def _zero_like(value: Any) -> Any:
-    kind = promoting_as(value)
-    return np.zeros(1, kind) if isinstance(kind, np.dtype) else type(kind)()
-
-
-def _loosest_that_fits(dtype: Dtype, is_lower: bool, bound: int) -> int:
+def _clamp_bound(dtype: Dtype, is_lower: bool, bound: int) -> int:
     return max(bound, np.iinfo(dtype).min) if is_lower else min(bound, np.iinfo(dtype).max)
 
 
 def _round(a: Traced, decimals: int = 0) -> Any:
     if decimals != 0:
-        raise refusal("round with decimals")
+        raise refusal(f"round with decimals={decimals}", "scale, round and scale back")
     return a if a.dtype.kind in "iu" else np.rint(a)
 
 
@@ -82,11 +85,12 @@ def _swapaxes(a: Traced, axis1: int, axis2: int) -> Traced:
 
 
 def _moveaxis(a: Traced, source: Any, destination: Any) -> Traced:
-    # Extents that are the axes' own numbers show where NumPy puts each.
+    # In an empty array whose extents are the numbers of its axes, the new shape is the new order.
     return a.transpose(np.moveaxis(np.empty(range(a.ndim), bool), source, destination).shape)
 
 
 def _expand_dims(a: Traced, axis: Any) -> Traced:
+    # In an array whose extents are all zero, the new axes are those of extent one.
     extents = np.expand_dims(np.empty((0,) * a.ndim), axis).shape
     return a[tuple(None if extent else slice(None) for extent in extents)]
 
@@ -103,12 +107,12 @@ def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
     return tuple(range(a.ndim) if axis is None else sorted(normalize_axis_tuple(axis, a.ndim)))
 
 
-def _finished(a: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:
+def _drop_axes(a: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:
     return a if keepdims else _squeeze(a, axes)
 
 
 def _widened(a: Traced) -> Traced:
-    """16-bit floats are added up in 32 bits."""
+    """Convert 16-bit floats to 32 bits, in which they are added up."""
     return a.astype(_FLOAT32) if scalars.is_narrow_float(a.dtype) else a
 
 
@@ -117,58 +121,63 @@ def _reduced(reduction: str, a: Traced, axes: tuple[int, ...]) -> Traced:
 
 
 def _result_type(original: Callable[..., Any], a: Traced, dtype: Any) -> Dtype:
-    return checked(original(np.ones(1, a.dtype), dtype=dtype).dtype)
+    """The dtype that NumPy's own function would return."""
+    return supported_dtype(original(np.ones(1, a.dtype), dtype=dtype).dtype)
 
 
-def _total(
+def _sum_or_prod(
     reduction: str, a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Traced:
-    axes, result = _axes(a, axis), _result_type(np.sum, a, dtype)
-    total = _reduced(reduction, _widened(a.astype(result)), axes)
-    return _finished(total.astype(result), axes, keepdims)
-
-
-def _extreme(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis)
-    return _finished(_reduced(reduction, a, axes), axes, keepdims)
+    result = _result_type(np.sum, a, dtype)
+    total = _reduced(reduction, _widened(a.astype(result)), axes)
+    return _drop_axes(total.astype(result), axes, keepdims)
 
 
-def _truth(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    return _total(reduction, a, axis, BOOL, keepdims=keepdims)
+def _min_or_max(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    axes = _axes(a, axis)
+    return _drop_axes(_reduced(reduction, a, axes), axes, keepdims)
 
 
-def _place(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    """The first place of the extreme value. If any value is NaN, that one is."""
-    if reduction == "min":
+def _any_or_all(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    return _sum_or_prod(reduction, a, axis, BOOL, keepdims=keepdims)
+
+
+def _arg_extreme(reduction: str, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    """The index of the first smallest or largest value, or of the first NaN if there is one."""
+    if reduction == "min":  # Reverse the order. Unlike -, ~ cannot overflow.
         a = -a if scalars.is_float(a.dtype) else ~a
     if axis is None:
-        return a.ravel().largest(1, 0)[1].reshape((1,) * (a.ndim * keepdims))
+        _, index = a.ravel().largest(1, axis=0)
+        return index.reshape((1,) * a.ndim if keepdims else ())
     axis = normalize_axis_index(axis, a.ndim)
-    return _finished(a.largest(1, axis)[1], (axis,), keepdims)
+    _, indices = a.largest(1, axis)
+    return _drop_axes(indices, (axis,), keepdims)
 
 
 def _average(a: Traced, axes: tuple[int, ...], ddof: Any = 0) -> Traced:
     count = a.measure(lambda shape: math.prod(shape[axis] for axis in axes))
-    divisor = computed(lambda n, less: float(max(n - less, 0)), count, ddof)
+    divisor = number_from(lambda n, less: float(max(n - less, 0)), count, ddof)
     average: Traced = _reduced("sum", a, axes) / divisor
     return average
 
 
 def _in_floats(a: Traced, dtype: Any) -> tuple[Traced, Dtype]:
-    """What a mean adds up, and the dtype of the result."""
+    """Return the values as the floats that a mean adds up, and the dtype of its result."""
     result = _result_type(np.mean, a, dtype)
     if not scalars.is_float(result):
-        raise refusal(f"a mean or a variance with the dtype {result}")
+        raise refusal(f"a mean or a variance with the dtype {result}", "give a float dtype")
     return _widened(a.astype(result)), result
 
 
 def _mean(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    axes, (values, result) = _axes(a, axis), _in_floats(a, dtype)
-    return _finished(_average(values, axes).astype(result), axes, keepdims)
+    axes = _axes(a, axis)
+    values, result = _in_floats(a, dtype)
+    return _drop_axes(_average(values, axes).astype(result), axes, keepdims)
 
 
-def _spread(
-    root: bool,
+def _var_or_std(
+    takes_root: bool,
     a: Traced,
     axis: Any = None,
     dtype: Any = None,
@@ -176,9 +185,11 @@ def _spread(
     ddof: Any = 0,
     keepdims: bool = False,
 ) -> Traced:
-    axes, (values, result) = _axes(a, axis), _in_floats(a, dtype)
-    spread: Any = _average((values - _average(values, axes)) ** 2, axes, ddof)
-    return _finished((np.sqrt(spread) if root else spread).astype(result), axes, keepdims)
+    axes = _axes(a, axis)
+    values, result = _in_floats(a, dtype)
+    variance: Any = _average((values - _average(values, axes)) ** 2, axes, ddof)
+    spread = np.sqrt(variance) if takes_root else variance
+    return _drop_axes(spread.astype(result), axes, keepdims)
 
 
 def _cumsum(a: Traced, axis: int | None = None, dtype: Any = None) -> Traced:
@@ -188,7 +199,7 @@ def _cumsum(a: Traced, axis: int | None = None, dtype: Any = None) -> Traced:
     return values.derive("scan", values.ndim, None, axes).astype(result)
 
 
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+_BY_ORIGINAL: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
     np.round: _round,
@@ -202,18 +213,18 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     np.moveaxis: _moveaxis,
     np.expand_dims: _expand_dims,
     np.squeeze: _squeeze,
-    np.sum: partial(_total, "sum"),
-    np.prod: partial(_total, "prod"),
-    np.any: partial(_truth, "sum"),
-    np.all: partial(_truth, "prod"),
-    **dict.fromkeys((np.min, np.amin), partial(_extreme, "min")),
-    **dict.fromkeys((np.max, np.amax), partial(_extreme, "max")),
-    np.argmin: partial(_place, "min"),
-    np.argmax: partial(_place, "max"),
+    np.sum: partial(_sum_or_prod, "sum"),
+    np.prod: partial(_sum_or_prod, "prod"),
+    np.any: partial(_any_or_all, "sum"),
+    np.all: partial(_any_or_all, "prod"),
+    **dict.fromkeys((np.min, np.amin), partial(_min_or_max, "min")),
+    **dict.fromkeys((np.max, np.amax), partial(_min_or_max, "max")),
+    np.argmin: partial(_arg_extreme, "min"),
+    np.argmax: partial(_arg_extreme, "max"),
     np.mean: _mean,
-    np.var: partial(_spread, False),
-    np.std: partial(_spread, True),
+    np.var: partial(_var_or_std, False),
+    np.std: partial(_var_or_std, True),
     np.cumsum: _cumsum,
 }
-for _original, _function in _STAND_INS.items():
+for _original, _function in _BY_ORIGINAL.items():
     _register(_original, _function)
