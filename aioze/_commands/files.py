@@ -30,16 +30,22 @@ File: TypeAlias = FilePath | IO[Any] | int
 
 _LAST_OFFSET = 2**63 - 1
 _pack_file = struct.Struct("=iIQ").pack
-"""A `struct aioze_file`."""
+"""A `struct aioze_file`: the descriptor, and two counts that start at zero."""
+_OPEN_THE_PATH = -1
+"""The descriptor that makes the workers open the path that follows the struct."""
+_PIECES = 8
+"""A copy is cut into about this many pieces, so that workers and the engine work side by side."""
 
 
 class _Duplicate:
-    """A descriptor of our own for an open file, which its user may close while commands pend."""
+    """aioze's own descriptor for an open file, which its user may close while commands pend."""
 
-    number = -1
+    number = -1  # It stays so if `os.dup` fails.
 
     def __init__(self, file: object, descriptor: int) -> None:
-        self.file, self.original = file, descriptor
+        self.file = file
+        """It is kept alive, so that no other file gets its `id`."""
+        self.original = descriptor
         self.number = os.dup(descriptor)
 
     @finalizer
@@ -49,12 +55,13 @@ class _Duplicate:
 
 
 _duplicates: WeakValueDictionary[int, _Duplicate] = WeakValueDictionary()
-"""By the file's `id`. Its pending commands share one, or a backlog would use up the descriptors."""
+"""By the file's `id`. A file's commands share one, or a backlog would use up the descriptors."""
 
 
 def _duplicate(file: Any, reads: bool) -> _Duplicate:
+    """Check that an open file or a descriptor allows the access, flush it, and duplicate it."""
     is_number = isinstance(file, int) and not isinstance(file, bool)
-    # A compressed file has the descriptor of other bytes than those that it reads and writes.
+    # A stream without a `raw` file may be compressed, and its descriptor would give other bytes.
     inner = file.buffer if isinstance(file, io.TextIOWrapper) else file
     is_stream = isinstance(inner, io.BufferedIOBase) and not hasattr(inner, "raw")
     if is_stream or not (is_number or hasattr(file, "fileno")):
@@ -62,14 +69,13 @@ def _duplicate(file: Any, reads: bool) -> _Duplicate:
     descriptor = count(file if is_number else file.fileno(), "a descriptor", 0, 2**31 - 1)
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if flags & os.O_ACCMODE == (os.O_WRONLY if reads else os.O_RDONLY):
-        raise io.UnsupportedOperation(
-            f"the file is not open for {'reading' if reads else 'writing'}"
-        )
+        access, mode = ("reading", "rb") if reads else ("writing", "r+b")
+        raise io.UnsupportedOperation(f"the file is not open for {access}; open it as {mode!r}")
     if not reads and flags & os.O_APPEND:
         raise io.UnsupportedOperation(
             "a file opened for appending ignores offsets; open it as 'r+b'"
         )
-    if is_number:  # It may stand for another file each time.
+    if is_number:  # The same number may stand for another file next time, so it is not shared.
         return _Duplicate(file, descriptor)
     if flags & os.O_ACCMODE != os.O_RDONLY and hasattr(file, "flush"):
         file.flush()
@@ -80,25 +86,30 @@ def _duplicate(file: Any, reads: bool) -> _Duplicate:
 
 
 def _absolute(path: FilePath) -> bytes:
-    """The path as the working folder resolves it now."""
+    """Make the path absolute now, as the working folder may change before a worker opens it."""
     encoded = os.fsencode(path)
     if not encoded or b"\0" in encoded:
-        raise ValueError(f"{path!r} is not a path")
+        raise ValueError(f"{path!r} is not a path: it is empty, or has a NUL in it")
     return encoded if encoded.startswith(b"/") else bytes(Path.cwd()) + b"/" + encoded
 
 
 def _swapping(stored: np.dtype[Any] | None) -> bytes:
     """The `struct swapping` that turns elements of this dtype into native byte order."""
     if stored is None:
-        return bytes(16)
-    parts = [part for part in element_parts(stored.newbyteorder("="), stored, False) if part[2] > 1]
+        return struct.pack("=2Q", 0, 0)
+    all_parts = element_parts(stored.newbyteorder("="), stored, False)
+    parts = [(offset, length, width) for offset, length, width in all_parts if width > 1]
     return struct.pack(f"={2 + 3 * len(parts)}Q", stored.itemsize, len(parts), *chain(*parts))
 
 
 class FileCopy(Command):
-    """One phase, staged if the memory is the device's, and else a host copy."""
+    """A `read_file` or a `write_file`, whose program is one phase.
 
-    __slots__ = ("_fault", "_name", "_reach", "title", "track")
+    The bytes pass through staging if only the device can reach the memory. Otherwise the workers
+    read or write the memory itself.
+    """
+
+    __slots__ = ("_end_offset", "_errno", "_name", "title", "track")
 
     def __init__(
         self,
@@ -109,58 +120,69 @@ class FileCopy(Command):
         offset: SupportsIndex,
         swapped: np.dtype[Any] | None = None,
     ) -> None:
-        """`swapped` is the file's dtype, if its byte order is not native. That is only for a read
-        into device memory, of elements that fit a chunk."""
+        """`swapped` is the file's dtype, if its bytes are to be put into native order.
+
+        That works only in a read into device memory, and only for elements that fit a chunk.
+        """
         self.title = "read_file" if reads else "write_file"
         self.track = "file reads" if reads else "file writes"
-        """Its place in a trace."""
+        """The track that shows it in a trace."""
         region, owner = side(runtime, memory, "destination" if reads else "source")
         _check_memory(runtime, region, self.title)
         start = count(offset, "offset", 0, _LAST_OFFSET - region.nbytes)
-        self._reach, self._fault = start + region.nbytes, -1
+        self._end_offset = start + region.nbytes
+        self._errno: int | None = None
+        """Why the file has failed the step, if it has. Zero means that the file is too short."""
         duplicate = None
         if isinstance(file, str | bytes | os.PathLike):
             self._name: object = os.fspath(file)
-            tail = _pack_file(-1, 0, 0) + _absolute(file)
+            tail = _pack_file(_OPEN_THE_PATH, 0, 0) + _absolute(file)
         else:
-            self._name, duplicate = getattr(file, "name", file), _duplicate(file, reads)
+            self._name = getattr(file, "name", file)
+            duplicate = _duplicate(file, reads)
             tail = _pack_file(duplicate.number, 0, 0)
         regions = (region,) if region.nbytes else ()
         super().__init__(
             () if reads else regions, regions if reads else (), None, (owner, duplicate)
         )
-        phase = self._phase(
-            runtime, reads, region, start, 1 if swapped is None else swapped.itemsize
-        )
-        self.program = phase + tail + bytes(8 - len(tail) % 8) + _swapping(swapped)
+        tail += bytes(8 - len(tail) % 8)  # At least one NUL ends the path, and the rest align it.
+        itemsize = 1 if swapped is None else swapped.itemsize
+        phase = self._phase(runtime, reads, region, start, itemsize)
+        self.program = phase + tail + _swapping(swapped)
 
-    def _phase(self, runtime: Runtime, reads: bool, region: Region, start: int, item: int) -> bytes:
+    def _phase(
+        self, runtime: Runtime, reads: bool, region: Region, start: int, itemsize: int
+    ) -> bytes:
+        """The phase's head and its tiling, into pieces that are multiples of `itemsize`."""
         flags = lib.AIOZE_SLOW_MEMORY | (lib.AIOZE_READS_FILE if reads else lib.AIOZE_WRITES_FILE)
         dst, src = (region.address, start) if reads else (start, region.address)
-        if not region.nbytes:  # Its path is opened all the same.
+        if not region.nbytes:  # The path is opened all the same, to create the file or to fail.
             return pack_head(lib.AIOZE_DO_HOST_COPY, flags, 0, 0, dst, src, 0, 0)
-        kind, route, other = lib.AIOZE_DO_HOST_COPY, 0, 0
+        kind, route, staging_address = lib.AIOZE_DO_HOST_COPY, 0, 0
         if mover(runtime, region) is not None:
             staging = runtime.uploads if reads else runtime.downloads
             kind = lib.AIOZE_DO_UPLOAD if reads else lib.AIOZE_DO_DOWNLOAD
-            route, other = runtime.up_address if reads else runtime.down_address, staging.address
+            route = runtime.up_address if reads else runtime.down_address
+            staging_address = staging.address
             flags |= blocking_flag(region)
             self.resources = (staging,)
-        piece = min(runtime.settings.staging_chunk, max(1, region.nbytes // (8 * SMALL)) * SMALL)
-        piece = max(1, piece // item) * item
-        head = pack_head(kind, flags | lib.AIOZE_TILED, 0, route, dst, src, piece, other)
+        piece = min(
+            runtime.settings.staging_chunk, max(1, region.nbytes // (_PIECES * SMALL)) * SMALL
+        )
+        piece = max(1, piece // itemsize) * itemsize
+        head = pack_head(kind, flags | lib.AIOZE_TILED, 0, route, dst, src, piece, staging_address)
         return head + linear_tiling(region.nbytes)
 
     def reported(self, report: Report) -> None:
         if report.state == lib.AIOZE_FAILED and report.result // lib.AIOZE_FILE_FAULT == 1:
-            self._fault = report.result - lib.AIOZE_FILE_FAULT
+            self._errno = report.result - lib.AIOZE_FILE_FAULT
         super().reported(report)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._fault > 0:
-            error = OSError(self._fault, os.strerror(self._fault), self._name)
-        elif self._fault == 0:
-            error = EOFError(f"the file {self._name!r} ends before byte {self._reach}")
+        if self._errno == 0:
+            error = EOFError(f"the file {self._name!r} ends before byte {self._end_offset}")
+        elif self._errno is not None:
+            error = OSError(self._errno, os.strerror(self._errno), self._name)
         super().finish(error)
 
 
@@ -173,7 +195,8 @@ def _check_memory(runtime: Runtime, region: Region, command: str) -> None:
     allocation = region.allocation
     if allocation is None or allocation.owner is runtime.allocator:
         return
-    # The operating system cannot move shared memory to the host, as a touch by the program does.
+    # Another device's shared memory moves to the host when a process touches it, but not when a
+    # system call does.
     if allocation.kind == "device" or (allocation.migrates and not allocation.owner.detached):
         raise ValueError(f"{command} was given a buffer of another device; use that device")
 
@@ -185,7 +208,7 @@ def plan_read_file(runtime: Runtime, dst: Any, file: File, offset: SupportsIndex
 def plan_swapping_read(
     runtime: Runtime, dst: Any, file: File, offset: int, stored: np.dtype[Any]
 ) -> Command:
-    """A read that puts the file's elements into native byte order, while they are in a chunk."""
+    """A read whose workers put the file's elements into native byte order, in the staging chunk."""
     return FileCopy(runtime, True, dst, file, offset, None if stored == dst.dtype else stored)
 
 

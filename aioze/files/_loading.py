@@ -1,8 +1,9 @@
-"""`load`."""
+"""`load`, which finds the format of a file from its first bytes."""
 
 from __future__ import annotations
 
 import os
+import pickle
 import stat
 import sys
 import zipfile
@@ -20,6 +21,9 @@ from ._reading import read_array
 from ._stored import StoredArray
 
 _DAMAGE = ValueError, OverflowError, NotImplementedError, zipfile.BadZipFile, zlib.error
+"""What the parsers raise for a damaged file."""
+_SHORTEST_FILE = 10
+"""A safetensors file with no tensors: the length of its header in eight bytes, and `{}`."""
 
 
 async def load(device: Device, path: FilePath) -> Any:
@@ -32,20 +36,21 @@ async def load(device: Device, path: FilePath) -> Any:
     does. A failure, or cancelling it, leaves nothing allocated.
     """
     if not isinstance(device, Device):
-        advice = "; use aioze.blocking.files" * (type(device).__name__ == "blocking.Device")
-        raise TypeError(f"load takes a Device, not {type(device).__name__}{advice}")
+        given = type(device).__name__
+        advice = "; use aioze.blocking.files" if given == "blocking.Device" else ""
+        raise TypeError(f"load takes a Device, not {given}{advice}")
     device._scheduler.poller.check_loop()
     device._scheduler.check_usable()
     name = os.fsdecode(path)
     buffers: dict[str, Buffer] = {}
     try:
         async with Job(sys._getframe(1)) as job:
-            file, entries, is_single = await job.off_loop(_open, job.resources, name)
-            for entry in entries:
-                buffer = await device.empty(entry.shape, entry.dtype.newbyteorder("="))
-                buffers[entry.name] = buffer
-                await read_array(job, device, file, entry, buffer)
-            await job.settle()
+            file, arrays, is_single = await job.off_loop(_open, job.cleanup, name)
+            for stored in arrays:
+                buffer = await device.empty(stored.shape, stored.dtype.newbyteorder("="))
+                buffers[stored.name] = buffer
+                await read_array(job, device, file, stored, buffer)
+            await job.wait_for_commands()
     except BaseException as error:
         for buffer in buffers.values():
             buffer.free()
@@ -59,28 +64,29 @@ async def load(device: Device, path: FilePath) -> Any:
     return buffers[""] if is_single else buffers
 
 
-def _without_waiting(path: str, flags: int) -> int:
+def _open_without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # Opening a pipe would wait for its other end.
 
 
-def _open(resources: ExitStack, path: str) -> tuple[IO[bytes], list[StoredArray], bool]:
-    """The file, its arrays, and whether it is a `.npy` file. Its first bytes tell the format."""
-    file = resources.enter_context(open(path, "rb", opener=_without_waiting))  # noqa: SIM115
+def _open(cleanup: ExitStack, path: str) -> tuple[IO[bytes], list[StoredArray], bool]:
+    """Open the file and read its headers. Return it, its arrays, and whether it is a `.npy`."""
+    file = cleanup.enter_context(open(path, "rb", opener=_open_without_waiting))  # noqa: SIM115
     status = os.fstat(file.fileno())
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
-    start, size = file.read(32), status.st_size
+    size = status.st_size
+    start = file.read(32)
     file.seek(0)
     if start.startswith(_npy.MAGIC):
-        return file, [_npy.read_entry(file, size)], True
+        return file, [_npy.describe_array(file, size)], True
     if start.startswith(_npy.ARCHIVE_MAGICS):
-        return file, _npy.read_archive(file, size), False
+        return file, _npy.describe_archive(file, size), False
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; fetch the file itself with `git lfs pull`")
-    if len(start) < 10:
+    if len(start) < _SHORTEST_FILE:
         raise EOFError(f"its {len(start)} bytes are too few for a header")
     if start[8:].lstrip().startswith(b"{") or path.lower().endswith(".safetensors"):
-        return file, _safetensors.read_entries(file, size), False
-    if start.startswith(b"\x80"):
+        return file, _safetensors.describe_tensors(file, size), False
+    if start.startswith(pickle.PROTO):
         raise ValueError("it holds pickled Python objects, which aioze never loads")
     raise ValueError("it does not begin as a safetensors, .npy or .npz file does")

@@ -1,4 +1,7 @@
-"""The headers of `.npy` files, and the members of `.npz` files. All of this blocks."""
+"""Reads and writes the headers of `.npy` files, and finds the members of `.npz` files.
+
+These functions block, so they run in a job's thread.
+"""
 
 import io
 import struct
@@ -13,17 +16,26 @@ from .._memory.small_floats import NAMES, is_small_float, small_float
 from ._stored import StoredArray, read_exactly
 
 MAGIC = b"\x93NUMPY"
-ARCHIVE_MAGICS = b"PK\x03\x04", b"PK\x05\x06"
+_MEMBER_MAGIC, _END_MAGIC = b"PK\x03\x04", b"PK\x05\x06"
+ARCHIVE_MAGICS = _MEMBER_MAGIC, _END_MAGIC
+"""An archive begins with its first member, or with its end if it has none."""
 _LONGEST_HEADER = 1 << 18
 _MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+"""By what factor each method can expand its bytes at most."""
+_ENCRYPTED = 1
+"""The flag of such a member."""
 _MEMBER_HEAD = struct.Struct("<26xHH")
-"""The lengths of the name and of the extra field, which come between it and a member's bytes."""
+"""A member's local header. It has the lengths of two fields that lie between it and the data."""
 _ARCHIVE_END = struct.Struct("<4s6xH10x")
-"""Its magic, and the number of members, which `zipfile` does not check."""
+"""An archive's last record: its magic, and the number of members, which `zipfile` ignores."""
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """NumPy parses it, but would believe any length, and has no public reader for version 3."""
+    """Return the array's shape, whether it is in Fortran order, and its dtype.
+
+    NumPy parses the text. It is not given the stream, because it would believe any length, and has
+    no public reader for version 3.
+    """
     start = read_exactly(stream, len(MAGIC) + 2, "a header")
     major, minor = npy.read_magic(io.BytesIO(start))
     if major not in (1, 2, 3) or minor:
@@ -34,13 +46,13 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
     if length > _LONGEST_HEADER:
         raise ValueError(f"a header claims {length} bytes, and the limit is {_LONGEST_HEADER}")
     text = read_exactly(stream, length, "a header")
-    if major == 3:
+    if major == 3:  # Version 3 is version 2 in UTF-8.
         text = text.decode().encode("latin-1", "backslashreplace")
-    # So np.save writes float8_e5m2, which alone of the small floats claims NumPy's kind "f".
+    # np.save writes float8_e5m2 as '<f1', since it alone of the small floats has NumPy's kind "f".
     text = text.replace(b"'descr': '<f1'", b"'descr': 'float8_e5m2'")
     for name in NAMES:
         if f"'descr': '{name}'".encode() in text:
-            small_float(name)  # That teaches NumPy the name.
+            small_float(name)  # This imports ml_dtypes, which teaches NumPy the name.
     try:
         header = io.BytesIO(struct.pack("<I", len(text)) + text)
         return npy.read_array_header_2_0(header, max_header_size=len(text))
@@ -48,28 +60,29 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
         raise ValueError(f"a header is damaged: {str(error)[:200]}") from None
 
 
-def read_entry(stream: IO[bytes], size: int, name: str = "") -> StoredArray:
-    """The entry of the `.npy` file of `size` bytes that the stream begins with."""
-    shape, fortran, dtype = _read_header(stream)
+def describe_array(stream: IO[bytes], size: int, name: str = "") -> StoredArray:
+    """Read and check the header of a `.npy` file of `size` bytes, at the start of the stream."""
+    shape, is_fortran, dtype = _read_header(stream)
     array = f"the array {name!r}" if name else "the array"
     if dtype.hasobject:
         raise ValueError(f"{array} holds pickled Python objects, which aioze never loads")
     if min(shape, default=0) < 0 or dtype.shape:
         raise ValueError(f"a header is damaged: {array} has shape {shape} and dtype {dtype}")
     start = stream.tell()
-    entry = StoredArray(name, shape, dtype, fortran and sum(n > 1 for n in shape) > 1, start)
-    if entry.nbytes > size - start:
-        raise EOFError(f"{array} should have {entry.nbytes} bytes, but {size - start} are there")
-    return entry
+    orders_differ = sum(extent > 1 for extent in shape) > 1
+    stored = StoredArray(name, shape, dtype, is_fortran and orders_differ, start)
+    if stored.nbytes > size - start:
+        raise EOFError(f"{array} should have {stored.nbytes} bytes, but {size - start} are there")
+    return stored
 
 
-def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, skipped: int) -> IO[bytes]:
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, header_size: int) -> IO[bytes]:
     stream = archive.open(member)
-    stream.read(skipped)  # Seeking would turn the checksum off.
+    stream.read(header_size)  # Seeking would turn the checksum off.
     return stream
 
 
-def _member_entry(
+def _describe_member(
     file: IO[bytes], size: int, archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> StoredArray:
     name = member.filename.removesuffix(".npy")
@@ -79,7 +92,7 @@ def _member_entry(
             f"its member {member.filename!r} has a compression that NumPy never uses "
             f"(zip method {member.compress_type}); save it again with np.savez_compressed"
         )
-    if member.flag_bits & 1:
+    if member.flag_bits & _ENCRYPTED:
         raise ValueError(f"its member {member.filename!r} is encrypted; decrypt the archive first")
     if not 0 <= member.header_offset <= size - member.compress_size or (
         member.file_size > growth * member.compress_size
@@ -89,17 +102,19 @@ def _member_entry(
         if stream.read(len(MAGIC)) != MAGIC:
             raise ValueError(f"its member {member.filename!r} is not a NumPy array")
     with archive.open(member) as stream:
-        entry = read_entry(stream, member.file_size, name)
-        skipped = stream.tell()
+        stored = describe_array(stream, member.file_size, name)
+        header_size = stream.tell()
     offset = None
     if member.compress_type == zipfile.ZIP_STORED:
         file.seek(member.header_offset)
         lengths = _MEMBER_HEAD.unpack(read_exactly(file, _MEMBER_HEAD.size, "a header"))
-        offset = file.tell() + sum(lengths) + skipped
-    return entry._replace(offset=offset, member=partial(_open_member, archive, member, skipped))
+        offset = file.tell() + sum(lengths) + header_size
+    return stored._replace(
+        offset=offset, open_member=partial(_open_member, archive, member, header_size)
+    )
 
 
-def read_archive(file: IO[bytes], size: int) -> list[StoredArray]:
+def describe_archive(file: IO[bytes], size: int) -> list[StoredArray]:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
@@ -107,17 +122,23 @@ def read_archive(file: IO[bytes], size: int) -> list[StoredArray]:
     members = archive.infolist()
     file.seek(size - len(archive.comment) - _ARCHIVE_END.size)
     magic, count = _ARCHIVE_END.unpack(read_exactly(file, _ARCHIVE_END.size, "its directory"))
-    if magic == ARCHIVE_MAGICS[1] and count not in (len(members) & 0xFFFF, 0xFFFF):
+    # The count has 16 bits. A larger one is cut to those, or stands as 0xFFFF.
+    if magic == _END_MAGIC and count not in (len(members) & 0xFFFF, 0xFFFF):
         raise ValueError(f"its directory is damaged: it lists {len(members)} of {count} members")
-    arrays = (each for each in members if each.file_size or not each.filename.endswith("/"))
-    entries = (_member_entry(file, size, archive, member) for member in arrays)
+    arrays = [
+        _describe_member(file, size, archive, member)
+        for member in members
+        if member.file_size or not member.filename.endswith("/")  # Folders are left out.
+    ]
     # An archive that was added to may name a member twice, and then the later one counts.
-    return list({entry.name: entry for entry in entries}.values())
+    return list({stored.name: stored for stored in arrays}.values())
 
 
 class _Escaped:
-    """A value whose `repr` is ASCII, so that a field of any name fits a header that NumPy's public
-    calls write."""
+    """Gives a value an ASCII `repr`.
+
+    NumPy's public calls write only Latin-1 headers, and a dtype's fields may have any names.
+    """
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -127,12 +148,12 @@ class _Escaped:
 
 
 def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    # NumPy would write a small float as mere bytes. It reads the name once ml_dtypes is imported.
+    # NumPy would describe a small float as raw bytes, but reads its name if ml_dtypes is imported.
     description = dtype.type.__name__ if is_small_float(dtype) else npy.dtype_to_descr(dtype)
     fields: Any = {"descr": _Escaped(description), "fortran_order": False, "shape": shape}
     header = io.BytesIO()
     try:
         npy.write_array_header_1_0(header, fields)
-    except ValueError:  # It is too long for that version.
+    except ValueError:  # The header is too long for version 1.
         npy.write_array_header_2_0(header, fields)
     return header.getvalue()

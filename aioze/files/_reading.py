@@ -20,21 +20,27 @@ _SHORTEST_LINE = 8 << 10
 bytes than this, the host does it faster."""
 
 
-class _Elements:
-    """An array's elements, in the file's order. Each read takes those that come next."""
+class _ElementReader:
+    """Reads one array's elements in the file's order. Each read takes those that come next."""
 
     def __init__(
-        self, job: Job, device: Device, file: IO[bytes], entry: StoredArray, stream: IO[bytes]
-    ):
-        """`stream` is the archive's member, or else the file."""
-        self._job, self._runtime, self._dtype = job, device._runtime, entry.dtype
-        self._file, self._stream, self._offset = file, stream, entry.offset
+        self, job: Job, device: Device, file: IO[bytes], stored: StoredArray, stream: IO[bytes]
+    ) -> None:
+        """`stream` is the archive's member, or else the file itself."""
+        self._job = job
+        self._runtime = device._runtime
+        self._file = file
+        self._stream = stream
+        self._dtype = stored.dtype
+        self._offset = stored.offset
+        """Where the next element lies in the file, or None if the array is compressed."""
 
     async def read(self, into: Buffer) -> None:
-        """Straight into pinned chunks, where the workers swap the bytes. `into` is contiguous."""
+        """Fill a contiguous buffer, if possible by commands that read straight into staging."""
         is_native = self._dtype == into.dtype
-        fits = is_native or self._dtype.itemsize <= self._runtime.settings.staging_chunk
-        if self._offset is None or not fits:
+        # The workers swap an element's bytes within one chunk.
+        suits_workers = is_native or self._dtype.itemsize <= self._runtime.settings.staging_chunk
+        if self._offset is None or not suits_workers:
             await self.read_through_thread(into)
             return
         for part in stretches(into):
@@ -43,11 +49,14 @@ class _Elements:
             self._offset += part.nbytes
 
     async def read_through_thread(self, into: Buffer) -> None:
-        """zlib gives only new bytes, so these are copied once more. `into` has any layout."""
+        """Fill a buffer of any layout with bytes that the job's thread reads or decompresses.
+
+        That costs one more copy, since zlib cannot write into given memory.
+        """
         job = self._job
         for part in slabs(into):
             data = await job.off_loop(self._next_bytes, part.nbytes)
-            await job.settle(1)
+            await job.wait_for_commands(left=1)  # Each pending copy holds a slab of host memory.
             array = np.ndarray(part.shape, self._dtype, data)
             await job.submit(self._runtime, plan_memcpy, part, array)
 
@@ -59,42 +68,42 @@ class _Elements:
 
 
 async def _read_transposed(
-    job: Job, device: Device, elements: _Elements, transposed: Buffer
+    job: Job, device: Device, reader: _ElementReader, transposed: Buffer
 ) -> None:
-    """Each stretch arrives in spare device memory as it is, and the device turns its axes round."""
-    first, spare = next(stretches(transposed)), None
+    """Read an array in Fortran order, into a view of its buffer with the axes reversed.
+
+    Each stretch goes to spare device memory as it is, and the device copies it into place. If there
+    is no room for that, or it would be slow, the host rearranges the elements.
+    """
+    first = next(stretches(transposed))
+    spare = None
     if max(first.shape, default=1) * first.dtype.itemsize >= _SHORTEST_LINE:
         with suppress(OutOfMemoryError):
             spare = await device.empty(first.size, first.dtype)
     if spare is None:
-        await elements.read_through_thread(transposed)
+        await reader.read_through_thread(transposed)
         return
     with spare:
         for part in stretches(transposed):
             arrived = spare[: part.size].reshape(part.shape)
-            await elements.read(arrived)
+            await reader.read(arrived)
             await job.submit(device._runtime, plan_memcpy, part, arrived)
 
 
 async def read_array(
-    job: Job, device: Device, file: IO[bytes], entry: StoredArray, buffer: Buffer
+    job: Job, device: Device, file: IO[bytes], stored: StoredArray, buffer: Buffer
 ) -> None:
-    """Its last commands may still be pending in the job."""
-    stream = file if entry.member is None else await job.off_loop(entry.member)
-    elements = _Elements(job, device, file, entry, stream)
-    if buffer.nbytes and entry.fortran:
-        await _read_transposed(job, device, elements, _transposed(buffer))
+    """Submit the commands that fill the buffer. The last may still be pending when this returns."""
+    stream = file if stored.open_member is None else await job.off_loop(stored.open_member)
+    reader = _ElementReader(job, device, file, stored, stream)
+    if buffer.nbytes and stored.is_fortran:
+        await _read_transposed(job, device, reader, buffer.T)
     elif buffer.nbytes:
-        await elements.read(buffer)
+        await reader.read(buffer)
     while stream is not file and await job.off_loop(_skip_slab, stream):
-        pass  # At a member's end, its checksum is verified.
+        pass  # `zipfile` verifies a member's checksum only when it reaches the end.
 
 
 def _skip_slab(stream: IO[bytes]) -> bool:
+    """Read past one slab, and return whether more may follow."""
     return len(stream.read(SLAB)) == SLAB
-
-
-def _transposed(buffer: Buffer) -> Buffer:
-    region = buffer._open_region()
-    shape, strides = region.shape[::-1], region.steps()[::-1]
-    return buffer._derive(region.derive(region.address, shape, strides, region.dtype))

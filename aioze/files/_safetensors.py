@@ -1,4 +1,7 @@
-"""The headers of safetensors files. All of this blocks."""
+"""Reads and writes the headers of safetensors files.
+
+These functions block, so they run in a job's thread.
+"""
 
 import json
 import struct
@@ -13,6 +16,7 @@ from .._memory.small_floats import NAMES, small_float
 from ._stored import StoredArray, read_exactly
 
 _LENGTH = struct.Struct("<Q")
+"""The start of a file: the length of the JSON header that follows."""
 _DTYPES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -49,13 +53,18 @@ def _dtype_of(code: str, tensor: str) -> np.dtype[Any]:
     return small_float(name) if name in NAMES else np.dtype(name)
 
 
-def read_entries(file: IO[bytes], size: int) -> list[StoredArray]:
-    """The library checks that the tensors fill the rest of the file in order, with no gap."""
+def describe_tensors(file: IO[bytes], size: int) -> list[StoredArray]:
+    """Read the header, and return the tensors in the file's order.
+
+    The library gives no offsets, but checks that the tensors fill the rest of the file with no gap.
+    """
     offset = _LENGTH.size + _LENGTH.unpack(read_exactly(file, _LENGTH.size, "its header"))[0]
     if offset > size:
         raise EOFError(f"its header should end at byte {offset}, but the file has {size}")
-    library, entries = _library(), []
-    # The path may name another file by now. And a mapped file that shrinks would end the process.
+    library = _library()
+    arrays = []
+    # The library gets the open file, as the path may name another by now. It must not map the file,
+    # as one that shrinks would then end the process.
     try:
         with library.safe_open(
             f"/proc/self/fd/{file.fileno()}", "numpy", backend="pread"
@@ -63,19 +72,20 @@ def read_entries(file: IO[bytes], size: int) -> list[StoredArray]:
             for name in header.offset_keys():
                 tensor = header.get_slice(name)
                 dtype = _dtype_of(tensor.get_dtype(), name)
-                entries.append(StoredArray(name, tuple(tensor.get_shape()), dtype, False, offset))
-                offset += entries[-1].nbytes
+                arrays.append(StoredArray(name, tuple(tensor.get_shape()), dtype, False, offset))
+                offset += arrays[-1].nbytes
     except library.SafetensorError as error:
         if "not fully covered" in str(error):
             raise EOFError(f"its {size} bytes are not as many as its header claims") from None
         raise ValueError(f"its header is damaged ({error})") from None
-    return entries
+    return arrays
 
 
 def lay_out(buffers: Mapping[str, Buffer]) -> tuple[bytes, list[Buffer]]:
-    """The header, and the buffers in the file's order. The widest come first, so all are aligned.
+    """Return the header for these buffers, and the buffers in the file's order.
 
-    The library writes a header only together with data that is in host memory.
+    The widest dtypes come first, so that all tensors are aligned. The library cannot help here, as
+    it writes a header only together with data that is in host memory.
     """
     ordered = sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize)
     tensors, offset = {}, 0
@@ -86,7 +96,8 @@ def lay_out(buffers: Mapping[str, Buffer]) -> tuple[bytes, list[Buffer]]:
             raise TypeError(
                 f"safetensors has no type for {name!r}, which is {buffer.dtype}; save a .npz file"
             )
-        span = offset, (offset := offset + buffer.nbytes)
+        span = offset, offset + buffer.nbytes
+        offset += buffer.nbytes
         tensors[name] = {"dtype": code, "shape": buffer.shape, "data_offsets": span}
     text = json.dumps(tensors, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

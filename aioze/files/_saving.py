@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`, which writes a hidden file and then renames it."""
 
 from __future__ import annotations
 
@@ -37,28 +37,29 @@ async def save(path: FilePath, buffers: Buffer | Mapping[str, Buffer]) -> None:
     """
     name = os.fsdecode(path)
     suffix = "." + name.rpartition(".")[2].lower()
-    named = _checked(name, suffix, buffers)
+    named = _checked_buffers(name, suffix, buffers)
     try:
         async with Job(sys._getframe(1)) as job:
-            draft = await job.off_loop(_Draft, job.resources, name)
+            draft = await job.off_loop(_Draft, job.cleanup, name)
             if suffix == ".npz":
                 await _write_archive(job, draft.file, named)
             elif suffix == ".npy":
                 header = await job.off_loop(_npy.header_for, named[""].shape, named[""].dtype)
-                await _write_in_a_row(job, draft.file, header, [named[""]], False)
+                await _write_flat_file(job, draft.file, header, [named[""]], as_little_endian=False)
             else:
                 header, ordered = await job.off_loop(_safetensors.lay_out, named)
-                await _write_in_a_row(job, draft.file, header, ordered, True)
-            await job.settle()
+                await _write_flat_file(job, draft.file, header, ordered, as_little_endian=True)
+            await job.wait_for_commands()
             await job.off_loop(draft.make_durable)
             await job.off_loop(draft.replace_target)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, name) from None  # not the draft's name
+        raise OSError(error.errno, error.strerror, name) from None  # Name the user's file.
 
 
-def _checked(path: str, suffix: str, buffers: object) -> dict[str, Buffer]:
+def _checked_buffers(path: str, suffix: str, buffers: object) -> dict[str, Buffer]:
+    """Check the arguments of `save`, and return the buffers by name. That of a `.npy` is ""."""
     if suffix not in (".npy", ".npz", ".safetensors"):
         raise ValueError(f"cannot save {path}: its name must end in .safetensors, .npy or .npz")
     if suffix == ".npy" and isinstance(buffers, Buffer):
@@ -80,9 +81,12 @@ def _checked(path: str, suffix: str, buffers: object) -> dict[str, Buffer]:
 
 
 class _Draft:
-    """A hidden file beside the target, which takes its place or is removed. All of this blocks."""
+    """A hidden file beside the target, which either takes the target's place or is removed.
 
-    def __init__(self, resources: ExitStack, path: str) -> None:
+    Its methods block, so they run in the job's thread.
+    """
+
+    def __init__(self, cleanup: ExitStack, path: str) -> None:
         self._target = Path(os.path.realpath(path))
         mode = None
         with suppress(FileNotFoundError):
@@ -93,7 +97,7 @@ class _Draft:
         # Nobody who could not open the old file may open the new one, not even for a moment.
         opener = partial(os.open, mode=0o666 if mode is None else 0o600)
         self.file = open(self._path, "xb", opener=opener)  # noqa: SIM115
-        resources.callback(self._discard)
+        cleanup.callback(self._discard)
         if mode is not None:
             with suppress(PermissionError):  # Some file systems have no modes.
                 os.fchmod(self.file.fileno(), stat.S_IMODE(mode))
@@ -107,12 +111,12 @@ class _Draft:
         self._path.replace(self._target)
 
     def _discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self._path.unlink(missing_ok=True)  # It is gone if it has replaced the target.
         _close_unwanted(self.file)
 
 
 def _close_unwanted(stream: IO[bytes] | zipfile.ZipFile) -> None:
-    """Closing writes what is left, which may fail just as the write that ended the job did."""
+    """Close a stream of a failed job. Its last write may fail as the one that ended the job did."""
     with suppress(OSError):
         stream.close()
 
@@ -123,24 +127,24 @@ def _write_array(stream: IO[bytes], array: NDArray[Any], as_little_endian: bool)
     stream.write(array.reshape(-1).view(np.uint8).data)
 
 
-async def _stream(job: Job, stream: IO[bytes], buffer: Buffer, as_little_endian: bool) -> None:
+async def _write_through_thread(
+    job: Job, stream: IO[bytes], buffer: Buffer, as_little_endian: bool
+) -> None:
+    """Download a buffer of any layout slab by slab, and let the job's thread write each."""
     runtime = home_of(buffer._allocation)
     for part in slabs(buffer) if buffer.nbytes else ():
-        array = await (await job.submit(runtime, plan_to_host, part))
-        await job.settle()
+        download = await job.submit(runtime, plan_to_host, part)
+        array = await download
+        await job.wait_for_commands()
         await job.off_loop(_write_array, stream, array, as_little_endian)
 
 
-def _write_at(file: IO[bytes], offset: int, data: bytes) -> None:
-    file.seek(offset)
-    file.write(data)
-    file.flush()
-
-
-async def _write_in_a_row(
+async def _write_flat_file(
     job: Job, file: IO[bytes], header: bytes, buffers: list[Buffer], as_little_endian: bool
 ) -> None:
-    await job.off_loop(_write_at, file, 0, header)
+    """Write the header and then the buffers, by `write_file` where their bytes go as they are."""
+    await job.off_loop(file.write, header)
+    await job.off_loop(file.flush)  # Else `write_file` would flush it on the loop.
     offset = len(header)
     for buffer in buffers:
         if buffer._open_region().contiguous and (buffer.dtype.isnative or not as_little_endian):
@@ -150,31 +154,31 @@ async def _write_in_a_row(
                 offset += part.nbytes
         else:
             await job.off_loop(file.seek, offset)
-            await _stream(job, file, buffer, as_little_endian)
+            await _write_through_thread(job, file, buffer, as_little_endian)
             await job.off_loop(file.flush)
             offset += buffer.nbytes
 
 
-def _open_archive(resources: ExitStack, file: IO[bytes]) -> zipfile.ZipFile:
+def _open_archive(cleanup: ExitStack, file: IO[bytes]) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(file, "w")
-    resources.callback(_close_unwanted, archive)
+    cleanup.callback(_close_unwanted, archive)
     return archive
 
 
 def _open_member(
-    resources: ExitStack, archive: zipfile.ZipFile, name: str, buffer: Buffer
+    cleanup: ExitStack, archive: zipfile.ZipFile, name: str, buffer: Buffer
 ) -> IO[bytes]:
     member = archive.open(f"{name}.npy", "w", force_zip64=True)
-    resources.callback(_close_unwanted, member)
+    cleanup.callback(_close_unwanted, member)
     member.write(_npy.header_for(buffer.shape, buffer.dtype))
     return member
 
 
 async def _write_archive(job: Job, file: IO[bytes], buffers: dict[str, Buffer]) -> None:
-    """Each member needs a checksum, so its bytes pass through the job's thread."""
-    archive = await job.off_loop(_open_archive, job.resources, file)
+    """Write a `.npz`. Each member needs a checksum, so its bytes pass through the job's thread."""
+    archive = await job.off_loop(_open_archive, job.cleanup, file)
     for name, buffer in buffers.items():
-        member = await job.off_loop(_open_member, job.resources, archive, name, buffer)
-        await _stream(job, member, buffer, False)
+        member = await job.off_loop(_open_member, job.cleanup, archive, name, buffer)
+        await _write_through_thread(job, member, buffer, as_little_endian=False)
         await job.off_loop(member.close)
     await job.off_loop(archive.close)

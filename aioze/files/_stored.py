@@ -1,4 +1,4 @@
-"""What a header says of one array."""
+"""What the readers of all formats share."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,18 @@ import numpy as np
 
 
 class StoredArray(NamedTuple):
+    """What a file's header says of one array."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     """In the file's byte order."""
-    fortran: bool
+    is_fortran: bool
     offset: int | None
     """Where its bytes begin in the file, or None if they are compressed."""
-    member: Callable[[], IO[bytes]] | None = None
-    """In an archive, this opens a stream at its first element. Reading all verifies a checksum."""
+    open_member: Callable[[], IO[bytes]] | None = None
+    """For an array in an archive, this opens a stream at the first element. Reading that stream to
+    its end verifies the checksum."""
 
     @property
     def nbytes(self) -> int:
@@ -24,6 +27,7 @@ class StoredArray(NamedTuple):
 
 
 def read_exactly(stream: IO[bytes], nbytes: int, what: str) -> bytes:
+    """Read that many bytes, or raise an `EOFError` that `load` puts the file's name before."""
     data = stream.read(nbytes)
     if len(data) < nbytes:
         raise EOFError(f"it ends in the middle of {what}")

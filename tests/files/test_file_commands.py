@@ -26,6 +26,7 @@ def path(tmp_path):
 
 
 def opened_in(folder):
+    """The files under the folder that this process has open."""
     links = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
     return [each for each in links if each.startswith(str(folder))]
 
@@ -63,7 +64,7 @@ async def test_a_chain_through_a_file_advances_while_the_loop_is_blocked(device,
 @pytest.mark.parametrize("kind", ["device", "host"])
 async def test_a_short_file_fails_the_read_and_what_depends_on_it(device, path, kind):
     x = await device.empty(DATA.size, "u1", kind=kind)
-    for offset in [1, 2 * MIB, 2**40] * 8:  # more often than there are chunks to lose
+    for offset in [1, 2 * MIB, 2**40] * 8:  # This would use up the chunks if each failure lost one.
         read, result = device.read_file(x, path, offset), device.to_host(x)
         with pytest.raises(EOFError, match=f"{path}' ends before byte {DATA.size + offset}"):
             await read

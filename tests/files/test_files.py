@@ -59,6 +59,7 @@ TENSORS = {
 
 @pytest.fixture
 def small_parts(monkeypatch):
+    """Make even the small arrays here move in many slabs and stretches."""
     for module in _job, _reading:
         monkeypatch.setattr(module, "SLAB", 1000)
     monkeypatch.setattr(_job, "STRETCH", 999)
@@ -66,6 +67,7 @@ def small_parts(monkeypatch):
 
 
 def written(writer, *args, **options):
+    """The bytes that one of NumPy's writers gives."""
     with warnings.catch_warnings(action="ignore"):  # NumPy warns of version 3 of its format.
         writer(stream := io.BytesIO(), *args, **options)
     return stream.getvalue()
@@ -103,7 +105,7 @@ async def test_numpys_archives(device, tmp_path, small_parts, writer):
 async def test_numpys_single_arrays_in_every_version(device, tmp_path, small_parts):
     path = tmp_path / "no suffix"
     for name, array in ARRAYS.items():
-        for version in [(1, 0), (2, 0), (3, 0)][2 * (name == "records") :]:
+        for version in [(3, 0)] if name == "records" else [(1, 0), (2, 0), (3, 0)]:
             path.write_bytes(written(np.lib.format.write_array, array, version))
             await assert_holds(device, {name: await aioze.files.load(device, path)}, {name: array})
 
@@ -177,7 +179,7 @@ async def test_unaligned_tensors_and_files_with_none(device, tmp_path):
 
 @once
 @in_asyncio
-async def test_their_libraries_read_what_is_saved(device, tmp_path, small_parts):
+async def test_numpy_and_safetensors_read_what_is_saved(device, tmp_path, small_parts):
     arrays = {**ARRAYS, **TENSORS}
     buffers = {name: await device.from_host(array) for name, array in arrays.items()}
     views = {
@@ -205,6 +207,7 @@ def flipped(data, at):
 
 
 def npy_claiming(shape):
+    """A `.npy` file with 16 bytes of data, whatever its shape."""
     fields = {"descr": "<f4", "fortran_order": False, "shape": shape}
     return written(np.lib.format.write_array_header_1_0, fields) + bytes(16)
 
@@ -216,6 +219,7 @@ def archive_of(name, data, method=zipfile.ZIP_STORED):
 
 
 def tensor(dtype, shape, end, data):
+    """A safetensors file of one tensor, whose header may be wrong."""
     return safetensors_file({"a": {"dtype": dtype, "shape": shape, "data_offsets": [0, end]}}, data)
 
 
