@@ -13,7 +13,6 @@ import importlib
 import importlib.util
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -22,8 +21,11 @@ import numpy as np
 
 import aioze
 
-ROW, TOP_ROWS, K = 1024, 64, 10
-RUN, SMALL = 10, 1 << 16
+ROW_LENGTH = 1024
+TOP_ROWS, K = 64, 10
+CALLS_IN_A_ROW = 10
+SMALL = 1 << 16
+"""Up to this many elements, a time is compared with that of an empty kernel."""
 NVIDIA = 0x10DE
 Calls: TypeAlias = dict[str, Callable[[], Any]]
 
@@ -69,13 +71,15 @@ WORKS = {
 
 def make_arrays(elements: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    a, b = random.random((2, elements // ROW, ROW), np.float32)
-    images = min(64, elements // ROW)
+    a, b = random.random((2, elements // ROW_LENGTH, ROW_LENGTH), np.float32)
+    images = min(64, elements // ROW_LENGTH)
     return {
         "a": a,
         "b": b,
         "scores": a.reshape(TOP_ROWS, -1),
-        "pixels": random.integers(0, 256, (images, elements // images // ROW, 256, 4), np.uint8),
+        "pixels": random.integers(
+            0, 256, (images, elements // images // ROW_LENGTH, 256, 4), np.uint8
+        ),
         "mean": np.array([124, 116, 104, 128], np.float32),
         "deviation": np.array([58, 57, 57, 64], np.float32),
     }
@@ -165,50 +169,64 @@ def expected(title: str, arrays: dict[str, Any]) -> Any:
 
 
 def check(found: Any, wanted: Any, who: str) -> None:
-    """Of a large result, it takes a hundred thousand elements from all over."""
-    step = np.size(wanted) // 100_000 | 1
-    sample = found.reshape(-1)[::step]
+    """Compare two results, or a hundred thousand elements from all over large ones."""
+    stride = np.size(wanted) // 100_000 | 1
+    sample = found.reshape(-1)[::stride]
     sample = sample.cpu() if hasattr(sample, "cpu") else sample
     sample = sample.get() if hasattr(sample, "get") else np.asarray(sample)
     tolerance = {"float16": 1e-3, "float32": 1e-4}.get(sample.dtype.name, 0)
-    if who != "NumPy":  # It adds a long run of float32 in order, which loses too much.
-        np.testing.assert_allclose(sample, np.asarray(wanted).flat[::step], tolerance, err_msg=who)
+    if who != "NumPy":  # NumPy adds some long float32 sums in order, which loses too much.
+        wanted_sample = np.asarray(wanted).flat[::stride]
+        np.testing.assert_allclose(sample, wanted_sample, tolerance, err_msg=who)
 
 
 async def median(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> float:
-    """In microseconds. Without `wait`, the call gives something to await."""
+    """Time a call in microseconds: until `wait` returns, or else until its result is awaited."""
     samples = []
-    for _ in range(rounds + rounds // 4 + 1):
+    warm_up = rounds // 4 + 1
+    for _ in range(warm_up + rounds):
         start = time.perf_counter()
         if wait is None:
             await call()
         else:
-            call(), wait()
+            result = call()
+            wait()
+            del result
         samples.append(time.perf_counter() - start)
     return statistics.median(samples[-rounds:]) * 1e6
 
 
 async def in_a_row(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> float:
-    """The same for each of many calls that are waited for together. That hides the wait's cost."""
-    return (
-        await median(lambda: deque((call() for _ in range(RUN)), 1)[0], rounds // 4 + 1, wait) / RUN
-    )
+    """Time each of several calls that are waited for together, which hides the wait's cost."""
+
+    def several_calls() -> Any:
+        for _ in range(CALLS_IN_A_ROW):
+            last = call()
+        return last
+
+    return await median(several_calls, rounds // 4 + 1, wait) / CALLS_IN_A_ROW
 
 
 async def timed(call: Callable[[], Any], rounds: int, wait: Callable[[], Any] | None) -> Times:
     return Times(await median(call, rounds, wait), await in_a_row(call, rounds, wait))
 
 
+def waiter_for(peers: dict[str, Calls]) -> Any:
+    """A function that returns when the peers' work has ended."""
+    if "cupy" in peers:  # CuPy's wait is quicker than PyTorch's, and both use this stream.
+        return importlib.import_module("cupy").cuda.Stream.null.synchronize
+    if "torch" in peers:
+        return importlib.import_module("torch").cuda.synchronize
+    return lambda: None
+
+
 async def compare(device: aioze.Device, elements: int, rounds: int) -> None:
-    arrays, wait = make_arrays(elements), lambda: None
+    arrays = make_arrays(elements)
     makers = {"NumPy": in_numpy, "numexpr": in_numexpr}
     if device.info.vendor_id == NVIDIA:
         makers = {"torch": in_torch, "cupy": in_cupy}
     peers = {n: make(arrays) for n, make in makers.items() if importlib.util.find_spec(n.lower())}
-    if "torch" in peers:
-        wait = importlib.import_module("torch").cuda.synchronize
-    if "cupy" in peers:  # It is the quicker of the two, and both use this stream.
-        wait = importlib.import_module("cupy").cuda.Stream.null.synchronize
+    wait = waiter_for(peers)
     buffers = {name: await device.from_host(each) for name, each in arrays.items()}
     nothing = (await device.compile("kernel void nothing(int unused) {}"))["nothing"]
     spare = await device.empty(arrays["a"].shape, np.float32)
@@ -229,7 +247,7 @@ async def compare(device: aioze.Device, elements: int, rounds: int) -> None:
                 line += f", {name} {await timed(calls[title], rounds, wait)}"
         if elements <= SMALL:
             line += f"; {mine.alone / empty:.2f} empty kernels of {empty:.1f}"
-        elif title == "blend":
+        elif title == "blend":  # It moves three arrays, where a copy moves two.
             line += f"; {1.5 * copy.in_a_row / mine.in_a_row:.0%} of the copy's bandwidth"
         print(line, flush=True)
 

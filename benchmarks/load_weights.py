@@ -27,7 +27,11 @@ def write_weights(path: Path, mebibytes: int, tensors: int) -> dict[str, np.ndar
 
 
 def their_loader(path: Path, device: aioze.Device) -> tuple[str, Callable[[], Any]]:
-    """PyTorch's on an NVIDIA GPU. Its tensors for the CPU only map the file, so there NumPy's."""
+    """The name of safetensors' own loader for the device, and a function that loads with it.
+
+    On an NVIDIA GPU that is the one for PyTorch. Elsewhere it is the one for NumPy, because
+    PyTorch's tensors on the CPU would only map the file.
+    """
     if not device.info.id.startswith("cuda"):
         return "safetensors.numpy.load_file", partial(safetensors.numpy.load_file, path)
     import torch
@@ -46,13 +50,14 @@ async def timed(load: Load) -> float:
     start = perf_counter()
     weights = await load()
     seconds = perf_counter() - start
-    del weights
+    del weights  # Freeing them is no part of the time.
     return seconds
 
 
 async def turn_lags(load: Load) -> list[float]:
     """How long a task that became ready would wait for its turn, every 100 µs of a load."""
-    turns, loading = [perf_counter()], asyncio.ensure_future(load())
+    turns = [perf_counter()]
+    loading = asyncio.ensure_future(load())
     while not loading.done():
         await asyncio.sleep(0)
         turns.append(perf_counter())
@@ -62,9 +67,13 @@ async def turn_lags(load: Load) -> list[float]:
 
 
 async def sleep_lags(load: Load) -> list[float]:
-    """How late each sleep of 1 ms ends. Whenever anything wakes asyncio's loop, it rounds the rest
-    of a sleep up to a whole millisecond, so up to 1 ms of this is no time that the loop is busy."""
-    lags, loading = [], asyncio.ensure_future(load())
+    """How late each sleep of 1 ms ends during a load.
+
+    Whenever anything wakes asyncio's loop, it rounds the rest of a sleep up to a whole millisecond.
+    So a sleep may be up to 1 ms late though the loop is not busy.
+    """
+    lags = []
+    loading = asyncio.ensure_future(load())
     while not loading.done():
         due = perf_counter() + TICK
         await asyncio.sleep(TICK)
