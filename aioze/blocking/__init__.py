@@ -28,5 +28,5 @@ __all__ = [
 
 for _name in __all__:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__
-    if _name.istitle():  # The async API then says "takes a Queue, not blocking.Queue".
+    if _name.istitle():  # An error of the async API then says "takes a Queue, not blocking.Queue".
         globals()[_name].__name__ = f"blocking.{_name}"

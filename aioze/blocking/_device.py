@@ -1,4 +1,4 @@
-"""`open_device`, and the three things that take commands."""
+"""The blocking `open_device`, and the classes that take commands: `Device`, `Queue` and `Graph`."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from .._order.deadlocks import enclosing_tasks
 from .._order.operation import After
 from .._settings import ErrorHandler
 from .._ze.lists import Priority
-from ._calls import Call, may_wait, on_loop, wait_for, when_done
+from ._calls import LoopRequest, may_wait, on_loop, wait_for, when_done
 from ._mirrors import (
     Proxy,
     bind,
-    like,
+    documented_as,
     mirror,
     recast,
-    reporter,
+    reporter_of,
     runs,
     runs_then,
     waits,
@@ -41,14 +41,16 @@ P = ParamSpec("P")
 T = TypeVar("T")
 C = TypeVar("C", bound=commands.Commands)
 
-_GRACE = 0.95
-"""Closing under Ctrl-C takes at most a second, counted here because the loop may be busy."""
+_INTERRUPTED_CLOSE_SECONDS = 0.95
+"""Keeps closing under Ctrl-C to a second. The caller times it, because the loop may be busy."""
 
 _Async = commands.Commands
 _as_operation: Callable[[Any], Operation[Any]] = recast(Operation)
 
 
 class _Commands(Proxy[C]):
+    """The commands that a device and a queue share. Each returns when it is done."""
+
     __slots__ = ()
 
     memcpy = waits(_Async.memcpy)
@@ -65,9 +67,9 @@ class _Commands(Proxy[C]):
     enqueue = waits(_Async.enqueue)
     apply = waits(_Async.apply)
 
-    @like(_Async.barrier)
+    @documented_as(_Async.barrier)
     def barrier(self, after: After = None) -> None:
-        wait_for(bind(_Async.barrier, self, after=after), reporter(self))
+        wait_for(bind(_Async.barrier, self, after=after), reporter_of(self))
 
     @overload
     def call(self, function: Callable[..., Awaitable[T]], *args: Any, after: After = None) -> T: ...
@@ -83,7 +85,7 @@ class _Commands(Proxy[C]):
         It raises what the function does, or `DependencyError` if the call was skipped. Ctrl-C ends
         only the wait.
         """
-        return wait_for(bind(_Async.call, self, function, *args, after=after), reporter(self))
+        return wait_for(bind(_Async.call, self, function, *args, after=after), reporter_of(self))
 
 
 class Queue(_Commands[queue.Queue]):
@@ -114,7 +116,7 @@ class Queue(_Commands[queue.Queue]):
         return self._inner.ordered
 
     @contextmanager
-    @like(queue.Queue.record)
+    @documented_as(queue.Queue.record)
     def record(self) -> Iterator[Graph]:
         recording, graph = on_loop(partial(self._inner._begin_recording, Node))
         try:
@@ -124,34 +126,34 @@ class Queue(_Commands[queue.Queue]):
             loop_thread().post(self._inner._end_recording)
 
 
-def _records(command: Callable[..., Any]) -> Callable[..., Node]:
+def _returns_node(command: Callable[..., Any]) -> Callable[..., Node]:
     return runs_then(command, recast(Node))
 
 
 class Graph(Proxy[graphs.Graph]):
-    """It has the commands of an unordered queue, but records them, and each returns a `Node`."""
+    """Records commands for `replay`. It has those of an unordered queue; each returns a `Node`."""
 
     __slots__ = ()
 
-    memcpy = _records(_Async.memcpy)
-    to_host = _records(_Async.to_host)
-    fill = _records(_Async.fill)
-    read_file = _records(_Async.read_file)
-    write_file = _records(_Async.write_file)
-    launch = _records(_Async.launch)
-    prefetch = _records(_Async.prefetch)
-    advise = _records(_Async.advise)
-    native = _records(_Async.native)
-    wait_semaphore = _records(_Async.wait_semaphore)
-    signal_semaphore = _records(_Async.signal_semaphore)
-    barrier = _records(_Async.barrier)
-    call = _records(_Async.call)
-    enqueue = _records(_Async.enqueue)
-    apply = _records(_Async.apply)
+    memcpy = _returns_node(_Async.memcpy)
+    to_host = _returns_node(_Async.to_host)
+    fill = _returns_node(_Async.fill)
+    read_file = _returns_node(_Async.read_file)
+    write_file = _returns_node(_Async.write_file)
+    launch = _returns_node(_Async.launch)
+    prefetch = _returns_node(_Async.prefetch)
+    advise = _returns_node(_Async.advise)
+    native = _returns_node(_Async.native)
+    wait_semaphore = _returns_node(_Async.wait_semaphore)
+    signal_semaphore = _returns_node(_Async.signal_semaphore)
+    barrier = _returns_node(_Async.barrier)
+    call = _returns_node(_Async.call)
+    enqueue = _returns_node(_Async.enqueue)
+    apply = _returns_node(_Async.apply)
     replay = waits(graphs.Graph.replay)
     to_dot = runs(graphs.Graph.to_dot)
 
-    @like(graphs.Graph.subgraph)
+    @documented_as(graphs.Graph.subgraph)
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
         return recast(Node)(on_loop(bind(graphs.Graph.subgraph, self, graph, after=after)))
 
@@ -163,6 +165,7 @@ class Device(_Commands[device.Device]):
 
     def __init__(self, inner: device.Device) -> None:
         super().__init__(inner)
+        # This makes `buffer.device` the blocking device, without keeping that open.
         find = partial(_find_device, weakref.ref(self), weakref.ref(inner))
         DEVICE_OF[inner._runtime.allocator] = find
 
@@ -194,9 +197,10 @@ class Device(_Commands[device.Device]):
     def _check_usable(self) -> None:
         on_loop(self._inner._scheduler.check_usable)
 
-    # Another library's current stream belongs to a thread, so these two begin on the caller's.
+    # Another library's current stream belongs to a thread, so `from_dlpack` and `watch` ask for it
+    # on the caller's thread, before they go to the loop.
 
-    @like(device.Device.from_dlpack)
+    @documented_as(device.Device.from_dlpack)
     def from_dlpack(self, array: Any) -> Buffer:
         from .._device.interop import accept
         from .._memory.offers import take_offer
@@ -207,7 +211,7 @@ class Device(_Commands[device.Device]):
         buffer: Buffer = wait_for(partial(accept, lifetime, offer, sys._getframe(1)))
         return buffer
 
-    @like(device.Device.watch)
+    @documented_as(device.Device.watch)
     def watch(self, event: Any) -> Operation[None]:
         if not isinstance(event, SupportsIndex):
             from .._memory.cuda import mark_of
@@ -226,7 +230,7 @@ class Device(_Commands[device.Device]):
         """Its Level Zero handles. They last until it is closed, and stay aioze's to destroy."""
         return self._inner.native_handles
 
-    @like(device.Device.queue)
+    @documented_as(device.Device.queue)
     def queue(
         self,
         ordered: bool = True,
@@ -237,7 +241,7 @@ class Device(_Commands[device.Device]):
         max_pending: int | None = None,
         fallback: Queue | None = None,
     ) -> Queue:
-        make = bind(
+        make_queue = bind(
             device.Device.queue,
             self,
             ordered,
@@ -247,7 +251,7 @@ class Device(_Commands[device.Device]):
             max_pending=max_pending,
             fallback=fallback,
         )
-        return Queue(on_loop(make))
+        return Queue(on_loop(make_queue))
 
     def reserve(self, nbytes: int) -> AbstractContextManager[None]:
         """Wait, first come first served, until that much memory can be promised.
@@ -266,30 +270,33 @@ class Device(_Commands[device.Device]):
         Under Ctrl-C, it withdraws what has not started and waits at most a second more. It
         raises, in an `ExceptionGroup`, the failures that nothing saw.
         """
-        handled = sys.exception()  # as in a `finally` block
+        handled = sys.exception()  # A `finally` block may be closing the device under Ctrl-C.
         self._close(None if isinstance(handled, Exception | GeneratorExit) else handled)
 
-    def _close(self, leaving: BaseException | None) -> None:
+    def _close(self, raised: BaseException | None) -> None:
+        """Close the device. `raised` is the exception that is leaving the user's block, if any."""
         scheduler = self._inner._scheduler
         try:
-            if loop_thread().parked.is_set() or (leaving is not None and scheduler.poller.forked):
+            # A forked child's refusal must not replace the exception, such as its `SystemExit`.
+            if loop_thread().parked.is_set() or (raised is not None and scheduler.poller.forked):
                 return
             # From inside the device's own work, waiting for that work would never end.
-            inside = not may_wait() or any(t.scheduler is scheduler for t in enclosing_tasks())
-            if leaving is None or (isinstance(leaving, Exception) and not inside):
-                wait_for(partial(self._inner._close, leaving), reporter(self))
+            in_own_work = not may_wait() or any(t.scheduler is scheduler for t in enclosing_tasks())
+            if raised is None or (isinstance(raised, Exception) and not in_own_work):
+                wait_for(partial(self._inner._close, raised), reporter_of(self))
                 return
         except BaseException as error:
-            if not isinstance(error, Exception):
-                self._close_in_haste()
+            if not isinstance(error, Exception):  # Ctrl-C came during the wait.
+                self._close_as_interrupted()
             raise
-        self._close_in_haste()
+        self._close_as_interrupted()
 
-    def _close_in_haste(self) -> None:
-        call = Call(partial(self._inner._close, KeyboardInterrupt()), when_done)
-        call.start()
+    def _close_as_interrupted(self) -> None:
+        """Withdraw what has not started, and wait only briefly. The loop goes on with the rest."""
+        request = LoopRequest(partial(self._inner._close, KeyboardInterrupt()), when_done)
+        request.start()
         if may_wait():
-            call.wait(_GRACE)
+            request.wait(_INTERRUPTED_CLOSE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -299,12 +306,14 @@ class Device(_Commands[device.Device]):
 
 
 def _find_device(proxy: weakref.ref[Device], inner: weakref.ref[device.Device]) -> Device | None:
-    """A queue or a graph may have kept the device open after its proxy was dropped."""
+    """Return the proxy. If only a queue or a graph still keeps the device open, make a new one."""
     found, still_open = proxy(), inner()
     return Device(still_open) if found is None and still_open is not None else found
 
 
 def _opens(original: Callable[P, Awaitable[device.Device]]) -> Callable[P, Device]:
+    """Return the blocking form of `open_device`, whose docstring has its own first paragraph."""
+
     def open_device(*args: P.args, **options: P.kwargs) -> Device:
         return Device(wait_for(partial(original, *args, **options)))
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial, update_wrapper
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from ._calls import on_loop, wait_for
+from ._calls import Reporter, on_loop, wait_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,37 +16,40 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Wrapper(Generic[T]):
-    """Calls are made on, and given, the object that it wraps."""
+    """Wraps an object of the async API. `bind` passes that object in the wrapper's place."""
 
     __slots__ = ()
 
     _inner: T
 
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("<aioze.", "<aioze.blocking.", 1)
+
 
 class Proxy(Wrapper[T]):
-    """Stands for a device, a queue or a graph."""
+    """The wrapper of a device, a queue or a graph, each of which has a `_scheduler`."""
 
     __slots__ = ("__weakref__", "_inner")
 
     def __init__(self, inner: T) -> None:
         self._inner = inner
 
-    def __repr__(self) -> str:
-        return repr(self._inner).replace("<aioze.", "<aioze.blocking.", 1)
-
 
 def recast(kind: type[T]) -> Callable[[Any], T]:
-    """Turns an object into its blocking subclass, which commands still take as an argument."""
+    """Return a function that changes an object's class, in place, to the blocking subclass `kind`.
 
-    def turn(value: Any) -> T:
+    Unlike a wrapper, such an object needs no unwrapping when a command takes it as an argument.
+    """
+
+    def change_class(value: Any) -> T:
         value.__class__ = kind
         return cast(T, value)
 
-    return turn
+    return change_class
 
 
-def like(original: Callable[..., Any]) -> Callable[[F], F]:
-    """Gives a function that is written by hand the docstring of the awaitable one."""
+def documented_as(original: Callable[..., Any]) -> Callable[[F], F]:
+    """Return a decorator that gives a function the docstring of its awaitable form."""
 
     def document(function: F) -> F:
         function.__doc__ = original.__doc__
@@ -60,18 +63,23 @@ def _unwrapped(value: object) -> object:
 
 
 def bind(method: Callable[..., T], this: Any, /, *args: Any, **options: Any) -> Callable[[], T]:
-    """Positional arguments after the first stay as they are: they may be a host task's."""
-    for name, value in options.items():  # A generator is the caller's code, and may block.
+    """Return the method with these arguments bound and unwrapped, for the loop to call.
+
+    Positional arguments after the first stay wrapped, since they may be meant for a host task. An
+    iterator among the options is read here, since it is the caller's code and may block.
+    """
+    for name, value in options.items():
         options[name] = list(value) if isinstance(value, Iterator) else _unwrapped(value)
     return partial(method, _unwrapped(this), *map(_unwrapped, args[:1]), *args[1:], **options)
 
 
-def reporter(this: object) -> Callable[[BaseException], None] | None:
-    """What takes a failure that an interrupted caller never got. An operation keeps its own."""
+def reporter_of(this: object) -> Reporter:
+    """Return the reporter of a proxy's device. An operation needs none: it keeps its failure."""
     return this._inner._scheduler.failures.report_error if isinstance(this, Proxy) else None
 
 
 def mirror(original: Callable[..., Any], function: F) -> F:
+    """Give the function the name, the docstring and the parameters of `original`, and return it."""
     update_wrapper(function, original, ("__name__", "__doc__"), ())
     function.__qualname__ = function.__name__
     signature = inspect.signature(original).replace(return_annotation=inspect.Signature.empty)
@@ -82,28 +90,32 @@ def mirror(original: Callable[..., Any], function: F) -> F:
 def waits(
     method: Callable[Concatenate[Any, P], Awaitable[T]],
 ) -> Callable[Concatenate[Any, P], T]:
-    """For a command or a coroutine: return its result when it is done."""
+    """Mirror a command or a coroutine as a method that waits, and returns the result."""
     return waits_then(method, lambda result: result)
 
 
 def waits_then(
     method: Callable[Concatenate[Any, P], Awaitable[T]], convert: Callable[[T], U]
 ) -> Callable[Concatenate[Any, P], U]:
-    def call(self: Any, /, *args: P.args, **options: P.kwargs) -> U:
-        return convert(wait_for(bind(method, self, *args, **options), reporter(self)))
+    """As `waits`, but the result goes through `convert`."""
 
-    return mirror(method, call)
+    def blocking(self: Any, /, *args: P.args, **options: P.kwargs) -> U:
+        return convert(wait_for(bind(method, self, *args, **options), reporter_of(self)))
+
+    return mirror(method, blocking)
 
 
 def runs(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
-    """For a plain method that must be called on the loop."""
+    """Mirror a plain method that must run on the loop as one that any thread may call."""
     return runs_then(method, lambda result: result)
 
 
 def runs_then(
     method: Callable[Concatenate[Any, P], T], convert: Callable[[T], U]
 ) -> Callable[Concatenate[Any, P], U]:
-    def call(self: Any, /, *args: P.args, **options: P.kwargs) -> U:
+    """As `runs`, but the result goes through `convert`."""
+
+    def blocking(self: Any, /, *args: P.args, **options: P.kwargs) -> U:
         return convert(on_loop(bind(method, self, *args, **options)))
 
-    return mirror(method, call)
+    return mirror(method, blocking)

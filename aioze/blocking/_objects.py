@@ -1,4 +1,7 @@
-"""What commands take as arguments. Each class is the awaitable one, with its calls replaced."""
+"""The blocking forms of the objects that commands take as arguments.
+
+Each class derives from the awaitable one, and replaces the methods that need the loop.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from .._graphs import graph
 from .._order import operation
 from .._programs import module
 from ._calls import on_loop, wait_for
-from ._mirrors import Wrapper, like, runs
+from ._mirrors import Wrapper, documented_as, runs
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -28,7 +31,7 @@ class Operation(operation.Operation[T_co]):
         result: T_co = wait_for(lambda: self)
         return result
 
-    @like(operation.Operation.result)
+    @documented_as(operation.Operation.result)
     def result(self) -> T_co:
         result: T_co = on_loop(super().result)
         return result
@@ -63,7 +66,8 @@ class Node(graph.Node):
 class Kernel(module.Kernel, Wrapper[module.Kernel]):
     """A kernel of a `Module`. Any number of threads may launch it."""
 
-    # A launch takes no subclass, so this one wraps the kernel, and reads its slots from there.
+    # A launch refuses subclasses of `module.Kernel`, so a kernel cannot be recast. This class wraps
+    # it instead, and `__getattr__` fetches from it the attributes that inherited properties read.
     __slots__ = ("_inner",)
 
     max_cooperative_groups = runs(module.Kernel.max_cooperative_groups)
@@ -91,11 +95,11 @@ class Module(module.Module):
     variable = runs(module.Module.variable)
     unload = runs(module.Module.unload)
 
-    @like(module.Module.native_binary)
+    @documented_as(module.Module.native_binary)
     def native_binary(self) -> bytes:  # type: ignore[override]
         binary: bytes = wait_for(super().native_binary)
         return binary
 
-    @like(module.Module.__getitem__)
+    @documented_as(module.Module.__getitem__)
     def __getitem__(self, name: str) -> Kernel:
         return Kernel(super().__getitem__(name))

@@ -11,7 +11,7 @@ import numpy as np
 from .._commands import pipe
 from .._memory.pipe_slots import PipeArgument
 from ._calls import wait_for
-from ._mirrors import Wrapper, like, waits
+from ._mirrors import Wrapper, documented_as, waits
 
 _END = object()
 
@@ -26,6 +26,7 @@ class Pipe(PipeArgument, Wrapper[pipe.Pipe]):
 
     __slots__ = ("__weakref__", "_inner")
 
+    send = waits(pipe.Pipe.send)
     receive = waits(pipe.Pipe.receive)
     receive_many = waits(pipe.Pipe.receive_many)
 
@@ -45,22 +46,20 @@ class Pipe(PipeArgument, Wrapper[pipe.Pipe]):
         """The most items that it holds."""
         return self._inner.capacity
 
-    send = waits(pipe.Pipe.send)
-
-    @like(pipe.Pipe.send_many)
+    @documented_as(pipe.Pipe.send_many)
     def send_many(self, items: Iterable[Any]) -> None:
         if isinstance(items, np.ndarray):
             wait_for(partial(self._inner.send_many, items))
-        else:  # A generator is the caller's code, and may block.
+        else:  # A generator is the caller's code and may block, so the loop must not read it.
             for item in items:
                 self.send(item)
 
-    @like(pipe.Pipe.aclose)
+    @documented_as(pipe.Pipe.aclose)
     def close(self) -> None:
         wait_for(self._inner.aclose)
 
     def __iter__(self) -> Iterator[Any]:
-        """Receive until it is closed and empty. It raises what else `receive` does."""
+        """Receive until it is closed and empty. Any other failure of `receive` is raised."""
         while (item := wait_for(partial(anext, self._inner, _END))) is not _END:
             yield item
 
@@ -76,6 +75,3 @@ class Pipe(PipeArgument, Wrapper[pipe.Pipe]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pipe cannot be pickled or copied")
-
-    def __repr__(self) -> str:
-        return repr(self._inner).replace("<aioze.", "<aioze.blocking.", 1)

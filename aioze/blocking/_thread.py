@@ -18,32 +18,37 @@ from .._device.exit import report_and_park
 from .._device.lifetime import open_lifetimes
 from .._log import logger
 
-_EXIT_WAIT = 1.0
+_PARKING_SECONDS = 1.0
+"""How long the interpreter's exit waits for the loop to park."""
 
 
 class LoopThread:
+    """A daemon thread, and the asyncio loop that it runs until the interpreter exits."""
+
     def __init__(self) -> None:
-        self.loop = asyncio.SelectorEventLoop()  # Whatever the application's policy is.
+        self.loop = asyncio.SelectorEventLoop()  # The application's loop policy does not apply.
         self.loop.set_debug(False)  # Its warnings would be about nothing of the user's.
         self.tasks: set[asyncio.Task[None]] = set()
-        """The loop holds tasks only weakly."""
+        """Keeps the running tasks alive, since the loop holds them only weakly."""
         self.parked = threading.Event()
+        """Set at exit, once the loop has stopped for good."""
         threading.Thread(target=self._run, name="aioze-blocking", daemon=True).start()
 
     def _run(self) -> None:
         with contextlib.suppress(ImportError):
             import sniffio
 
-            # Or anyio would go by a caller's context, which may name trio.
+            # Otherwise anyio would take the library from a caller's context, which may name trio.
             sniffio.thread_local.name = "asyncio"
         while True:
             try:
                 self.loop.run_forever()
-            except (KeyboardInterrupt, SystemExit):  # A host task's also fails its operation.
+            except (KeyboardInterrupt, SystemExit):
+                # Nothing is lost: if a host task raised this, its operation fails with it too.
                 logger().debug("a callback tried to end the loop", exc_info=True)
 
     def post(self, callback: Callable[[], object]) -> None:
-        """It takes no lock, so a finalizer or a signal handler may call it."""
+        """Queue a callback. This takes no lock, so finalizers and signal handlers may use it."""
         self.loop.call_soon_threadsafe(callback, context=Context())
 
     def _park(self) -> None:
@@ -51,9 +56,12 @@ class LoopThread:
         report_and_park(pollers, self.parked)
 
     def stop(self) -> None:
-        """Closing the loop instead would start releasing the open devices, at the worst moment."""
+        """Report the devices' unseen failures, and park the loop for good.
+
+        Closing the loop instead would start to release the open devices while the process exits.
+        """
         self.post(self._park)
-        self.parked.wait(_EXIT_WAIT)
+        self.parked.wait(_PARKING_SECONDS)
 
 
 _lock = threading.RLock()
@@ -61,6 +69,7 @@ _running: LoopThread | None = None
 
 
 def loop_thread() -> LoopThread:
+    """Return the process's loop thread, which the first use starts."""
     global _running
     if _running is None:
         with _lock:
@@ -79,7 +88,7 @@ def _stop() -> None:
 
 
 def _forget_after_fork() -> None:
-    """The parent's devices then refuse the child's new loop, with the usual error."""
+    """Make a forked child start a new loop, which the parent's devices refuse as usual."""
     global _lock, _running
     _lock, _running = threading.RLock(), None
 

@@ -1,3 +1,5 @@
+"""The blocking `Trace`."""
+
 from __future__ import annotations
 
 from typing import Self

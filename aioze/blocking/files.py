@@ -9,18 +9,18 @@ from .._commands.files import FilePath
 from .._memory.buffer import Buffer
 from ._calls import wait_for
 from ._device import Device
-from ._mirrors import like
+from ._mirrors import documented_as
 
 __all__ = ["load", "save"]
 
 
-@like(files.load)
+@documented_as(files.load)
 def load(device: Device, path: FilePath) -> Any:
     if not isinstance(device, Device):
         raise TypeError(f"load takes a blocking.Device, not {type(device).__name__}")
     return wait_for(partial(files.load, device._inner, path))
 
 
-@like(files.save)
+@documented_as(files.save)
 def save(path: FilePath, buffers: Buffer | Mapping[str, Buffer]) -> None:
     wait_for(partial(files.save, path, buffers))

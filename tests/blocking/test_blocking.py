@@ -35,7 +35,8 @@ def pool():
         yield pool
 
 
-def here(offset=0):
+def this_line(offset=0):
+    """The caller's line, or one that far from it, as a failure's note names it."""
     frame = inspect.currentframe().f_back
     return f"{__file__}:{frame.f_lineno + offset}, in {frame.f_code.co_name}"
 
@@ -204,32 +205,32 @@ def test_two_devices_share_their_order(device, pool):
 def test_a_failure_names_the_callers_line(device):
     with pytest.raises(BoomError) as caught:
         device.queue().call(boom)
-    assert caught.value.__notes__ == [f"The call was submitted at {here(-1)}"]
+    assert caught.value.__notes__ == [f"The call was submitted at {this_line(-1)}"]
     graph = device.graph()
     graph.call(boom)
     with pytest.raises(BoomError) as caught:
         graph.replay()
     recorded, replayed = caught.value.__notes__
-    assert recorded.endswith(here(-4)) and replayed.endswith(here(-2))
+    assert recorded.endswith(this_line(-4)) and replayed.endswith(this_line(-2))
     spoiled = device.zeros(4, np.int32)
     with pytest.raises(BoomError):
         device.call(boom, spoiled)
     with pytest.raises(aioze.DependencyError) as caught:
         device.from_host(spoiled)
-    assert caught.value.__notes__[0].endswith(here(-1))
+    assert caught.value.__notes__[0].endswith(this_line(-1))
 
 
 def test_a_warning_names_the_callers_line(device, kernels):
     with pytest.warns(RuntimeWarning, match="groups") as caught:
         device.launch(kernels["empty"], 10007)
-    assert here(-1).startswith(f"{caught[0].filename}:{caught[0].lineno},")
+    assert this_line(-1).startswith(f"{caught[0].filename}:{caught[0].lineno},")
 
 
 def test_a_trace_names_the_thread_and_the_line(tmp_path):
     with blocking.open_device(profile=True) as device:
         with blocking.Trace(device) as trace:
             device.call(int)
-            place = here(-1)
+            place = this_line(-1)
         device.call(int)
     trace.save_perfetto(tmp_path / "trace.json")
     text = (tmp_path / "trace.json").read_text()
@@ -255,7 +256,7 @@ def test_threads_share_a_device(device, kernels, pool):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_thread_that_runs_a_loop_may_block(backend, monkeypatch):
-    monkeypatch.setattr(blocking._device, "_GRACE", PATIENCE)
+    monkeypatch.setattr(blocking._device, "_INTERRUPTED_CLOSE_SECONDS", PATIENCE)
 
     async def cell():
         with pytest.raises(KeyboardInterrupt), blocking.open_device() as device:

@@ -21,6 +21,8 @@ def send_sigint():
 
 @contextmanager
 def interrupted(when, how=send_sigint):
+    """Interrupt the block once `when()` is true, and expect it to raise KeyboardInterrupt."""
+
     def interrupt():
         wait_until(when)
         how()
@@ -36,14 +38,14 @@ def interrupted(when, how=send_sigint):
         signal.signal(signal.SIGINT, previous)
 
 
-def interrupt_at(step, function):
-    """Raise KeyboardInterrupt at that line of the mode's own code. Return whether it got there."""
-    steps = itertools.count()
+def interrupt_at(line_count, function):
+    """Interrupt the function after so many lines of aioze.blocking. Return whether it got there."""
+    lines_run = itertools.count()
 
     def trace(frame, event, _):
         if frame.f_globals.get("__package__") != "aioze.blocking":
             return None
-        if event == "line" and next(steps) == step:
+        if event == "line" and next(lines_run) == line_count:
             raise KeyboardInterrupt
         return trace
 
@@ -91,9 +93,9 @@ def test_a_failure_that_arrives_with_the_interruption_is_reported(monkeypatch):
         assert wait(call)
         raise KeyboardInterrupt
 
-    seen, wait = [], blocking._calls.Call.wait
+    seen, wait = [], blocking._calls.LoopRequest.wait
     with blocking.open_device(on_error=seen.append) as device, monkeypatch.context() as patch:
-        patch.setattr(blocking._calls.Call, "wait", wait_then_interrupt)
+        patch.setattr(blocking._calls.LoopRequest, "wait", wait_then_interrupt)
         with pytest.raises(KeyboardInterrupt):
             device.call(boom)
     assert [type(error) for error in seen] == [BoomError]
@@ -115,17 +117,17 @@ def test_an_interruption_at_any_line_leaks_nothing():
 
     with blocking.open_device(memory_limit=MIB) as device:
         budget = device._inner._runtime.allocator.budget
-        for step in itertools.count():
-            if not interrupt_at(step, work):
+        for line_count in itertools.count():
+            if not interrupt_at(line_count, work):
                 break
             device.drain()
             wait_until(lambda: not device.stats().bytes_in_use and not budget.promised)
-        assert step > 50
+        assert line_count > 50
 
 
 @pytest.mark.parametrize("inside", ["a command", "close", "finally"])
 def test_closing_under_ctrl_c_withdraws_and_does_not_wait(inside, monkeypatch):
-    monkeypatch.setattr(blocking._device, "_GRACE", 0.01)
+    monkeypatch.setattr(blocking._device, "_INTERRUPTED_CLOSE_SECONDS", 0.01)
     device, array = blocking.open_device(), np.zeros(1)
     started, go = threading.Event(), threading.Event()
     queue = device.queue(discard=True)
@@ -154,7 +156,10 @@ def test_closing_under_ctrl_c_withdraws_and_does_not_wait(inside, monkeypatch):
 @pytest.mark.cpu_driver
 def test_ctrl_c_ends_a_script_during_an_endless_kernel():
     script = """
-import os, signal, threading, time, aioze, numpy as np
+import os, signal, threading, time, aioze, anyio, numpy as np
+# Closing imports anyio's backend. On a busy machine that import could outlast the script, and
+# CPython exits with 1, not by SIGINT, if any thread evaluates a string after the interruption.
+anyio.run(anyio.sleep, 0)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 source = "kernel void spin(global volatile int *x) { x[1] = 1; while (!x[0]); }"
 def interrupt():
@@ -174,8 +179,9 @@ finally:
 """
     done = run_python("-W", "error", "-c", script)
     assert done.returncode == -signal.SIGINT and done.stderr.count("Traceback") == 1, done.stderr
-    # A busy machine adds to the limit, and without one the script would never end.
-    assert 0.9 < blocking._device._GRACE <= 1
+    # A busy machine adds to the wait, so only the constant has a tight upper bound. Without any
+    # limit, the script would never end.
+    assert 0.9 < blocking._device._INTERRUPTED_CLOSE_SECONDS <= 1
     assert 0.9 < float(done.stdout) < PATIENCE
 
 
@@ -192,7 +198,7 @@ def late():
         print(error)
 atexit.register(late)
 device = aioze.blocking.open_device(on_error=lambda error: print(repr(error)))
-aioze.blocking._thread._EXIT_WAIT = 1000  # The exit waits for the loop, and for nothing else.
+aioze.blocking._thread._PARKING_SECONDS = 1000  # The exit waits only for the loop.
 atexit.register(lambda: print(device.call(int, "7")))
 failed, never = device.event(), device.event()
 failed.fail(KeyError("unseen"))

@@ -44,10 +44,10 @@ def needs_the_loop(member):
     return hasattr(function, "__code__") and "check_loop" in function.__code__.co_names
 
 
-def drift(theirs, ours, inherited=()):
-    """What keeps the class `ours` from being the blocking counterpart of `theirs`."""
-    found, counterparts = [], members(ours)
-    for name, member in members(theirs).items():
+def drift(original, mirror, inherited=()):
+    """List what keeps the class `mirror` from being the blocking counterpart of `original`."""
+    found, counterparts = [], members(mirror)
+    for name, member in members(original).items():
         counterpart = counterparts.pop(RENAMED.get(name, name), None)
         if counterpart is None:
             found.append(f"{name} is missing")
@@ -63,13 +63,13 @@ def drift(theirs, ours, inherited=()):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_public_name_has_its_counterpart(name):
-    theirs, ours = PUBLIC[name], getattr(blocking, name, None)
-    if inspect.isfunction(theirs):
-        assert name in SHARED_FUNCTIONS or parameters(ours) == parameters(theirs)
-    elif ours is None:
-        assert not [name for name, member in members(theirs).items() if needs_the_loop(member)]
+    original, mirror = PUBLIC[name], getattr(blocking, name, None)
+    if inspect.isfunction(original):
+        assert name in SHARED_FUNCTIONS or parameters(mirror) == parameters(original)
+    elif mirror is None:
+        assert not [name for name, member in members(original).items() if needs_the_loop(member)]
     else:
-        assert drift(theirs, ours, INHERITED.get(name, ())) == []
+        assert drift(original, mirror, INHERITED.get(name, ())) == []
 
 
 def test_drift_is_found():
@@ -86,10 +86,10 @@ def test_drift_is_found():
 
 def test_a_coroutine_is_never_mirrored_as_a_plain_call():
     for name in set(aioze.__all__) & set(blocking.__all__):
-        theirs, ours = getattr(aioze, name), getattr(blocking, name)
-        for key, member in members(theirs).items() if inspect.isclass(theirs) else ():
+        original, mirror = getattr(aioze, name), getattr(blocking, name)
+        for key, member in members(original).items() if inspect.isclass(original) else ():
             if inspect.iscoroutinefunction(member) and not key.startswith("_"):
-                assert "on_loop" not in getattr(ours, RENAMED.get(key, key)).__code__.co_names
+                assert "on_loop" not in getattr(mirror, RENAMED.get(key, key)).__code__.co_names
 
 
 def test_help_shows_the_awaitable_calls_docstring():
