@@ -1,4 +1,4 @@
-"""`Admission`."""
+"""`Admission`, the ASGI middleware that refuses and paces requests ahead of a batcher."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -19,55 +19,56 @@ _REFUSAL_HEADERS = (
     (b"content-type", b"application/json"),
 )
 _REFUSALS_PER_REQUEST = 8
-"""About as many refusals cost the loop what one admitted request does."""
+"""This many refusals take about as much of the loop's time as one admitted request."""
 
 
 class _Turnstile:
     """Lets a few tasks through in each turn of the loop, in the order of their coming.
 
-    A burst of requests then makes many short turns and not one long one, which every other route
-    would have to wait for.
+    A task holds one of the places for one turn. A burst of requests then makes many short turns,
+    and not one long one that every other route would have to wait for.
     """
 
     PLACES = 2
 
     def __init__(self) -> None:
         self.waiting = 0
-        self._free = self.PLACES
-        self._extra = 0
-        """Places that serve one task each, and then go."""
+        self._free_places = self.PLACES
+        self._single_use_places = 0
         self._line: OrderedDict[anyio.Event, None] = OrderedDict()
 
     def let_one_more(self) -> None:
-        if self.waiting > self.PLACES + self._extra:
-            self._extra += 1
-            self._offer_place()
+        """Add a place that serves a single task, if any task is waiting for a place."""
+        if self.waiting > self.PLACES + self._single_use_places:
+            self._single_use_places += 1
+            self._hand_on_place()
 
-    def _offer_place(self) -> None:
+    def _hand_on_place(self) -> None:
         if self._line:
-            self._line.popitem(last=False)[0].set()
+            first, _ = self._line.popitem(last=False)
+            first.set()
         else:
-            self._free += 1
+            self._free_places += 1
 
-    async def enter(self) -> None:
-        called = None
+    async def pass_through(self) -> None:
+        wakeup = None
         self.waiting += 1
         try:
-            if self._free:
-                self._free -= 1
+            if self._free_places:
+                self._free_places -= 1
             else:
-                called = anyio.Event()
-                self._line[called] = None
-                await called.wait()
+                wakeup = anyio.Event()
+                self._line[wakeup] = None
+                await wakeup.wait()
             await checkpoint()
         finally:
             self.waiting -= 1
-            if called is not None and not called.is_set():
-                del self._line[called]
-            elif self._extra:
-                self._extra -= 1
+            if wakeup is not None and not wakeup.is_set():  # It was cancelled without a place.
+                del self._line[wakeup]
+            elif self._single_use_places:
+                self._single_use_places -= 1
             else:
-                self._offer_place()
+                self._hand_on_place()
 
 
 class Admission:
@@ -104,17 +105,20 @@ class Admission:
             raise TypeError(f"on_refusal is a plain function that takes no arguments, not {what}")
         self._batcher, self._on_refusal = batcher, on_refusal
         self._entrance, self._exit = _Turnstile(), _Turnstile()
-        self._admitted = self._refusals = 0
+        self._admitted = 0
+        """The number of requests that have been let in and have not ended."""
+        self._refusals = 0
 
     def middleware(self, app: Application) -> Application:
-        """`app` behind this. It refuses before routing and parsing, which cost the loop most.
+        """Return `app` wrapped in this admission control.
 
-        It raises `TypeError` if `app` cannot be called.
+        The wrapper refuses before routing and parsing, which cost the loop most. This method raises
+        `TypeError` if `app` cannot be called.
         """
         if not callable(app):
             raise TypeError(f"app is an ASGI application, not {type(app).__name__}")
 
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        async def guarded_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http" or scope["path"] not in self._paths:
                 await app(scope, receive, send)
             elif self.refuse_if_full():
@@ -129,17 +133,19 @@ class Admission:
                 finally:
                     self._admitted -= 1
 
-        return guarded
+        return guarded_app
 
     def refuse_if_full(self) -> bool:
-        """For refusing ahead of the middleware. If it returns true, the caller answers with 503.
+        """Return whether the batcher is full, and if so count a refusal.
 
-        It raises only what `on_refusal` does.
+        It is for code that runs ahead of the middleware, and that code then answers with 503. It
+        raises only what `on_refusal` does.
         """
         if self._entrance.waiting + self._batcher.pending < self._batcher._max_pending:
             return False
         self._refusals += 1
-        # Nothing bounds a turn's refusals, so at a fixed pace they would starve admitted requests.
+        # A turn may hold any number of refusals. If the turnstiles did not speed up with them,
+        # refusals would take most of the loop and starve the admitted requests.
         if not self._refusals % _REFUSALS_PER_REQUEST:
             self._entrance.let_one_more()
             self._exit.let_one_more()
@@ -155,9 +161,12 @@ class Admission:
         await self._pace(self._exit)
 
     async def _pace(self, turnstile: _Turnstile) -> None:
-        """Bursts are cheaper to serve, so it waits only if the batcher could not run them all."""
-        if turnstile.waiting or self._admitted > self._batcher._burst:
-            await turnstile.enter()
+        """Pass the turnstile if others wait there, or if the batcher cannot run all requests now.
+
+        Otherwise go straight on, since requests are cheaper to serve in bursts.
+        """
+        if turnstile.waiting or self._admitted > self._batcher._most_running_items:
+            await turnstile.pass_through()
 
     def __repr__(self) -> str:
         return f"<aioze.serving.Admission {self._admitted} inside, {self._refusals} refused>"

@@ -1,9 +1,10 @@
-"""`Batcher`."""
+"""`Batcher`, which gathers the single items of many tasks into batches."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Set
+from enum import Enum, auto
 from functools import partial
 from numbers import Real
 from time import monotonic
@@ -17,16 +18,29 @@ from .._log import logger
 from .._loop.adapter import Wakeup
 from .._loop.poller import Sleepers, wake
 from .._settings import count
-from ._tasks import Tasks, awaitable
+from ._tasks import Tasks, checked_awaitable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class _BatcherState(Enum):
+    """A batcher passes through these in order, and may go from the last to `OPEN` again."""
+
+    NEW = auto()
+    OPEN = auto()
+    DRAINING = auto()
+    ABORTING = auto()
+    CLOSED = auto()
+
+
 class _Failed(NamedTuple):
+    """Stands in the place of an item's result if the item has failed."""
+
     error: BaseException
     trace: TracebackType | None
-    """Each caller raises from here, or a shared exception would collect the frames of them all."""
+    """The original traceback. Each caller raises with it afresh, since an exception that a whole
+    batch shares would otherwise collect the frames of all its callers."""
 
 
 def _seconds(value: object, name: str) -> float:
@@ -73,17 +87,20 @@ class Batcher(Generic[Item, Result]):
         self._max_pending = count(max_pending, "max_pending", 1)
         self._max_size = min(count(max_size, "max_size", 1), self._max_pending)
         self._max_in_flight = count(max_in_flight, "max_in_flight", 1)
-        self._burst = count(max_size, "max_size", 1) * self._max_in_flight
-        """The items of as many full batches as may run at once."""
-        # A wake-up that is done before it has a result belongs to a cancelled caller.
+        self._most_running_items = count(max_size, "max_size", 1) * self._max_in_flight
+        """The items of as many full batches as may run at once. `Admission` paces by it."""
+        # A caller is known by the wake-up that it awaits. One that is done before it has a result
+        # belongs to a cancelled caller.
         self._waiting: OrderedDict[Wakeup, Item] = OrderedDict()
         self._results: dict[Wakeup, Any] = {}
-        self._since = 0.0  # No waiting item is older.
+        self._waiting_since = 0.0
+        """When `_waiting` last got a first item. No waiting item is older than that."""
         self._in_flight = 0
         self._forming: list[Wakeup] | None = None
         """The batch whose task has yet to take its items."""
         self._lingering: Sleepers = {}
-        self._was_entered = self._entered = self._open = self._aborted = False
+        """The forming batch's task sleeps here while it waits for more items."""
+        self._state = _BatcherState.NEW
 
     @property
     def pending(self) -> int:
@@ -94,12 +111,16 @@ class Batcher(Generic[Item, Result]):
         """The item's result. If this is cancelled before its batch starts, the item is dropped."""
         waiting = self._waiting
         ahead = len(waiting)
-        if not self._open or self._current() is not self._identity or ahead >= self._max_pending:
+        if (
+            self._state is not _BatcherState.OPEN
+            or self._current_loop() is not self._own_loop
+            or ahead >= self._max_pending
+        ):
             self._refuse()
-        wakeup = self._wakeup()
+        wakeup = self._new_wakeup()
         waiting[wakeup] = item
         if not ahead:
-            self._since = monotonic()
+            self._waiting_since = monotonic()
             self._advance()
         elif ahead + 1 == self._max_size:
             self._advance()
@@ -114,39 +135,46 @@ class Batcher(Generic[Item, Result]):
             try:
                 raise result.error.with_traceback(result.trace)
             finally:
-                del result  # The traceback holds this frame.
+                del result  # The traceback holds this frame, so this name would close a cycle.
         return result  # type: ignore[no-any-return]
 
     def _refuse(self) -> NoReturn:
-        if not self._was_entered:
-            raise RuntimeError("a Batcher is called inside its `async with` block")
-        if not self._open:
-            raise ClosedError("the batcher is closed")
+        if self._state is _BatcherState.NEW:
+            raise RuntimeError("this Batcher was never entered; call it inside `async with`")
+        if self._state is not _BatcherState.OPEN:
+            raise ClosedError("the batcher is closed; call it inside its `async with` block")
         self._tasks.check_loop()
         raise OverloadedError(
-            f"{self._max_pending} items are waiting, which is the batcher's max_pending"
+            f"{self._max_pending} items are waiting, which is the batcher's max_pending; "
+            "try again later"
         )
 
     def _should_linger(self) -> bool:
-        return self._open and self._in_flight > 0 and len(self._waiting) < self._max_size
+        """Return whether the forming batch should wait for more items, as far as time allows."""
+        is_open = self._state is _BatcherState.OPEN
+        return is_open and self._in_flight > 0 and len(self._waiting) < self._max_size
 
     def _advance(self) -> None:
+        """Wake the forming batch if it should go now, or begin one if there are items and room."""
         if self._forming is not None:
             if not self._should_linger():
                 wake(self._lingering)
         elif self._waiting and self._in_flight < self._max_in_flight:
             batch: list[Wakeup] = []
             self._forming = batch
-            self._tasks.start(self._run(batch), partial(self._finished, batch))
+            self._tasks.start(self._run_batch(batch), partial(self._batch_ended, batch))
 
-    async def _run(self, batch: list[Wakeup]) -> None:
+    async def _run_batch(self, batch: list[Wakeup]) -> None:
+        """Wait for items, put their callers into the empty `batch`, and run the function."""
         while self._max_wait and self._should_linger():
-            since = self._since
+            since = self._waiting_since
             with anyio.move_on_after(since + self._max_wait - monotonic()):
                 await self._tasks.sleep(self._lingering)
-            if self._since == since:  # Else all those callers left, and others began to wait.
+            # If that time has moved, all of those callers have left, and newer ones are waiting.
+            if self._waiting_since == since:
                 break
-        if self._tasks.loop.runnable:  # Among these may be the timeout of a caller.
+        # Let the loop's ready callbacks run first. One may be a timeout that drops a waiting item.
+        if self._tasks.loop.runnable:
             await self._tasks.loop.checkpoint()
         waiting, items = self._waiting, []
         room = self._max_size
@@ -160,7 +188,7 @@ class Batcher(Generic[Item, Result]):
             self._forming = None
             self._in_flight += 1
             self._advance()
-            self._deliver(batch, await awaitable(self._function(items)))
+            self._deliver(batch, await checked_awaitable(self._function(items)))
 
     def _deliver(self, batch: list[Wakeup], results: Collection[Any]) -> None:
         if not isinstance(results, Collection) or isinstance(results, Mapping | Set):
@@ -175,50 +203,52 @@ class Batcher(Generic[Item, Result]):
         for wakeup, result in zip(batch, results, strict=True):
             if not wakeup.done():
                 if isinstance(result, BaseException):
-                    result = _Failed(self._tasks.raisable(result), result.__traceback__)
+                    result = _Failed(self._tasks.safe_to_raise(result), result.__traceback__)
                 delivered[wakeup] = result
                 wakeup.set_result(None)
 
     def _fail(self, wakeups: Collection[Wakeup], error: BaseException) -> bool:
-        """Return whether any caller was there to be told."""
+        """Give the error to those callers that are still waiting. Return whether there were any."""
         present = [wakeup for wakeup in wakeups if not wakeup.done()]
         self._deliver(present, [error] * len(present))
         return bool(present)
 
-    def _finished(self, batch: list[Wakeup], _: None, error: BaseException | None) -> None:
+    def _batch_ended(self, batch: list[Wakeup], _: None, error: BaseException | None) -> None:
         if batch is self._forming:
             self._forming = None
         else:
             self._in_flight -= 1
         if error is not None:
             cancelled = self._tasks.loop.is_cancellation(error)
-            if cancelled and self._aborted:
+            if cancelled and self._state in (_BatcherState.ABORTING, _BatcherState.CLOSED):
                 error = ClosedError("the batcher was closed while the item's batch was running")
             if not self._fail(batch, error) and not cancelled:
                 logger().error("a batch failed after all of its callers had left", exc_info=error)
         self._advance()
 
     async def __aenter__(self) -> Self:
-        if self._entered:
+        if self._state not in (_BatcherState.NEW, _BatcherState.CLOSED):
             raise RuntimeError("a Batcher is entered only once at a time; leave its block first")
         self._tasks = Tasks("batcher")
         loop = self._tasks.loop
-        self._current, self._identity, self._wakeup = loop.current, loop.identity, loop.wakeup
-        self._was_entered = self._entered = self._open = True
-        self._aborted = False
+        # `__call__` needs these for every item, so they are looked up once.
+        self._current_loop = loop.current
+        self._own_loop = loop.identity
+        self._new_wakeup = loop.wakeup
+        self._state = _BatcherState.OPEN
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Refuse new items and finish the accepted ones. Under cancellation, fail them instead."""
-        if self._tasks.is_collected(error):
+        if self._tasks.is_being_collected(error):
             return
         self._tasks.check_loop()
-        self._open = False
+        self._state = _BatcherState.DRAINING
         try:
             if error is None or isinstance(error, Exception | GeneratorExit):
                 self._advance()
                 await self._tasks.wait()
-        except GeneratorExit:
+        except GeneratorExit:  # A coroutine that is being closed may not await anything more.
             raise
         except BaseException:
             await self._abort()
@@ -226,12 +256,15 @@ class Batcher(Generic[Item, Result]):
         await self._abort()
 
     async def _abort(self) -> None:
-        self._aborted = True
+        """Fail the waiting items and cancel the running batches, if any are left, and close."""
+        self._state = _BatcherState.ABORTING
         self._fail(self._waiting, ClosedError("the batcher was closed before the item's turn"))
         self._waiting.clear()
-        await self._tasks.cancel()
-        self._entered = False
+        try:
+            await self._tasks.cancel()
+        finally:
+            self._state = _BatcherState.CLOSED
 
     def __repr__(self) -> str:
-        state = " closed" if self._was_entered and not self._open else ""
+        state = "" if self._state in (_BatcherState.NEW, _BatcherState.OPEN) else " closed"
         return f"<aioze.serving.Batcher {self.pending} waiting, {self._in_flight} in flight{state}>"

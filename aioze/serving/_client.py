@@ -1,4 +1,4 @@
-"""What comes from an ASGI client: its body, and the news that it has left."""
+"""What comes from an ASGI client: its body, and the message that it has left."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -15,7 +15,7 @@ from ._tasks import Tasks
 
 Result = TypeVar("Result")
 
-_RECEIVE = "receive is ASGI's async function, such as request.receive"
+_RECEIVE_RULE = "receive is ASGI's async function, such as request.receive"
 _DISCONNECTIONS = "http.disconnect", "websocket.disconnect"
 
 
@@ -29,16 +29,17 @@ class BodyTooLargeError(Error):
 
 def _check_receive(receive: Receive) -> None:
     if not callable(receive):
-        raise TypeError(f"{_RECEIVE}, not {type(receive).__name__}")
+        raise TypeError(f"{_RECEIVE_RULE}, not {type(receive).__name__}")
 
 
 async def _next_message(receive: Receive) -> Message:
     pending = receive()
     if not isawaitable(pending):
-        raise TypeError(f"{_RECEIVE}, not one that returns {type(pending).__name__}")
+        raise TypeError(f"{_RECEIVE_RULE}, not one that returns {type(pending).__name__}")
     message = await pending
     if not isinstance(message, Mapping) or "type" not in message:
-        raise TypeError(f"{_RECEIVE}, but the {type(message).__name__} that it gave is no message")
+        kind = type(message).__name__
+        raise TypeError(f"{_RECEIVE_RULE}, but the {kind} that it gave is no message")
     return message
 
 
@@ -55,7 +56,7 @@ async def read_body(scope: Scope, receive: Receive, *, max_bytes: int) -> bytes:
     if scope.get("type") != "http":
         raise ValueError(f"only a scope of type 'http' has a body, not {scope.get('type')!r}")
     declared = dict(scope.get("headers", ())).get(b"content-length", b"").strip()
-    # float takes any number of digits, which int does not.
+    # `int` refuses a text of thousands of digits, which a client may send. `float` takes it.
     if not (declared.isdigit() and float(declared) > max_bytes):
         size, chunks = 0, []
         while size <= max_bytes:  # A chunked body declares no length.
@@ -70,53 +71,64 @@ async def read_body(scope: Scope, receive: Receive, *, max_bytes: int) -> bytes:
 
 
 class _CancelOnce:
-    """A cancel scope in asyncio's manner. anyio's would cancel each await of a cleanup too."""
+    """A cancel scope that cancels its asyncio task once, as `asyncio.timeout` does.
+
+    anyio's scope would go on to cancel each await of the work's cleanup too.
+    """
 
     def __init__(self, task: asyncio.Task[Any]) -> None:
-        self._task, self._earlier, self._called = task, task.cancelling(), False
+        self._task = task
+        self._earlier_requests = task.cancelling()
+        self._has_cancelled = False
 
     def cancel(self) -> None:
-        self._called = True
+        self._has_cancelled = True
         self._task.cancel()
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        alone = self._called and self._task.uncancel() <= self._earlier
-        return alone and isinstance(error, asyncio.CancelledError)
+        """Swallow the cancellation, unless something else has also cancelled the task."""
+        is_own = self._has_cancelled and self._task.uncancel() <= self._earlier_requests
+        return is_own and isinstance(error, asyncio.CancelledError)
 
 
-class _Watch:
-    """Cancels its scope when the client leaves, or when `receive` fails."""
+class _DisconnectionListener:
+    """Reads `receive` in a task, and cancels `scope` if the client leaves or `receive` fails.
+
+    A failure of `receive` is never dropped: either `take_cause` returns it, or it is logged.
+    """
 
     def __init__(self, receive: Receive) -> None:
         self._tasks = Tasks("client")
         task = self._tasks.loop.current_task()
         self.scope = _CancelOnce(task) if isinstance(task, asyncio.Task) else anyio.CancelScope()
-        self._watching, self._stopped = True, False
+        self._may_cancel = True
+        self._stopped = False
         self._failure: BaseException | None = None
-        self._tasks.start(self._listen(receive), self._ended)
+        self._tasks.start(self._listen(receive), self._listening_ended)
 
     async def _listen(self, receive: Receive) -> None:
-        while self._watching and (await _next_message(receive))["type"] not in _DISCONNECTIONS:
+        while self._may_cancel and (await _next_message(receive))["type"] not in _DISCONNECTIONS:
             await self._tasks.loop.checkpoint()  # `receive` need not yield if it has a message.
-        self._interrupt()  # `_ended` comes a turn later, when a batch may have taken the item.
+        # `_listening_ended` comes a turn later, and by then a batch may have taken the work's item.
+        self._cancel_scope()
 
-    def _interrupt(self) -> None:
-        if self._watching:
-            self._watching = False
+    def _cancel_scope(self) -> None:
+        if self._may_cancel:
+            self._may_cancel = False
             self.scope.cancel()
 
-    def _ended(self, _: None, error: BaseException | None) -> None:
-        if error is not None and (self._watching or not self._tasks.loop.is_cancellation(error)):
-            self._failure = self._tasks.raisable(error)
-            self._interrupt()
+    def _listening_ended(self, _: None, error: BaseException | None) -> None:
+        if error is not None and (self._may_cancel or not self._tasks.loop.is_cancellation(error)):
+            self._failure = self._tasks.safe_to_raise(error)
+            self._cancel_scope()
             if self._stopped:
                 self._log_failure()
 
     def take_cause(self) -> BaseException:
-        """Why the scope was cancelled."""
+        """Return the exception that says why the scope was cancelled."""
         failure, self._failure = self._failure, None
         return DisconnectedError("the client left") if failure is None else failure
 
@@ -125,8 +137,12 @@ class _Watch:
             logger().error("receive failed as a request's work ended", exc_info=self._failure)
 
     def stop(self) -> None:
-        """It does not wait for the task: answers that come turns later make for smaller batches."""
-        self._watching, self._stopped = False, True
+        """Cancel the listening task, without waiting for it.
+
+        Waiting would delay each answer by some turns of the loop, which makes batches smaller.
+        """
+        self._may_cancel = False
+        self._stopped = True
         self._log_failure()
         if self._tasks.on_loop():  # Otherwise the collector is closing a dead loop's coroutine.
             self._tasks.request_cancel()
@@ -144,7 +160,7 @@ async def while_connected(receive: Receive, awaitable: Awaitable[Result]) -> Res
     """
     if not isawaitable(awaitable):
         raise TypeError(
-            f"awaitable is what can be awaited, such as f(x), not {type(awaitable).__name__}"
+            f"awaitable is something to await, such as f(x), not {type(awaitable).__name__}"
         )
     try:
         _check_receive(receive)
@@ -152,10 +168,10 @@ async def while_connected(receive: Receive, awaitable: Awaitable[Result]) -> Res
         if iscoroutine(awaitable):
             awaitable.close()  # Python would also warn that it was never awaited.
         raise
-    watch = _Watch(receive)
+    listener = _DisconnectionListener(receive)
     try:
-        with watch.scope:
+        with listener.scope:
             return await awaitable
-        raise watch.take_cause()
+        raise listener.take_cause()  # The scope has swallowed its own cancellation.
     finally:
-        watch.stop()
+        listener.stop()

@@ -1,4 +1,4 @@
-"""`DeviceGroup`."""
+"""`DeviceGroup`, which gives each job to the least loaded of several devices."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 from .._device.device import Device
 from .._errors import ClosedError, DeviceLostError
 from .._settings import all_of
-from ._tasks import awaitable
+from ._tasks import checked_awaitable
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -21,17 +21,17 @@ class DeviceGroup:
         self._all = all_of(Device, devices, "a group takes open devices")
         for device in self._all:
             if device._scheduler.poller is not self._all[0]._scheduler.poller:
-                raise RuntimeError("the devices of a group belong to one event loop")
+                raise RuntimeError("open all the devices of a group on one event loop")
         if not self._all:
             raise ValueError("a group needs at least one device")
-        self._calls = dict.fromkeys(self._all, 0)
-        """The calls that are running on each. The one chosen longest ago is first."""
-        if len(self._calls) < len(self._all):
+        self._running = dict.fromkeys(self._all, 0)
+        """How many jobs run on each device. The one chosen longest ago is first, and wins ties."""
+        if len(self._running) < len(self._all):
             raise ValueError("a device can be in a group only once")
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """Those that still take work: neither lost nor closed."""
+        """The devices that still take work: neither lost nor closed."""
         return tuple(filter(_is_usable, self._all))
 
     async def run(
@@ -46,20 +46,20 @@ class DeviceGroup:
         left. Cancelling it cancels the function.
         """
         self._all[0]._scheduler.poller.check_loop()
-        calls = self._calls
-        device = min(filter(_is_usable, calls), key=self._load, default=None)
+        running = self._running
+        device = min(filter(_is_usable, running), key=self._load, default=None)
         if device is None:
-            if all(each._scheduler.closing for each in calls):
+            if all(each._scheduler.closing for each in running):
                 raise ClosedError("every device of the group is closed")
             raise DeviceLostError("every device of the group is lost or closed")
-        calls[device] = calls.pop(device) + 1
+        running[device] = running.pop(device) + 1  # This also moves the device to the end.
         try:
-            return await awaitable(function(device, *args))
+            return await checked_awaitable(function(device, *args))
         finally:
-            calls[device] -= 1
+            running[device] -= 1
 
     def _load(self, device: Device) -> int:
-        return self._calls[device] + device._scheduler.unfinished
+        return self._running[device] + device._scheduler.unfinished
 
     def __repr__(self) -> str:
         return f"<aioze.serving.DeviceGroup {len(self.devices)} of {len(self._all)} usable>"

@@ -1,4 +1,4 @@
-"""What runs in a Ray worker."""
+"""The code that runs in a Ray worker: the choice of its device, and the body of an actor."""
 
 import asyncio
 import os
@@ -12,10 +12,11 @@ from .._device.opening import open_device
 from .._discovery.drivers import _sources
 from .._discovery.selectors import devices
 from .._errors import DeviceNotFoundError
-from ._tasks import awaitable
+from ._tasks import checked_awaitable
 
-# Where Ray may have put the ids, and what precedes them. Older releases use the second for Intel.
-_MASKS = (
+# The variables in which Ray may list a worker's GPUs, as (the selector's family, the variable, the
+# text before the ids). Older releases of Ray use the second one for Intel.
+_GPU_VARIABLES = (
     ("intel", "ZE_AFFINITY_MASK", ""),
     ("intel", "ONEAPI_DEVICE_SELECTOR", "level_zero:"),
     ("cuda", "CUDA_VISIBLE_DEVICES", ""),
@@ -41,24 +42,25 @@ def selector() -> str:
     family = wanted.partition(":")[0]
     if family == "cpu":
         return wanted
-    # Ray hides no GPU from a worker that it gave none.
+    # A worker that Ray gave no GPU can still see them all, so the default selector would take one.
     if not (ids := [*map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))]):
         return "cpu"
-    masked = [
+    families = [
         each
-        for each, variable, prefix in _MASKS
+        for each, variable, prefix in _GPU_VARIABLES
         if sorted(os.environ.get(variable, "").removeprefix(prefix).split(",")) == sorted(ids)
     ]
-    if not masked:
+    if not families:
+        variables = ", ".join(variable for _, variable, _ in _GPU_VARIABLES)
         raise DeviceNotFoundError(
-            f"Ray gave this worker GPU {','.join(ids)}, but none of "
-            f"{', '.join(variable for _, variable, _ in _MASKS)} says so; it is neither Intel's "
-            "nor NVIDIA's, or a RAY_EXPERIMENTAL_NOSET variable is set"
+            f"Ray gave this worker GPU {','.join(ids)}, but none of {variables} says so; it is "
+            "neither Intel's nor NVIDIA's, or a RAY_EXPERIMENTAL_NOSET variable is set"
         )
     if family not in ("intel", "cuda"):
-        family = masked[0]
-    elif family not in masked:  # Without dpctl, Ray takes Intel's GPUs for NVIDIA's.
+        family = families[0]
+    elif family not in families:  # Without dpctl, Ray takes Intel's GPUs for NVIDIA's.
         return f"{family}:{ids[0]}"
+    # A driver that is among `_sources` has started, and has read its variables for good.
     if family in _sources and len(devices(family)) > len(ids):
         raise DeviceNotFoundError(
             f"the {family} driver started before Ray chose this worker's GPU, so it shows the "
@@ -67,29 +69,29 @@ def selector() -> str:
     return family
 
 
-class Lost(Exception):
+class ActorLostError(Exception):
     """An actor died, or a call failed and its device is lost."""
 
 
 class DeviceActor:
-    """What runs in each of Ray's actors. Its device stays open until the process is killed."""
+    """The class of each of Ray's actors. Its device stays open until the process is killed."""
 
     async def start(self, setup: Callable[[Device], Awaitable[Any]]) -> str:
-        """Return the node's id."""
+        """Open the device and run `setup`. Return the id of the node that the actor is on."""
         self._device = await open_device(selector())
-        self._function = await awaitable(setup(self._device))
+        self._function = await checked_awaitable(setup(self._device), "setup")
         if not callable(self._function):
             raise TypeError(f"setup returns an async function, not {type(self._function).__name__}")
         return str(ray.get_runtime_context().get_node_id())
 
     async def call(self, item: object) -> object:
         try:
-            return await awaitable(self._function(item))
+            return await checked_awaitable(self._function(item))
         except Exception as error:
             if self._device.stats().lost:
-                raise Lost(str(error)) from error
+                raise ActorLostError(str(error)) from error
             raise
 
-    async def watch(self) -> None:
-        """It never returns, so its failure tells of the death of an actor that has no calls."""
+    async def wait_for_death(self) -> None:
+        """Never return. Ray fails this call when the actor dies, so an idle one's death is seen."""
         await asyncio.Event().wait()

@@ -127,7 +127,7 @@ async def test_results_as_they_finish(source):
         assert [result async for result in results] == work.calls[:2]
 
 
-async def test_slots_can_be_reused_on_a_device():
+async def test_an_item_may_reuse_the_memory_of_the_one_a_depth_before_it():
     async with aioze.open_device() as device:
         scale = (await device.compile(KERNELS))["scale"]
         x, y = [await device.empty((3, 64), np.float32, kind="host") for _ in range(2)]
@@ -530,6 +530,25 @@ async def test_a_batcher_serves_again_on_another_loop():
     assert await serve() == await anyio.to_thread.run_sync(asyncio.run, serve()) == [0, 1, 2]
     with pytest.raises(aioze.ClosedError):
         await batcher(0)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_batcher_that_was_cancelled_twice_serves_again(anyio_backend):
+    work = Work()
+    batcher = Batcher(work, max_size=1)
+    await work.release(1)
+
+    async def serve(callers):
+        async with batcher:
+            await callers.send("running")
+            asyncio.current_task().cancel()  # It arrives while the running batch is cancelled.
+            raise asyncio.CancelledError
+
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(serve(Callers(batcher, tasks)))
+    async with batcher:
+        assert await batcher("again") == "again"
 
 
 async def test_a_group_picks_the_least_loaded_device():

@@ -94,7 +94,7 @@ async def test_a_client_that_stays_gets_the_outcome_and_nothing_is_left_running(
 
 @pytest.mark.parametrize("kind", ["http.disconnect", "websocket.disconnect"])
 async def test_leaving_cancels_the_work_and_spares_the_caller(kind):
-    client, steps = Client(part(b"")), []
+    client, happened = Client(part(b"")), []
 
     async def work():
         await until(lambda: client.listeners)
@@ -102,11 +102,11 @@ async def test_leaving_cancels_the_work_and_spares_the_caller(kind):
         try:
             await anyio.sleep_forever()
         finally:
-            steps.append("cancelled")
+            happened.append("cancelled")
 
     with pytest.raises(DisconnectedError, match="the client left") as caught:
         await while_connected(client, work())
-    assert steps == ["cancelled"] and isinstance(caught.value, aioze.Error)
+    assert happened == ["cancelled"] and isinstance(caught.value, aioze.Error)
     await turns()  # No cancellation is left over.
 
 
@@ -366,7 +366,7 @@ async def test_a_burst_passes_a_few_at_a_time_and_cancelled_requests_lose_no_pla
 
 @asynccontextmanager
 async def under_uvicorn(app, protocol):
-    """Gives a function that sends a request on a new connection."""
+    """Serve the app, and yield a function that sends a request on a new connection."""
     config = uvicorn.Config(app, http=protocol, ws="none", lifespan="off", log_config=None)
     server, writers = uvicorn.Server(config), []
 
