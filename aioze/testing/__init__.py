@@ -1,6 +1,6 @@
 """The CPU driver's controls, for tests of code that uses aioze. It is also a pytest plugin.
 
-PYTEST_DONT_REWRITE: without this word, pytest warns if the module was imported before it came.
+PYTEST_DONT_REWRITE: without this word, pytest warns if the module was imported before pytest began.
 """
 
 from ._driver import SHAPES, Command, Driver

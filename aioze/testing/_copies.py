@@ -1,4 +1,4 @@
-"""A driver starts once in a process, so each shape gets its own copy of the library."""
+"""Copies of the CPU driver's library. A driver starts only once, so each shape needs its own."""
 
 import os
 import tempfile
@@ -10,6 +10,7 @@ from .._ze.library import Library
 
 
 def _nameless_file(label: str) -> int:
+    """Return the descriptor of a new file that is in no folder."""
     if hasattr(os, "memfd_create"):  # conda's Python, built for an old glibc, lacks it.
         return os.memfd_create(label)
     with tempfile.TemporaryFile(prefix=label) as file:
@@ -18,10 +19,11 @@ def _nameless_file(label: str) -> int:
 
 @cache
 def copy_for(shape: str) -> str:
-    """The path of a loaded copy of the CPU driver."""
+    """Return the path of this shape's copy of the CPU driver, which is loaded at its first use."""
     from .._programs.toolchain import cpu_runtime  # It is slow to import.
 
-    # It is never closed: the dynamic linker would take the next file of that number for this one.
+    # The descriptor is never closed. The next file to get its number would have the same path, and
+    # the dynamic linker would take that file for this one.
     descriptor = _nameless_file(f"aioze-cpu-driver-{shape}")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(Path(bundled_path("cpu")).read_bytes())

@@ -1,3 +1,5 @@
+"""`Driver`, and the `Command` tuples that describe what it has been given."""
+
 from __future__ import annotations
 
 import time
@@ -21,9 +23,11 @@ _APPENDS = {
     "fill": "zeCommandListAppendMemoryFill",
     "launch": "zeCommandListAppendLaunchKernel",
 }
+_MOST_CALLS = 2**32 - 1
+"""The driver counts the calls of a planned failure in 32 bits."""
 
 
-class _Fields(NamedTuple):
+class _CommandFields(NamedTuple):
     id: int
     """Counts up in the order in which commands reach the driver."""
     kind: str
@@ -34,7 +38,7 @@ class _Fields(NamedTuple):
     """Whether it waits for `Driver.release`."""
 
 
-class Command(_Fields):
+class Command(_CommandFields):
     """A command that the driver was given and has not finished.
 
     It is the tuple `(id, kind, nbytes, held)`, with `kernel` as a further attribute.
@@ -48,7 +52,7 @@ class Command(_Fields):
         return fields if self.kernel is None else f"{fields[:-1]}, kernel={self.kernel!r})"
 
 
-def _described(pending: Pending) -> Command:
+def _public_command(pending: Pending) -> Command:
     command = Command(pending.id, pending.kind, pending.nbytes, pending.held)
     command.kernel = pending.kernel
     return command
@@ -65,14 +69,15 @@ class Driver:
     """
 
     def __init__(self, shape: str | None = None) -> None:
-        chosen = _environment.word("AIOZE_CPU_SHAPE") or "host" if shape is None else shape
+        chosen = (_environment.word("AIOZE_CPU_SHAPE") or "host") if shape is None else shape
         if chosen not in SHAPES:
             name = "AIOZE_CPU_SHAPE" if shape is None else "shape"
             raise ValueError(f"{name} is one of {', '.join(SHAPES)}, not {chosen!r}")
         self._shape = chosen
-        self._active: CpuControls | None = None
-        self._leave = ExitStack()
+        self._controls_in_use: CpuControls | None = None
+        self._stand_in = ExitStack()
         self._holds: list[tuple[str, ...]] = []
+        """The kinds of each open `hold`. Leaving the driver's block replaces the list."""
 
     @property
     def shape(self) -> str:
@@ -81,22 +86,24 @@ class Driver:
 
     @property
     def _controls(self) -> CpuControls:
-        if self._active is None:
+        if self._controls_in_use is None:
             raise RuntimeError("a Driver's controls work only inside its `with` block")
-        return self._active
+        return self._controls_in_use
 
     def __enter__(self) -> Self:
         path = copy_for(self._shape)
         controls = CpuControls(path)
         settings = {"AIOZE_CPU_SHAPE": self._shape, "ZE_AFFINITY_MASK": ""}
-        self._leave.enter_context(standing_in(path, settings))
-        self._active = controls
+        self._stand_in.enter_context(standing_in(path, settings))
+        self._controls_in_use = controls
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        controls, self._active, self._holds = self._controls, None, []
+        controls = self._controls
+        self._controls_in_use = None
+        self._holds = []
         controls.reset()
-        self._leave.close()
+        self._stand_in.close()
         if (misuse := controls.take_misuse()) and error is None:
             raise DriverError(f"the driver was misused: {misuse}")
 
@@ -109,10 +116,12 @@ class Driver:
         for kind in kinds:
             if not isinstance(kind, str) or kind not in KINDS:
                 raise ValueError(f"a kind is one of {', '.join(KINDS)}, not {kind!r}")
-        controls, holds, kinds = self._controls, self._holds, kinds or tuple(KINDS)
+        kinds = kinds or tuple(KINDS)
+        controls, holds = self._controls, self._holds
 
-        def end() -> None:
-            if holds is self._holds:  # Otherwise the driver may be another test's by now.
+        def end_hold() -> None:
+            # Once the driver's block has been left, its library may be serving another test.
+            if holds is self._holds:
                 holds.remove(kinds)
                 remaining = set().union(*holds)
                 controls.hold(*remaining)
@@ -123,7 +132,7 @@ class Driver:
         holds.append(kinds)
         controls.hold(*set().union(*holds))
         block = ExitStack()
-        block.callback(end)
+        block.callback(end_hold)
         return block
 
     def release(self, command: Command | None = None) -> None:
@@ -140,7 +149,7 @@ class Driver:
 
     def pending(self) -> list[Command]:
         """The unfinished commands, oldest first. Outside `with`, it raises `RuntimeError`."""
-        return [_described(each) for each in self._controls.pending()]
+        return [_public_command(each) for each in self._controls.pending()]
 
     async def wait_held(self, count: int = 1, *, timeout: float = 10) -> list[Command]:
         """Wait until at least `count` commands are held, and return all that are.
@@ -151,8 +160,11 @@ class Driver:
 
         if not isinstance(timeout, Real):
             raise TypeError(f"timeout is a number of seconds, not {type(timeout).__name__}")
-        count, deadline = checked(count, "count", 1), time.monotonic() + float(timeout)
-        lib.aioze_fill_lists(1)  # Else aioze may keep kernels back, for an urgent one to pass.
+        count = checked(count, "count", 1)
+        deadline = time.monotonic() + float(timeout)
+        # The dispatcher may keep kernels back so that an urgent one can pass them. Those would
+        # never reach the driver and be held, so that rule is off during the wait.
+        lib.aioze_fill_lists(1)
         try:
             while len(held := [each for each in self.pending() if each.held]) < count:
                 if time.monotonic() >= deadline:
@@ -173,15 +185,16 @@ class Driver:
 
         A strided copy is "zeCommandListAppendMemoryCopyRegion".
         """
-        call = _APPENDS.get(what, what)
-        if call not in dict(ffi.typeof("struct aioze_api").fields):
+        function = _APPENDS.get(what, what)
+        if function not in dict(ffi.typeof("struct aioze_api").fields):
             raise ValueError(
                 f"{what!r} is not {', '.join(_APPENDS)} or a Level Zero function that aioze calls"
             )
         if not hasattr(lib, f"ZE_RESULT_ERROR_{result}"):
             raise ValueError(f"{result!r} is not a Level Zero error, such as 'DEVICE_LOST'")
-        skip, times = checked(skip, "skip", 0, 2**32 - 1), checked(times, "times", 1, 2**32 - 1)
-        self._controls.fail(call, result, skip=skip, times=times, replays=what in _APPENDS)
+        skip = checked(skip, "skip", 0, _MOST_CALLS)
+        times = checked(times, "times", 1, _MOST_CALLS)
+        self._controls.fail(function, result, skip=skip, times=times, replays=what in _APPENDS)
 
     def hang(self) -> None:
         """Hang every open device, so that it is lost. One that is opened later works.
@@ -195,8 +208,9 @@ class Driver:
 
         It raises `ValueError` for a negative seed, and `RuntimeError` outside the `with` block.
         """
+        # To the driver, a seed of zero means no shuffling.
         self._controls.shuffle(0 if seed is None else checked(seed, "seed", 0, 2**63) + 1)
 
     def __repr__(self) -> str:
-        state = f"{len(self.pending())} pending" if self._active else "not in use"
+        state = f"{len(self.pending())} pending" if self._controls_in_use else "not in use"
         return f"<aioze.testing.Driver {self._shape}, {state}>"

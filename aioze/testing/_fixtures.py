@@ -1,3 +1,5 @@
+"""The fixtures of the pytest plugin."""
+
 from collections.abc import Iterator
 
 import pytest

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Span:
+    """One command in a trace. Its times are in seconds, on the host's monotonic clock."""
+
     serial: int
     name: str
     device: str
     task: str
     place: str
+    """The line of source that submitted the command."""
     waited_for: tuple[int, ...]
+    """The serial numbers of the commands that it followed."""
     track: str
+    """Where it ran: on an engine, or as a kind of work such as "host tasks"."""
     submitted: float
     started: float = 0.0
     ended: float = 0.0
@@ -20,7 +25,10 @@ class Span:
 
 
 def rows(spans: list[Span]) -> dict[tuple[str, str], list[Span]]:
-    """By device and name. Spans of one track that overlap get further rows, as "name (2)"."""
+    """Arrange the spans in rows, within which none overlap. A key is a device and a row's name.
+
+    A track's first row has the track's name, and further ones are named as in "host tasks (2)".
+    """
     tracks: defaultdict[tuple[str, str], list[list[Span]]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: (span.started, span.ended)):
         track = tracks[span.device, span.track]

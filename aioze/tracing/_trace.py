@@ -1,3 +1,5 @@
+"""`Trace`, and the recorder that turns a device's commands into its spans."""
+
 from __future__ import annotations
 
 import json
@@ -18,8 +20,8 @@ from . import _perfetto, _svg
 from ._spans import Span
 
 
-def _host_track(command: Command) -> str:
-    """The track of a command that is not one append."""
+def _track_off_lanes(command: Command) -> str:
+    """Return the track that a command gets unless it turns out to run on a single lane."""
     if isinstance(command, HostTask):
         return "host tasks"
     if isinstance(command, RecordedApplication):
@@ -30,43 +32,46 @@ def _host_track(command: Command) -> str:
         return "staged downloads"
     if command.title not in ("memcpy", "fill") or not command.writes:
         return "waits"
-    sides = [*command.writes, *command.reads]
-    dst, *src = (each.allocation is None or each.allocation.host_side for each in sides)
-    if not src or src == [dst]:
-        return "host copies" if dst else "staged device copies"
-    return "staged downloads" if dst else "staged uploads"
+    regions = [*command.writes, *command.reads]
+    to_host, *from_host = (each.allocation is None or each.allocation.host_side for each in regions)
+    if not from_host or from_host == [to_host]:  # It is a fill, or a copy that stays on one side.
+        return "host copies" if to_host else "staged device copies"
+    return "staged downloads" if to_host else "staged uploads"
 
 
-class _Observer:
+class _SpanRecorder:
+    """Observes one device's scheduler, on its loop, and adds finished commands to the trace."""
+
     def __init__(self, trace: Trace, device: str) -> None:
         self._trace = trace
         self._device = device
-        self.open: dict[int, Span] = {}
+        self.unfinished: dict[int, Span] = {}
 
     def submitted(self, command: Command) -> None:
         trace = self._trace
-        if len(trace._spans) + len(self.open) >= trace._limit:
+        if len(trace._spans) + len(self.unfinished) >= trace._limit:
             trace.dropped += 1
             return
         assert command.times is not None
-        others = {each.serial for each in (*command.earlier, *(command.needs or ()))}
-        self.open[command.serial] = Span(
-            command.serial,
-            label(command),
-            self._device,
-            printable(command.scheduler.poller.loop.task_name()),
-            printable(command.place()),
-            tuple(sorted(others)),
-            _host_track(command),
-            command.times[0],
+        waited_for = {each.serial for each in (*command.earlier, *(command.needs or ()))}
+        self.unfinished[command.serial] = Span(
+            serial=command.serial,
+            name=label(command),
+            device=self._device,
+            task=printable(command.scheduler.poller.loop.task_name()),
+            place=printable(command.place()),
+            waited_for=tuple(sorted(waited_for)),
+            track=_track_off_lanes(command),
+            submitted=command.times[0],
         )
 
     def finished(self, command: Command) -> None:
-        span = self.open.pop(command.serial, None)
+        span = self.unfinished.pop(command.serial, None)
         if span is None:
             return
         assert command.times is not None
-        span.started, span.ended = command.times[min(1, len(command.times) - 1)], command.times[-1]
+        _, *later_times = command.times  # A command that never started has only its end here.
+        span.started, span.ended = later_times[0], later_times[-1]
         if (lane := command.lane) is not None:
             kind = "compute" if lane.computes else "copy"
             span.track = f"{kind} engine {lane.ordinal}.{lane.queue_index}"
@@ -95,7 +100,9 @@ class Trace:
         self._limit = count(limit, "limit", 1)
         self._spans: list[Span] = []
         self._observers = {
-            device._scheduler: _Observer(self, f"{device.info.id} {printable(device.info.name)}")
+            device._scheduler: _SpanRecorder(
+                self, f"{device.info.id} {printable(device.info.name)}"
+            )
             for device in devices
         }
 
@@ -105,16 +112,17 @@ class Trace:
             if observer in scheduler.observers:
                 raise RuntimeError("this trace is already recording; make another one to nest")
         for scheduler, observer in self._observers.items():
-            scheduler.poller.loop.protect(_Observer)
+            scheduler.poller.loop.protect(_SpanRecorder)
             scheduler.observers.append(observer)
         return self
 
     def __exit__(self, *exception: object) -> None:
         for scheduler, observer in self._observers.items():
             scheduler.observers.remove(observer)
-            observer.open.clear()
+            observer.unfinished.clear()
 
-    def _snapshot(self) -> list[Span]:
+    def _spans_in_order(self) -> list[Span]:
+        # The loop may be adding to the list while another thread saves it, hence the copy.
         return sorted(self._spans.copy(), key=operator.attrgetter("serial"))
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
@@ -122,7 +130,7 @@ class Trace:
 
         It raises `OSError` if the file cannot be written.
         """
-        events = _perfetto.events(self._snapshot())
+        events = _perfetto.events(self._spans_in_order())
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def save_svg(self, path: str | os.PathLike[str]) -> None:
@@ -130,7 +138,7 @@ class Trace:
 
         It raises `OSError` if the file cannot be written.
         """
-        Path(path).write_text(_svg.draw(self._snapshot()), encoding="utf-8")
+        Path(path).write_text(_svg.draw(self._spans_in_order()), encoding="utf-8")
 
     def __repr__(self) -> str:
         return f"<aioze.tracing.Trace of {len(self._spans)} operations>"

@@ -1,3 +1,5 @@
+"""What a `Trace` records, as its Perfetto file and its picture show it."""
+
 import asyncio
 import itertools
 import json
@@ -21,7 +23,7 @@ async def device():
 
 
 def read(trace, folder):
-    """The slices, each with the name of its track, and the arrows as pairs of names."""
+    """Return the slices, each with the name of its track, and the arrows as pairs of names."""
     trace.save_perfetto(folder / "trace.json")
     events = json.loads((folder / "trace.json").read_text())["traceEvents"]
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
