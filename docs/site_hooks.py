@@ -13,11 +13,12 @@ import aioze
 
 ROOT = Path(__file__).parent.parent
 LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
+"""The path in a Markdown link to a local file, without its anchor."""
 LANGUAGES = {".py": "python", ".cl": "c", ".c": "c", ".sh": "sh"}
 
 
 def reference(package: ModuleType) -> dict[str, str]:
-    """A page for the package, and one for each public module below it."""
+    """Return a page for the package and one for each public module below it, by file name."""
     below = {each.name: each.ispkg for each in pkgutil.iter_modules(package.__path__)}
     entries = [f"::: {package.__name__}.{name}" for name in package.__all__ if name not in below]
     parts = f"# {package.__name__}", package.__doc__ or "", *entries
@@ -32,6 +33,7 @@ def reference(package: ModuleType) -> dict[str, str]:
 
 
 def listing(path: Path) -> str:
+    """Return a page that shows a source file, or all of those in a folder."""
     sources = (
         sorted(p for p in path.iterdir() if p.suffix in LANGUAGES) if path.is_dir() else [path]
     )
@@ -42,7 +44,7 @@ def listing(path: Path) -> str:
 
 
 def relink(page: Path, listings: dict[str, str]) -> str:
-    """The page's text. What it links to outside docs/ is added to `listings`."""
+    """Return the page with links that work on the site. Linked sources are added to `listings`."""
 
     def target(link: re.Match[str]) -> str:
         path = (page.parent / link[0]).resolve()

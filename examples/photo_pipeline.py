@@ -25,9 +25,10 @@ from aioze.tracing import Trace
 
 Image: TypeAlias = NDArray[Any]
 
-SIGMA, RADIUS = 1.5, 5
-ORIENTATION = 0x0112  # the EXIF tag
-PIL.Image.MAX_IMAGE_PIXELS = None  # Pillow reads only the tags here.
+SIGMA, RADIUS = 1.5, 5  # of the Gaussian blur, in pixels
+GROUP_WIDTH, GROUP_HEIGHT = 64, 4  # A launch of multiples of these can be cut into large groups.
+ORIENTATION_TAG = 0x0112  # in EXIF
+PIL.Image.MAX_IMAGE_PIXELS = None  # Pillow needs no limit, since it reads only the tags here.
 PIXEL_TYPES = {np.dtype(np.uint8): "uchar", np.dtype(np.uint16): "ushort"}
 SAMPLES = (
     "astronaut.png brick.png camera.png chelsea.png coffee.png coins.png grass.png gravel.png "
@@ -36,7 +37,7 @@ SAMPLES = (
 
 
 class UnusableImageError(Exception):
-    pass
+    """An image cannot be decoded or filtered, and is skipped."""
 
 
 class Filters:
@@ -48,8 +49,8 @@ class Filters:
         self.device = device
         self.modules = dict(zip(PIXEL_TYPES, modules, strict=True))
         self.weights = weights
-        self.room = min(limit, device.info.total_memory) - weights.nbytes
-        """The most that images can ever get, since the weights stay."""
+        self.max_image_bytes = min(limit, device.info.total_memory) - weights.nbytes
+        """The most memory that one image can ever get, since the weights stay on the device."""
 
     @classmethod
     async def build(cls, device: aioze.Device, limit: int = sys.maxsize) -> "Filters":
@@ -65,10 +66,13 @@ class Filters:
         height, width = image.shape[:2]
         channels = image.size // (height * width)
         extent = width, height, channels
-        size = round_up(width * channels, 64), round_up(height, 4)
-        needed = image.nbytes + 2 * 4 * image.size
-        if needed > self.room:
-            raise UnusableImageError(f"it needs {needed:,} bytes, and there are {self.room:,}")
+        size = round_up(width * channels, GROUP_WIDTH), round_up(height, GROUP_HEIGHT)
+        needed = image.nbytes + 2 * image.size * np.dtype(np.float32).itemsize
+        if needed > self.max_image_bytes:
+            raise UnusableImageError(
+                f"it needs {needed:,} bytes, and there are {self.max_image_bytes:,}; "
+                "see --memory-mib"
+            )
         # An image waits here until all three of its buffers fit.
         async with device.reserve(needed):
             with (
@@ -85,24 +89,25 @@ class Filters:
                 return await queue.to_host(pixels)
 
 
-def round_up(value: int, step: int) -> int:
-    return value + -value % step
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
 
 
 def orientation_of(data: bytes) -> int:
-    """How the camera was held, as EXIF numbers it. 1 is upright."""
+    """Return how the camera was held, as EXIF's number from 1 to 8. 1 is upright."""
     # OpenCV turns a TIFF itself, and Pillow would decode a whole PNG only to find no tag.
     if data.startswith((b"II", b"MM")) or (data.startswith(b"\x89PNG") and b"eXIf" not in data):
         return 1
     try:
         with PIL.Image.open(io.BytesIO(data)) as header:
-            orientation = header.getexif().get(ORIENTATION)
+            orientation = header.getexif().get(ORIENTATION_TAG)
     except (OSError, SyntaxError, ValueError):
         return 1  # It is a format that only OpenCV reads, or its tags are damaged.
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def upright(image: Image, orientation: int) -> Image:
+    """Undo an EXIF orientation: 5 to 8 are transposed, and most are also flipped."""
     if orientation >= 5:
         image = image.swapaxes(0, 1)
     rows = -1 if orientation in (3, 4, 7, 8) else 1

@@ -34,9 +34,9 @@ def build_model(where: str) -> Model:
 
 async def infer(device: aioze.Device, model: Model, batch: NDArray[Any]) -> NDArray[Any]:
     with await device.from_host(batch) as inputs:
-        # In a thread, because a model's Python takes time, and its first call loads libraries.
-        scores = await device.call(lambda held: model(torch.from_dlpack(held)), inputs)
-        # This waits for PyTorch's kernels, on aioze's poller.
+        # `call` uses a thread. A model's Python takes time, and its first call loads libraries.
+        scores = await device.call(lambda buffer: model(torch.from_dlpack(buffer)), inputs)
+        # `from_dlpack` waits for PyTorch's kernels without blocking the loop.
         with await device.from_dlpack(scores) as outputs:
             return await device.to_host(outputs)
 
@@ -58,7 +58,8 @@ async def main(count: int, rows: int) -> None:
         await infer(device, model, batches[0])  # warms PyTorch up
 
         delays: list[float] = []
-        watcher, began = asyncio.create_task(watch_loop(delays)), time.perf_counter()
+        watcher = asyncio.create_task(watch_loop(delays))
+        began = time.perf_counter()
         async with pipeline(lambda batch: infer(device, model, batch), batches) as results:
             scores = [each async for each in results]
         seconds = time.perf_counter() - began

@@ -37,11 +37,13 @@ class Classifier:
     """A Hugging Face model, and the preparation of images that it was trained with."""
 
     def __init__(self, name: str, device: str) -> None:
-        """`device` is PyTorch's name for it. This blocks, and may download the model."""
+        """Load the model onto a PyTorch device. This blocks, and may download the model."""
         settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
         size = settings["size"]
         self.side: int = size if isinstance(size, int) else min(size.values())
+        """The model takes squares of this many pixels a side."""
         self.crop: float = settings.get("crop_pct", 1.0)
+        """The fraction of an image's shorter edge that the square covers."""
         self._dtype = torch.float32 if device == "cpu" else torch.float16
         self._mean = torch.tensor(settings["image_mean"], device=device)
         self._deviation = torch.tensor(settings["image_std"], device=device)
@@ -50,7 +52,7 @@ class Classifier:
         self._net = net.to(device, self._dtype, memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From (n, side, side, 3) bytes to the best probabilities and their classes."""
+        """Return the best probabilities and their classes, for (n, side, side, 3) bytes."""
         planes = ((images / 255 - self._mean) / self._deviation).permute(0, 3, 1, 2)
         scores = self._net(planes.to(self._dtype)).logits.float().softmax(1)
         return tuple(scores.topk(min(TOP, len(self.labels))))
@@ -58,7 +60,8 @@ class Classifier:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
-    with suppress(Exception):  # Cameras write faulty tags, which Pillow trips over after turning.
+    # Some cameras write faulty tags. Pillow raises over them only after it has turned the image.
+    with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -67,15 +70,18 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def middle(edge: int, shorter: int, side: int, crop: float) -> tuple[float, float]:
-    """What is left of an edge if the shorter one is scaled to `side / crop`, and `side` cut out."""
+def crop_range(edge: int, shorter: int, side: int, crop: float) -> tuple[float, float]:
+    """Return where the model's square starts and ends along one edge, in the image's own pixels.
+
+    In training, the shorter edge was scaled to `side / crop`, and the middle `side` was cut out.
+    """
     scaled = int(side / crop) * edge // shorter
     start = (scaled - side) // 2
     return start * edge / scaled, (start + side) * edge / scaled
 
 
 def decode(data: bytes, side: int, crop: float, max_pixels: int) -> Pixels:
-    """The middle of the picture, as (side, side, 3) bytes."""
+    """Return the middle of the picture, as (side, side, 3) bytes."""
     try:
         with Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as file:
             if file.width * file.height > max_pixels:
@@ -91,7 +97,7 @@ def decode(data: bytes, side: int, crop: float, max_pixels: int) -> Pixels:
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise HTTPException(400, f"the image is damaged: {error}") from None
     # Scaling only the middle gives the same pixels, and cannot blow a thin image up.
-    (left, right), (top, bottom) = (middle(n, min(image.size), side, crop) for n in image.size)
+    (left, right), (top, bottom) = (crop_range(n, min(image.size), side, crop) for n in image.size)
     box = left, top, right, bottom
     return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, box))
 
@@ -123,7 +129,7 @@ def lifespan_of(args: argparse.Namespace) -> Callable[[FastAPI], Any]:
 
 def create_app(args: argparse.Namespace) -> FastAPI:
     app = FastAPI(title="Image classification", lifespan=lifespan_of(args))
-    places = asyncio.Semaphore(args.max_pending)  # This bounds the memory of bodies too.
+    request_places = asyncio.Semaphore(args.max_pending)  # It bounds the bodies in memory too.
 
     async def labels_of(body: bytes, state: Any) -> JSONResponse:
         side, crop, labels = state.classifier.side, state.classifier.crop, state.classifier.labels
@@ -133,11 +139,11 @@ def create_app(args: argparse.Namespace) -> FastAPI:
 
     @app.post("/classify")
     async def classify(request: Request) -> JSONResponse:
-        if places.locked():
+        if request_places.locked():
             raise HTTPException(503, "the service is overloaded", {"Retry-After": "1"})
         receive = request.receive
         try:
-            async with places, asyncio.timeout(args.timeout):
+            async with request_places, asyncio.timeout(args.timeout):
                 body = await serving.read_body(request.scope, receive, max_bytes=args.max_bytes)
                 return await serving.while_connected(receive, labels_of(body, request.state))
         except serving.BodyTooLargeError as error:

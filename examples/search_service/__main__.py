@@ -13,7 +13,7 @@ from workers import Settings, Supervisor
 
 import aioze
 
-MEANINGS = {
+LIMIT_HELP = {
     "max_batch": "queries in a batch",
     "max_wait": "seconds for a batch to fill while another is on the device",
     "max_in_flight": "batches on the device at once",
@@ -38,20 +38,22 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     parser.add_argument("--port", type=int, default=8000, help="0 lets the system pick")
     parser.add_argument("--workers", type=int, default=1, help="processes that share the matrix")
-    for name, meaning in MEANINGS.items():
+    for name, meaning in LIMIT_HELP.items():
         default = getattr(Limits, name)
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=type(default), default=default, help=meaning)
     args = parser.parse_args()
-    for name in MEANINGS:
-        value, zero = getattr(args, name), "0, or " * (name == "max_wait")
-        if not (0 < value < math.inf or (zero and value == 0)):
-            parser.error(f"--{name.replace('_', '-')} must be {zero}positive and finite")
+    for name in LIMIT_HELP:
+        value = getattr(args, name)
+        may_be_zero = name == "max_wait"
+        if not (0 < value < math.inf or (may_be_zero and value == 0)):
+            rule = "0, or positive and finite" if may_be_zero else "positive and finite"
+            parser.error(f"--{name.replace('_', '-')} must be {rule}, not {value}")
     if not 0 <= args.port < 2**16:
-        parser.error("--port must be from 0 to 65535")
+        parser.error(f"--port must be from 0 to 65535, not {args.port}")
     if args.workers < 1:
-        parser.error("--workers must be at least 1")
-    limits = Limits(**{name: getattr(args, name) for name in MEANINGS})
+        parser.error(f"--workers must be at least 1, not {args.workers}")
+    limits = Limits(**{name: getattr(args, name) for name in LIMIT_HELP})
     try:
         if args.workers == 1:
             run(start(args, limits))

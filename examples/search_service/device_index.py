@@ -32,6 +32,8 @@ class SharedMatrix(NamedTuple):
 
 
 class DeviceIndex:
+    """A matrix on a device, as [block][dimension][row], and the kernels that search it."""
+
     def __init__(
         self,
         device: aioze.Device,
@@ -88,7 +90,7 @@ class DeviceIndex:
         packed = pack(queries)
         with (
             await device.empty(packed.shape, np.float32) as vectors,
-            # Sized for a full batch, so that the pool has the same large blocks for every batch.
+            # These two are sized for a full batch, so that every batch reuses the pool's memory.
             await device.empty((self._max_batch, blocks, BLOCK), np.float32) as scores,
             await device.empty((self._max_batch, blocks), np.float32) as peaks,
             await device.empty((count, k), np.int32) as ids,
@@ -96,7 +98,8 @@ class DeviceIndex:
         ):
             queue = device.queue(ordered=True)
             queue.memcpy(vectors, packed)
-            groups, sizes = len(packed) // TILE * blocks, (self.rows, blocks, self.dims, count)
+            groups = len(packed) // TILE * blocks
+            sizes = self.rows, blocks, self.dims, count
             queue.launch(score, groups * GROUP, self._matrix, vectors, scores, *sizes, group=GROUP)
             queue.launch(find_peaks, count * blocks * GROUP, scores, peaks, group=GROUP)
             queue.launch(top_k, count * GROUP, scores, peaks, ids, best, blocks, k, group=GROUP)
@@ -104,5 +107,5 @@ class DeviceIndex:
             try:
                 await queue.drain()
             except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None  # The others follow from it.
+                raise failures.exceptions[0] from None  # The later failures follow from it.
         return unpack(queries, found.result(), similarities.result())

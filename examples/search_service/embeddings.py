@@ -8,19 +8,20 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-GROUP, ROWS, TILE = 256, 4, 8
+GROUP, ROWS, TILE = 256, 4, 8  # The head of kernels.cl explains these, and the blocks.
 BLOCK = GROUP * ROWS
 KERNELS = Path(__file__).with_name("kernels.cl").read_text()
 OPTIONS = f"-DGROUP={GROUP}", f"-DROWS={ROWS}", f"-DTILE={TILE}"
 
 
 class UnusableEmbeddingsError(Exception):
-    pass
+    """The file does not hold a matrix that can be searched."""
 
 
 class Query(NamedTuple):
+    """A search for the `k` rows that are nearest to `vector`, which has unit length."""
+
     vector: Array
-    """Of unit length."""
     k: int
 
 
@@ -49,9 +50,9 @@ def load(path: Path) -> Array:
 
 
 def normalize(rows: Array) -> Array:
-    """Finite rows, scaled to unit length. A row of zeros stays so."""
+    """Return the rows, which must be finite, scaled to unit length. A row of zeros stays so."""
     rows = np.array(rows, np.promote_types(rows.dtype, np.float64))
-    # Squares of very small or large numbers leave the range, so the largest becomes 1 first.
+    # Squaring could overflow or underflow, so each row is first divided by its largest magnitude.
     peaks = np.abs(rows).max(axis=1, keepdims=True)
     rows /= np.where(peaks > 0, peaks, 1)
     rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1)[:, None]
@@ -59,7 +60,7 @@ def normalize(rows: Array) -> Array:
 
 
 def read_block(matrix: Array, block: int) -> Array:
-    """One block of rows with unit length, as [dimension][row]."""
+    """Return one block of rows, scaled to unit length, as [dimension][row]."""
     rows = matrix[block * BLOCK : (block + 1) * BLOCK]
     if not (finite := np.isfinite(rows).all(axis=1)).all():
         row = block * BLOCK + int(finite.argmin())
@@ -70,14 +71,14 @@ def read_block(matrix: Array, block: int) -> Array:
 
 
 def pack(queries: list[Query]) -> Array:
-    """Their vectors, padded to whole tiles."""
+    """Return the queries' vectors, padded with zeros to whole tiles."""
     vectors = np.zeros((divide_up(len(queries), TILE) * TILE, queries[0].vector.size), np.float32)
     vectors[: len(queries)] = [query.vector for query in queries]
     return vectors
 
 
 def unpack(queries: list[Query], ids: Array, scores: Array) -> list[Hits]:
-    """A batch is searched for its largest k, and each query takes what it asked for."""
+    """Cut each query's answer to its own k, since a batch is searched for its largest k."""
     return [
         Hits(ids[i, : query.k].tolist(), scores[i, : query.k].tolist())
         for i, query in enumerate(queries)

@@ -11,9 +11,9 @@
  * are neighbours, so that all but the first find it in the cache. `queries` has whole tiles. */
 kernel void score(global const float *matrix, global const float *queries, global float *scores,
                   int rows, int blocks, int dims, int count) {
-    int lane = get_local_id(0), group = get_group_id(0), tiles = (count + TILE - 1) / TILE;
+    int item = get_local_id(0), group = get_group_id(0), tiles = (count + TILE - 1) / TILE;
     int block = group / tiles, first = group % tiles * TILE;
-    matrix += (size_t)block * dims * BLOCK + lane;
+    matrix += (size_t)block * dims * BLOCK + item;
     queries += (size_t)first * dims;
 
     float sums[TILE][ROWS] = {{0}};
@@ -33,35 +33,35 @@ kernel void score(global const float *matrix, global const float *queries, globa
     for (int q = 0; q < TILE; q++) {
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-            int row = block * BLOCK + r * GROUP + lane;
+            int row = block * BLOCK + r * GROUP + item;
             if (first + q < count)
                 scores[(size_t)(first + q) * blocks * BLOCK + row] = row < rows ? sums[q][r] : NONE;
         }
     }
 }
 
-/* The whole group finds the first of the largest values. They leave it in best[0], and its place in
- * where[0]. */
+/* The whole group finds the first of the largest values. It leaves the value in best[0], and its
+ * place in where[0]. */
 static void find_best(global const float *values, int size, local float *best, local int *where) {
-    int lane = get_local_id(0), place = size;
+    int item = get_local_id(0), place = size;
     float value = NONE;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    for (int i = lane; i < size; i += GROUP) {
+    for (int i = item; i < size; i += GROUP) {
         if (values[i] > value) {
             value = values[i];
             place = i;
         }
     }
-    best[lane] = value;
-    where[lane] = place;
+    best[item] = value;
+    where[item] = place;
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int step = GROUP / 2; step > 0; step /= 2) {
-        if (lane < step) {
-            float other = best[lane + step];
-            int other_place = where[lane + step];
+    for (int stride = GROUP / 2; stride > 0; stride /= 2) {
+        if (item < stride) {
+            float other = best[item + stride];
+            int other_place = where[item + stride];
             if (other > value || (other == value && other_place < place)) {
-                best[lane] = value = other;
-                where[lane] = place = other_place;
+                best[item] = value = other;
+                where[item] = place = other_place;
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);

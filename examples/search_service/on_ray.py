@@ -28,10 +28,12 @@ class Arguments(BaseModel):
     """Every node reads it at this path."""
     replicas: int = Field(1, ge=1)
     gpus: float = Field(1, ge=0, le=1)
-    """For each replica. With 0 it runs on the CPU."""
+    """The share of a GPU that each replica gets. With 0, replicas run on the CPU."""
 
 
 class Replica:
+    """One copy of the service. Serve awaits its constructor and its destructor."""
+
     async def __init__(self, embeddings: Path, limits: Limits) -> None:  # type: ignore[misc]
         self._limits = limits
         self._device = await aioze.open_device(selector())
@@ -46,7 +48,7 @@ class Replica:
             raise aioze.DeviceLostError(f"{self._index.name} is lost")
 
     async def __del__(self) -> None:
-        """Serve awaits it, after the replica's last request."""
+        """Close the device, after the replica's last request."""
         if hasattr(self, "_device"):
             await self._device.aclose()
 

@@ -33,9 +33,9 @@ from aioze.serving import (
 )
 
 SEARCH = "/search"
-RETRY = {"Retry-After": "1"}
+RETRY_HEADERS = {"Retry-After": "1"}
 MAX_K = 1000
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # nginx's status for a request whose client did not wait for the answer
 
 
 class Index(Protocol):
@@ -58,6 +58,7 @@ class Limits:
     timeout: float = 10.0
 
 
+# The body of a search. A docstring would become a part of the OpenAPI schema.
 class Search(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
@@ -77,7 +78,7 @@ def parse(body: bytes, index: Index) -> Query:
     vector, length = np.array(search.vector), math.hypot(*search.vector)
     if not length:
         raise HTTPException(422, "vector: its length is 0, so it has no direction")
-    # The division alone is quicker, but a length outside this range has lost its digits.
+    # Dividing is quicker than `normalize`, but outside this range the length is not accurate.
     unit = (
         vector / length if sys.float_info.min <= length < math.inf else normalize(vector[None])[0]
     )
@@ -85,6 +86,8 @@ def parse(body: bytes, index: Index) -> Query:
 
 
 class Service:
+    """The routes' handlers, with the batcher, the admission control and the metrics they share."""
+
     def __init__(self, index: Index, limits: Limits) -> None:
         self.index, self.limits = index, limits
         self.batcher = Batcher(
@@ -125,7 +128,8 @@ class Service:
 
     async def search(self, request: Request) -> Response:
         """The ids of the k rows nearest to the vector, best first, and their cosines."""
-        start, status = time.perf_counter(), 500
+        start = time.perf_counter()
+        status = 500
         try:
             hits = await self._answer(request)
             await self.admission.pace_answer()
@@ -142,7 +146,8 @@ class Service:
             self.requests.labels(status).inc()
 
     async def _answer(self, request: Request) -> Hits:
-        body, limits = None, self.limits
+        limits = self.limits
+        body = None
         try:
             async with asyncio.timeout(limits.timeout):
                 body = await read_body(request.scope, request.receive, max_bytes=limits.max_body)
@@ -156,10 +161,10 @@ class Service:
                 raise HTTPException(408, "the body did not arrive in time") from None
             raise HTTPException(504, "the search did not end in time") from None
         except (aioze.OverloadedError, aioze.OutOfMemoryError, aioze.DeviceLostError) as error:
-            raise HTTPException(503, str(error), RETRY) from None
+            raise HTTPException(503, str(error), RETRY_HEADERS) from None
 
     async def health(self) -> Response:
-        """It waits for nothing, so it answers while the device is busy."""
+        """Report the device's state. This waits for nothing, so a busy device cannot delay it."""
         index, lost = self.index, self.index.is_lost()
         state = {"device": index.name, "rows": index.rows, "dimensions": index.dims}
         return JSONResponse({"status": "lost" if lost else "ok", **state}, 503 if lost else 200)

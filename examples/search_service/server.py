@@ -13,14 +13,15 @@ from embeddings import Query
 from refusing import refusing_protocol
 from routes import Index, Limits, create_app
 
-YOUNG_OBJECTS = 100_000
-"""More than a full queue's requests hold: walking them takes milliseconds, and frees nothing."""
+GC_THRESHOLD = 100_000
+"""The number of new objects that starts a garbage collection. The requests of a full queue hold
+fewer. A collection that walked those would take milliseconds, and would free nothing."""
 
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=2048)
-    # Connections inherit it. Otherwise a response's body waits for the ACK of its head.
+    # Connections inherit this option. Without it, a response's body waits for the ACK of its head.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -41,22 +42,23 @@ def create_server(index: Index, limits: Limits) -> uvicorn.Server:
 
 
 async def warm_up(index: Index, limits: Limits) -> None:
-    """A device that has no room for full batches fails now, not under load."""
+    """Run full batches, so that a device with no room for them fails now, and not under load."""
     batch = [Query(np.zeros(index.dims), 1)] * limits.max_batch
     await asyncio.gather(*(index.search(batch) for _ in range(limits.max_in_flight)))
 
 
 def quieten_collector() -> None:
     gc.freeze()  # A full collection over the imported modules would stall the loop.
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(GC_THRESHOLD)
 
 
 async def prepare(index: Index, limits: Limits) -> uvicorn.Server:
-    """A server that SIGINT or SIGTERM stops. The requests that have begun by then are answered."""
+    """Return a server that SIGINT or SIGTERM stops, once it has answered the begun requests."""
     await warm_up(index, limits)
     server = create_server(index, limits)
     server.config.load()
-    # uvicorn raises the signal again when it has stopped, and the device is still open then.
+    # uvicorn raises the signal again when it has stopped. The default handlers would then end the
+    # process while the device is still open.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     quieten_collector()
@@ -81,7 +83,7 @@ async def serve(index: Index, limits: Limits, host: str, port: int) -> None:
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
-    """On uvloop, if that is installed."""
+    """Run the coroutine on uvloop if that is installed, and otherwise on asyncio's own loop."""
     try:
         import uvloop
     except ImportError:

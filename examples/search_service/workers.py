@@ -21,7 +21,7 @@ from server import announce, describe, prepare, run
 
 import aioze
 
-STOPS = signal.SIGINT, signal.SIGTERM
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class Settings(NamedTuple):
@@ -35,11 +35,12 @@ async def serve_as_worker(
 ) -> None:
     loop, limits = asyncio.get_running_loop(), settings.limits
 
-    def follow_supervisor() -> None:
+    def stop_with_supervisor() -> None:
         loop.remove_reader(supervisor.fileno())
         signal.raise_signal(signal.SIGTERM)
 
-    loop.add_reader(supervisor.fileno(), follow_supervisor)  # It sends nothing but its end.
+    # The supervisor sends nothing, so the connection becomes readable only when it has died.
+    loop.add_reader(supervisor.fileno(), stop_with_supervisor)
     async with aioze.open_device(settings.device) as device:
         if matrix is None:
             path = settings.embeddings
@@ -51,7 +52,7 @@ async def serve_as_worker(
         await server.serve([listener])
 
 
-def work(
+def run_worker(
     settings: Settings, listener: socket.socket, supervisor: Connection, matrix: SharedMatrix | None
 ) -> None:
     try:
@@ -61,56 +62,58 @@ def work(
 
 
 class Supervisor:
+    """Starts the workers, and replaces each that ends, unless it ended with an error of its own."""
+
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings, self._listener = settings, listener
         self._workers: dict[Connection, BaseProcess] = {}
         self._matrix: SharedMatrix | None = None
 
     def run(self, count: int) -> None:
-        """Until SIGINT or SIGTERM, or until no worker is left."""
-        for number in STOPS:
+        """Keep `count` workers serving until SIGINT or SIGTERM, or until no worker is left."""
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: sys.exit(0))
         try:
-            description, self._matrix = self._await_start(self._start())
+            description, self._matrix = self._wait_until_started(self._start())
             for connection in [self._start() for _ in range(count - 1)]:
-                self._await_start(connection)
+                self._wait_until_started(connection)
             announce(description, self._listener)
             while self._workers:
                 for ready in wait(list(self._workers)):
-                    self._hear_from(cast(Connection, ready))
+                    self._handle_report_or_exit(cast(Connection, ready))
             sys.exit("error: no worker is left")
         finally:
             self._stop()
 
     def _start(self) -> Connection:
         context = multiprocessing.get_context("spawn")
-        connection, theirs = context.Pipe()
-        arguments = self._settings, self._listener, theirs, self._matrix
-        process = context.Process(target=work, args=arguments)
-        # The worker inherits this, so that Ctrl-C prints no traceback while it starts.
+        connection, workers_end = context.Pipe()
+        arguments = self._settings, self._listener, workers_end, self._matrix
+        process = context.Process(target=run_worker, args=arguments)
+        # The worker inherits the ignoring of SIGINT, so Ctrl-C prints no traceback while it starts.
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
             process.start()
             self._workers[connection] = process
         finally:
             signal.signal(signal.SIGINT, handler)
-            theirs.close()
+            workers_end.close()
         return connection
 
-    def _await_start(self, connection: Connection) -> tuple[str, SharedMatrix | None]:
+    def _wait_until_started(self, connection: Connection) -> tuple[str, SharedMatrix | None]:
         try:
             return cast(tuple[str, SharedMatrix | None], connection.recv())
         except EOFError:
             sys.exit("error: a worker could not start")
 
-    def _hear_from(self, connection: Connection) -> None:
+    def _handle_report_or_exit(self, connection: Connection) -> None:
         try:
             connection.recv()  # A replacement says that it has started.
         except EOFError:
             process = self._workers.pop(connection)
             connection.close()
             process.join()
-            # One that has failed by itself would fail again.
+            # A positive code is the worker's own failure, which a replacement would repeat.
             is_replaced = (process.exitcode or 0) <= 0
             outcome = "is being replaced" if is_replaced else "is not replaced"
             print(
@@ -121,8 +124,8 @@ class Supervisor:
                 self._start()
 
     def _stop(self) -> None:
-        """Each worker answers the requests that it has begun."""
-        for number in STOPS:
+        """End the workers. Each first answers the requests that it has begun."""
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         self._listener.close()
         for process in self._workers.values():
