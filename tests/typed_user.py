@@ -1,6 +1,6 @@
 """What users write, for a strict type checker to read. It has no cast, and it is never run.
 
-An ignore marks a mistake that must be found: under --strict, one that is not needed is an error.
+An ignore marks a mistake that both mypy and pyright must find: one that is not needed is an error.
 """
 
 import asyncio

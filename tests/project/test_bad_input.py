@@ -17,11 +17,12 @@ import aioze
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
 PROMISED = {"TypeError", "ValueError", "OverflowError", "IndexError", "KeyError", "Error"}
-# NumPy refuses it at once, and gives the size, where a call asks for a copy or a comparison.
+# Where a call copies or compares this array, NumPy at once raises a MemoryError with its size.
 ENDLESS = "np.broadcast_to(np.int32(1), (2**30, 2**30))"
 
 
 def is_promised(call, value, kinds, message):
+    """Return whether this is an error that aioze may give. `kinds` names its class and bases."""
     if "MemoryError" in kinds and value == ENDLESS:
         return bool(message)
     if "RuntimeError" in kinds:

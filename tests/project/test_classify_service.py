@@ -15,7 +15,7 @@ from importlib.util import find_spec
 import httpx
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from support import ROOT, require, run_python
 
 pytestmark = [pytest.mark.once, pytest.mark.timeout(300)]
@@ -70,7 +70,7 @@ async def check_photographs(url):
 async def check_awkward_photographs(url):
     cat = Image.open(photo("chelsea.png")).convert("RGB")
     grey, sideways = cat.convert("L"), Image.Exif()
-    sideways[0x0112] = 6
+    sideways[ExifTags.Base.Orientation] = 6
     hidden, blank = cat.convert("RGBA"), Image.new("RGB", cat.size, "white")
     hidden.putalpha(0)
     # After the orientation comes a resolution that is text, where a fraction belongs.
@@ -127,7 +127,7 @@ async def check_overload(url):
 
 @pytest.mark.asyncio
 async def test_the_service():
-    """One test, because the server takes seconds to start in each of pytest's processes."""
+    """This is a single test, since each of pytest's processes would need seconds for a server."""
     require(find_spec("torch") and find_spec("transformers"), "torch and transformers")
     limits = {"bytes": MAX_BYTES, "pixels": MAX_PIXELS, "pending": MAX_PENDING}
     command = [sys.executable, ROOT / "examples" / "classify_service", "--port=0"]

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, features
+from PIL import ExifTags, Image, features
 from scipy import ndimage
+from snippets import as_program, code_in
 from support import ROOT, require, run_python
 
 import aioze
@@ -16,12 +17,6 @@ import aioze
 PHOTOS = next(f for f in metadata.files("scikit-image") if f.name == "chelsea.png").locate().parent
 PIPELINE = ROOT / "examples" / "photo_pipeline.py"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_in(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-
-
 SNIPPETS = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
@@ -35,6 +30,7 @@ def read(path):
 
 
 def reference(image):
+    """What the pipeline should make of the image, by SciPy. Alpha stays as it is."""
     planes = np.atleast_3d(image).astype(np.float64)
     for plane in np.moveaxis(planes, 2, 0)[:3]:
         blurred = ndimage.gaussian_filter(plane, 1.5, radius=5, mode="nearest")
@@ -79,7 +75,7 @@ def test_the_pipeline_on_awkward_files(tmp_path):
     cv2.imwrite(tmp_path / "odd.tiff", photo[:7, :3])
     cv2.imwrite(tmp_path / "huge.png", np.zeros((2000, 2000), np.uint8))
     sideways = Image.Exif()
-    sideways[0x0112] = 6
+    sideways[ExifTags.Base.Orientation] = 6
     Image.fromarray(photo).save(tmp_path / "phone.jpg", exif=sideways)
     (tmp_path / "notes.png").write_text("not an image")
     (tmp_path / "blank.png").touch()
@@ -104,7 +100,7 @@ def test_the_pipeline_turns_every_format_upright(tmp_path):
         lossy.append("avif")
     for orientation, turn in enumerate(turns.split(), 2):
         exif = Image.Exif()
-        exif[0x0112] = orientation
+        exif[ExifTags.Base.Orientation] = orientation
         for suffix in lossless + lossy:
             path = tmp_path / f"{suffix}{orientation}.{suffix}"
             quality = {"quality": 100} if suffix in lossy else {"lossless": True}
@@ -136,16 +132,9 @@ def test_the_short_examples():
 @pytest.mark.once
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_the_code_in_the_docs(code):
-    """A snippet is a whole program, or the body of a block that has opened `device`."""
-    if "import aioze" not in code:
-        body = "".join(f"        {line}\n" for line in code.splitlines())
-        code = (
-            "import asyncio, aioze, numpy as np\nasync def main():\n"
-            f"    async with aioze.open_device() as device:\n{body}asyncio.run(main())"
-        )
     if "import torch" in code:
         require(find_spec("torch"), "PyTorch (make torch)")
-    done = run_python("-W", "error", "-c", code)
+    done = run_python("-W", "error", "-c", as_program(code))
     assert (done.returncode, done.stderr) == (0, "")
 
 

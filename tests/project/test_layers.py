@@ -13,7 +13,7 @@ LAYERS = [
     "__main__",
     "_cli",
     "_bench",
-    "",
+    "",  # aioze/__init__.py
     "serving",
     "testing",
     "blocking",
@@ -46,7 +46,7 @@ FILES = {
 
 
 def imports_of(name):
-    """Wherever they stand: at the top, in a function, or under TYPE_CHECKING."""
+    """Return aioze's modules that this one imports, even in a function or under TYPE_CHECKING."""
     package = name.split(".") if FILES[name].name == "__init__.py" else name.split(".")[:-1]
     found = set()
     for node in ast.walk(ast.parse(FILES[name].read_text())):

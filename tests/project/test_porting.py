@@ -27,6 +27,7 @@ OWNERS = {
 
 
 def resolve(node):
+    """Return the member that an expression names. Raise if it, or a keyword of it, is unknown."""
     if isinstance(node, ast.Name):
         return OWNERS[node.id]
     if isinstance(node, ast.Subscript):

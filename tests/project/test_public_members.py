@@ -1,11 +1,14 @@
 """The reference is generated from docstrings, and users' type checkers read the annotations."""
 
 import inspect
+import json
 import re
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
+from snippets import as_program, code_in
 from support import ROOT, require, run_python
 
 import aioze
@@ -16,7 +19,7 @@ MODULES = ["", ".blocking", ".blocking.files", ".files", ".serving", ".testing",
 
 
 def members_of(name, value):
-    """It, and for a class the public methods and properties that aioze has given it."""
+    """Yield the value, and for a class the public methods and properties that aioze gave it."""
     yield name, value
     for key in dir(value) if inspect.isclass(value) else ():
         owner = next(each for each in value.__mro__ if key in vars(each))
@@ -62,7 +65,31 @@ def test_gaps_are_found():
     ]
 
 
-def test_a_users_code_passes_strict_mypy():
+@pytest.fixture
+def user_code(tmp_path):
+    """A folder with typed_user.py, and each of the tutorial's snippets as a program."""
+    (tmp_path / "typed_user.py").write_text((ROOT / "tests" / "typed_user.py").read_text())
+    for number, code in enumerate(code_in(ROOT / "docs" / "tutorial.md")):
+        (tmp_path / f"tutorial_{number}.py").write_text(as_program(code))
+    return tmp_path
+
+
+def test_a_users_code_passes_strict_mypy(user_code):
     require(find_spec("mypy"), "mypy")
-    done = run_python("-m", "mypy", "--strict", "tests/typed_user.py", cwd=ROOT)
+    done = run_python("-m", "mypy", "--strict", user_code, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_users_code_passes_strict_pyright(user_code):
+    require(find_spec("basedpyright"), "basedpyright")
+    (readme,) = code_in(ROOT / "README.md")  # It has no annotations, which strict mode demands.
+    (user_code / "readme.py").write_text(f"# pyright: standard\n{readme}")
+    settings = {
+        "typeCheckingMode": "strict",
+        "extraPaths": [str(ROOT)],
+        "enableTypeIgnoreComments": True,
+        "reportUnnecessaryTypeIgnoreComment": "error",
+    }
+    (user_code / "pyrightconfig.json").write_text(json.dumps(settings))
+    done = run_python("-m", "basedpyright", "--pythonpath", sys.executable, cwd=user_code)
     assert done.returncode == 0, done.stdout + done.stderr

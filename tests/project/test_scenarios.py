@@ -38,11 +38,11 @@ async def test_no_slow_driver_call_is_made_on_the_loop(monkeypatch):
     # https://github.com/NVIDIA/cudf/issues/4529, https://github.com/inducer/pyopencl/issues/824
     on_loop, off_loop, call = set(), set(), Api.call
 
-    def noting(api, name, *args):
+    def recording_call(api, name, *args):
         (on_loop if threading.current_thread() is threading.main_thread() else off_loop).add(name)
         return call(api, name, *args)
 
-    monkeypatch.setattr(Api, "call", noting)
+    monkeypatch.setattr(Api, "call", recording_call)
     async with aioze.open_device() as device:
         kernel = (await device.compile(SOURCE))["add"]
         x = await device.zeros(1, np.int32)
@@ -65,7 +65,7 @@ async def test_a_large_pageable_copy_is_made_between_the_turns_of_other_tasks(dr
         x, out = await device.empty(data.size, np.uint8), np.zeros_like(data)
         with driver.holding():
             device.memcpy(x, data)
-            data[-1] = 2  # Against the rules: it arrives only if the submission had not copied it.
+            data[-1] = 2  # This forbidden write arrives only if `memcpy` itself copied nothing.
         for waiting in device.settled(data), device.memcpy(out, x).wait():
             task, beats = asyncio.create_task(waiting), 0
             while not task.done():
@@ -115,7 +115,7 @@ async def test_eight_queues_beside_a_thread_that_allocates_frees_and_collects(de
             await queue.launch(kernels["add"], 1, total, 1)
         return (await queue.to_host(total))[0]
 
-    gc.disable()  # So only that thread runs the finalizers.
+    gc.disable()  # Now only the collecting thread runs the finalizers.
     collector = asyncio.create_task(asyncio.to_thread(collect))
     try:
         assert await asyncio.gather(*[work() for _ in range(8)]) == [rounds] * 8
@@ -135,8 +135,8 @@ async def test_work_ends_while_a_driver_call_keeps_the_gil(device, kernels, driv
     x = await device.empty(1, np.int32, kind="host")
     events = list(device._runtime.context.lists._made["Event"])  # The compute lane's come first.
     x.numpy()[0] = 0
-    keeping = ctypes.PyDLL(device.native_handles.library)
-    keeping.zeEventHostSynchronize.argtypes = ctypes.c_void_p, ctypes.c_uint64
+    gil_keeping_driver = ctypes.PyDLL(device.native_handles.library)
+    gil_keeping_driver.zeEventHostSynchronize.argtypes = ctypes.c_void_p, ctypes.c_uint64
     with driver.holding():
         for _ in range(50):
             device.launch(kernels["add"], 1, x, 1)
@@ -144,7 +144,7 @@ async def test_work_ends_while_a_driver_call_keeps_the_gil(device, kernels, driv
         last = int(ffi.cast("uintptr_t", events[49]))
         driver.hold()
         ctypes.PyDLL(driver._library.path).aiozeCpuRelease(ctypes.c_uint64(0))
-        assert keeping.zeEventHostSynchronize(last, 2**64 - 1) == 0
+        assert gil_keeping_driver.zeEventHostSynchronize(last, 2**64 - 1) == 0
     assert (await device.to_host(x))[0] == 50
 
 

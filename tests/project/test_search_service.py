@@ -71,7 +71,7 @@ class Client(httpx.AsyncClient):
                 await asyncio.sleep(0.002)
 
     async def begin(self, vector, withheld=0):
-        """Send a search on a connection of its own, but for the last bytes."""
+        """Send a search on a connection of its own, except for its last `withheld` bytes."""
         body = json.dumps({"vector": vector.tolist()}).encode()
         head = f"POST /search HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
         reader, writer = await asyncio.open_connection("127.0.0.1", self.base_url.port)
@@ -150,7 +150,7 @@ class TestRequests:
 
     @pytest.fixture(autouse=True)
     def driver(self):
-        """Without the count of allocations, since the device's pool outlives each test."""
+        """Replace the usual fixture, which would count the shared device's pool as a leak."""
         controls = CpuControls()
         yield controls
         assert controls.take_misuse() == ""
@@ -177,9 +177,7 @@ class TestRequests:
         async with serving(index, max_body=2000) as client:
             for body, cause in causes.items():
                 response = await client.post("/search", content=body)
-                assert (response.status_code, cause in response.json()["detail"]) == (422, True), (
-                    body
-                )
+                assert response.status_code == 422 and cause in response.json()["detail"], body
             for body in b" " * 2001, chunks():
                 assert (await client.post("/search", content=body)).status_code == 413
             fitting = json.dumps({"vector": ones}).ljust(2000)
@@ -229,7 +227,7 @@ class TestRequests:
         async with serving(index, timeout=0.1) as client:
             reader, writer = await client.begin(DIGITS[0], withheld=1)
             with driver.holding("launch"):
-                # In one write: the limit could pass between httpx's head and its body.
+                # `begin` writes once. The limit could pass between httpx's head and its body.
                 whole_reader, whole = await client.begin(DIGITS[0])
                 assert b" 504 " in await whole_reader.readline()
             assert b" 408 " in await reader.readline()
@@ -287,6 +285,7 @@ async def test_refusals_keep_a_connection_in_step():
     health, close = b"GET /health HTTP/1.1\r\n\r\n", b"Connection: close"
     last = health[:-2] + close + b"\r\n\r\n"
     chunked = b"POST /search HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n\r\n"
+    # An answer is its status, and whether it has a date.
     quick, slow, fine = (503, False), (503, True), (200, True)
     index = SimpleNamespace(name="", rows=1, dims=1, search=search, device_bytes=int, is_lost=bool)
     async with serving(index, max_pending=1, max_in_flight=1) as client:

@@ -7,7 +7,8 @@ bin=$1 folder=$PWD/build/lowest
 rm -rf "$folder"
 "$bin/uv" venv --quiet --python "${2:-$bin/python}" "$folder"
 
-# Ray would raise the bounds of others. A tool that no test imports is of no interest here.
+# The extra [ray] is left out, since Ray needs newer versions of other packages than aioze does. So
+# are the tools that only build or check the code.
 "$bin/python" - >"$folder/wanted.txt" <<'END'
 import tomllib
 
@@ -16,7 +17,7 @@ with open("pyproject.toml", "rb") as file:
 extras = settings["project"]["optional-dependencies"]
 wanted = settings["build-system"]["requires"] + settings["project"]["dependencies"]
 wanted += [each for extra in ("cpu", "examples", "service", "test") for each in extras[extra]]
-unused = "aioze", "auditwheel", "mypy", "patchelf", "ruff", "types-"
+unused = "aioze", "auditwheel", "basedpyright", "mypy", "patchelf", "ruff", "types-"
 print(*(each for each in wanted if not each.startswith(unused)), sep="\n")
 END
 install=("$bin/uv" pip install --quiet --python "$folder/bin/python")
