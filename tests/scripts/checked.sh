@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # checked.sh PYTEST...: runs the tests behind the loader in $AIOZE_TEST_LOADER with its checkers on.
-# They only print what they find, so this reads it.
+# The checkers only print what they find, so this script searches their output.
 set -euo pipefail
 scripts=$PWD/tests/scripts out=$PWD/build/loader
 rm -rf "$out"
@@ -14,8 +14,9 @@ export ZEL_ENABLE_LOADER_LOGGING=1 ZEL_LOADER_LOG_DIR=$out
 status=0
 "$@" -p checkers --capture=sys 2>"$out/stderr" || status=$?
 
-# Of the performance checker's advice, the rest is to let the driver choose a copy's engine, and
-# to use in-order lists, which timed ones must not be. test_driver_lists.py checks the others.
+# Only one piece of the performance checker's advice counts here. It also advises to let the driver
+# choose a copy's engine, which aioze does itself, and to make lists in-order, which timed lists must
+# not be. test_driver_lists.py checks that the untimed lists are in-order.
 if grep -E 'LEAK|^Warning:|Synchronous command queue' "$out/stderr" "$out"/*.log; then
     status=1
 elif ! grep -q 'zeContextCreate = [1-9]' "$out/stderr"; then

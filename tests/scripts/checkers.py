@@ -10,6 +10,6 @@ def checkers():
     import aioze
 
     assert aioze.devices()[0]._hardware.api.path == "libze_loader.so.1"
-    # The layer has read this by now. The leak checker prints its table even when all is well, and
-    # the tests expect nothing on the stderr of the processes that they start.
+    # This process's loader has read the variable by now. Its children must not: the leak checker
+    # prints its table even when all is well, and the tests expect nothing on a child's stderr.
     del os.environ["ZEL_ENABLE_BASIC_LEAK_CHECKER"]

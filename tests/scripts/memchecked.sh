@@ -8,7 +8,8 @@ shift 2
 rm -rf "$out"
 mkdir -p "$out"
 
-# - It follows no child process: under that option, the tests' children hang as CUDA starts.
+# checked LOG ARGUMENTS...: runs Python under the sanitizer. The reasons for its options:
+# - It follows no child process, because the tests' children would hang as CUDA starts.
 # - The tests ask for the impossible, so refused calls are expected.
 # - A host backtrace keeps Python's frames alive, and the buffers in them.
 checked() {
@@ -27,6 +28,7 @@ aioze.devices("cuda")
 sys.exit(pytest.main(["-q", "-p", "no:hypothesispytest", sys.argv[1]]))' "$1"
 }
 
+# First prove that the sanitizer works here: it must report this write past a buffer's end.
 checked overrun -c '
 import aioze
 with aioze.blocking.open_device() as device:

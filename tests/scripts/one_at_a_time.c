@@ -26,7 +26,8 @@ __attribute__((constructor)) static void load(void) {
     abort();
 }
 
-/* The lifetime checker refuses the log of a build that failed, although it is a valid handle. */
+/* Returns the driver's own function if the loader has wrongly refused a call, and otherwise NULL.
+ * The lifetime checker refuses the log of a build that failed, although it is a valid handle. */
 static function *past_the_loader(const char *name, uint32_t result) {
     if (result != INVALID_NULL_HANDLE || !strstr(name, "BuildLog")) return NULL;
     const char *driver = getenv("ZE_ENABLE_ALT_DRIVERS");
