@@ -1,4 +1,4 @@
-"""One run's contenders, and the timing that they all go through."""
+"""The contenders of a benchmark, and the timing that all of its workloads go through."""
 
 import asyncio
 import gc
@@ -12,27 +12,30 @@ import numpy as np
 
 from .._errors import Error
 from .._memory.buffer import Buffer
-from .contender import Aioze, Contender, Named, Requester, Role
-from .floor import Floor, Step
+from .contender import COUNTER_BYTES, Aioze, Contender, Named, Requester, Role
+from .floor import Floor, FloorStep
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Named)
 Row: TypeAlias = dict[str, Any]
 """One contender's figures for one workload, or else its "error"."""
-Job: TypeAlias = Callable[[], Awaitable[object]]
-Sampler: TypeAlias = Callable[[], Awaitable[list[float]]]
-"""Takes one batch of samples."""
+Action: TypeAlias = Callable[[], Awaitable[object]]
+SampleTaker: TypeAlias = Callable[[], Awaitable[list[float]]]
+"""Takes the samples of one round. They are seconds, unless the workload says otherwise."""
 
-_MOST_ROUNDS = 1 << 32  # of the kernel `work`, whatever the clock has said
+_MAX_ITERATIONS = 1 << 32  # This bounds the kernel `work` even if its timing has gone wrong.
+_CALIBRATION_SECONDS = 0.02
 
 
 @dataclass
-class Entry:
+class Case:
+    """What is timed for one row: one contender's part in one workload."""
+
     name: str
     role: Role
-    sampler: Sampler
+    take_samples: SampleTaker
     verify: Callable[[int], Awaitable[None]] | None = None
-    """Checks the results, given how many batches were taken."""
+    """Checks the results, given how often `take_samples` was called."""
 
 
 def check(condition: object, what: str) -> None:
@@ -40,38 +43,47 @@ def check(condition: object, what: str) -> None:
         raise Error(f"the benchmark got a wrong result: {what}")
 
 
-def describe(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
+    """Return an error's type and message in one line. A group stands for its first member."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
 
 
-def timed(job: Job, count: int) -> Sampler:
-    async def sampler() -> list[float]:
-        clock, seconds = time.perf_counter, []
+def timed(action: Action, count: int) -> SampleTaker:
+    """Return a function that awaits `action` that many times, and returns the seconds of each."""
+
+    async def take_samples() -> list[float]:
+        clock = time.perf_counter
+        seconds = []
         for _ in range(count):
             start = clock()
-            await job()
+            await action()
             seconds.append(clock() - start)
         return seconds
 
-    return sampler
+    return take_samples
 
 
 class Arena:
+    """Holds the contenders, times their cases in turns, and collects the rows and the scores.
+
+    The `key` of a row identifies what was measured, and its `title` says that in words.
+    """
+
     def __init__(self, ours: Aioze, loop: str, quick: bool) -> None:
         self.ours = ours
         self.device = ours.device
         self.contenders: list[Contender] = [ours]
-        self.for_jobs: list[Contender] = [ours]
-        """Those of the contenders that run the whole jobs."""
+        self.job_contenders: list[Contender] = [ours]
+        """The contenders that also take part in the whole jobs."""
         self.requesters: list[Requester] = [ours]
         self.quick = quick
         self.rows: list[Row] = []
         self.scores: list[dict[str, Any]] = []
         self._floor: Floor | None = None
         self._on_trio = loop == "trio"
-        self._round_seconds = 0.0
+        self._iteration_seconds = 0.0
         self.sleep: Callable[[float], Awaitable[None]] = asyncio.sleep
         if self._on_trio:
             import trio
@@ -80,7 +92,7 @@ class Arena:
 
     @property
     def floor(self) -> Floor:
-        """It is made on first use, since the whole jobs do without."""
+        """The timer of work in plain C. It is set up on first use, since no whole job needs it."""
         if self._floor is None:
             self._floor = Floor(self.device, self.ours.module)
         return self._floor
@@ -90,9 +102,11 @@ class Arena:
             self._floor.close()
 
     def pick(self, full: T, quick: T) -> T:
+        """Choose between the value for a full benchmark and that for `--quick`."""
         return quick if self.quick else full
 
     async def together(self, coroutines: Iterable[Coroutine[Any, Any, Any]]) -> None:
+        """Run the coroutines as concurrent tasks, under asyncio or trio."""
         if not self._on_trio:
             await asyncio.gather(*coroutines)
             return
@@ -102,47 +116,56 @@ class Arena:
             for coroutine in coroutines:
                 nursery.start_soon(lambda each: each, coroutine)
 
-    def on_floor(self, steps: list[Step], samples: int, repeats: int = 1) -> Entry:
-        async def sampler() -> list[float]:
+    def floor_case(self, steps: list[FloorStep], samples: int, repeats: int = 1) -> Case:
+        async def take_samples() -> list[float]:
             return self.floor.time(steps, samples, repeats)
 
-        return Entry("C floor", "floor", sampler)
+        return Case("C floor", "floor", take_samples)
 
-    async def counter(self) -> Buffer:
-        return await self.ours.zeros(8)
+    async def new_counter(self) -> Buffer:
+        """Return a buffer in which aioze's kernel `work` can count its launches."""
+        return await self.ours.zeros(COUNTER_BYTES)
 
     async def expect_count(self, contender: Contender, buffer: Any, launches: int) -> None:
+        """Raise unless the kernel `work` has run that many times on the contender's buffer."""
         words = np.zeros(2, np.uint32)
-        await contender.channel().download(words, buffer, False)
+        await contender.client().download(words, buffer, False)
         check(words[0] == launches, f"{contender.name} ran {words[0]} of {launches} launches")
 
-    async def check_count(self, contender: Contender, buffer: Any, launches: int) -> None:
-        """After `measure`: a peer's wrong count costs it its row, and aioze's ends the workload."""
+    async def check_count_afterwards(
+        self, contender: Contender, buffer: Any, launches: int
+    ) -> None:
+        """Check a count for the workload just measured, and record a wrong one as a failure.
+
+        A peer's wrong count only costs it its row, while aioze's also ends the workload.
+        """
         last = self.rows[-1]
         try:
             await self.expect_count(contender, buffer, launches)
         except Exception as error:
-            name, role = contender.name, contender.role
-            self.record_failure(last["workload"], last["title"], name, role, error)
+            self.record_failure(
+                last["workload"], last["title"], contender.name, contender.role, error
+            )
             if contender is self.ours:
                 raise
 
-    async def rounds_for(self, seconds: float) -> int:
-        """How many rounds make `work` take that long."""
-        if not self._round_seconds:
-            buffer, rounds = await self.counter(), 1 << 16
+    async def iterations_for(self, seconds: float) -> int:
+        """Return how many iterations make the kernel `work` take that long."""
+        if not self._iteration_seconds:
+            buffer = await self.new_counter()
+            iterations = 1 << 16
             while True:
-                taken = min(await timed(partial(self.ours.work, buffer, rounds), 3)())
-                if taken >= 0.02 or rounds >= _MOST_ROUNDS:
+                taken = min(await timed(partial(self.ours.work, buffer, iterations), 3)())
+                if taken >= _CALIBRATION_SECONDS or iterations >= _MAX_ITERATIONS:
                     break
-                rounds *= 4
-            self._round_seconds = taken / rounds
-        return min(int(seconds / self._round_seconds), _MOST_ROUNDS)
+                iterations *= 4
+            self._iteration_seconds = taken / iterations
+        return min(int(seconds / self._iteration_seconds), _MAX_ITERATIONS)
 
-    async def attempt(
-        self, key: str, title: str, contender: N, prepare: Callable[[N], Awaitable[Entry | None]]
-    ) -> Entry | None:
-        """The contender's entry, or None once its row says why it has none."""
+    async def try_prepare(
+        self, key: str, title: str, contender: N, prepare: Callable[[N], Awaitable[Case | None]]
+    ) -> Case | None:
+        """Return the contender's case. If preparing it fails, record that and return None."""
         try:
             return await prepare(contender)
         except Exception as error:
@@ -154,64 +177,65 @@ class Arena:
         key: str,
         title: str,
         contenders: Sequence[N],
-        prepare: Callable[[N], Awaitable[Entry]],
+        prepare: Callable[[N], Awaitable[Case]],
         rounds: int,
-        further: Sequence[Entry | None] = (),
+        extra_cases: Sequence[Case | None] = (),
     ) -> list[Row]:
-        """Measure an entry for each contender, and the further ones. Return their rows."""
-        entries = [await self.attempt(key, title, each, prepare) for each in contenders]
-        await self.measure(key, title, list(filter(None, [*entries, *further])), rounds)
+        """Measure a case for each contender, and the extra cases. Return their rows."""
+        cases = [await self.try_prepare(key, title, contender, prepare) for contender in contenders]
+        await self.measure(key, title, list(filter(None, [*cases, *extra_cases])), rounds)
         return self.rows_of(key)
 
-    async def measure(self, key: str, title: str, entries: list[Entry], rounds: int) -> int:
-        """Give each entry a batch to warm up, then one in each round. Return the batches taken.
+    async def measure(self, key: str, title: str, cases: list[Case], rounds: int) -> int:
+        """Let the cases take turns, in one round that warms up and then in `rounds` timed ones.
 
-        An entry that raises takes no further part, and its row has the error in place of figures.
+        Return the number of all those rounds. A case that raises takes no further part, and its row
+        has the error in place of figures.
         """
         rounds = self.pick(rounds, 1)
-        samples: list[list[float]] = [[] for _ in entries]
-        cpu, wall = [0.0] * len(entries), [0.0] * len(entries)
-        running = dict(enumerate(entries))
+        samples: list[list[float]] = [[] for _ in cases]
+        cpu, wall = [0.0] * len(cases), [0.0] * len(cases)
+        running = dict(enumerate(cases))
 
         def retire(i: int, error: Exception) -> None:
-            self.record_failure(key, title, entries[i].name, running.pop(i).role, error)
+            self.record_failure(key, title, cases[i].name, running.pop(i).role, error)
 
-        for batch in range(rounds + 1):
-            for i, entry in list(running.items()):
-                started = time.process_time(), time.perf_counter()
+        for round_number in range(rounds + 1):
+            for i, case in list(running.items()):
+                cpu_start, wall_start = time.process_time(), time.perf_counter()
                 try:
-                    taken = await entry.sampler()
+                    taken = await case.take_samples()
                 except Exception as error:
                     retire(i, error)
                     continue
-                if batch:
-                    cpu[i] += time.process_time() - started[0]
-                    wall[i] += time.perf_counter() - started[1]
+                if round_number > 0:
+                    cpu[i] += time.process_time() - cpu_start
+                    wall[i] += time.perf_counter() - wall_start
                     samples[i] += taken
-            if not batch:
+            if round_number == 0:
                 gc.collect()
-        for i, entry in list(running.items()):
+        for i, case in list(running.items()):
             try:
-                if entry.verify is not None:
-                    await entry.verify(rounds + 1)
+                if case.verify is not None:
+                    await case.verify(rounds + 1)
             except Exception as error:
                 retire(i, error)
             else:
-                self.record(key, title, entry.name, entry.role, samples[i], cores=cpu[i] / wall[i])
+                self.record(key, title, case.name, case.role, samples[i], cores=cpu[i] / wall[i])
         return rounds + 1
 
     def rows_of(self, key: str) -> list[Row]:
         return [row for row in self.rows if row["workload"] == key]
 
     def record_failure(self, key: str, title: str, name: str, role: Role, error: Exception) -> None:
-        """It takes the place of the contender's figures. Its first error stands."""
+        """Put an error in place of a contender's figures, unless its row has one already."""
         failure = {"workload": key, "title": title, "contender": name, "role": role}
         row = next((each for each in self.rows_of(key) if each["contender"] == name), None)
         if row is None:
-            self.rows.append(failure | {"error": describe(error)})
+            self.rows.append(failure | {"error": one_line(error)})
         elif "error" not in row:
             row.clear()
-            row.update(failure, error=describe(error))
+            row.update(failure, error=one_line(error))
 
     def record(
         self,
@@ -223,6 +247,7 @@ class Arena:
         unit: str = "s",
         cores: float | None = None,
     ) -> None:
+        """Add a row with the statistics of these samples, which kept `cores` cores busy."""
         low, median, high, p99 = map(float, np.quantile(samples, [0.25, 0.5, 0.75, 0.99]))
         self.rows.append(
             {

@@ -1,4 +1,4 @@
-"""The same work in C, straight on CUDA's driver or on the Level Zero driver. It blocks the loop."""
+"""The benchmark's floor: the same work in C, straight on CUDA's driver or on Level Zero."""
 
 from typing import NamedTuple
 
@@ -11,44 +11,52 @@ from .._programs.module import Module
 from .._ze.lists import ListKind
 from .contender import OPENCL
 
+_COMPUTE_LANE, _UPLOAD_LANE, _DOWNLOAD_LANE = range(3)
 
-class Step(NamedTuple):
-    """As in floor.h."""
 
-    lane: int = 0
+class FloorStep(NamedTuple):
+    """One copy or launch, with the fields of `aioze_floor_step` in floor.h, in their order.
+
+    With no field set, it launches the empty kernel.
+    """
+
+    lane: int = _COMPUTE_LANE
     dst: int = 0
     src: int = 0
     size: int = 0
-    rounds: int = 0
+    iterations: int = 0
 
     @classmethod
-    def work(cls, buffer: Buffer, rounds: int = 0) -> "Step":
-        return cls(dst=buffer._region.address, rounds=rounds)
+    def work(cls, buffer: Buffer, iterations: int = 0) -> "FloorStep":
+        return cls(dst=buffer._region.address, iterations=iterations)
 
     @classmethod
-    def copy(cls, dst: Buffer, src: Buffer) -> "Step":
-        lane = 1 if dst.kind == "device" else 2
+    def copy(cls, dst: Buffer, src: Buffer) -> "FloorStep":
+        lane = _UPLOAD_LANE if dst.kind == "device" else _DOWNLOAD_LANE
         return cls(lane, dst._region.address, src._region.address, dst.nbytes)
 
 
 class Floor:
-    """Times the work in C. It borrows the device's memory and context, so aioze must have nothing
-    pending."""
+    """Times work in C, which blocks the loop.
+
+    It borrows the device's memory and context, so aioze must have nothing pending meanwhile.
+    """
 
     def __init__(self, device: Device, module: Module) -> None:
         context = device._lifetime.context
         hardware = context.hardware
-        self._module = module
+        self._module = module  # The C code uses its kernels' handles.
         if "AIOZE_driver_cuda" in hardware.extensions:
-            text = next(compilers.for_opencl(hardware)).compile(OPENCL, ["-cl-kernel-arg-info"])
+            compiler = next(compilers.for_opencl(hardware))
+            ptx_source = compiler.compile(OPENCL, ["-cl-kernel-arg-info"])
             ordinal = int(device.info.id.partition(":")[2])
-            self._native = lib.aioze_floor_on_cuda(ordinal, ptx.read(text).data)
+            self._native = lib.aioze_floor_on_cuda(ordinal, ptx.read(ptx_source).data)
         else:
             engines = device._scheduler.engines
             routes = engines.compute, engines.up, engines.down
             lists = [
-                context.lists.create(ListKind(each.group.ordinal, each.indices[0]), 1).handle
-                for each in routes
+                context.lists.create(ListKind(route.group.ordinal, route.indices[0]), 1).handle
+                for route in routes
             ]
             kernels = module["empty"]._handle, module["work"]._handle
             (event,) = context.lists.create_events(1)
@@ -56,11 +64,11 @@ class Floor:
         if not self._native:
             raise Error("cannot set up the benchmark's floor on this driver")
 
-    def time(self, steps: list[Step], samples: int, repeats: int = 1) -> list[float]:
+    def time(self, steps: list[FloorStep], samples: int, repeats: int = 1) -> list[float]:
+        """Return the seconds of each sample, which submits the steps `repeats` times and waits."""
         seconds = ffi.new("double[]", samples)
-        if result := lib.aioze_floor_run(
-            self._native, steps, len(steps), repeats, seconds, samples
-        ):
+        result = lib.aioze_floor_run(self._native, steps, len(steps), repeats, seconds, samples)
+        if result:
             raise Error(f"the driver failed the benchmark's floor with {result:#x}")
         return list(seconds)
 

@@ -6,20 +6,21 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from .contender import Channel, Role, Words
+from .contender import NO_LIMIT, Client, Role, Words
 
-Wait: TypeAlias = Callable[[Any], Awaitable[object]]
-Waits: TypeAlias = dict[str, tuple[Role, Wait | None]]
+StreamWait: TypeAlias = Callable[[Any], Awaitable[object]]
+WaysToWait: TypeAlias = dict[str, tuple[Role, StreamWait | None]]
 
-_STAGED = 1 << 20
-"""Up to here a peer copies on the loop. A larger pageable copy needs a thread, not to block it."""
+_MAX_COPY_ON_LOOP = 1 << 20
+"""The largest pageable copy that a peer makes on the loop. A larger one would block the loop for
+too long, and so needs a thread."""
 
 
-class Library(Protocol):
+class PeerLibrary(Protocol):
     """A library's own calls. Those that submit work return without waiting, if the library can."""
 
     name: str
-    runs_long: bool
+    takes_iterations: bool
     stages_downloads: bool
     """Whether a download to pageable memory blocks, so that it must pass through pinned memory."""
 
@@ -27,27 +28,36 @@ class Library(Protocol):
     def zeros(self, nbytes: int) -> Any: ...
     def pinned(self, nbytes: int) -> Words: ...
     def empty(self, stream: Any) -> None: ...
-    def work(self, stream: Any, buffer: Any, rounds: int) -> None: ...
+    def work(self, stream: Any, buffer: Any, iterations: int) -> None: ...
     def upload(self, stream: Any, buffer: Any, array: Words) -> None: ...
     def download(self, stream: Any, array: Words, buffer: Any) -> None: ...
     def synchronize(self, stream: Any) -> None: ...
 
-    def waits(self) -> Waits:
-        """The ways to await a stream, by name. None stands for `to_thread`."""
+    def waits(self) -> WaysToWait:
+        """Return the role and the function of each way to await a stream, by the way's name.
+
+        A function of None stands for `synchronize` in `asyncio.to_thread`.
+        """
 
 
-class JobLibrary(Library, Protocol):
+class JobLibrary(PeerLibrary, Protocol):
+    """A library that can also take part in the whole jobs."""
+
     def own_stream(self) -> Any:
-        """A stream that shares its queue with no other."""
+        """Return a stream that shares its queue with no other."""
 
-    def chain(self, stream: Any, buffer: Any, source: Words, target: Words, rounds: int) -> None:
+    def chain(
+        self, stream: Any, buffer: Any, source: Words, target: Words, iterations: int
+    ) -> None:
         """Submit an upload, `work` and a download, so that they run with no further call."""
 
     def request(self, data: Words) -> Words:
-        """A whole request, as the library's users write it. It blocks, on any thread."""
+        """Serve a whole request, as the library's users would. It blocks, on any thread."""
 
 
 class PeerRequester:
+    """A peer as a `Requester`, which blocks either a worker thread or the loop."""
+
     def __init__(self, library: JobLibrary, threaded: bool) -> None:
         self.name = f"{library.name}, {'to_thread' if threaded else 'blocking'}"
         self.role: Role = "peer" if threaded else "blocking"
@@ -61,6 +71,7 @@ class PeerRequester:
 
 
 def from_callback(register: Callable[[Callable[..., None]], object]) -> Awaitable[object]:
+    """Return a future, and give `register` the callback that resolves it from any thread."""
     loop = asyncio.get_running_loop()
     future = loop.create_future()
 
@@ -71,20 +82,22 @@ def from_callback(register: Callable[[Callable[..., None]], object]) -> Awaitabl
     return future
 
 
-class Peer:
-    def __init__(self, library: Library, how: str, role: Role, wait: Wait | None) -> None:
-        self.name = f"{library.name}, {how}"
+class PeerContender:
+    """A peer as a `Contender`: a library with one of its ways to wait."""
+
+    def __init__(self, library: PeerLibrary, way: str, role: Role, wait: StreamWait | None) -> None:
+        self.name = f"{library.name}, {way}"
         self.role = role
-        self.polls = "poll" in how
-        self.runs_long = library.runs_long
-        threaded = wait is None or role == "blocking" or not library.stages_downloads
-        self.max_pageable = 1 << 62 if threaded else _STAGED
+        self.polls = "poll" in way
+        self.takes_iterations = library.takes_iterations
+        copies_any_size = wait is None or role == "blocking" or not library.stages_downloads
+        self.max_pageable = NO_LIMIT if copies_any_size else _MAX_COPY_ON_LOOP
         self.library = library
         self.wait = wait
 
-    def channel(self, apart: bool = False) -> Channel:
-        library = self.library
-        return _Channel(self, cast(JobLibrary, library).own_stream() if apart else library.stream())
+    def client(self, own_queue: bool = False) -> Client:
+        stream = cast(JobLibrary, self.library).own_stream() if own_queue else self.library.stream()
+        return _PeerClient(self, stream)
 
     async def zeros(self, nbytes: int) -> Any:
         return self.library.zeros(nbytes)
@@ -93,13 +106,15 @@ class Peer:
         return self.library.pinned(nbytes)
 
 
-class _Channel:
-    def __init__(self, peer: Peer, stream: Any) -> None:
+class _PeerClient:
+    """A peer as a `Client`, with one stream."""
+
+    def __init__(self, peer: PeerContender, stream: Any) -> None:
         self._peer = peer
         self._library = peer.library
         self._stream = stream
         self._wait = peer.wait or self._in_thread
-        self._staging: Words = np.empty(0, np.uint32)
+        self._pinned_copy: Words = np.empty(0, np.uint32)
 
     def _in_thread(self, stream: Any) -> Awaitable[object]:
         return asyncio.to_thread(self._library.synchronize, stream)
@@ -108,11 +123,11 @@ class _Channel:
         self._library.empty(self._stream)
         return self._wait(self._stream)
 
-    def work(self, buffer: Any, rounds: int) -> Awaitable[object]:
-        self._library.work(self._stream, buffer, rounds)
+    def work(self, buffer: Any, iterations: int) -> Awaitable[object]:
+        self._library.work(self._stream, buffer, iterations)
         return self._wait(self._stream)
 
-    def work_often(self, buffer: Any, count: int) -> Awaitable[object]:
+    def work_many(self, buffer: Any, count: int) -> Awaitable[object]:
         work, stream = self._library.work, self._stream
         for _ in range(count):
             work(stream, buffer, 0)
@@ -130,8 +145,10 @@ class _Channel:
 
         return replay
 
-    def chain(self, buffer: Any, source: Words, target: Words, rounds: int) -> Awaitable[object]:
-        cast(JobLibrary, self._library).chain(self._stream, buffer, source, target, rounds)
+    def chain(
+        self, buffer: Any, source: Words, target: Words, iterations: int
+    ) -> Awaitable[object]:
+        cast(JobLibrary, self._library).chain(self._stream, buffer, source, target, iterations)
         return self._wait(self._stream)
 
     def _copy(self, copy: Callable[[Any, Any, Any], None], dst: Any, src: Any) -> Awaitable[object]:
@@ -148,12 +165,12 @@ class _Channel:
         return self._copy(self._library.upload, buffer, array)
 
     def download(self, array: Words, buffer: Any, pinned: bool) -> Awaitable[object]:
-        if pinned or self._peer.max_pageable > _STAGED:
+        if pinned or self._peer.max_pageable > _MAX_COPY_ON_LOOP:
             return self._copy(self._library.download, array, buffer)
-        return self._download_through_staging(array, buffer)
+        return self._download_through_pinned(array, buffer)
 
-    async def _download_through_staging(self, array: Words, buffer: Any) -> None:
-        if self._staging.size != array.size:
-            self._staging = self._library.pinned(array.nbytes)
-        await self._copy(self._library.download, self._staging, buffer)
-        array[:] = self._staging
+    async def _download_through_pinned(self, array: Words, buffer: Any) -> None:
+        if self._pinned_copy.size != array.size:
+            self._pinned_copy = self._library.pinned(array.nbytes)
+        await self._copy(self._library.download, self._pinned_copy, buffer)
+        array[:] = self._pinned_copy

@@ -5,33 +5,38 @@ import copy
 import ctypes
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._discovery.info import DeviceInfo
 from .contender import CUDA, GROUP, Words
-from .peers import Waits, from_callback
+from .peers import WaysToWait, from_callback
 
 _ONE = (1,)
+_HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2  # values of cudaMemcpyKind
 
 
 def _ordinal(info: DeviceInfo) -> int:
     return int(info.id.partition(":")[2])
 
 
-class _Base:
-    runs_long = True
+class _CudaLibrary:
+    """The defaults of a `PeerLibrary` on CUDA."""
+
+    takes_iterations = True
     stages_downloads = True
 
     def synchronize(self, stream: Any) -> None:
         stream.synchronize()
 
-    def waits(self) -> Waits:
+    def waits(self) -> WaysToWait:
         return {"to_thread": ("peer", None)}
 
 
-class CuPy(_Base):
+class CuPyLibrary(_CudaLibrary):
+    """CuPy as a `JobLibrary`. It is the only peer that also has graphs."""
+
     def __init__(self, info: DeviceInfo) -> None:
         import cupy
 
@@ -40,7 +45,7 @@ class CuPy(_Base):
         self._ordinal = _ordinal(info)
         cupy.cuda.Device(self._ordinal).use()
         module = cupy.RawModule(code=CUDA)
-        # The bare functions, without the argument handling of a RawKernel.
+        # These are the bare functions, which skip the argument handling of a RawKernel.
         self._empty, self._work = (module.get_function(n).kernel for n in ("empty", "work"))
         self._twice = module.get_function("twice")
         self._copy = cupy.cuda.runtime.memcpyAsync
@@ -62,10 +67,11 @@ class CuPy(_Base):
     def empty(self, stream: Any) -> None:
         self._empty(_ONE, _ONE, (), 0, stream)
 
-    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
-        self._work(_ONE, _ONE, (buffer, rounds), 0, stream)
+    def work(self, stream: Any, buffer: Any, iterations: int) -> None:
+        self._work(_ONE, _ONE, (buffer, iterations), 0, stream)
 
     def capture(self, stream: Any, buffer: Any, count: int) -> Any:
+        """Record that many launches in a CUDA graph, and return its `launch` method."""
         stream.begin_capture()
         for _ in range(count):
             self.work(stream, buffer, 0)
@@ -74,17 +80,19 @@ class CuPy(_Base):
         return graph.launch
 
     def upload(self, stream: Any, buffer: Any, array: Words) -> None:
-        self._copy(buffer.data.ptr, array.ctypes.data, array.nbytes, 1, stream.ptr)
+        self._copy(buffer.data.ptr, array.ctypes.data, array.nbytes, _HOST_TO_DEVICE, stream.ptr)
 
     def download(self, stream: Any, array: Words, buffer: Any) -> None:
-        self._copy(array.ctypes.data, buffer.data.ptr, array.nbytes, 2, stream.ptr)
+        self._copy(array.ctypes.data, buffer.data.ptr, array.nbytes, _DEVICE_TO_HOST, stream.ptr)
 
     def own_stream(self) -> Any:
         return self.stream()
 
-    def chain(self, stream: Any, buffer: Any, source: Words, target: Words, rounds: int) -> None:
+    def chain(
+        self, stream: Any, buffer: Any, source: Words, target: Words, iterations: int
+    ) -> None:
         self.upload(stream, buffer, source)
-        self.work(stream, buffer, rounds)
+        self.work(stream, buffer, iterations)
         self.download(stream, target, buffer)
 
     def request(self, data: Words) -> Words:
@@ -106,7 +114,7 @@ class CuPy(_Base):
     async def _block(self, stream: Any) -> None:
         stream.synchronize()
 
-    def waits(self) -> Waits:
+    def waits(self) -> WaysToWait:
         def callback(stream: Any) -> Awaitable[object]:
             return from_callback(lambda resolve: stream.launch_host_func(resolve, None))
 
@@ -119,7 +127,17 @@ class CuPy(_Base):
         }
 
 
-class Numba(_Base):
+class _NumbaStream(NamedTuple):
+    """The two kernels as configured for one stream, and the function that awaits that stream."""
+
+    empty: Any
+    work: Any
+    async_done: Any
+
+
+class NumbaLibrary(_CudaLibrary):
+    """Numba as a peer. Its kernels are Python functions, and its `work` only counts."""
+
     def __init__(self, info: DeviceInfo) -> None:
         if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped this alias, and Numba looks it up.
             vars(np)["row_stack"] = np.vstack
@@ -128,24 +146,25 @@ class Numba(_Base):
         def empty() -> None:
             pass
 
-        def work(x: Any, rounds: int) -> None:
+        def work(x: Any, iterations: int) -> None:
             x[0] += 1
 
         self.name = "Numba"
-        self.runs_long = False
+        self.takes_iterations = False
         self._cuda = cuda
         config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
         cuda.select_device(_ordinal(info))
         self._kernels = cuda.jit("void()")(empty), cuda.jit("void(uint32[::1], int64)")(work)
-        self._configured: dict[int, Any] = {}
+        self._of_stream: dict[int, _NumbaStream] = {}
+        """By the `id` of the stream."""
 
     def stream(self) -> Any:
         stream = self._cuda.stream()
         waiter = copy.copy(stream)
         if not hasattr(stream.handle, "value"):  # In some releases, async_done fails without it.
             waiter.handle = ctypes.c_void_p(int(stream.handle))
-        launches = [kernel[1, 1, stream] for kernel in self._kernels]
-        self._configured[id(stream)] = [*launches, waiter.async_done]
+        empty, work = (kernel[1, 1, stream] for kernel in self._kernels)
+        self._of_stream[id(stream)] = _NumbaStream(empty, work, waiter.async_done)
         return stream
 
     def zeros(self, nbytes: int) -> Any:
@@ -156,10 +175,10 @@ class Numba(_Base):
         return array
 
     def empty(self, stream: Any) -> None:
-        self._configured[id(stream)][0]()
+        self._of_stream[id(stream)].empty()
 
-    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
-        self._configured[id(stream)][1](buffer, rounds)
+    def work(self, stream: Any, buffer: Any, iterations: int) -> None:
+        self._of_stream[id(stream)].work(buffer, iterations)
 
     def upload(self, stream: Any, buffer: Any, array: Words) -> None:
         self._cuda.driver.host_to_device(buffer, array, array.nbytes, stream)
@@ -167,18 +186,18 @@ class Numba(_Base):
     def download(self, stream: Any, array: Words, buffer: Any) -> None:
         self._cuda.driver.device_to_host(array, buffer, array.nbytes, stream)
 
-    def waits(self) -> Waits:
-        return {"async_done": ("peer", lambda stream: self._configured[id(stream)][2]())}
+    def waits(self) -> WaysToWait:
+        return {"async_done": ("peer", lambda stream: self._of_stream[id(stream)].async_done())}
 
 
-class PyTorch(_Base):
+class PyTorchLibrary(_CudaLibrary):
     """PyTorch as a peer. It runs no kernel of ours, so its own smallest ones stand in."""
 
     def __init__(self, info: DeviceInfo) -> None:
         import torch
 
         self.name = "PyTorch"
-        self.runs_long = False
+        self.takes_iterations = False
         self._torch = torch
         self._device = torch.device("cuda", _ordinal(info))
         torch.cuda.set_device(self._device)
@@ -200,7 +219,7 @@ class PyTorch(_Base):
         self._torch.cuda.set_stream(stream)
         self._torch.cuda._sleep(0)
 
-    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
+    def work(self, stream: Any, buffer: Any, iterations: int) -> None:
         self._torch.cuda.set_stream(stream)
         buffer.add_(1)
 
@@ -213,7 +232,9 @@ class PyTorch(_Base):
         self._torch.from_numpy(array.view(np.int32)).copy_(buffer, non_blocking=True)
 
 
-class CudaCore(_Base):
+class CudaCoreLibrary(_CudaLibrary):
+    """NVIDIA's cuda.core as a peer."""
+
     def __init__(self, info: DeviceInfo) -> None:
         from cuda import core
         from cuda.bindings import driver
@@ -240,14 +261,14 @@ class CudaCore(_Base):
     def pinned(self, nbytes: int) -> Words:
         buffer = self._core.LegacyPinnedMemoryResource().allocate(nbytes)
         memory: Any = (ctypes.c_uint32 * (nbytes // 4)).from_address(int(buffer.handle))
-        memory.owner = buffer
+        memory.owner = buffer  # The array then keeps the buffer alive.
         return np.frombuffer(memory, np.uint32)
 
     def empty(self, stream: Any) -> None:
         self._core.launch(stream, self._config, self._empty)
 
-    def work(self, stream: Any, buffer: Any, rounds: int) -> None:
-        self._core.launch(stream, self._config, self._work, buffer, np.int64(rounds))
+    def work(self, stream: Any, buffer: Any, iterations: int) -> None:
+        self._core.launch(stream, self._config, self._work, buffer, np.int64(iterations))
 
     def upload(self, stream: Any, buffer: Any, array: Words) -> None:
         self._driver.cuMemcpyAsync(
@@ -263,4 +284,9 @@ class CudaCore(_Base):
         stream.sync()
 
 
-LIBRARIES = {"cupy": CuPy, "numba": Numba, "torch": PyTorch, "cuda.core": CudaCore}
+LIBRARIES = {
+    "cupy": CuPyLibrary,
+    "numba": NumbaLibrary,
+    "torch": PyTorchLibrary,
+    "cuda.core": CudaCoreLibrary,
+}

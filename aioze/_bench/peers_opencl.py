@@ -15,42 +15,51 @@ from .. import _environment
 from .._discovery.info import DeviceInfo
 from .._programs import toolchain
 from .contender import GROUP, OPENCL, Words
-from .peers import Waits, from_callback
+from .peers import WaysToWait, from_callback
 
 _ONE = (1,)
 
 
 @dataclass(slots=True)
-class _Stream:
-    """Both libraries wait on events, so tasks share one queue and remember their latest event."""
+class _OpenCLStream:
+    """A queue, and the latest event that one task has put in it.
+
+    Both libraries wait on events, so tasks can share one queue.
+    """
 
     queue: Any
     event: Any = None
     upload: Any = None
-    """A chain's first event. Dropping that of a copy would wait for it."""
+    """The event of a chain's upload. It is kept because PyOpenCL waits for a copy whose event is
+    dropped."""
 
 
-def _share_runtime(info: DeviceInfo) -> None:
+def _use_our_cpu_runtime(info: DeviceInfo) -> None:
+    """On the CPU, make the peers load the OpenCL runtime that aioze's driver uses."""
     runtime = _environment.path("AIOZE_OPENCL_RUNTIME") or toolchain.cpu_runtime()
     if runtime and info.id.startswith("cpu"):
         os.environ["OCL_ICD_VENDORS"] = os.environ["OCL_ICD_FILENAMES"] = runtime
 
 
-class _Base:
-    runs_long = True
+class _OpenCLLibrary:
+    """The defaults of a `PeerLibrary` on OpenCL."""
+
+    takes_iterations = True
     stages_downloads = False
     _queue: Any
 
-    def stream(self) -> _Stream:
-        return _Stream(self._queue)
+    def stream(self) -> _OpenCLStream:
+        return _OpenCLStream(self._queue)
 
-    def synchronize(self, stream: _Stream) -> None:
+    def synchronize(self, stream: _OpenCLStream) -> None:
         stream.event.wait()
 
 
-class PyOpenCL(_Base):
+class PyOpenCLLibrary(_OpenCLLibrary):
+    """PyOpenCL as a `JobLibrary`."""
+
     def __init__(self, info: DeviceInfo) -> None:
-        _share_runtime(info)
+        _use_our_cpu_runtime(info)
         import pyopencl as cl
 
         self.name = "PyOpenCL"
@@ -76,53 +85,55 @@ class PyOpenCL(_Base):
         array: Words = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, nbytes // 4, "u4")[0]
         return array
 
-    def empty(self, stream: _Stream) -> None:
+    def empty(self, stream: _OpenCLStream) -> None:
         stream.event = self._cl.enqueue_nd_range_kernel(stream.queue, self._empty, _ONE, _ONE)
 
-    def work(self, stream: _Stream, buffer: Any, rounds: int) -> None:
-        stream.event = self._work(stream.queue, _ONE, _ONE, buffer, rounds)
+    def work(self, stream: _OpenCLStream, buffer: Any, iterations: int) -> None:
+        stream.event = self._work(stream.queue, _ONE, _ONE, buffer, iterations)
 
-    def upload(self, stream: _Stream, buffer: Any, array: Words) -> None:
+    def upload(self, stream: _OpenCLStream, buffer: Any, array: Words) -> None:
         stream.event = self._cl.enqueue_copy(stream.queue, buffer, array, is_blocking=False)
 
-    def download(self, stream: _Stream, array: Words, buffer: Any) -> None:
+    def download(self, stream: _OpenCLStream, array: Words, buffer: Any) -> None:
         stream.event = self._cl.enqueue_copy(stream.queue, array, buffer, is_blocking=False)
 
-    def own_stream(self) -> _Stream:
-        return _Stream(self._cl.CommandQueue(self._context))
+    def own_stream(self) -> _OpenCLStream:
+        return _OpenCLStream(self._cl.CommandQueue(self._context))
 
     def chain(
-        self, stream: _Stream, buffer: Any, source: Words, target: Words, rounds: int
+        self, stream: _OpenCLStream, buffer: Any, source: Words, target: Words, iterations: int
     ) -> None:
         self.upload(stream, buffer, source)
         stream.upload = stream.event
-        self.work(stream, buffer, rounds)
+        self.work(stream, buffer, iterations)
         self.download(stream, target, buffer)
         stream.queue.flush()
 
     def request(self, data: Words) -> Words:
-        cl, own = self._cl, self._of_thread
-        if not hasattr(own, "queue"):  # A kernel's arguments are its state, so threads share none.
-            own.queue, own.twice = cl.CommandQueue(self._context), cl.Kernel(self._program, "twice")
+        cl, local = self._cl, self._of_thread
+        if not hasattr(local, "queue"):
+            local.queue = cl.CommandQueue(self._context)
+            # A kernel object holds its arguments, so each thread needs its own.
+            local.twice = cl.Kernel(self._program, "twice")
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         x, result = cl.Buffer(self._context, flags, hostbuf=data), np.empty_like(data)
-        own.twice(own.queue, data.shape, (GROUP,), x)
-        cl.enqueue_copy(own.queue, result, x)
+        local.twice(local.queue, data.shape, (GROUP,), x)
+        cl.enqueue_copy(local.queue, result, x)
         return result
 
-    def waits(self) -> Waits:
+    def waits(self) -> WaysToWait:
         complete = self._cl.command_execution_status.COMPLETE
 
-        def callback(stream: _Stream) -> Awaitable[object]:
+        def callback(stream: _OpenCLStream) -> Awaitable[object]:
             stream.queue.flush()
             return from_callback(lambda resolve: stream.event.set_callback(complete, resolve))
 
-        async def poll(stream: _Stream) -> None:
+        async def poll(stream: _OpenCLStream) -> None:
             stream.queue.flush()
             while stream.event.command_execution_status != complete:
                 await asyncio.sleep(0)
 
-        async def block(stream: _Stream) -> None:
+        async def block(stream: _OpenCLStream) -> None:
             stream.event.wait()
 
         return {
@@ -132,9 +143,11 @@ class PyOpenCL(_Base):
         }
 
 
-class Dpctl(_Base):
+class DpctlLibrary(_OpenCLLibrary):
+    """dpctl as a peer, on SYCL's OpenCL backend."""
+
     def __init__(self, info: DeviceInfo) -> None:
-        _share_runtime(info)
+        _use_our_cpu_runtime(info)
         import dpctl
         import dpctl.memory
         import dpctl.program
@@ -155,20 +168,22 @@ class Dpctl(_Base):
     def pinned(self, nbytes: int) -> Words:
         return np.frombuffer(self._memory.MemoryUSMHost(nbytes, queue=self._queue), np.uint32)
 
-    def empty(self, stream: _Stream) -> None:
+    def empty(self, stream: _OpenCLStream) -> None:
         stream.event = self._queue.submit_async(self._empty, [], [1])
 
-    def work(self, stream: _Stream, buffer: Any, rounds: int) -> None:
-        stream.event = self._queue.submit_async(self._work, [buffer, ctypes.c_int64(rounds)], [1])
+    def work(self, stream: _OpenCLStream, buffer: Any, iterations: int) -> None:
+        stream.event = self._queue.submit_async(
+            self._work, [buffer, ctypes.c_int64(iterations)], [1]
+        )
 
-    def upload(self, stream: _Stream, buffer: Any, array: Words) -> None:
+    def upload(self, stream: _OpenCLStream, buffer: Any, array: Words) -> None:
         stream.event = self._queue.memcpy_async(buffer, array, array.nbytes)
 
-    def download(self, stream: _Stream, array: Words, buffer: Any) -> None:
+    def download(self, stream: _OpenCLStream, array: Words, buffer: Any) -> None:
         stream.event = self._queue.memcpy_async(array, buffer, array.nbytes)
 
-    def waits(self) -> Waits:
+    def waits(self) -> WaysToWait:
         return {"to_thread": ("peer", None)}
 
 
-LIBRARIES = {"pyopencl": PyOpenCL, "dpctl": Dpctl}
+LIBRARIES = {"pyopencl": PyOpenCLLibrary, "dpctl": DpctlLibrary}

@@ -10,10 +10,9 @@ import anyio
 
 from .._cores import usable_cores
 from .._device.opening import open_device
-from . import copies, entering, jobs, launches, manners, targets
-from .arena import Arena, describe
+from . import copies, jobs, launches, overheads, peer_setup, targets
+from .arena import Arena, one_line
 from .contender import OPENCL, Aioze
-from .entering import MAIN
 from .scores import score_failure
 
 Workload: TypeAlias = Callable[[Arena], Awaitable[None]]
@@ -39,31 +38,31 @@ WORKLOADS: dict[str, Workload] = {
     "numpy": copies.pageable,
     "pinned": copies.pinned,
     "overlap": copies.overlap,
-    "lag": manners.lag,
+    "lag": overheads.lag,
     "bystander": copies.bystander,
     "long-kernel": launches.long_kernel,
-    "idle": manners.idle,
+    "idle": overheads.idle,
     "backlog": launches.backlog,
     "busy-thread": launches.busy_thread,
-    "tight-loop": manners.tight_loop,
-    "import": manners.importing,
+    "tight-loop": overheads.tight_loop,
+    "import": overheads.importing,
 }
 DEFAULT = [*JOBS, "round-trip", "graph"]
 
-_JOB_SECONDS = 30  # on a discrete GPU, where the longest job takes a third of that
+_JOB_SECONDS = 30  # the limit on a discrete GPU, where the longest job takes a third of that
 _CLOSING_SECONDS = 10
 
 
 async def _run_one(arena: Arena, name: str) -> None:
     info = arena.device.info
-    limited = name in JOBS and info.type == "gpu" and info.discrete
+    has_time_limit = name in JOBS and info.type == "gpu" and info.discrete
     try:
-        with anyio.fail_after(_JOB_SECONDS if limited else math.inf):
+        with anyio.fail_after(_JOB_SECONDS if has_time_limit else math.inf):
             await WORKLOADS[name](arena)
     except Exception as error:
         arena.record_failure(name, name, "the workload", "aioze", error)
         if name in JOBS:
-            score_failure(arena, name, describe(error))
+            score_failure(arena, name, one_line(error))
 
 
 async def run(
@@ -74,7 +73,10 @@ async def run(
     quick: bool,
     progress: Callable[[int, int, str], None],
 ) -> dict[str, Any]:
-    """Return the results, ready for JSON."""
+    """Run the named workloads on a device, and return the results, ready for JSON.
+
+    `progress` is given the number of workloads done, their total, and what comes next.
+    """
     notes: list[str] = []
     progress(0, len(names), "setting up")
     device = await open_device(selector)
@@ -84,12 +86,12 @@ async def run(
         await device.aclose()
         raise
     try:
-        # The other libraries are slow to start and run no whole job, so they join only a
-        # selection that has a workload for them.
+        # Peers outside JOB_PACKAGES are slow to start and take part in no whole job. They join only
+        # if the user has asked for some other workload.
         wants_all = names != DEFAULT and not JOBS.keys() >= set(names)
-        for package in entering.packages(device.info) if with_peers else ():
-            if wants_all or package in MAIN:
-                await entering.enter(arena, package, notes)
+        for package in peer_setup.packages(device.info) if with_peers else ():
+            if wants_all or package in peer_setup.JOB_PACKAGES:
+                await peer_setup.add_peers(arena, package, notes)
         for done, name in enumerate(names):
             progress(done, len(names), name)
             await _run_one(arena, name)

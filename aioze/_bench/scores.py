@@ -1,15 +1,21 @@
-"""Turns the rows of a whole job into one line: aioze, the best of the others, and the target."""
+"""Turns the rows of a whole job into a score: aioze's figure, the best peer's, and the verdict."""
 
 from typing import Any, Literal, NamedTuple
 
 from .arena import Arena, Row
 
-_PEERS = "peer", "spinning", "blocking"
+_PEER_ROLES = "peer", "spinning", "blocking"
+_FIELDS = "unit", "aioze", "peer", "peer_name", "against", "against_name", "ratio", "goal", "met"
 
 
 class Goal(NamedTuple):
+    """The target of a whole job.
+
+    A time must be at most `bound` times the other's, and a rate at least that. A share of a core,
+    or a count, must be at most `bound` itself.
+    """
+
     kind: Literal["time", "rate", "cores", "count"]
-    """A time is at most `bound` times the other's, and a rate at least. The rest are absolute."""
     bound: float
 
     def __str__(self) -> str:
@@ -21,20 +27,9 @@ class Goal(NamedTuple):
         }[self.kind]
 
 
-def _line(workload: str, title: str, errors: list[str]) -> dict[str, Any]:
-    """What a run did not measure stays None."""
-    unknown = (
-        "unit",
-        "aioze",
-        "peer",
-        "peer_name",
-        "against",
-        "against_name",
-        "ratio",
-        "goal",
-        "met",
-    )
-    return {"workload": workload, "title": title, **dict.fromkeys(unknown), "errors": errors}
+def _blank_score(workload: str, title: str, errors: list[str]) -> dict[str, Any]:
+    """Return a score whose `_FIELDS` are all None. Those that were not measured stay so."""
+    return {"workload": workload, "title": title, **dict.fromkeys(_FIELDS), "errors": errors}
 
 
 def score(
@@ -45,29 +40,31 @@ def score(
     ours: str = "aioze",
     title: str | None = None,
 ) -> None:
-    """Compare the row named `ours` with the best peer, or with the best row that is a floor."""
+    """Add a score, which compares the row named `ours` with the best peer or the best floor."""
     errors = [f"{row['contender']}: {row['error']}" for row in rows if "error" in row]
-    line = _line(rows[0]["workload"], title or rows[0]["title"], errors)
+    result = _blank_score(rows[0]["workload"], title or rows[0]["title"], errors)
     figure = "cores" if goal.kind == "cores" else "median"
-    sound = sorted((row for row in rows if "error" not in row), key=lambda row: row[figure])
-    line["goal"] = str(goal)
-    line["unit"] = {"cores": "%", "count": ""}.get(goal.kind, "s")
-    line["aioze"] = next((row[figure] for row in sound if row["contender"] == ours), None)
-    for field, roles in ("peer", _PEERS), ("against", _PEERS if against == "peer" else ["floor"]):
-        if best := next((row for row in sound if row["role"] in roles), None):
-            line[field], line[f"{field}_name"] = best[figure], best["contender"]
-    value = line["aioze"]
+    ranking = sorted((row for row in rows if "error" not in row), key=lambda row: row[figure])
+    result["goal"] = str(goal)
+    result["unit"] = {"cores": "%", "count": ""}.get(goal.kind, "s")
+    result["aioze"] = next((row[figure] for row in ranking if row["contender"] == ours), None)
+    baseline_roles = _PEER_ROLES if against == "peer" else ["floor"]
+    for field, roles in ("peer", _PEER_ROLES), ("against", baseline_roles):
+        if best := next((row for row in ranking if row["role"] in roles), None):
+            result[field], result[f"{field}_name"] = best[figure], best["contender"]
+    value = result["aioze"]  # what the goal bounds: this figure itself, or else a ratio
     if goal.kind in ("cores", "count"):
-        line["against"] = line["against_name"] = None
-    elif value is not None and line["against"] is not None:
-        times = value / line["against"]
-        line["ratio"] = value = times if goal.kind == "time" else 1 / times
+        result["against"] = result["against_name"] = None
+    elif value is not None and result["against"] is not None:
+        time_ratio = value / result["against"]
+        result["ratio"] = value = time_ratio if goal.kind == "time" else 1 / time_ratio
     else:
         value = None
     if value is not None and not arena.quick:
-        line["met"] = value >= goal.bound if goal.kind == "rate" else value <= goal.bound
-    arena.scores.append(line)
+        result["met"] = value >= goal.bound if goal.kind == "rate" else value <= goal.bound
+    arena.scores.append(result)
 
 
 def score_failure(arena: Arena, workload: str, error: str) -> None:
-    arena.scores.append(_line(workload, workload, [error]))
+    """Add a score that has only an error, for a job that ended before it had any rows."""
+    arena.scores.append(_blank_score(workload, workload, [error]))

@@ -1,21 +1,41 @@
-"""What aioze aims for, and whether a run's rows meet it."""
+"""The targets for the workloads that time single commands, and whether the rows meet them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from .._discovery.info import DeviceInfo
+from .arena import Row
 from .copies import KIB, LARGE, SIZES
 
-Goal: TypeAlias = tuple[str, Callable[[], float], str, float]
-"""What is compared, how to compute it, "at least" or "at most", and the bound."""
+_ROUND_TRIP, _LONG_KERNEL = "round-trip", "long-kernel"
 
 
-class _Rows:
-    """Asking for what a run did not measure raises `LookupError`."""
+class _Target(NamedTuple):
+    """A bound on a value, which is computed late since its workload may not have run."""
 
-    def __init__(self, rows: list[dict[str, Any]]) -> None:
-        spoiled = {row["workload"] for row in rows if "error" in row and row["role"] == "aioze"}
-        self._rows = [row for row in rows if "error" not in row and row["workload"] not in spoiled]
+    name: str
+    value: Callable[[], float]
+    sense: str
+    bound: float
+
+
+def _at_least(bound: float, name: str, value: Callable[[], float]) -> _Target:
+    return _Target(name, value, "at least", bound)
+
+
+def _at_most(bound: float, name: str, value: Callable[[], float]) -> _Target:
+    return _Target(name, value, "at most", bound)
+
+
+class _Figures:
+    """Looks figures up by the key of their rows. One that was not measured raises `LookupError`.
+
+    A workload in which aioze failed counts as not measured.
+    """
+
+    def __init__(self, rows: list[Row]) -> None:
+        failed = {row["workload"] for row in rows if "error" in row and row["role"] == "aioze"}
+        self._rows = [row for row in rows if "error" not in row and row["workload"] not in failed]
 
     def all(self, key: str, *roles: str, of: str = "median") -> list[float]:
         found = [row[of] for row in self._rows if row["workload"] == key and row["role"] in roles]
@@ -29,96 +49,89 @@ class _Rows:
     def floor(self, key: str) -> float:
         return self.all(key, "floor")[0]
 
-    def lead(self, key: str, *also: str, of: str = "median") -> float:
-        """How many times faster aioze is than the best peer."""
-        return min(self.all(key, "peer", *also, of=of)) / self.ours(key, of)
+    def lead(self, key: str, *other_roles: str, of: str = "median") -> float:
+        """Return how many times faster aioze is than the best peer."""
+        return min(self.all(key, "peer", *other_roles, of=of)) / self.ours(key, of)
+
+    def share_of_floor(self, key: str, floor_key: str | None = None) -> float:
+        """Return aioze's rate over the floor's, which may come from another workload."""
+        return self.floor(floor_key or key) / self.ours(key)
 
     def growth(self, key: str) -> float:
+        """Return the time of aioze's second row over that of its first."""
         first, second = self.all(key, "aioze")
         return second / first
 
 
-def _on_gpu(r: _Rows) -> Iterator[Goal]:
-    least, most = "at least", "at most"
-    yield "empty kernel, x the floor", lambda: r.ours(_TRIP) / r.floor(_TRIP), most, 2.5
-    yield "empty kernel, lead at the median", lambda: r.lead(_TRIP), least, 2
-    yield "empty kernel, lead at p99", lambda: r.lead(_TRIP, of="p99"), least, 2
-    yield "1,024 tasks, lead with spinning polls", lambda: r.lead("tasks", "spinning"), least, 2
-    yield (
-        "100,000 launches, share of the floor",
-        lambda: _share(r, "ordered", "ordered"),
-        least,
-        0.5,
+def _on_gpu(f: _Figures) -> Iterator[_Target]:
+    def replay_over_best_peer() -> float:
+        _one_by_one, replay = f.all("graph", "aioze")
+        return replay / min(f.all("graph", "peer", "spinning", "blocking"))
+
+    def percent_late() -> float:
+        return 100 * (f.ours(_LONG_KERNEL) / f.floor(_LONG_KERNEL) - 1)
+
+    yield _at_most(
+        2.5, "empty kernel, x the floor", lambda: f.ours(_ROUND_TRIP) / f.floor(_ROUND_TRIP)
     )
-    yield "graph, lead over one by one", lambda: 1 / r.growth("graph"), least, 5
-    yield "graph, x CuPy's at its best", lambda: _replay_over_peers(r), most, 1.2
-    for way in ("upload", "download"):
-        yield from _copies(r, way)
-    yield "three stages, share of the floor", lambda: _share(r, "overlap", "overlap"), least, 0.9
-    yield "loop lag, worst p99 in ms", lambda: 1e3 * max(r.all("lag", "aioze", of="p99")), most, 1
-    yield "download beside a kernel, x idle", lambda: r.growth("bystander"), most, 2
-    yield "200 ms kernel, % of a core", lambda: 100 * r.ours(_LONG, "cores"), most, 1
-    yield "200 ms kernel, % late", lambda: 100 * (r.ours(_LONG) / r.floor(_LONG) - 1), most, 1
+    yield _at_least(2, "empty kernel, lead at the median", lambda: f.lead(_ROUND_TRIP))
+    yield _at_least(2, "empty kernel, lead at p99", lambda: f.lead(_ROUND_TRIP, of="p99"))
+    yield _at_least(2, "1,024 tasks, lead with spinning polls", lambda: f.lead("tasks", "spinning"))
+    yield _at_least(
+        0.5, "100,000 launches, share of the floor", lambda: f.share_of_floor("ordered")
+    )
+    yield _at_least(5, "graph, lead over one by one", lambda: 1 / f.growth("graph"))
+    yield _at_most(1.2, "graph, x CuPy's at its best", replay_over_best_peer)
+    for direction in ("upload", "download"):
+        yield from _of_copies(f, direction)
+    yield _at_least(0.9, "three stages, share of the floor", lambda: f.share_of_floor("overlap"))
+    yield _at_most(
+        1, "loop lag, worst p99 in ms", lambda: 1e3 * max(f.all("lag", "aioze", of="p99"))
+    )
+    yield _at_most(2, "download beside a kernel, x idle", lambda: f.growth("bystander"))
+    yield _at_most(1, "200 ms kernel, % of a core", lambda: 100 * f.ours(_LONG_KERNEL, "cores"))
+    yield _at_most(1, "200 ms kernel, % late", percent_late)
 
 
-def _copies(r: _Rows, way: str) -> Iterator[Goal]:
-    least, numpy, pinned = "at least", f"numpy-{way}-", f"pinned-{way}-{LARGE}"
-    yield f"4 KiB {way}, lead", lambda: r.lead(f"{numpy}{4 * KIB}"), least, 2
-    yield (
-        f"256 MiB NumPy {way}, share of the pinned floor",
-        lambda: _share(r, f"{numpy}{LARGE}", pinned),
-        least,
+def _of_copies(f: _Figures, direction: str) -> Iterator[_Target]:
+    pageable = {nbytes: f"numpy-{direction}-{nbytes}" for nbytes in SIZES}
+    pinned = f"pinned-{direction}-{LARGE}"
+    yield _at_least(2, f"4 KiB {direction}, lead", lambda: f.lead(pageable[4 * KIB]))
+    yield _at_least(
         0.7,
+        f"256 MiB NumPy {direction}, share of the pinned floor",
+        lambda: f.share_of_floor(pageable[LARGE], pinned),
     )
-    yield (
-        f"NumPy {way}, least lead at any size",
-        lambda: min(r.lead(f"{numpy}{size}") for size in SIZES),
-        least,
-        1,
+    yield _at_least(
+        1, f"NumPy {direction}, least lead at any size", lambda: min(map(f.lead, pageable.values()))
     )
-    yield (
-        f"256 MiB pinned {way}, share of the floor",
-        lambda: _share(r, pinned, pinned),
-        least,
-        0.97,
+    yield _at_least(
+        0.97, f"256 MiB pinned {direction}, share of the floor", lambda: f.share_of_floor(pinned)
     )
 
 
-def _on_cpu(r: _Rows) -> Iterator[Goal]:
-    yield "empty kernel, lead at the median", lambda: r.lead(_TRIP), "at least", 1
-    yield (
-        "1,024 tasks, lead with spinning polls",
-        lambda: r.lead("tasks", "spinning"),
-        "at least",
-        1,
+def _on_cpu(f: _Figures) -> Iterator[_Target]:
+    yield _at_least(1, "empty kernel, lead at the median", lambda: f.lead(_ROUND_TRIP))
+    yield _at_least(1, "1,024 tasks, lead with spinning polls", lambda: f.lead("tasks", "spinning"))
+
+
+def _everywhere(f: _Figures) -> Iterator[_Target]:
+    yield _at_most(0, "idle, wake-ups", lambda: f.ours("idle"))
+    yield _at_most(1.3, "100,000 pending, x the time of 1,000", lambda: f.growth("backlog"))
+    yield _at_most(1.5, "100,000 pending, KiB each", lambda: f.ours("backlog-memory") / KIB)
+    yield _at_least(1, "beside a busy thread, lead", lambda: f.lead("busy-thread"))
+    yield _at_least(1, "lag from a tight loop, lead at p99", lambda: f.lead("tight-loop", of="p99"))
+    yield _at_most(
+        50, "import, ms over NumPy", lambda: 1e3 * (f.ours("import") - f.floor("import"))
     )
 
 
-def _everywhere(r: _Rows) -> Iterator[Goal]:
-    least, most = "at least", "at most"
-    yield "idle, wake-ups", lambda: r.ours("idle"), most, 0
-    yield "100,000 pending, x the time of 1,000", lambda: r.growth("backlog"), most, 1.3
-    yield "100,000 pending, KiB each", lambda: r.ours("backlog-memory") / KIB, most, 1.5
-    yield "beside a busy thread, lead", lambda: r.lead("busy-thread"), least, 1
-    yield "lag from a tight loop, lead at p99", lambda: r.lead("tight-loop", of="p99"), least, 1
-    yield "import, ms over NumPy", lambda: 1e3 * (r.ours("import") - r.floor("import")), most, 50
-
-
-_TRIP, _LONG = "round-trip", "long-kernel"
-
-
-def _share(r: _Rows, ours: str, floor: str) -> float:
-    return r.floor(floor) / r.ours(ours)
-
-
-def _replay_over_peers(r: _Rows) -> float:
-    return r.all("graph", "aioze")[1] / min(r.all("graph", "peer", "spinning", "blocking"))
-
-
-def judge(rows: list[dict[str, Any]], info: DeviceInfo) -> list[dict[str, Any]]:
-    found, verdicts = _Rows(rows), []
-    specific = _on_cpu if info.id.startswith("cpu") else _on_gpu
-    for name, compute, sense, bound in (*specific(found), *_everywhere(found)):
+def judge(rows: list[Row], info: DeviceInfo) -> list[dict[str, Any]]:
+    """Return a verdict for each of the device's targets whose figures were measured."""
+    figures = _Figures(rows)
+    of_device = _on_cpu if info.id.startswith("cpu") else _on_gpu
+    verdicts = []
+    for name, compute, sense, bound in (*of_device(figures), *_everywhere(figures)):
         try:
             value = compute()
         except LookupError:

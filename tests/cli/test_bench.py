@@ -51,12 +51,12 @@ def test_the_peer_runs_every_whole_job():
     alone = [job["workload"] for job in run["jobs"] if job["peer"] is None]
     assert alone == ["pending", "waiting-idle"]
 
-    def forms(workload):
+    def contenders(workload):
         return {row["contender"] for row in run["results"] if row["workload"] == workload}
 
-    assert all(name == "aioze" or "poll" in name for name in forms("busy-loop"))
-    assert not [name for name in forms("busy-caller") if "blocking" in name]
-    assert [name for name in forms("gather") if "blocking" in name]
+    assert all(name == "aioze" or "poll" in name for name in contenders("busy-loop"))
+    assert not [name for name in contenders("busy-caller") if "blocking" in name]
+    assert [name for name in contenders("gather") if "blocking" in name]
 
 
 def test_bad_options_are_explained():
@@ -104,7 +104,7 @@ async def test_a_peer_that_fails_costs_only_its_own_row(device):
 
     module = await device.compile(OPENCL)
     arena = Arena(Aioze(device, module), "asyncio", quick=True)
-    arena.for_jobs += Idle(device, module), Broken(device, module)
+    arena.job_contenders += Idle(device, module), Broken(device, module)
     await jobs.copy(arena)
     for line in arena.scores:
         assert line["aioze"] > 0 and line["peer"] is None

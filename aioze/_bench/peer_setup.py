@@ -1,4 +1,4 @@
-"""Starts the peers that are installed, and enters them in a run."""
+"""Starts the peers that are installed, and adds them to the contenders."""
 
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
@@ -7,10 +7,10 @@ from typing import Any
 from .._discovery.info import DeviceInfo
 from . import peers_cuda, peers_opencl
 from .arena import Arena
-from .peers import Peer, PeerRequester
+from .peers import PeerContender, PeerRequester
 
-MAIN = "cupy", "pyopencl"
-"""The packages that run the whole jobs. Their libraries are `JobLibrary`s."""
+JOB_PACKAGES = "cupy", "pyopencl"
+"""The packages that take part in the whole jobs. Their classes implement `JobLibrary`."""
 
 
 def _libraries(info: DeviceInfo) -> Mapping[str, Callable[[DeviceInfo], Any]]:
@@ -18,34 +18,37 @@ def _libraries(info: DeviceInfo) -> Mapping[str, Callable[[DeviceInfo], Any]]:
 
 
 def packages(info: DeviceInfo) -> list[str]:
-    """The peers that a device can have."""
+    """Return the names of the packages that could be peers on this device."""
     return list(_libraries(info))
 
 
-async def enter(arena: Arena, package: str, notes: list[str]) -> None:
-    """Add a library's forms to the contenders. One that is absent or unusable gets a note."""
+async def add_peers(arena: Arena, package: str, notes: list[str]) -> None:
+    """Add a contender for each of a package's ways to wait. What is absent or unusable gets a note
+    instead."""
     info = arena.device.info
     try:
         if find_spec(package) is None:
             raise ModuleNotFoundError(package)
         library = _libraries(info)[package](info)
-        ways = [Peer(library, how, *way) for how, way in library.waits().items()]
-    except Exception as error:
-        absent = isinstance(error, ModuleNotFoundError)
-        notes.append(
-            f"{package} is not installed" if absent else f"{package} is unusable: {error!r}"
-        )
+        peers = [
+            PeerContender(library, way, role, wait) for way, (role, wait) in library.waits().items()
+        ]
+    except ModuleNotFoundError:
+        notes.append(f"{package} is not installed")
         return
-    for peer in ways:
+    except Exception as error:
+        notes.append(f"{package} is unusable: {error!r}")
+        return
+    for peer in peers:
         try:
-            await peer.channel().empty()
+            await peer.client().empty()
         except Exception as error:
             notes.append(f"{peer.name} is unusable: {error!r}")
             continue
         arena.contenders.append(peer)
-        if package in MAIN:
-            arena.for_jobs.append(peer)
-    if package in MAIN:
+        if package in JOB_PACKAGES:
+            arena.job_contenders.append(peer)
+    if package in JOB_PACKAGES:
         arena.requesters += (
             PeerRequester(library, threaded=False),
             PeerRequester(library, threaded=True),

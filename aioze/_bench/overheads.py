@@ -1,4 +1,4 @@
-"""The workloads that measure what the rest of an application feels."""
+"""The workloads that measure what aioze costs the rest of an application."""
 
 import os
 import subprocess
@@ -13,25 +13,27 @@ from pathlib import Path
 
 import numpy as np
 
-from .arena import Arena, Entry, Job, check
-from .contender import OPENCL, Channel
+from .arena import Action, Arena, Case, check
+from .contender import COUNTER_BYTES, OPENCL, Client
 from .copies import LARGE, MIB, pattern, size_name
 
-_TICK = 100e-6
+_SAMPLING_SECONDS = 100e-6
 
 
-async def _lag_during(arena: Arena, job: Job, companion: Job | None = None) -> list[float]:
-    """How long a task that became ready would wait for its turn, at evenly spaced moments.
+async def _lag_during(arena: Arena, action: Action, companion: Action | None = None) -> list[float]:
+    """Return how long a task that became ready would have waited for its turn, at evenly spaced
+    moments during `action`. Another task repeats `companion` meanwhile.
 
     Sampling by time, and not by turn, gives one long stall the weight that an application feels.
     """
-    turns, finished = [time.perf_counter()], False
+    turns = [time.perf_counter()]
+    finished = False
 
-    async def main() -> None:
+    async def run_action() -> None:
         nonlocal finished
         try:
             await arena.sleep(0)
-            await job()
+            await action()
         finally:
             finished = True
 
@@ -40,30 +42,33 @@ async def _lag_during(arena: Arena, job: Job, companion: Job | None = None) -> l
             await arena.sleep(0)
             turns.append(time.perf_counter())
 
-    async def keep_going() -> None:
+    async def repeat_companion() -> None:
         while companion is not None and not finished:
             await companion()
 
-    await arena.together([heartbeat(), keep_going(), main()])
-    moments = np.arange(turns[0], turns[-1], _TICK)
+    await arena.together([heartbeat(), repeat_companion(), run_action()])
+    moments = np.arange(turns[0], turns[-1], _SAMPLING_SECONDS)
     lags: list[float] = (np.take(turns, np.searchsorted(turns, moments)) - moments).tolist()
     return lags
 
 
 async def lag(arena: Arena) -> None:
+    """Measure the loop's lag during each of aioze's slowest calls."""
     device, nbytes = arena.device, arena.pick(LARGE, 4 * MIB)
     data, buffer = pattern(nbytes), await arena.ours.zeros(nbytes)
     out, pinned = np.zeros_like(data), await device.from_host(data, kind="host")
-    huge, held = arena.pick(1024 * MIB, 4 * MIB), []
+    huge = arena.pick(1024 * MIB, 4 * MIB)
+    keep_alive: list[object] = []  # A buffer that was dropped would come back from the pool.
 
-    async def allocate() -> None:  # It is kept, or the next would come from the pool.
-        held.append(await device.empty(huge, np.uint8, kind="host"))
+    async def allocate() -> None:
+        keep_alive.append(await device.empty(huge, np.uint8, kind="host"))
 
     async def build() -> None:
+        """Compile a source that no cache has seen."""
         module = await device.compile(f"{OPENCL}\nkernel void unseen_{uuid.uuid4().hex}() {{}}")
-        held.append(module)  # type: ignore[arg-type]
+        keep_alive.append(module)
 
-    jobs: dict[str, tuple[Job, int]] = {
+    actions: dict[str, tuple[Action, int]] = {
         f"a {size_name(nbytes)} NumPy upload": (partial(device.memcpy, buffer, data), 20),
         f"a {size_name(nbytes)} NumPy download": (partial(device.memcpy, out, buffer), 20),
         f"a {size_name(nbytes)} pinned upload": (partial(device.memcpy, buffer, pinned), 20),
@@ -71,35 +76,41 @@ async def lag(arena: Arena) -> None:
         "a build": (build, 2),
         f"a {size_name(huge)} pinned allocation": (allocate, 2),
     }
-    for what, (job, rounds) in jobs.items():
-        entry = Entry(f"aioze, {what}", "aioze", partial(_lag_during, arena, job, arena.ours.empty))
-        await arena.measure("lag", "loop lag while another task keeps launching", [entry], rounds)
+    for what, (action, rounds) in actions.items():
+        case = Case(
+            f"aioze, {what}", "aioze", partial(_lag_during, arena, action, arena.ours.empty)
+        )
+        await arena.measure("lag", "loop lag while another task keeps launching", [case], rounds)
     check(np.array_equal(out, data) and np.array_equal(pinned.numpy(), data), "the large copies")
 
 
 async def tight_loop(arena: Arena) -> None:
-    """Every contender loops for the same time, so that a cold start weighs the same in each."""
-    seconds, launched = arena.pick(0.05, 0.002), Counter[int]()
+    """Measure the loop's lag while one task awaits launch after launch.
 
-    async def launch_often(which: int, channel: Channel, buffer: object) -> None:
+    Every contender loops for the same time, so that a cold start weighs the same in each.
+    """
+    seconds = arena.pick(0.05, 0.002)
+    launched = Counter[int]()
+
+    async def launch_repeatedly(index: int, client: Client, buffer: object) -> None:
         end = time.perf_counter() + seconds
         while time.perf_counter() < end:
-            await channel.work(buffer, 0)
-            launched[which] += 1
+            await client.work(buffer, 0)
+            launched[index] += 1
 
-    entries, counters = [], []
-    for which, contender in enumerate(arena.contenders):
-        counters.append(await contender.zeros(8))
-        job = partial(launch_often, which, contender.channel(), counters[-1])
-        entries.append(Entry(contender.name, contender.role, partial(_lag_during, arena, job)))
+    cases, counters = [], []
+    for index, contender in enumerate(arena.contenders):
+        counters.append(await contender.zeros(COUNTER_BYTES))
+        action = partial(launch_repeatedly, index, contender.client(), counters[-1])
+        cases.append(Case(contender.name, contender.role, partial(_lag_during, arena, action)))
     title = "loop lag that a tight loop of awaited launches causes"
-    await arena.measure("tight-loop", title, entries, 6)
-    for which, contender in enumerate(arena.contenders):
-        await arena.check_count(contender, counters[which], launched[which])
+    await arena.measure("tight-loop", title, cases, 6)
+    for index, contender in enumerate(arena.contenders):
+        await arena.check_count_afterwards(contender, counters[index], launched[index])
 
 
 def _wakeups() -> int:
-    """How often the loop's thread and aioze's own threads have slept and woken."""
+    """Return how often the loop's thread and aioze's own threads have gone to sleep so far."""
     ours = {each.native_id for each in threading.enumerate() if each.name.startswith("aioze")}
     ours.add(threading.get_native_id())
     total = 0
@@ -116,6 +127,7 @@ def _wakeups() -> int:
 
 
 async def idle_wakeups(arena: Arena) -> int:
+    """Return how often threads wake while a device that has been used lies idle."""
     device, data = arena.device, pattern(4 * MIB)
     buffer = await device.from_host(data)
     check(np.array_equal(await device.to_host(buffer), data), "the copy before idling")
@@ -131,16 +143,17 @@ async def idle(arena: Arena) -> None:
 
 
 async def importing(arena: Arena) -> None:
-    async def sampler(module: str) -> list[float]:
+    async def take_samples(module: str) -> list[float]:
         code = (
             f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         )
         return [float(subprocess.check_output([sys.executable, "-c", code], env=environment))]
 
-    entries = [
-        Entry("aioze", "aioze", partial(sampler, "aioze")),
-        Entry("NumPy alone", "floor", partial(sampler, "numpy")),
+    cases = [
+        Case("aioze", "aioze", partial(take_samples, "aioze")),
+        Case("NumPy alone", "floor", partial(take_samples, "numpy")),
     ]
-    with tempfile.TemporaryDirectory() as folder:  # with cached bytecode, as after an installation
+    # The round that warms up caches the bytecode in this folder, as an installation would have.
+    with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        await arena.measure("import", "import in a fresh process", entries, 9)
+        await arena.measure("import", "import in a fresh process", cases, 9)
