@@ -1,4 +1,4 @@
-"""`aioze bench`."""
+"""`aioze bench`: its options, its progress bar and its exit status. `_bench` does the measuring."""
 
 import argparse
 import asyncio
@@ -13,26 +13,32 @@ from .._bench.run import DEFAULT, WORKLOADS, run
 from .._device.opening import open_device
 from .._discovery.visibility import Visibility
 
+_BAR_WIDTH = 24
+
 
 def add_to(commands: Any) -> None:
     summary = "measure aioze on a device, beside the same work in C and beside other libraries"
     parser = commands.add_parser("bench", help=summary, description=summary)
     add = parser.add_argument
     add("--device", help="a selector; default: AIOZE_DEVICE, or the best device")
-    peers = "also measure CuPy or PyOpenCL and, with --only, other libraries that are installed"
-    add("--peers", action="store_true", help=peers)
+    add(
+        "--peers",
+        action="store_true",
+        help="also measure CuPy or PyOpenCL and, with --only, other libraries that are installed",
+    )
     add("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
-    further = [name for name in WORKLOADS if name not in DEFAULT]
-    names = f"some of: {', '.join(DEFAULT)}; and of these, which run only if named: "
-    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=names + ", ".join(further))
+    usual = ", ".join(DEFAULT)
+    optional = ", ".join(name for name in WORKLOADS if name not in DEFAULT)
+    only_help = f"some of: {usual}; and of these, which run only if named: {optional}"
+    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=only_help)
     add("--quick", action="store_true", help="little work and small sizes; checks no target")
     add("--json", action="store_true", help="print JSON instead of a table")
     parser.set_defaults(run=_bench)
 
 
-def _show_progress(done: int, total: int, doing: str) -> None:
-    filled = 24 * done // total
-    bar = f"[{'#' * filled}{'.' * (24 - filled)}] {done}/{total} {doing}"
+def _show_progress(done: int, total: int, activity: str) -> None:
+    filled = _BAR_WIDTH * done // total
+    bar = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] {done}/{total} {activity}"
     if sys.stderr.isatty():
         print(f"\r\x1b[K{bar if done < total else ''}", end="", file=sys.stderr, flush=True)
     elif done < total:
@@ -41,10 +47,11 @@ def _show_progress(done: int, total: int, doing: str) -> None:
 
 def _bench(options: argparse.Namespace) -> int:
     if find_spec(options.loop) is None:
-        sys.exit(f"aioze: --loop {options.loop} needs the package {options.loop}")
+        sys.exit(f"aioze: --loop {options.loop} needs that package; install {options.loop}")
     if options.peers and options.loop == "trio":
-        sys.exit("aioze: the peers run only under asyncio and uvloop")
-    try:  # Each checks its variables, and neither starts a driver.
+        sys.exit("aioze: the peers run only under asyncio and uvloop; drop --peers or --loop trio")
+    try:
+        # Both only check their environment variables. No device opens without an await.
         Visibility()
         open_device()
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""`aioze info`."""
+"""`aioze info`: lists the devices, as text or as JSON."""
 
 import argparse
 import json
@@ -28,6 +28,7 @@ def add_to(commands: Any) -> None:
 
 
 def facts_of(info: DeviceInfo) -> dict[str, Any]:
+    """Return the attributes of a device as plain values, ready for JSON."""
     return {name: getattr(info, name) for name in _FACTS} | {
         "aspects": sorted(info.aspects),
         "extensions": sorted(info.extensions),
@@ -45,9 +46,10 @@ def _dotted(version: list[int]) -> str:
 
 
 def describe(facts: dict[str, Any]) -> str:
-    """A device in a few lines. None of them tells one machine from another of its kind."""
-    place = ("discrete GPU" if facts["discrete"] else "integrated GPU") * (facts["type"] == "gpu")
-    kind = [facts["vendor"], place or "CPU", facts["architecture"], facts["family"]]
+    """Describe a device in a few lines, which tell nothing that would identify its machine."""
+    gpu = "discrete GPU" if facts["discrete"] else "integrated GPU"
+    processor = gpu if facts["type"] == "gpu" else "CPU"
+    kind = [facts["vendor"], processor, facts["architecture"], facts["family"]]
     if facts["pci_id"]:
         kind.append(f"PCI id {facts['pci_id']:#06x}")
     if facts["ip_version"]:
@@ -63,7 +65,8 @@ def describe(facts: dict[str, Any]) -> str:
         "aspects": ", ".join(facts["aspects"]),
         "sub-devices": ", ".join(facts["sub_devices"]),
     }
-    lines = [f"{facts['id']}: {facts['name']}" + " (default)" * facts.get("default", False)]
+    suffix = " (default)" if facts.get("default") else ""
+    lines = [f"{facts['id']}: {facts['name']}{suffix}"]
     for name, text in rows.items():
         lines += textwrap.wrap(text, 100, initial_indent=f"  {name:13}", subsequent_indent=" " * 15)
     return "\n".join(lines)
@@ -74,7 +77,7 @@ def _info(options: argparse.Namespace) -> int:
         if options.device is None:
             found, default, absent = find(), devices()[:1], absences()
         else:
-            select(options.device)  # Its error says what there is instead.
+            select(options.device)  # If nothing matches, this raises and lists the devices.
             found, default, absent = devices(options.device), [], []
     except ValueError as error:
         sys.exit(f"aioze: {error}")

@@ -9,14 +9,16 @@ from .._ze.hardware import INTEL, NVIDIA
 
 ROOT = Path("/")
 _FAMILIES = {INTEL: "intel", NVIDIA: "cuda"}
-_DISPLAY_CLASS = 0x03
+_DISPLAY_CLASS = 0x03  # the top byte of the three in a PCI class code
 
 
 class Card(NamedTuple):
+    """A GPU on the PCI bus."""
+
     address: str
     pci_id: int
     module: str | None
-    """The kernel's driver."""
+    """The module of the Linux kernel that drives it, if any does."""
     nodes: list[Path]
     """Its render nodes, which a container may lack."""
 
@@ -25,12 +27,12 @@ def cards(family: str) -> list[Card]:
     found = []
     for folder in sorted(ROOT.glob("sys/bus/pci/devices/*")):
         try:
-            vendor, kind, pci_id = (
+            vendor, pci_class, pci_id = (
                 int((folder / name).read_text(), 16) for name in ("vendor", "class", "device")
             )
         except (OSError, ValueError):
             continue
-        if _FAMILIES.get(vendor) == family and kind >> 16 == _DISPLAY_CLASS:
+        if _FAMILIES.get(vendor) == family and pci_class >> 16 == _DISPLAY_CLASS:
             driver = folder / "driver"
             nodes = [ROOT / "dev/dri" / node.name for node in folder.glob("drm/renderD*")]
             module = driver.resolve().name if driver.exists() else None
@@ -39,7 +41,7 @@ def cards(family: str) -> list[Card]:
 
 
 def is_wsl() -> bool:
-    """There GPUs are reached through Windows, and the PCI bus does not show them."""
+    """Whether this is WSL2, where GPUs are reached through Windows and not on the PCI bus."""
     return (ROOT / "dev/dxg").exists()
 
 
@@ -48,6 +50,7 @@ def may_open(node: Path) -> bool:
 
 
 def group_of(node: Path) -> str:
+    """Return the name of the group that owns a file, or its number if it has no name."""
     number = node.stat().st_gid
     try:
         return grp.getgrgid(number).gr_name

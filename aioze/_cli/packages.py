@@ -7,6 +7,8 @@ Need = Literal["intel", "pocl"]
 
 
 class _Recipe(NamedTuple):
+    """A distribution's command that installs packages, and the packages for each `Need`."""
+
     command: str
     intel: str | None
     """The loader, the driver, the compiler and a front end. None if the release has no driver."""
@@ -31,6 +33,7 @@ _FROM_INTEL = (
 
 
 def _release() -> dict[str, str]:
+    """Return the fields of the system's os-release file, or none if there is no such file."""
     try:
         return platform.freedesktop_os_release()
     except OSError:
@@ -38,10 +41,10 @@ def _release() -> dict[str, str]:
 
 
 def _recipe(release: dict[str, str]) -> _Recipe | None:
-    # A derivative names its base's release in a field of its own.
+    # A derived distribution names the release that it is based on in a field of its own.
     fields = "UBUNTU_CODENAME", "DEBIAN_CODENAME", "VERSION_CODENAME"
     codename = next(filter(None, map(release.get, fields)), "")
-    # Red Hat's distributions are like Fedora, without its packages.
+    # Red Hat's distributions say that they are like Fedora, but they lack its packages.
     bases = [each for each in release.get("ID_LIKE", "").split() if each != "fedora"]
     for name in release.get("ID", ""), *bases:
         if found := _RECIPES.get(f"{name} {codename}") or _RECIPES.get(name):
@@ -50,11 +53,13 @@ def _recipe(release: dict[str, str]) -> _Recipe | None:
 
 
 def advice(need: Need) -> str:
-    """What to do, as a `fix:` line says it."""
+    """Return how to install Intel's driver or PoCL here, as the text of a `fix:` line."""
     release = _release()
-    recipe, name = _recipe(release), release.get("PRETTY_NAME", "this distribution")
+    recipe = _recipe(release)
+    name = release.get("PRETTY_NAME", "this distribution")
     if recipe is None:
         return _FROM_INTEL if need == "intel" else "install PoCL"
-    if (packages := recipe.intel if need == "intel" else recipe.pocl) is None:
+    packages = recipe.intel if need == "intel" else recipe.pocl
+    if packages is None:
         return f"{name} has no driver for Intel's GPUs: {_FROM_INTEL}"
     return f"on {name}, run `sudo {recipe.command} {packages}`"

@@ -1,4 +1,4 @@
-"""What `aioze selftest` runs for pipes and clusters. Each returns what it got and what is right."""
+"""The work behind `aioze selftest`'s checks of pipes and clusters."""
 
 from typing import Any, TypeAlias
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .._device.device import Device
 
-Outcome: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+GotAndExpected: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 
 _PIPES = """
 #include <aioze/pipe.h>
@@ -34,16 +34,19 @@ kernel void ranks(global uint *x) {
 """
 
 
-async def from_many_items(device: Device, data: NDArray[np.uint32]) -> Outcome:
+async def from_many_items(device: Device, data: NDArray[np.uint32]) -> GotAndExpected:
+    """Each work-item writes one number to a pipe, which the host reads after the kernel's end."""
     offer = (await device.compile(_PIPES))["offer"]
     async with await device.pipe(np.uint32, data.size) as pipe:
         await device.launch(offer, data.size, pipe, await device.from_host(data))
     return np.sort([item async for item in pipe]), np.sort(data)
 
 
-async def through_a_running_kernel(device: Device, data: NDArray[np.uint32]) -> Outcome:
+async def through_a_running_kernel(device: Device, data: NDArray[np.uint32]) -> GotAndExpected:
+    """A running kernel triples the numbers that the host sends, and sends them back."""
     triple = (await device.compile(_PIPES))["triple"]
-    answers, got = await device.pipe(np.uint32, 3), []
+    answers = await device.pipe(np.uint32, 3)
+    got = []
     async with await device.pipe(np.uint32, 8, to="device") as questions:
         device.launch(triple, 1, questions, answers)
         for row in data.reshape(-1, 8):
@@ -52,7 +55,8 @@ async def through_a_running_kernel(device: Device, data: NDArray[np.uint32]) -> 
     return np.array(got), data * 3
 
 
-async def in_clusters(device: Device) -> Outcome:
+async def in_clusters(device: Device) -> GotAndExpected:
+    """Each work-item writes the rank of its group within a cluster of four groups."""
     x = await device.zeros(12 * 32, np.uint32)
     device.launch((await device.compile(_CLUSTERS))["ranks"], x.size, x, group=32, cluster=4)
     return await device.to_host(x), np.arange(x.size) // 32 % 4

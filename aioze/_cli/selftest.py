@@ -1,4 +1,4 @@
-"""`aioze selftest`."""
+"""`aioze selftest`: runs the checks in a child process, and prints a report that can be shared."""
 
 import argparse
 import json
@@ -24,14 +24,16 @@ _SETTINGS = (
     *("ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_ALT_DRIVERS", "ZE_ENABLE_VALIDATION_LAYER"),
     "NEOReadDebugKeys",
 )
-_MAX_HANGS = 2
+_MAX_HANGS = 2  # After so many, the remaining checks of that kind of list are not run.
 
 
 class Result(NamedTuple):
+    """The outcome of one check with one kind of list. Its fields are the keys in the JSON."""
+
     lists: str
     check: str
     outcome: str
-    """"passed", "failed", "crashed", "hung", "skipped" or "not run"."""
+    """One of "passed", "failed", "crashed", "hung", "skipped" or "not run"."""
     seconds: float = 0
     detail: str = ""
 
@@ -49,20 +51,21 @@ def add_to(commands: Any) -> None:
 
 
 def _system() -> dict[str, str]:
+    """Return the versions and the settings that a report begins with."""
     from importlib import metadata
 
-    found = {}
+    versions = {}
     for name in _PACKAGES:
         try:
-            found[name] = metadata.version(name)
+            versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
-            found[name] = "not installed"
+            versions[name] = "not installed"
     try:
         distribution = platform.freedesktop_os_release()["PRETTY_NAME"]
     except OSError:
         distribution = "unknown"
     modules = {card.module or "none" for card in machine.cards("intel") + machine.cards("cuda")}
-    return found | {
+    return versions | {
         "Python": platform.python_version(),
         "distribution": distribution,
         "kernel": f"{scrub(platform.release())} {platform.machine()}",
@@ -72,40 +75,53 @@ def _system() -> dict[str, str]:
 
 
 def _attempt(child: Child, lists: str, name: str, function: str, *args: object) -> Result:
-    start, outcome, detail = time.monotonic(), "passed", ""
+    """Call a function of `checks` in the child, and return the result under this name."""
+    outcome, detail = "passed", ""
+    start = time.monotonic()
     try:
         child.call(function, *args)
     except CallError as error:
         child.stop()  # The device may be lost, and the driver in any state.
-        outcome, detail = error.outcome, scrub(f"{error.error_type}: {error}".removeprefix(": "))
+        outcome = error.outcome
+        detail = scrub(f"{error.error_type}: {error}" if error.error_type else str(error))
     return Result(lists, name, outcome, round(time.monotonic() - start, 3), detail)
 
 
 def _run(child: Child, device: dict[str, Any], lists: str, names: list[str]) -> Iterator[Result]:
-    """After a failure the next check gets a new process, and the device is opened again."""
+    """Open the device with this kind of list, run the checks, close it, and yield each result.
+
+    After a failure the next check gets a new process, and the device is opened again.
+    """
     opening = _attempt(child, lists, "opening", "open_", device["id"], lists)
     yield opening
-    is_open, hangs = opening.outcome == "passed", 0
+    is_open = opening.outcome == "passed"
+    hangs = 0
     for name in (*names, "closing"):
-        needs = CHECKS[name][1] if name in CHECKS else None
+        needs = CHECKS[name].needs if name in CHECKS else None
         if needs and needs not in device["aspects"]:
             yield Result(lists, name, "skipped", detail=f"the device has no {needs}")
             continue
         if not is_open and opening.outcome == "passed" and hangs < _MAX_HANGS:
             opening = _attempt(child, lists, "opening again", "open_", device["id"], lists)
-            if not (is_open := opening.outcome == "passed"):
+            is_open = opening.outcome == "passed"
+            if not is_open:
                 yield opening
         if not is_open:
             yield Result(lists, name, "not run")
             continue
-        result = _attempt(child, lists, name, *(("run", name) if name in CHECKS else ("close",)))
-        is_open, hangs = result.outcome == "passed", hangs + (result.outcome == "hung")
+        if name in CHECKS:
+            result = _attempt(child, lists, name, "run", name)
+        else:
+            result = _attempt(child, lists, name, "close")
+        is_open = result.outcome == "passed"
+        if result.outcome == "hung":
+            hangs += 1
         yield result
 
 
-def _line(result: Result) -> str:
+def _format(result: Result) -> str:
     outcome = result.outcome if result.outcome in ("passed", "skipped") else result.outcome.upper()
-    took = f"{result.seconds:7.2f} s" * (result.outcome not in ("skipped", "not run"))
+    took = "" if result.outcome in ("skipped", "not run") else f"{result.seconds:7.2f} s"
     line = f"  {outcome:9}{result.check:32}{took}".rstrip()
     return f"{line}\n{textwrap.indent(result.detail, ' ' * 13)}".rstrip()
 
@@ -116,22 +132,25 @@ def _selftest(options: argparse.Namespace) -> int:
             print(text, flush=True)
 
     names = [name for name in CHECKS if name.partition(":")[0] in (options.only or _GROUPS)]
-    system, device, results = _system(), None, []
+    system = _system()
+    device = None
+    results = []
     say("\n".join(["aioze selftest", *(f"  {k:17} {v}" for k, v in system.items()), ""]))
     with Child("checks", options.timeout) as child:
         try:
             device = child.call("identify", options.device)
         except CallError as error:
             results.append(Result("", "finding the device", error.outcome, 0, scrub(str(error))))
-            say(f"{_line(results[0])}\n\n`aioze doctor` says what to do.")
+            say(f"{_format(results[0])}\n\n`aioze doctor` says what to do.")
         else:
             say(describe(device))
             say(f"  {'libraries':13}{', '.join(device['libraries']) or 'only those of aioze'}")
             for lists in [options.lists] if options.lists else _LISTS:
-                say(f"\nWith {lists} lists{' (its default)' * (lists == device['lists'])}")
+                suffix = " (its default)" if lists == device["lists"] else ""
+                say(f"\nWith {lists} lists{suffix}")
                 for result in _run(child, device, lists, names):
                     results.append(result)
-                    say(_line(result))
+                    say(_format(result))
     counts = Counter(result.outcome for result in results)
     passed = counts.keys() <= {"passed", "skipped"}
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())

@@ -11,15 +11,20 @@ from numpy.typing import NDArray
 from .._device.device import Device
 from .._device.opening import open_device
 
-_PARTNER = f"import asyncio, {__name__} as checks; asyncio.run(checks.be_partner())"
-_PARTNER_PATIENCE = 60
+_PARTNER_CODE = f"import asyncio, {__name__} as checks; asyncio.run(checks.be_partner())"
+_PARTNER_SECONDS = 60
 
 
 async def be_partner() -> None:
-    """The other process. It ends by itself, even if the one that started it is killed."""
+    """In the other process, attach the shared buffer, and copy its first row to its second.
+
+    This has a time limit, so that the process ends even if the one that started it is killed.
+    """
     selector, memory, turn = pickle.load(sys.stdin.buffer)
-    async with asyncio.timeout(_PARTNER_PATIENCE), open_device(selector) as device:
-        x, semaphore, queue = await device.attach(memory), await device.attach(turn), device.queue()
+    async with asyncio.timeout(_PARTNER_SECONDS), open_device(selector) as device:
+        x = await device.attach(memory)
+        semaphore = await device.attach(turn)
+        queue = device.queue()
         queue.signal_semaphore(semaphore, 1)
         queue.wait_semaphore(semaphore, 2)
         queue.memcpy(x[1], x[0])
@@ -28,17 +33,23 @@ async def be_partner() -> None:
 
 
 async def through_another_process(device: Device, data: NDArray[Any]) -> NDArray[Any]:
-    """Another process copies the data from one row of a shared buffer to the next."""
+    """Have another process copy the data from one row of a shared buffer to the next.
+
+    The semaphore counts the turns: 1 when that process has attached, 2 when the data is there, and
+    3 when it has been copied.
+    """
     x = await device.zeros((2, *data.shape), data.dtype, shareable=True)
-    turn, queue = await device.semaphore(), device.queue()
+    turn = await device.semaphore()
+    queue = device.queue()
     queue.wait_semaphore(turn, 1)
     queue.memcpy(x[0], data)
     queue.signal_semaphore(turn, 2)
     queue.wait_semaphore(turn, 3)
     result = queue.to_host(x[1])
-    pipe, environment = asyncio.subprocess.PIPE, os.environ | {"PYTHONPATH": ":".join(sys.path)}
+    pipe = asyncio.subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     partner = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-c", _PARTNER, stdin=pipe, stderr=pipe, env=environment
+        sys.executable, "-P", "-c", _PARTNER_CODE, stdin=pipe, stderr=pipe, env=environment
     )
     _, errors = await partner.communicate(pickle.dumps((device.info.id, x.share(), turn.share())))
     if partner.returncode:
@@ -48,7 +59,7 @@ async def through_another_process(device: Device, data: NDArray[Any]) -> NDArray
 
 
 async def through_a_descriptor(device: Device, data: NDArray[Any]) -> NDArray[Any]:
-    """The data, as an import of its buffer's descriptor shows it."""
+    """Upload the data, import its buffer's descriptor, and download from that import."""
     x = await device.from_host(data, shareable=True)
     with x.share() as handle:
         imported = await device.import_memory(handle.fileno(), data.nbytes)

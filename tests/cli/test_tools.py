@@ -48,6 +48,7 @@ def command(monkeypatch, capsys, tmp_path):
 
 
 def add_card(root, address, vendor, module, node=None, kind=0x030000):
+    """Put a PCI device into the made-up sysfs under `root`."""
     folder = root / "sys/bus/pci/devices" / address
     folder.mkdir(parents=True)
     for name, value in {"vendor": vendor, "class": kind, "device": 0xE20B}.items():
@@ -218,8 +219,9 @@ def test_selftest_tells_wrong_bytes_a_refusal_a_crash_and_a_hang(command, tmp_pa
         library.Api.__init__ = fill_too_little
 
         def before(name, mischief):
-            check, needs = checks.CHECKS[name]
-            checks.CHECKS[name] = lambda subject: mischief() or check(subject), needs
+            check = checks.CHECKS[name]
+            spoiled = lambda subject: mischief() or check.function(subject)
+            checks.CHECKS[name] = check._replace(function=spoiled)
         before("fills: zeros, strided", lambda: driver.fail("zeCommandListAppendMemoryFill"))
         before("fills: a long run", os.abort)
         before("graphs: replays, updates", lambda: driver.hold("launch"))
@@ -229,7 +231,7 @@ def test_selftest_tells_wrong_bytes_a_refusal_a_crash_and_a_hang(command, tmp_pa
         """Only the check that hangs has the short limit, which a busy machine would exceed."""
         with monkeypatch.context() as patch:
             if args != ("run", "graphs: replays, updates"):
-                patch.setattr(child, "_limit", 60)
+                patch.setattr(child, "_timeout", 60)
             return real_call(child, *args)
 
     real_call = Child.call
