@@ -28,10 +28,11 @@ def main(results: str, output: str) -> None:
     for (key, (offset, colour)), name in zip(BARS.items(), ["aioze", library], strict=True):
         # The jobs take from microseconds to a tenth of a second, so each has its own scale.
         lengths = [job[key] / max(job["aioze"], job["peer"]) for job in jobs]
-        places = [row + offset for row in range(len(jobs))]
-        bars = axes.barh(places, lengths, height=0.38, color=colour, label=name)
-        forms = [job["peer_name"].removeprefix(library) if key == "peer" else "" for job in jobs]
-        texts = [label(job[key]) + form for job, form in zip(jobs, forms, strict=True)]
+        positions = [row + offset for row in range(len(jobs))]
+        bars = axes.barh(positions, lengths, height=0.38, color=colour, label=name)
+        # A peer's name is its library's, followed by its way to wait, as in "CuPy, to_thread".
+        ways = [job["peer_name"].removeprefix(library) if key == "peer" else "" for job in jobs]
+        texts = [label(job[key]) + way for job, way in zip(jobs, ways, strict=True)]
         axes.bar_label(bars, texts, padding=3, fontsize=8)
     axes.set_yticks(range(len(jobs)), [job["title"] for job in jobs])
     axes.set(xlim=(0, 1.65), ylim=(len(jobs) - 0.5, -0.5), xticks=[])

@@ -20,7 +20,7 @@ import search_load as load
 from PIL import Image
 from search_service import measure_speeds, running
 
-PATIENCE = 300  # seconds for a server to start
+START_SECONDS = 300  # how long a server may take to start
 HERE = Path(__file__).parent
 SERVICE, PEER = HERE.parent / "examples" / "classify_service", HERE / "classify_peer.py"
 PEERS = {
@@ -30,6 +30,7 @@ PEERS = {
     "ray": "Ray Serve",
     "none": "no model",
 }
+"""The title of each KIND that classify_peer.py takes."""
 
 
 def write_random_resnet(folder: Path) -> None:
@@ -41,9 +42,10 @@ def write_random_resnet(folder: Path) -> None:
 
 
 def jpeg(seed: int, size: tuple[int, int]) -> bytes:
-    """Smooth noise, which compresses about as well as a photograph."""
+    """Return an image of smooth noise, which compresses about as well as a photograph."""
     coarse = np.random.default_rng(seed).integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
-    Image.fromarray(coarse).resize(size).save(file := io.BytesIO(), "JPEG", quality=85)
+    file = io.BytesIO()
+    Image.fromarray(coarse).resize(size).save(file, "JPEG", quality=85)
     return file.getvalue()
 
 
@@ -55,12 +57,13 @@ def free_port() -> int:
 def first_answers(
     name: str, process: subprocess.Popen[str], port: int, messages: list[bytes]
 ) -> list[list[float]]:
-    """The top five scores of each image, as soon as the server gives any."""
-    deadline, cause = time.monotonic() + PATIENCE, ""
+    """Wait until a server answers, and return the top five scores that it gives each image."""
+    deadline, cause = time.monotonic() + START_SECONDS, ""
     while process.poll() is None and time.monotonic() < deadline:
         try:
             bodies = asyncio.run(load.fetch_all(port, messages))
-        except (OSError, EOFError, RuntimeError, ValueError) as error:  # Ray's 404 has no length.
+        except (OSError, EOFError, RuntimeError, ValueError) as error:
+            # The ValueError comes from Ray, whose 404 before its start has no Content-Length.
             cause = f": {error}"
             time.sleep(0.2)
         else:
@@ -88,13 +91,14 @@ def main() -> None:
             cluster = stack.enter_context(ray_cluster.running(num_cpus=os.cpu_count(), num_gpus=1))
             os.environ["RAY_ADDRESS"] = cluster.address
         commands = {"aioze": [SERVICE]} | {PEERS[kind]: [PEER, kind] for kind in args.peers}
-        ports, servers = {name: free_port() for name in commands}, {}
+        ports = {name: free_port() for name in commands}
+        servers = {}
         for name, command in commands.items():
             options = f"--model={args.model or folder}", f"--port={ports[name]}"
             servers[name] = stack.enter_context(running(*command, *options))
         scores = {name: first_answers(name, servers[name], ports[name], messages) for name in ports}
-        for name, each in scores.items():
-            if name != PEERS["none"] and not np.allclose(each, scores["aioze"], rtol=0, atol=0.05):
+        for name, top in scores.items():
+            if name != PEERS["none"] and not np.allclose(top, scores["aioze"], rtol=0, atol=0.05):
                 sys.exit(f"{name} and aioze disagree")
         gc.freeze()
         for clients in args.clients:

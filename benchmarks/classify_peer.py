@@ -27,23 +27,27 @@ from fastapi.responses import JSONResponse
 from aioze import serving
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "classify_service" / "__main__.py"
-WHERE = "cuda" if torch.cuda.is_available() else "cpu"
+TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def eager(classifier: Any, images: list[Any]) -> list[Any]:
     with torch.inference_mode():
-        scores, classes = classifier.forward(torch.from_numpy(np.stack(images)).to(WHERE))
+        scores, classes = classifier.forward(torch.from_numpy(np.stack(images)).to(TORCH_DEVICE))
         return list(zip(scores.tolist(), classes.tolist(), strict=True))
 
 
 def warm_threads(classifier: Any, count: int, largest: int) -> ThreadPoolExecutor:
-    """cuDNN makes a plan for each size of batch in each thread, so `to_thread` would be slower."""
+    """Return a pool of threads, each of which has run every size of batch up to `largest`.
+
+    cuDNN makes a plan for each size of batch in each thread, so `to_thread` would be slower.
+    """
     blank = np.zeros((classifier.side, classifier.side, 3), np.uint8)
-    threads, meeting = ThreadPoolExecutor(count), threading.Barrier(count)
+    threads = ThreadPoolExecutor(count)
+    all_started = threading.Barrier(count)  # It makes each thread take exactly one call of `warm`.
 
     def warm(_: int) -> None:
-        meeting.wait()
-        for size in range(1, largest + 1) if WHERE == "cuda" else ():
+        all_started.wait()
+        for size in range(1, largest + 1) if TORCH_DEVICE == "cuda" else ():
             eager(classifier, [blank] * size)
 
     list(threads.map(warm, range(count)))
@@ -51,11 +55,15 @@ def warm_threads(classifier: Any, count: int, largest: int) -> ThreadPoolExecuto
 
 
 def lifespan_of(example: dict[str, Any], args: argparse.Namespace, kind: str) -> Any:
+    """Return a lifespan to replace the example's, with a batcher that calls eager PyTorch."""
+
     @asynccontextmanager
     async def lifespan(app: object) -> AsyncIterator[dict[str, Any]]:
-        classifier, largest = example["Classifier"](args.model, WHERE), max(example["BATCH_SIZES"])
+        classifier = example["Classifier"](args.model, TORCH_DEVICE)
+        largest = max(example["BATCH_SIZES"])
         in_flight = 1 if kind == "none" else int(kind)
-        threads, loop = warm_threads(classifier, in_flight, largest), asyncio.get_running_loop()
+        threads = warm_threads(classifier, in_flight, largest)
+        loop = asyncio.get_running_loop()
 
         async def run_batch(images: list[Any]) -> list[Any]:
             if kind == "none":
@@ -78,11 +86,8 @@ def serve_with_ray(largest: int, args: argparse.Namespace) -> None:
     class Service:
         def __init__(self) -> None:
             example = runpy.run_path(str(EXAMPLE))
-            self.classifier, self.decode = (
-                example["Classifier"](args.model, WHERE),
-                example["decode"],
-            )
-
+            self.classifier = example["Classifier"](args.model, TORCH_DEVICE)
+            self.decode = example["decode"]
             gc.freeze()
 
         @serve.batch(max_batch_size=largest, batch_wait_timeout_s=0)  # type: ignore[untyped-decorator]
@@ -106,7 +111,8 @@ def serve_with_ray(largest: int, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    kind, example = sys.argv.pop(1), runpy.run_path(str(EXAMPLE))
+    kind = sys.argv.pop(1)  # The example parses the remaining arguments.
+    example = runpy.run_path(str(EXAMPLE))
     args = example["parse_arguments"]()
     if kind == "ray":
         serve_with_ray(max(example["BATCH_SIZES"]), args)

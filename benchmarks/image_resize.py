@@ -19,7 +19,10 @@ from numpy.typing import NDArray
 
 import aioze
 
-ROUNDS, FRAMES, GROUP = 7, 4, (32, 8)
+WARM_UP_ROUNDS = 2  # aioze's graphs also record their lists in these.
+ROUNDS = 7
+FRAMES = 4
+GROUP = 32, 8
 RESIZES = ((2160, 3840), (1080, 1920)), ((1080, 1920), (2160, 3840))
 
 OPENCL = """
@@ -41,10 +44,12 @@ extern "C" __global__ void resize(cudaTextureObject_t src, cudaSurfaceObject_t d
 
 
 class Contender(NamedTuple):
+    """One way to resize frames."""
+
     launch: Callable[[int], Awaitable[object]]
     """Submits that many resizes, and waits for them."""
     replay: Callable[[], Awaitable[object]]
-    """Runs a whole run as a graph, which leaves only the device's time."""
+    """Replays a graph of many resizes, which leaves only the device's time."""
     result: Callable[[], Awaitable[NDArray[Any]]]
 
 
@@ -54,27 +59,28 @@ async def on_aioze(
     as_texture: bool,
     frame: NDArray[Any],
     shape: tuple[int, int],
-    run: int,
+    run_length: int,
 ) -> Contender:
-    scale, calls = frame.shape[0] / shape[0], []
+    scale = frame.shape[0] / shape[0]
+    arguments = []
     dst = await device.image((*shape, 4), np.uint8, normalized=True)
     for _ in range(FRAMES):
         src = await device.image(frame.shape, np.uint8, normalized=True)
         await device.memcpy(src, frame)
-        calls.append((src.texture(aioze.Sampler("linear")) if as_texture else src, dst, scale))
+        arguments.append((src.texture(aioze.Sampler("linear")) if as_texture else src, dst, scale))
     graph, size = device.graph(), shape[::-1]
-    for at in range(run):
-        graph.launch(kernel, size, *calls[at % FRAMES], group=GROUP)
+    for i in range(run_length):
+        graph.launch(kernel, size, *arguments[i % FRAMES], group=GROUP)
 
     async def launch(count: int) -> None:
-        for at in range(count):
-            last = device.launch(kernel, size, *calls[at % FRAMES], group=GROUP)
+        for i in range(count):
+            last = device.launch(kernel, size, *arguments[i % FRAMES], group=GROUP)
         await last
 
     return Contender(launch, graph.replay, lambda: device.to_host(dst))
 
 
-def on_cupy(frame: NDArray[Any], shape: tuple[int, int], run: int) -> Contender:
+def on_cupy(frame: NDArray[Any], shape: tuple[int, int], run_length: int) -> Contender:
     cupy = importlib.import_module("cupy")
     cuda, textures = cupy.cuda.runtime, cupy.cuda.texture
     channels = textures.ChannelFormatDescriptor(8, 8, 8, 8, cuda.cudaChannelFormatKindUnsigned)
@@ -88,11 +94,14 @@ def on_cupy(frame: NDArray[Any], shape: tuple[int, int], run: int) -> Contender:
         pixels = textures.CUDAarray(channels, width, height, flags=cuda.cudaArraySurfaceLoadStore)
         return textures.ResourceDescriptor(cuda.cudaResourceTypeArray, cuArr=pixels)
 
-    dst, scale, calls = array(*shape), np.float32(frame.shape[0] / shape[0]), []
+    dst = array(*shape)
+    scale = np.float32(frame.shape[0] / shape[0])
     surface = textures.SurfaceObject(dst)
+    arguments = []
     for _ in range(FRAMES):
-        (src := array(*frame.shape[:2])).cuArr.copy_from(frame.reshape(len(frame), -1))
-        calls.append((textures.TextureObject(src, sampler), surface, scale))
+        src = array(*frame.shape[:2])
+        src.cuArr.copy_from(frame.reshape(len(frame), -1))
+        arguments.append((textures.TextureObject(src, sampler), surface, scale))
     kernel, stream = cupy.RawKernel(CUDA, "resize"), cupy.cuda.Stream(non_blocking=True)
     groups = shape[1] // GROUP[0], shape[0] // GROUP[1]
     kernel.compile()
@@ -100,11 +109,11 @@ def on_cupy(frame: NDArray[Any], shape: tuple[int, int], run: int) -> Contender:
 
     def submit(count: int) -> None:
         with stream:
-            for at in range(count):
-                kernel(groups, GROUP, calls[at % FRAMES])
+            for i in range(count):
+                kernel(groups, GROUP, arguments[i % FRAMES])
 
     stream.begin_capture()
-    submit(run)
+    submit(run_length)
     graph = stream.end_capture()
 
     async def launch(count: int) -> None:
@@ -116,28 +125,32 @@ def on_cupy(frame: NDArray[Any], shape: tuple[int, int], run: int) -> Contender:
         stream.synchronize()
 
     async def result() -> NDArray[Any]:
-        dst.cuArr.copy_to(pixels := np.empty((shape[0], 4 * shape[1]), np.uint8))
+        pixels = np.empty((shape[0], 4 * shape[1]), np.uint8)
+        dst.cuArr.copy_to(pixels)
         return pixels.reshape(*shape, 4)
 
     return Contender(launch, replay, result)
 
 
-async def compare(contenders: dict[str, Contender], run: int) -> None:
+async def compare(contenders: dict[str, Contender], run_length: int) -> None:
+    """Print each contender's time for one resize: awaited alone, among `run_length` with one wait,
+    and in a graph of as many. All must give the pixels that the first does, to within one."""
     times: dict[str, list[list[float]]] = {name: [] for name in contenders}
-    for _ in range(2 + ROUNDS):  # The first two warm up, and record the graphs.
+    for _ in range(WARM_UP_ROUNDS + ROUNDS):
         for name, contender in contenders.items():
-            marks = [time.perf_counter()]
-            for _ in range(run // 10):
+            clock = [time.perf_counter()]
+            for _ in range(run_length // 10):
                 await contender.launch(1)
-            marks.append(time.perf_counter())
-            await contender.launch(run)
-            marks.append(time.perf_counter())
+            clock.append(time.perf_counter())
+            await contender.launch(run_length)
+            clock.append(time.perf_counter())
             await contender.replay()
-            marks.append(time.perf_counter())
-            times[name].append(list(np.diff(marks) / (run // 10, run, run) * 1e6))
+            clock.append(time.perf_counter())
+            counts = run_length // 10, run_length, run_length
+            times[name].append(list(np.diff(clock) / counts * 1e6))
     first = await next(iter(contenders.values())).result()
     for name, rounds in times.items():
-        alone, in_run, in_graph = map(statistics.median, zip(*rounds[2:], strict=True))
+        alone, in_run, in_graph = map(statistics.median, zip(*rounds[WARM_UP_ROUNDS:], strict=True))
         error = abs(first.astype(np.int16) - await contenders[name].result()).max()
         assert error <= 1, f"{name} differs by {error}"
         print(f"{name:>24}: {alone:7.1f} alone, {in_run:7.1f} in a run, {in_graph:7.1f} in a graph")
@@ -146,7 +159,7 @@ async def compare(contenders: dict[str, Contender], run: int) -> None:
 async def main() -> None:
     async with aioze.open_device() as device:
         on_nvidia = "cuda" in device.info.languages
-        run = 200 if device.info.type == "gpu" else 10
+        run_length = 200 if device.info.type == "gpu" else 10
         print(f"{device.info.name}; µs for one resize, medians of {ROUNDS} rounds")
         modules = {"OpenCL C": device.compile(OPENCL)}
         if on_nvidia:
@@ -159,12 +172,14 @@ async def main() -> None:
             print(f"{before[1]} x {before[0]} to {after[1]} x {after[0]}")
             frame = np.random.default_rng(0).integers(0, 256, (*before, 4), np.uint8)
             contenders = {
-                name: await on_aioze(device, module["resize"], name == "CUDA C", frame, after, run)
+                name: await on_aioze(
+                    device, module["resize"], name == "CUDA C", frame, after, run_length
+                )
                 for name, module in built.items()
             }
             if on_nvidia and importlib.util.find_spec("cupy"):
-                contenders["CuPy"] = on_cupy(frame, after, run)
-            await compare(contenders, run)
+                contenders["CuPy"] = on_cupy(frame, after, run_length)
+            await compare(contenders, run_length)
 
 
 if __name__ == "__main__":

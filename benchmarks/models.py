@@ -23,8 +23,9 @@ IN_FLIGHT = 4
 BATCH_SIZES = 1, 32
 
 
-class Lane:
-    """A graph with its own stream and pinned memory, which copies both ways itself."""
+class CapturedGraph:
+    """A CUDA graph that uploads, runs the model and downloads, with its own stream and pinned
+    memory."""
 
     def __init__(self, forward: Forward, example: NDArray[Any]) -> None:
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -45,16 +46,17 @@ class Lane:
 
 
 def graphs_in_threads(forward: Forward, batch: NDArray[Any]) -> Job:
-    lanes: asyncio.Queue[Lane] = asyncio.Queue()
+    """Return the job as written by hand: each call takes an idle graph, and runs it in a thread."""
+    idle: asyncio.Queue[CapturedGraph] = asyncio.Queue()
     for _ in range(IN_FLIGHT):
-        lanes.put_nowait(Lane(forward, batch))
+        idle.put_nowait(CapturedGraph(forward, batch))
 
     async def job() -> Any:
-        lane = await lanes.get()
+        graph = await idle.get()
         try:
-            return await asyncio.to_thread(lane.run, batch)
+            return await asyncio.to_thread(graph.run, batch)
         finally:
-            lanes.put_nowait(lane)
+            idle.put_nowait(graph)
 
     return job
 
@@ -64,7 +66,10 @@ def eager(forward: Forward, batch: NDArray[Any]) -> Any:
 
 
 async def time_each(job: Job, tasks: int, seconds: float) -> float:
-    """Alone, the median time of a job. Together, the time that passes for each."""
+    """Repeat a job in that many tasks, and return the seconds for one.
+
+    With one task that is the median latency. With more, it is the whole time over the count.
+    """
     times: list[float] = []
 
     async def client() -> None:
@@ -78,7 +83,7 @@ async def time_each(job: Job, tasks: int, seconds: float) -> float:
 
 
 async def compare(title: str, jobs: dict[str, Job], tasks: int, seconds: float) -> None:
-    """The contenders take turns, so that a drift of the machine favours none."""
+    """Time the jobs and print their medians. They take turns, so that no drift favours one."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(5):
         for name, job in jobs.items():
@@ -121,7 +126,7 @@ async def resnet(device: aioze.Device, seconds: float) -> None:
 async def enqueue(device: aioze.Device, seconds: float) -> None:
     stream = torch.cuda.Stream()
     empty: dict[str, Job] = {
-        "aioze": partial(device.enqueue, int),
+        "aioze": partial(device.enqueue, int),  # `int()` is the cheapest function to call.
         "to_thread and synchronize": partial(asyncio.to_thread, stream.synchronize),
     }
     await compare("an empty function, alone", empty, 1, seconds)
@@ -152,7 +157,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     args = parser.parse_args()
-    # cuDNN plans anew in each thread. With these few, checking the results warms them all.
+    # cuDNN plans anew in each thread. With so few threads, the check of the results warms them all.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(IN_FLIGHT))
     async with aioze.open_device("cuda:0") as device:
         print(f"{device.info.name}, PyTorch {torch.__version__}")

@@ -53,15 +53,17 @@ CAPACITY = 1 << 16
 
 
 class Bench:
-    """Each method moves `count` items, and returns the seconds that took."""
+    """The ways to stream. Each method moves `count` items, and returns the seconds that it took."""
 
     def __init__(self, device: aioze.Device, module: aioze.Module) -> None:
-        self.device, self.module = device, module
+        self.device = device
+        self.module = module
 
-    async def to_host(self, workers: int, one_by_one: bool, count: int) -> float:
+    async def to_host(self, work_items: int, one_by_one: bool, count: int) -> float:
         pipe = await self.device.pipe(np.uint32, CAPACITY)
-        parts, start = [], time.perf_counter()
-        launch = self.device.launch(self.module["produce"], workers, pipe, count // workers)
+        parts = []
+        start = time.perf_counter()
+        launch = self.device.launch(self.module["produce"], work_items, pipe, count // work_items)
         self.device.call(pipe.aclose, after=[launch])
         if one_by_one:
             items = [item async for item in pipe]
@@ -75,11 +77,11 @@ class Bench:
         assert np.array_equal(np.sort(got), np.arange(count))
         return seconds
 
-    async def to_device(self, workers: int, count: int) -> float:
+    async def to_device(self, work_items: int, count: int) -> float:
         pipe = await self.device.pipe(np.uint32, CAPACITY, to="device")
         total, items = await self.device.zeros(1, np.uint32), np.arange(count, dtype=np.uint32)
         start = time.perf_counter()
-        launch = self.device.launch(self.module["consume"], workers, pipe, total)
+        launch = self.device.launch(self.module["consume"], work_items, pipe, total)
         async with pipe:
             await pipe.send_many(items)
         await launch
@@ -94,7 +96,8 @@ class Bench:
             for item in range(count):
                 await queue.put(item)
 
-        start, producer = time.perf_counter(), asyncio.create_task(produce())
+        start = time.perf_counter()
+        producer = asyncio.create_task(produce())
         items = [await queue.get() for _ in range(count)]
         seconds = time.perf_counter() - start
         await producer
@@ -113,15 +116,17 @@ class Bench:
 
     async def ask_by_launching(self, count: int) -> float:
         out = await self.device.zeros(1, np.uint32, kind="host")
-        shown, kernel, start = out.numpy(), self.module["answer_once"], time.perf_counter()
+        answer = out.numpy()
+        kernel = self.module["answer_once"]
+        start = time.perf_counter()
         for item in range(count):
             await self.device.launch(kernel, 1, item, out)
-            assert shown[0] == item
+            assert answer[0] == item
         return time.perf_counter() - start
 
 
 async def median(run: Callable[[int], Awaitable[float]], count: int) -> float:
-    """The seconds for one item."""
+    """Return the seconds for one item, as the median of three runs."""
     return statistics.median([await run(count) for _ in range(3)]) / count
 
 
@@ -131,22 +136,24 @@ async def main(options: argparse.Namespace) -> None:
             raise SystemExit(f"{device.info.name} has no live pipes")
         bench = Bench(device, await device.compile(SOURCE, language=options.language))
         many = 4096 if device.info.type == "gpu" else 64
-        few, lots = 1 << options.scale, 16 << options.scale
+        short_count = 1 << options.scale
+        long_count = short_count * 16
+        question_count = short_count // 128
         print(f"{device.info.name}, {options.language}")
         for title, run, count in (
-            (f"receive_many, {many} work-items", partial(bench.to_host, many, False), lots),
-            ("receive_many, 1 work-item", partial(bench.to_host, 1, False), few),
-            (f"async for, {many} work-items", partial(bench.to_host, many, True), few),
-            ("asyncio.Queue between two tasks", bench.between_tasks, few),
-            (f"send_many, {many} work-items", partial(bench.to_device, many), lots),
-            ("send_many, 1 work-item", partial(bench.to_device, 1), few),
+            (f"receive_many, {many} work-items", partial(bench.to_host, many, False), long_count),
+            ("receive_many, 1 work-item", partial(bench.to_host, 1, False), short_count),
+            (f"async for, {many} work-items", partial(bench.to_host, many, True), short_count),
+            ("asyncio.Queue between two tasks", bench.between_tasks, short_count),
+            (f"send_many, {many} work-items", partial(bench.to_device, many), long_count),
+            ("send_many, 1 work-item", partial(bench.to_device, 1), short_count),
         ):
             print(f"{title:36}{1e-6 / await median(run, count):8.2f} million items/s", flush=True)
         for title, ask in (
             ("a question to a running kernel", bench.ask_a_running_kernel),
             ("a launch for each question", bench.ask_by_launching),
         ):
-            print(f"{title:36}{1e6 * await median(ask, few >> 7):8.1f} µs", flush=True)
+            print(f"{title:36}{1e6 * await median(ask, question_count):8.1f} µs", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-"""The command after it has only loopback, and all its processes end when it or `unshare` does."""
+"""The prefix of a command that is to have only loopback. All of that command's processes end when
+it or `unshare` does."""
 if os.geteuid():
     UNSHARE.append("--map-root-user")
 
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",  # Ray otherwise reports that its statistics are off.
@@ -30,6 +32,7 @@ _SETTINGS = {
 
 
 def is_isolated() -> bool:
+    """Whether this process was started under `UNSHARE`."""
     return os.getpid() == 1 and [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
@@ -45,15 +48,16 @@ def running(**head: Any) -> Iterator[Any]:
     if not is_isolated():
         raise RuntimeError(f"run this under `{' '.join(UNSHARE)}`")
     with socket.socket() as any_socket:
-        set_flags, up = 0x8914, 1
-        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
-    # In /tmp, because the paths of Ray's sockets are limited to 107 bytes.
+        # Loopback is down in a new network namespace.
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    # The folder is in /tmp, because the paths of Ray's sockets are limited to 107 bytes.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         # Without this file Ray asks three clouds' metadata servers, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(_SETTINGS, HOME=home, RAY_TMPDIR=home)
+        # Ray must join no other cluster, nor compare the made-up GPUs with a mask of real ones.
         for name in "RAY_ADDRESS", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK":
-            os.environ.pop(name, None)  # The cluster is this one, and its GPUs are only numbers.
+            os.environ.pop(name, None)
         import ray
         from ray.cluster_utils import Cluster
 

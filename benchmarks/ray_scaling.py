@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from time import perf_counter, process_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray_cluster
@@ -23,8 +23,9 @@ kernel void spin(global uint *x, int steps) {
     x[0] = value;
 }
 """
-WAIT, DEPTH = 0.02, 4
-# Its kind, the bytes of an item and of a result, and how many items a run has.
+WAIT_SECONDS = 0.02
+DEPTH = 4  # the items in flight for each actor
+# For each workload: its kind, the bytes of an item and of a result, and how many items a run has.
 WORKLOADS = {
     "20 ms of waiting": ("wait", 4096, 100),
     "a kernel on one core": ("spin", 4096, 100),
@@ -40,8 +41,8 @@ async def setup(device: aioze.Device) -> Callable[[Any], Awaitable[Any]]:
     async def function(item: tuple[str, np.ndarray]) -> np.ndarray:
         kind, array = item
         with await device.from_host(array) as x:
-            if kind == "wait":  # Like a GPU, the queue does one at a time and uses no core for it.
-                await queue.call(asyncio.sleep, WAIT)
+            if kind == "wait":  # Like a GPU, the queue serves one item at a time and uses no core.
+                await queue.call(asyncio.sleep, WAIT_SECONDS)
             elif kind == "spin":
                 await queue.launch(spin, 1, x, 10_000_000)
             return await device.to_host(x)
@@ -49,13 +50,21 @@ async def setup(device: aioze.Device) -> Callable[[Any], Awaitable[Any]]:
     return function
 
 
-async def measure(actors: Any, count: int, kind: str, size: int, items: int) -> tuple[float, float]:
-    """Items a second, and this process's CPU seconds for each."""
+class Throughput(NamedTuple):
+    """The items a second, and the CPU seconds that the calling process spent on each."""
+
+    rate: float
+    cpu_seconds: float
+
+
+async def measure(actors: Any, actor_count: int, kind: str, size: int, items: int) -> Throughput:
     item = kind, np.ones(size // 4, np.uint32)
-    start, used = perf_counter(), process_time()
-    async with pipeline(actors, [item] * items, depth=DEPTH * count, ordered=False) as results:
+    start, cpu_start = perf_counter(), process_time()
+    async with pipeline(
+        actors, [item] * items, depth=DEPTH * actor_count, ordered=False
+    ) as results:
         assert sum([result.nbytes async for result in results]) == items * size
-    return items / (perf_counter() - start), (process_time() - used) / items
+    return Throughput(items / (perf_counter() - start), (process_time() - cpu_start) / items)
 
 
 async def compare(rounds: int) -> None:
@@ -67,14 +76,15 @@ async def compare(rounds: int) -> None:
         single = await stack.enter_async_context(Actors(setup, 1, num_gpus=0))
         print(f"{'items a second':24}{'1 actor':>9}{'2 actors':>10}{'ratio':>19}  caller's CPU")
         for name, workload in WORKLOADS.items():
-            # They take turns, so that both meet the same load. The first round warms up.
+            # The two take turns, so that both meet the same load. The first round warms up.
             runs = [
                 (await measure(single, 1, *workload), await measure(pair, 2, *workload))
                 for _ in range(rounds + 1)
             ][1:]
-            ones, twos = ([run[side][0] for run in runs] for side in (0, 1))
+            ones = [one.rate for one, _ in runs]
+            twos = [two.rate for _, two in runs]
             ratios = [two / one for one, two in zip(ones, twos, strict=True)]
-            cost = statistics.median(run[1][1] for run in runs)
+            cost = statistics.median(two.cpu_seconds for _, two in runs)
             print(
                 f"{name:24}{statistics.median(ones):9.0f}{statistics.median(twos):10.0f}"
                 f"{statistics.median(ratios):7.2f} ({min(ratios):.2f}-{max(ratios):.2f})"

@@ -1,4 +1,4 @@
-"""Load for the search service's benchmark. A client library would cost more than the server."""
+"""A small HTTP client that loads the services. A client library would cost more than they do."""
 
 import asyncio
 import gc
@@ -9,15 +9,19 @@ from time import perf_counter
 from typing import NamedTuple
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
-_CONNECTIONS = 900  # within the usual limit of 1,024 descriptors
+_MAX_CONNECTIONS = 900  # within the usual limit of 1,024 descriptors
+_MEMORY_SAMPLES = 12
 
 
 def request(path: str, body: bytes = b"") -> bytes:
+    """Return the bytes of a request: a POST if it has a body, and otherwise a GET."""
     head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
 class Connection(NamedTuple):
+    """A connection to a server on loopback, for one request after another."""
+
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
@@ -26,12 +30,15 @@ class Connection(NamedTuple):
         return cls(*await asyncio.open_connection("127.0.0.1", port))
 
     async def ask(self, message: bytes) -> tuple[int, bytes]:
+        """Send a request, and return the status and the body of the answer."""
         self.writer.write(message)
         head = await self.reader.readuntil(b"\r\n\r\n")
         (length,) = _LENGTH.findall(head)
-        return int(head[9:12]), await self.reader.readexactly(int(length))
+        status = int(head[9:12])  # It follows "HTTP/1.1 ".
+        return status, await self.reader.readexactly(int(length))
 
     async def fetch(self, message: bytes) -> bytes:
+        """Send a request, and return the body of the answer, which must have the status 200."""
         status, body = await self.ask(message)
         if status != 200:
             raise RuntimeError(f"the server answered {status}: {body.decode()}")
@@ -39,6 +46,7 @@ class Connection(NamedTuple):
 
 
 async def fetch_all(port: int, messages: list[bytes]) -> list[bytes]:
+    """Send all the requests at once, each on its own connection, and return the answers' bodies."""
     connections = [await Connection.open(port) for _ in messages]
     bodies = await asyncio.gather(*map(Connection.fetch, connections, messages))
     for connection in connections:
@@ -47,8 +55,10 @@ async def fetch_all(port: int, messages: list[bytes]) -> list[bytes]:
 
 
 async def in_turn(port: int, messages: list[bytes], clients: int, seconds: float) -> list[float]:
-    """Each client asks again when it is answered. Return the latencies, after a warm-up."""
-    start, latencies, cycle = perf_counter() + seconds / 4, [], itertools.cycle(messages)
+    """Let each client ask again as soon as it is answered. Return the latencies after a warm-up."""
+    start = perf_counter() + seconds / 4  # The time until then warms up.
+    latencies = []
+    cycle = itertools.cycle(messages)
 
     async def client() -> None:
         connection = await Connection.open(port)
@@ -63,13 +73,13 @@ async def in_turn(port: int, messages: list[bytes], clients: int, seconds: float
 
 
 async def at_rate(port: int, messages: list[bytes], rate: float, seconds: float) -> Counter[str]:
-    """Ask at this rate, whatever the server does. Count the outcomes."""
+    """Send requests at this rate, however fast the server answers. Return the outcomes' counts."""
     outcomes: Counter[str] = Counter()
     idle: deque[Connection] = deque()
     asking: set[asyncio.Task[None]] = set()
 
     async def ask(message: bytes) -> None:
-        while idle and idle[0].reader.at_eof():  # The server closes those that are long idle.
+        while idle and idle[0].reader.at_eof():  # The server closes long-idle connections.
             idle.popleft().writer.close()
         try:
             connection = idle.popleft() if idle else await Connection.open(port)
@@ -82,7 +92,7 @@ async def at_rate(port: int, messages: list[bytes], rate: float, seconds: float)
     for number in range(int(rate * seconds)):
         if (early := start + number / rate - perf_counter()) > 0:
             await asyncio.sleep(early)
-        if len(asking) < _CONNECTIONS:
+        if len(asking) < _MAX_CONNECTIONS:
             task = asyncio.create_task(ask(messages[number % len(messages)]))
             asking.add(task)
             task.add_done_callback(asking.remove)
@@ -95,9 +105,9 @@ async def at_rate(port: int, messages: list[bytes], rate: float, seconds: float)
 
 
 def probe(port: int, seconds: float) -> tuple[list[float], list[float]]:
-    """The health route's latencies, and samples of the server's host and device bytes.
+    """Return the health route's latencies, and samples of the server's host plus device bytes.
 
-    Run it in a process of its own, so that the load's client does not delay it.
+    Run this in a process of its own, so that the client that makes the load does not delay it.
     """
 
     async def run() -> tuple[list[float], list[float]]:
@@ -107,7 +117,7 @@ def probe(port: int, seconds: float) -> tuple[list[float], list[float]]:
         while (sent := perf_counter()) < start + seconds:
             await connection.fetch(request("/health"))
             latencies.append(perf_counter() - sent)
-            if sent - start >= len(memory) * seconds / 12:
+            if sent - start >= len(memory) * seconds / _MEMORY_SAMPLES:
                 text = (await connection.fetch(request("/metrics"))).decode()
                 sizes = re.findall(r"^\w+_(?:resident_memory|device)_bytes (\S+)", text, re.M)
                 host, device = map(float, sizes)

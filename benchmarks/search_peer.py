@@ -29,6 +29,7 @@ AS_CUDA = {
 
 
 def cuda_source() -> str:
+    """Return the example's OpenCL C kernels, rewritten as CUDA C."""
     source = embeddings.KERNELS
     for pattern, replacement in AS_CUDA.items():
         source = re.sub(pattern, replacement, source)
@@ -36,12 +37,16 @@ def cuda_source() -> str:
 
 
 class CuPyIndex:
+    """Stands in for the example's `DeviceIndex`. Each worker thread has its own stream."""
+
     name = "CuPy"
 
     def __init__(self, path: Path, max_batch: int) -> None:
         import cupy
 
-        self._cupy, self._max_batch, self._thread = cupy, max_batch, threading.local()
+        self._cupy = cupy
+        self._max_batch = max_batch
+        self._thread = threading.local()
         source = embeddings.load(path)
         self.rows, self.dims = source.shape
         module = cupy.RawModule(code=cuda_source(), options=embeddings.OPTIONS)
@@ -62,8 +67,11 @@ class CuPyIndex:
         return await asyncio.to_thread(self._search, queries)
 
     def _search(self, queries: list[Query]) -> list[Hits]:
-        cupy, (score, find_peaks, top_k) = self._cupy, self._kernels
-        count, k, blocks = len(queries), max(query.k for query in queries), len(self._matrix)
+        cupy = self._cupy
+        score, find_peaks, top_k = self._kernels
+        count = len(queries)
+        k = max(query.k for query in queries)
+        blocks = len(self._matrix)
         if not hasattr(self._thread, "stream"):
             self._thread.stream = cupy.cuda.Stream(non_blocking=True)
         with self._thread.stream:
@@ -76,7 +84,7 @@ class CuPyIndex:
             score((groups,), (GROUP,), (self._matrix, vectors, scores, *sizes))
             find_peaks((count * blocks,), (GROUP,), (scores, peaks))
             top_k((count,), (GROUP,), (scores, peaks, ids, best, np.int32(blocks), np.int32(k)))
-            self._thread.stream.synchronize()  # The call that surely waits without the GIL.
+            self._thread.stream.synchronize()  # This wait is known to release the GIL.
             return embeddings.unpack(queries, ids.get(), best.get())
 
 

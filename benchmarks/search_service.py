@@ -25,12 +25,16 @@ MIB = 1 << 20
 
 
 class Speed(NamedTuple):
+    """A server's requests a second, and its latencies in milliseconds."""
+
     rate: float
     median: float
     p99: float
 
 
 class Target(NamedTuple):
+    """A measured value, and the bound that it should stay above or below."""
+
     title: str
     value: float
     goal: float
@@ -43,19 +47,22 @@ class Target(NamedTuple):
 
 
 def write_matrix(path: Path, rows: int, dims: int) -> None:
+    """Write a .npy file of random numbers, in blocks of rows that threads draw side by side."""
+    block_rows = 1 << 14
+
     def draw(start: int) -> bytes:
-        shape = min(step, rows - start), dims
+        shape = min(block_rows, rows - start), dims
         return (np.random.default_rng(start).random(shape, np.float32) - 0.5).tobytes()
 
-    step = 1 << 14
     with path.open("wb") as file, ThreadPoolExecutor(4) as threads:
         header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (rows, dims)}
         np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(threads.map(draw, range(0, rows, step)))
+        file.writelines(threads.map(draw, range(0, rows, block_rows)))
 
 
 @contextmanager
 def running(*arguments: object) -> Iterator[subprocess.Popen[str]]:
+    """Run Python with these arguments for as long as the block lasts."""
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -69,6 +76,7 @@ def running(*arguments: object) -> Iterator[subprocess.Popen[str]]:
 
 
 def wait_for_port(name: str, process: subprocess.Popen[str]) -> int:
+    """Return the port that a server prints at the end of its first line."""
     assert process.stdout is not None
     if not (line := process.stdout.readline()):
         sys.exit(f"{name} did not start")
@@ -77,7 +85,7 @@ def wait_for_port(name: str, process: subprocess.Popen[str]) -> int:
 
 
 def check_answers(ports: dict[str, int], messages: list[bytes], rows: list[int]) -> None:
-    """Each query is a row of the matrix, so it must find that row first."""
+    """Exit unless all servers give the same scores, and each query finds its own row first."""
     expected = None
     for name, port in ports.items():
         answers = [json.loads(body) for body in asyncio.run(load.fetch_all(port, messages))]
@@ -92,7 +100,8 @@ def measure_speeds(
     ports: dict[str, int], messages: list[bytes], clients: int, seconds: float
 ) -> dict[str, Speed]:
     latencies: dict[str, list[float]] = {name: [] for name in ports}
-    for name in [*ports, *reversed(ports)]:  # A drift of the machine then favours none.
+    # Each server has two turns, in mirrored order, so that a drift of the machine favours none.
+    for name in [*ports, *reversed(ports)]:
         latencies[name] += asyncio.run(load.in_turn(ports[name], messages, clients, seconds / 2))
     print(f"\n{f'{clients} clients':20}{'requests/s':>12}{'median ms':>12}{'p99 ms':>12}")
     speeds = {}
@@ -105,8 +114,9 @@ def measure_speeds(
 
 
 def overload(port: int, messages: list[bytes], capacity: float, seconds: float) -> list[Target]:
+    """Send twice the server's capacity, print what happens, and return the targets for that."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(load.request, "/").result()  # It has then finished its imports.
+        process.submit(load.request, "/").result()  # This waits for the process's imports.
         probing = process.submit(load.probe, port, seconds)
         outcomes = asyncio.run(load.at_rate(port, messages, 2 * capacity, seconds))
         health, memory = probing.result()
@@ -117,10 +127,11 @@ def overload(port: int, messages: list[bytes], capacity: float, seconds: float) 
     print("  host and device MiB:", *(f"{size / MIB:.0f}" for size in memory))
     settled = memory[len(memory) // 3 :]
     answered = (outcomes["200"] + outcomes["503"]) / seconds / capacity
+    growth = (max(settled) - settled[0]) / MIB
     return [
-        Target("overload: answered or refused, over the capacity", answered, 1.9, True),
-        Target("overload: growth of memory, MiB", (max(settled) - settled[0]) / MIB, 16, False),
-        Target("overload: health route's p99, ms", p99, 10, False),
+        Target("overload: answered or refused, over the capacity", answered, 1.9, at_least=True),
+        Target("overload: growth of memory, MiB", growth, 16, at_least=False),
+        Target("overload: health route's p99, ms", p99, 10, at_least=False),
     ]
 
 
@@ -128,8 +139,9 @@ def compare(speeds: dict[str, Speed]) -> Iterator[Target]:
     ours = speeds[OURS]
     for name, goal in (UNBATCHED, 3), (BATCHED, 1):
         if peer := speeds.get(name):
-            yield Target(f"requests/s over those of {name}", ours.rate / peer.rate, goal, True)
-            yield Target(f"p99 over that of {name}", ours.p99 / peer.p99, 1, False)
+            speedup = ours.rate / peer.rate
+            yield Target(f"requests/s over those of {name}", speedup, goal, at_least=True)
+            yield Target(f"p99 over that of {name}", ours.p99 / peer.p99, 1, at_least=False)
 
 
 def main() -> None:
@@ -153,6 +165,7 @@ def main() -> None:
         commands = {OURS: [service, path, "--port=0", f"--max-batch={args.max_batch}"]}
         if not args.no_peers:
             commands[OURS].append("--device=cuda:0")
+            # A peer takes the largest batch, and the most batches in flight.
             commands |= {BATCHED: [peer, path, args.max_batch, 2], UNBATCHED: [peer, path, 1, 8]}
         servers = {name: stack.enter_context(running(*each)) for name, each in commands.items()}
         ports = {name: wait_for_port(name, process) for name, process in servers.items()}

@@ -19,10 +19,13 @@ import aioze
 
 SERVICE = Path(__file__).parent.parent / "examples" / "search_service"
 MIB = 1 << 20
-ATTACHES, TURNS, WORKERS = 9, 1000, 4
+ATTACHES = 9  # for the median of each size
+TURNS = 1000  # for each of the two processes
+WORKERS = 4
 
 
 async def take_turns(device: aioze.Device, turn: aioze.Semaphore, first: int) -> None:
+    """Wait for every second value of the semaphore from `first` on, and signal the next."""
     queue = device.queue()
     for value in range(first, 2 * TURNS, 2):
         queue.wait_semaphore(turn, value)
@@ -31,6 +34,8 @@ async def take_turns(device: aioze.Device, turn: aioze.Semaphore, first: int) ->
 
 
 async def receive(connection: Connection) -> None:
+    """In the second process, time the attaching of each handle that arrives, and then take
+    turns."""
     async with aioze.open_device() as device:
         for handle in iter(connection.recv, None):
             times = []
@@ -38,7 +43,7 @@ async def receive(connection: Connection) -> None:
                 start = time.perf_counter()
                 with await device.attach(handle):
                     times.append(time.perf_counter() - start)
-                await device.trim()  # It waits for the driver's free, so each attach is a first.
+                await device.trim()  # This waits for the free, so the next attach starts afresh.
             handle.close()
             connection.send(statistics.median(times))
         turn = await device.attach(connection.recv())
@@ -52,10 +57,10 @@ def run_receiver(connection: Connection) -> None:
 
 async def measure_calls(sizes: list[int]) -> None:
     context = multiprocessing.get_context("spawn")
-    connection, theirs = context.Pipe()
-    receiver = context.Process(target=run_receiver, args=(theirs,), daemon=True)
+    connection, receivers_end = context.Pipe()
+    receiver = context.Process(target=run_receiver, args=(receivers_end,), daemon=True)
     receiver.start()
-    theirs.close()
+    receivers_end.close()
     async with aioze.open_device() as device:
         print(device.info.name)
         for size in sizes:
@@ -69,13 +74,13 @@ async def measure_calls(sizes: list[int]) -> None:
         start = time.perf_counter()
         await take_turns(device, turn, 0)
         await device.wait_semaphore(turn, 2 * TURNS)
-        each = (time.perf_counter() - start) / (2 * TURNS)
-        print(f"from one process's signal to the other's: {each * 1e6:.0f} µs", flush=True)
+        turn_seconds = (time.perf_counter() - start) / (2 * TURNS)
+        print(f"from one process's signal to the other's: {turn_seconds * 1e6:.0f} µs", flush=True)
     receiver.join()
 
 
 def used_mib(on_nvidia: bool) -> int:
-    """Of the first GPU, or else of the host, which is where the CPU driver's memory lies."""
+    """Return the memory in use on the first GPU or, for the CPU driver, on the host."""
     if on_nvidia:
         query = "nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
         return int(subprocess.check_output(query))
@@ -84,6 +89,7 @@ def used_mib(on_nvidia: bool) -> int:
 
 
 def measure_service(rows: int, dims: int) -> None:
+    """Print the memory of one service with several workers, and of as many separate services."""
     on_nvidia = aioze.devices()[0].vendor == "NVIDIA"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "embeddings.npy")
@@ -98,7 +104,7 @@ def measure_service(rows: int, dims: int) -> None:
                     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
                     stack.callback(process.terminate)
                     processes.append(process)
-                if not all(each.stdout and each.stdout.readline() for each in processes):
+                if not all(process.stdout and process.stdout.readline() for process in processes):
                     sys.exit("the service did not start")
                 used = used_mib(on_nvidia) - before
                 print(f"{services} x --workers {workers}: {used} MiB", flush=True)

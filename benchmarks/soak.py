@@ -27,8 +27,11 @@ from routes import Limits
 from server import create_server, listen, quieten_collector, run
 
 LIMITS = Limits(max_batch=8, max_pending=16, timeout=60)
-ROUNDS, QUERIES, DIMS = 40, 64, 64
+ROUNDS = 40  # The server's process is measured after each.
+QUERIES = 64
+DIMS = 64
 BEHAVIOURS = {"waits": 6, "leaves": 4, "leaves midway": 1, "is wrong": 1}
+"""What a client may do, with the weight of each choice."""
 ALLOWED_GROWTH = {
     "resident KiB": 2048,
     "Python blocks": 1000,
@@ -42,7 +45,7 @@ ALLOWED_GROWTH = {
 
 
 def serve(path: Path, listener: socket.socket) -> None:
-    """The service, with one more route that measures its process."""
+    """Run the service, with one more route that measures its process."""
 
     async def main() -> None:
         async with aioze.open_device() as device:
@@ -77,19 +80,24 @@ def serve(path: Path, listener: socket.socket) -> None:
 
 
 class Clients:
+    """Random clients of the service, and the counts of what became of them."""
+
     def __init__(self, port: int, matrix: np.ndarray, seed: int) -> None:
-        self.port, self.random = port, random.Random(seed)
+        self.port = port
+        self.random = random.Random(seed)
         self.outcomes: Counter[str] = Counter()
         # A row is its own nearest neighbour.
         self.rows = self.random.sample(range(len(matrix)), QUERIES)
         self.bodies = [json.dumps({"vector": matrix[row].tolist()}).encode() for row in self.rows]
 
     async def visit(self, behaviour: str, query: int, patience: float) -> None:
+        """Be one client, and count its outcome. One that leaves does so after `patience`
+        seconds."""
         connection = await Connection.open(self.port)
         message = request("/search", b"{}" if behaviour == "is wrong" else self.bodies[query])
         try:
             async with asyncio.timeout(patience if "leaves" in behaviour else 2 * LIMITS.timeout):
-                cut = -20 if behaviour == "leaves midway" else None
+                cut = -20 if behaviour == "leaves midway" else None  # The body's end never comes.
                 status, body = await connection.ask(message[:cut])
         except TimeoutError:
             outcome = "left" if "leaves" in behaviour else "unanswered"
@@ -104,20 +112,25 @@ class Clients:
         self.outcomes[outcome] += 1
 
     async def load(self, rate: float, seconds: float) -> None:
-        """Clients come in bursts, so that batches form and the queue sometimes overflows."""
-        end, choose = monotonic() + seconds, self.random
+        """Send clients in bursts, so that batches form and the queue sometimes overflows."""
+        rng = self.random
+        end = monotonic() + seconds
         while (start := monotonic()) < end:
-            size = choose.choice((1, 2, 4, 8, 16, 64))
+            size = rng.choice((1, 2, 4, 8, 16, 64))
             async with asyncio.TaskGroup() as tasks:
-                for behaviour in choose.choices(list(BEHAVIOURS), [*BEHAVIOURS.values()], k=size):
-                    patience = 10 ** choose.uniform(-3.5, -1)
-                    tasks.create_task(self.visit(behaviour, choose.randrange(QUERIES), patience))
+                for behaviour in rng.choices(list(BEHAVIOURS), [*BEHAVIOURS.values()], k=size):
+                    patience = 10 ** rng.uniform(-3.5, -1)
+                    tasks.create_task(self.visit(behaviour, rng.randrange(QUERIES), patience))
             await asyncio.sleep(start + size / rate - monotonic())
 
 
 def verdict(samples: list[dict[str, int]], outcomes: Counter[str]) -> list[str]:
-    """What failed. The first quarter warms up, and the last is compared with the second."""
-    quarter, faults = len(samples) // 4, []
+    """Return the faults that a soak has shown.
+
+    The first quarter of the samples warms up, and the last quarter is compared with the second.
+    """
+    quarter = len(samples) // 4
+    faults = []
     for name in samples[0]:
         figures = [sample[name] for sample in samples]
         early = statistics.median_high(figures[quarter : 2 * quarter])
@@ -130,6 +143,7 @@ def verdict(samples: list[dict[str, int]], outcomes: Counter[str]) -> list[str]:
 
 
 async def soak(clients: Clients, rate: float, seconds: float) -> list[str]:
+    """Load the service in rounds, print its figures after each, and return the faults."""
     samples: list[dict[str, int]] = []
     await fetch_all(clients.port, [request("/health")])
     start = monotonic()
@@ -158,7 +172,8 @@ def main() -> None:
         parser.error(f"--minutes and --rate must be positive, and --rows at least {QUERIES}")
     matrix = np.random.default_rng(args.seed).standard_normal((args.rows, DIMS), np.float32)
     with tempfile.TemporaryDirectory() as folder:
-        np.save(path := Path(folder, "matrix.npy"), matrix)
+        path = Path(folder, "matrix.npy")
+        np.save(path, matrix)
         with listen("127.0.0.1", 0) as listener:
             clients = Clients(listener.getsockname()[1], matrix, args.seed)
             server = multiprocessing.get_context("spawn").Process(
