@@ -84,7 +84,7 @@ __all__ = [
 ]
 
 _ON_DEMAND = {"blocking", "files", "serving", "testing", "tracing"}
-"""Subpackages that are slow to import."""
+"""The subpackages that are imported on first use, because that is slow."""
 
 for _name in set(__all__) - _ON_DEMAND:  # Tracebacks and reprs then show the public names.
     globals()[_name].__module__ = __name__

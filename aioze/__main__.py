@@ -1,3 +1,5 @@
+"""Runs the `aioze` command for `python -m aioze`."""
+
 import sys
 
 from ._cli import main

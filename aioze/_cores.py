@@ -1,4 +1,4 @@
-"""How many threads can run at once."""
+"""Counts the cores that the process can use, within its affinity and its CPU quota."""
 
 import os
 from collections.abc import Iterator
@@ -13,24 +13,31 @@ def _read(path: str) -> str:
         return os.fsdecode(file.read())
 
 
-def _limits() -> Iterator[list[str]]:
-    """For each control group around the process, the files that give its quota and its period."""
+def _quota_files() -> Iterator[list[str]]:
+    """For each control group that holds the process, yield the files that give its quota and its
+    period. They need not exist."""
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         parts = name.rstrip("/").split("/")
-        for depth in range(len(parts)):  # A container may have its own group at the root.
+        # Every ancestor counts, and a container may see its own group as the root.
+        for depth in range(len(parts)):
             group = "/".join(parts[: depth + 1])
-            if not controllers:
+            if not controllers:  # cgroup v2
                 yield [f"{_MOUNT}{group}/cpu.max"]
-            elif "cpu" in controllers.split(","):  # version 1
-                yield [f"{_MOUNT}/cpu{group}/cpu.cfs_{each}_us" for each in ("quota", "period")]
+            elif "cpu" in controllers.split(","):  # cgroup v1
+                prefix = f"{_MOUNT}/cpu{group}/cpu.cfs"
+                yield [f"{prefix}_quota_us", f"{prefix}_period_us"]
 
 
 def usable_cores() -> int:
-    """Threads beyond a CPU quota use it up early, and then the loop's thread is stopped too."""
+    """Return how many threads can run at once.
+
+    A CPU quota counts, because threads beyond it use it up early, and the kernel then stops the
+    loop's thread too.
+    """
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
-        for paths in _limits():
+        for paths in _quota_files():
             with suppress(OSError, ValueError):  # The group is hidden, or its quota is "max".
                 quota, period = (int(word) for path in paths for word in _read(path).split())
                 if quota > 0:

@@ -15,6 +15,7 @@ _BYTES = {"": 1, "b": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
+_MAX_SECONDS = 1e9  # about 30 years, which the system's timers can still hold
 _SECONDS = {
     name: seconds
     for seconds, names in [
@@ -28,17 +29,18 @@ _SECONDS = {
 
 
 def word(name: str) -> str:
-    """The variable in lower case, without the space around it. It is empty if it is not set."""
+    """Return the variable in lower case, without the space around it, or "" if it is not set."""
     return os.environ.get(name, "").strip().lower()
 
 
 def path(name: str) -> str:
-    """The variable with a leading `~` expanded, which only a shell would have done."""
+    """Return the variable with a leading `~` expanded, in case no shell has done that."""
     return os.path.expanduser(os.environ.get(name, "").strip())  # noqa: PTH111 (Path drops "./")
 
 
 def switch(name: str) -> bool:
-    """Whether the variable is on. A word that means neither on nor off warns, and counts as on."""
+    """Return whether the variable is on. A word that is neither on nor off warns, and counts as
+    on."""
     text = word(name)
     if text and text not in _OFF + _ON:
         message = f"{name} is 'on' or 'off', not {text!r}; it is taken as 'on'"
@@ -47,7 +49,10 @@ def switch(name: str) -> bool:
 
 
 def limit(name: str) -> int | None:
-    """How many at once. "off" is one. "on", "auto" or nothing is None, for no limit."""
+    """Return how many things the variable allows at once.
+
+    "off" allows one. "on", "auto" or an unset variable gives None, which means no limit.
+    """
     text = word(name)
     if text.isdecimal() and len(text) < 10:
         return max(1, int(text))
@@ -58,7 +63,11 @@ def limit(name: str) -> int | None:
     return None
 
 
-def _quantity(name: str, units: Mapping[str, float], meaning: str) -> float | None:
+def _quantity(name: str, units: Mapping[str, float], expected: str) -> float | None:
+    """Parse a number with one of the `units`. Return zero for "off", and None if it is not set.
+
+    `expected` describes a valid value, for the error message.
+    """
     text = word(name)
     if not text:
         return None
@@ -66,17 +75,17 @@ def _quantity(name: str, units: Mapping[str, float], meaning: str) -> float | No
         return 0
     match = _QUANTITY.fullmatch(text)
     if match is None or match[2] not in units:
-        raise ValueError(f"{name} is {meaning}, not {os.environ[name].strip()!r}")
+        raise ValueError(f"{name} is {expected}, not {os.environ[name].strip()!r}")
     return float(match[1].replace("_", "")) * units[match[2]]
 
 
 def nbytes(name: str, default: int) -> int:
-    """A size. "off" is zero; KB and MB are powers of 1000, and K, KiB, M and MiB of 1024."""
+    """Return a size. "off" is zero; KB and MB are powers of 1000, and K, KiB, M and MiB of 1024."""
     size = _quantity(name, _BYTES, "a number of bytes, such as 500000 or 256MiB")
     return default if size is None else int(size)
 
 
 def seconds(name: str, default: float) -> float:
-    """A time. "off" is zero."""
+    """Return a duration. "off" is zero."""
     time = _quantity(name, _SECONDS, "a number of seconds, such as 30, 30s or 2min")
-    return default if time is None else min(time, 1e9)
+    return default if time is None else min(time, _MAX_SECONDS)

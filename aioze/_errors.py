@@ -8,7 +8,7 @@ E = TypeVar("E", bound=BaseException)
 
 
 def outside_aioze() -> int:
-    """The `stacklevel` that points the caller's warning at the user's code."""
+    """Return the `stacklevel` that points the caller's warning at the user's code."""
     level, frame = 1, sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("aioze."):
         level, frame = level + 1, frame.f_back
@@ -16,11 +16,14 @@ def outside_aioze() -> int:
 
 
 def copy_of(error: E) -> E:
-    """A copy for one of several commands that fail alike, since each command notes its own place on
-    its error."""
-    twin = copy(error)
-    twin.__cause__ = error.__cause__
-    return twin
+    """Return a copy of an error, with its cause.
+
+    Commands that fail for one reason each get a copy, because each adds a note that says where it
+    was submitted.
+    """
+    duplicate = copy(error)
+    duplicate.__cause__ = error.__cause__
+    return duplicate
 
 
 class Error(Exception):
@@ -68,7 +71,7 @@ class DependencyError(Error):
 
 
 class WithdrawnError(Error):
-    """A command was taken back."""
+    """A command was withdrawn before it could finish."""
 
 
 class ClosedError(Error):

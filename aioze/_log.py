@@ -1,4 +1,4 @@
-"""The logger. `logging` is slow to import, and the event loop's library has done so by now."""
+"""The package's logger."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,11 @@ if TYPE_CHECKING:
 
 
 def logger() -> "Logger":
+    """Return the logger, importing `logging` only now.
+
+    That import would slow down `import aioze`. By the time that anything is logged, the event
+    loop's library has made it anyway.
+    """
     import logging
 
     return logging.getLogger("aioze")

@@ -1,4 +1,4 @@
-"""What a device was opened with, and the checks of such arguments."""
+"""The options of an open device, and the checks of arguments that several layers share."""
 
 import inspect
 import math
@@ -11,6 +11,8 @@ ErrorHandler: TypeAlias = Callable[[BaseException], object] | None
 
 
 class Settings(NamedTuple):
+    """The options of `open_device`, checked, and with the environment's defaults filled in."""
+
     memory_limit: int | None
     max_pending: int
     on_error: ErrorHandler
@@ -24,6 +26,7 @@ class Settings(NamedTuple):
 
 
 def count(value: SupportsIndex, name: str, least: int, most: float = math.inf) -> int:
+    """Return the argument called `name` as an int, or raise if it is none or is out of range."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -36,7 +39,10 @@ def count(value: SupportsIndex, name: str, least: int, most: float = math.inf) -
 
 
 def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
-    """Each is checked as it is read, since a wrong iterable may be too long to hold."""
+    """Return the values as a tuple, or raise `TypeError` with `rule` if one is not of this kind.
+
+    Each value is checked as it is read, since a wrong iterable may be too long to hold in memory.
+    """
     checked = []
     for value in values:
         if not isinstance(value, kind):
@@ -46,6 +52,7 @@ def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
 
 
 def error_handler(on_error: ErrorHandler) -> ErrorHandler:
+    """Return `on_error`, or raise `TypeError` unless it is None or a plain function."""
     if on_error is not None and (not callable(on_error) or inspect.iscoroutinefunction(on_error)):
         what = "an async one" if callable(on_error) else type(on_error).__name__
         raise TypeError(f"on_error is a plain function that takes an exception, not {what}")

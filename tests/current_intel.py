@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import intel_pipes
@@ -27,17 +28,17 @@ PACKAGES = Path(os.environ["AIOZE_TEST_INTEL"], "packages")
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
 DRIVER = PACKAGES / "libze-intel-gpu1" / LIBRARIES / "libze_intel_gpu.so.1"
 OPTIONAL = "libigc2", "libigdfcl2", "intel-ocloc"
-# For each chip, its family and whether it has memory of its own.
+Chip = namedtuple("Chip", ["family", "discrete"])
 CHIPS = {
-    "tgllp": ("Xe-LP", False),
-    "mtl": ("Xe-LPG", False),
-    "lnl": ("Xe2", False),
-    "dg2": ("Xe-HPG", True),
-    "bmg": ("Xe2", True),
-    "pvc": ("Xe-HPC", True),
+    "tgllp": Chip("Xe-LP", discrete=False),
+    "mtl": Chip("Xe-LPG", discrete=False),
+    "lnl": Chip("Xe2", discrete=False),
+    "dg2": Chip("Xe-HPG", discrete=True),
+    "bmg": Chip("Xe2", discrete=True),
+    "pvc": Chip("Xe-HPC", discrete=True),
 }
-# On these, an in-order list makes its events follow a counter, which the host cannot signal.
-COUNTING = "bmg", "pvc"
+# On these chips, an in-order list makes its events follow a counter, which the host cannot signal.
+COUNTER_BASED = "bmg", "pvc"
 BOUND_IMAGES = {"UseBindlessMode": "0"}
 WITHOUT_THE_EXTRA = """
 from aioze._programs import toolchain
@@ -46,7 +47,7 @@ toolchain.wheel_file = lambda *args: None
 
 
 class Machine:
-    """One that has the driver, and of the optional packages only those that are given."""
+    """A stand-in for a machine with this chip, the driver, and the given optional packages."""
 
     def __init__(self, folder, chip, installed=OPTIONAL):
         self.folder, self.chip = folder, chip
@@ -63,7 +64,8 @@ class Machine:
             self.wrap("ocloc", next(PACKAGES.glob("intel-ocloc/usr/bin/ocloc*")))
 
     def wrap(self, name, program):
-        """A command that starts the program on the C library that the packages were built for."""
+        """Write a script that starts a program on the C library that the packages were built for,
+        and return its path."""
         linker = PACKAGES / "libc6" / LIBRARIES / "ld-linux-x86-64.so.2"
         command = shlex.join(map(str, [linker, "--library-path", self.library_path, program]))
         (self.folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
@@ -71,6 +73,10 @@ class Machine:
         return str(self.folder / name)
 
     def attempt(self, script, **changes):
+        """Run a script on this machine, and return its `CompletedProcess`.
+
+        `changes` override environment variables, and None unsets one.
+        """
         variables = recording.settings(self.chip) | {
             "ZE_ENABLE_ALT_DRIVERS": str(DRIVER),
             "UseAubStream": "0",
@@ -81,7 +87,7 @@ class Machine:
             "AIOZE_DEVICE": "intel",
             "PATH": str(self.folder),
         }
-        if self.chip in COUNTING:
+        if self.chip in COUNTER_BASED:
             variables["EnableImplicitConvertionToCounterBasedEvents"] = "0"
         variables = {k: v for k, v in (os.environ | variables | changes).items() if v is not None}
         prelude = f"import asyncio, os, sys, aioze, numpy as np\nsys.executable = {self.python!r}\n"
@@ -91,7 +97,7 @@ class Machine:
         )
 
     def run(self, script, **changes):
-        """Return what the script prints. It must succeed."""
+        """Run a script that must succeed, and return what it prints."""
         done = self.attempt(script, **changes)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.strip()
@@ -115,7 +121,7 @@ def test_the_chip_is_known_and_the_driver_is_the_fetched_one(machine):
 @pytest.mark.parametrize("lists", ["immediate", "regular"])
 def test_commands(machine, lists):
     printed = machine.run(test_intel_driver.SCRIPT, AIOZE_LISTS=lists)
-    assert printed.splitlines()[-1].startswith(f"intel:0 {CHIPS[machine.chip][1]}")
+    assert printed.splitlines()[-1].startswith(f"intel:0 {CHIPS[machine.chip].discrete}")
 
 
 def test_memory(machine):
@@ -136,7 +142,8 @@ def test_dpnp_shares_memory(machine, first):
     printed = machine.run(
         script, ZE_ENABLE_LOADER_INTERCEPT="1", ONEAPI_DEVICE_SELECTOR="level_zero:*"
     )
-    shares = first or CHIPS[machine.chip][0] == "Xe2"  # There SYCL takes the default context.
+    # On Xe2, SYCL takes the driver's default context, so dpnp need not be imported first.
+    shares = first or CHIPS[machine.chip].family == "Xe2"
     assert printed.splitlines()[-1] == ("24 device" if shares else "refused")
 
 
@@ -175,9 +182,12 @@ def test_fused_functions_build_and_launch(machine):
     assert machine.run(script).splitlines()[-1] == "[(80000,), (20000,), (4, 20000), (9,)]"
 
 
-@pytest.mark.parametrize("chip", COUNTING)
+@pytest.mark.parametrize("chip", COUNTER_BASED)
 def test_timed_events_follow_no_counter(tmp_path, chip):
-    """A query of one that does spins until its kernel has ended. The host cannot signal it."""
+    """A query of an event that follows a counter would spin until its kernel has ended.
+
+    The test tells such an event by the driver's refusal to let the host signal it.
+    """
     script = """
         from aioze._native._binding import ffi
         from aioze._ze.context import Context

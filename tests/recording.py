@@ -1,6 +1,7 @@
 """Runs scripts on Intel's real GPU driver, in the mode that records commands for a simulator.
 
-Nothing executes in that mode, so it shows result codes and what the driver tells, and no data.
+Nothing executes in that mode. It shows the result codes and the facts that the driver reports, but
+no data.
 """
 
 import asyncio
@@ -14,8 +15,9 @@ import aioze
 
 
 def run_recorded(script, folder, chip, **variables):
-    """Return what the script prints on the system's driver."""
-    from support import require, run_script  # The scripts import this file, and need no pytest.
+    """Run a script on the system's driver, as if for this chip, and return what it prints."""
+    # This import is late, because the scripts import this file too, and should not load pytest.
+    from support import require, run_script
 
     found = find_library("ze_intel_gpu") and find_library("ze_loader") and shutil.which("ocloc")
     require(found, "Intel's GPU driver and the loader (intel-opencl-icd, libze1)")
@@ -23,7 +25,7 @@ def run_recorded(script, folder, chip, **variables):
 
 
 def with_prelude(script):
-    """The script can then get its devices from `open_played`."""
+    """Return the script, after lines that import `open_played` for it."""
     here = str(Path(__file__).parent)
     return (
         f"sys.path.append({here!r})\nfrom recording import open_played\n{textwrap.dedent(script)}"
@@ -31,7 +33,7 @@ def with_prelude(script):
 
 
 def settings(chip):
-    """The variables that make the driver record for this chip."""
+    """Return the variables that make the driver record for this chip. None unsets a variable."""
     return {
         "NEOReadDebugKeys": "1",
         "SetCommandStreamReceiver": "1",
@@ -44,7 +46,7 @@ def settings(chip):
 
 
 async def play_the_gpu(device):
-    """No event ever fires by itself."""
+    """Signal all of the device's events over and over, since nothing else would in that mode."""
     context = device._lifetime.context
     while True:
         for event in list(context.lists._made["Event"]):
@@ -54,6 +56,7 @@ async def play_the_gpu(device):
 
 @asynccontextmanager
 async def open_played(**options):
+    """Open the recording device, with a task that plays the GPU's part so that awaits end."""
     async with aioze.open_device("intel", **options) as device:
         gpu = asyncio.create_task(play_the_gpu(device))
         try:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Chip(NamedTuple):
+    """One design of GPU. `ip` holds the architecture and the release of its IP version."""
+
     architecture: str
     family: str
     ip: tuple[int, int]
@@ -15,11 +17,13 @@ class RegionLimits(NamedTuple):
     """The largest region that a copy engine takes. The driver reports no error beyond them."""
 
     pitch: int
-    """In bytes. The command has 18 bits for it, or 16 with a sign. Drivers until 2026 cut it."""
+    """In bytes. The engine's command has 18 bits for the pitch, or on older chips 16 with a sign.
+    Drivers until 2026 drop the higher bits."""
     width: int = 1 << 14
-    """In bytes. The driver cuts wider rows, and before Xe-HPC steps by pixels for bytes."""
+    """In bytes. The driver splits wider rows, and before Xe-HPC it then takes pixels for bytes
+    when it advances to the next part."""
     depth: int = 1 << 10
-    """Each slice is a command, and all must fit in an immediate list's buffer."""
+    """Each slice takes an engine's command, and all must fit in an immediate list's buffer."""
 
 
 # The first row that holds an id wins, so a chip comes before one whose range encloses its ids.
@@ -69,11 +73,12 @@ CHIPS = (
 
 
 def unpack(ip_version: int) -> tuple[int, int, int]:
-    """The architecture, release and revision in a chip's IP version."""
+    """Return the architecture, release and revision that are packed in a chip's IP version."""
     return ip_version >> 22, ip_version >> 14 & 0xFF, ip_version & 0x3F
 
 
 def identify(ip_version: tuple[int, int, int] | None, pci_id: int) -> Chip | None:
+    """Find a chip by its IP version or, if that is absent or unknown, by its PCI id."""
     for chip in CHIPS:
         if ip_version and ip_version[:2] == chip.ip:
             return chip
@@ -84,12 +89,17 @@ def identify(ip_version: tuple[int, int, int] | None, pci_id: int) -> Chip | Non
 
 
 def region_limits(chip: Chip | None) -> RegionLimits:
-    narrow = chip is not None and chip.family in ("Gen9", "Gen11", "Xe-LP")
-    return RegionLimits((1 << (15 if narrow else 18)) - 1)
+    """Return the limits of a chip's copy engines. An unknown chip is taken for a recent one."""
+    is_old = chip is not None and chip.family in ("Gen9", "Gen11", "Xe-LP")
+    pitch_bits = 15 if is_old else 18
+    return RegionLimits(pitch=(1 << pitch_bits) - 1)
 
 
 def trusts_immediate_lists(chip: Chip | None, driver_version: tuple[int, int, int]) -> bool:
-    """False where Intel's own SYCL runtime avoids them. An unknown chip is judged by its driver."""
+    """Whether immediate lists are safe to use: they are not where Intel's SYCL runtime avoids them.
+
+    An unknown chip is judged by the version of its driver.
+    """
     if chip is None or chip.family == "Xe-HPG":
         return driver_version >= (1, 5, 30820)
     return chip.family not in ("Gen9", "Gen11", "Xe-LP", "Xe-LPG")

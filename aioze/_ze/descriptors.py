@@ -8,7 +8,7 @@ from sys import is_finalizing
 
 
 def file_behind(number: int) -> tuple[int, int] | None:
-    """What tells one open file from another, or None if the descriptor is not open."""
+    """Return the device and inode that identify a descriptor's file, or None if it is not open."""
     try:
         status = os.fstat(number)
     except OSError:
@@ -23,23 +23,25 @@ class Descriptor:
     __slots__ = ("__weakref__", "file", "number")
 
     def __init__(self, number: int) -> None:
-        """It takes the descriptor over."""
-        self.number, self.file = number, file_behind(number)
+        """Take the descriptor over, so that this object closes it."""
+        self.number = number
+        self.file = file_behind(number)
 
     @classmethod
     def copy_of(cls, number: int) -> Descriptor:
         return cls(os.dup(number))
 
     def is_intact(self) -> bool:
-        """Whether other code, which may have been shown the number, has left it open."""
+        """Whether the number still stands for the same file. Other code that was given the number
+        may have closed it."""
         return self.file is not None and file_behind(self.number) == self.file
 
     def close(self) -> None:
-        """Close it without waiting for the last reference to go. Only its sole user may do that."""
+        """Close the descriptor now. The caller must be the only one that still uses this object."""
         if self.is_intact():
             self.file = None
             os.close(self.number)
 
     def __del__(self, is_finalizing: Callable[[], bool] = is_finalizing) -> None:
-        if not is_finalizing():  # By then the module's names may be gone.
+        if not is_finalizing():  # While Python exits, the module's globals may be gone.
             self.close()

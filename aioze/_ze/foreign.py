@@ -1,42 +1,32 @@
 """The driver's default context, and memory that another client of the driver has allocated.
 
-SYCL reaches a driver only through the loader, so these calls are looked up there alone.
+SYCL reaches a driver only through the loader, so the functions that only this module needs are
+looked up there, and are not part of `Api`.
 """
 
-import ctypes
 import os
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from .._native._binding import ffi
+from .._native._binding import ffi, lib
 from .hardware import Hardware
-from .library import Handle, Library
+from .library import Handle, Library, as_number, structure
 
 _DRIVER_HANDLE = 0  # ZEL_HANDLE_DRIVER
-_PROPERTIES = 0x17  # ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES
-_KINDS: dict[int, Literal["host", "device", "shared"]] = {1: "host", 2: "device", 3: "shared"}
+_KINDS: dict[int, Literal["host", "device", "shared"]] = {
+    lib.ZE_MEMORY_TYPE_HOST: "host",
+    lib.ZE_MEMORY_TYPE_DEVICE: "device",
+    lib.ZE_MEMORY_TYPE_SHARED: "shared",
+}
 _PROTOTYPES = {
     "zelLoaderTranslateHandle": "ze_result_t (*)(int, void *, void **)",
     "zeDriverGetDefaultContext": "ze_context_handle_t (*)(ze_driver_handle_t)",
-    "zeMemGetAllocProperties": "ze_result_t (*)(ze_context_handle_t, size_t, size_t, size_t *)",
     "zeMemGetAddressRange": "ze_result_t (*)(ze_context_handle_t, size_t, size_t *, size_t *)",
 }
 
 
-class _Properties(ctypes.Structure):
-    """A `ze_memory_allocation_properties_t`."""
-
-    _fields_ = (
-        ("stype", ctypes.c_uint32),
-        ("pNext", ctypes.c_void_p),
-        ("type", ctypes.c_uint32),
-        ("id", ctypes.c_uint64),
-        ("pageSize", ctypes.c_uint64),
-    )
-
-
 class ForeignMemory(NamedTuple):
-    """One allocation of the driver's."""
+    """What the driver tells of an allocation that another library has made."""
 
     kind: Literal["host", "device", "shared"]
     device: int
@@ -44,12 +34,9 @@ class ForeignMemory(NamedTuple):
     addresses: range
 
 
-def as_number(handle: Handle) -> int:
-    return int(ffi.cast("uintptr_t", handle))
-
-
 @cache
 def _function(path: str, name: str) -> Any:
+    """Return one of the `_PROTOTYPES` from the library at `path`, or null if it has none."""
     return Library(path).function(name, _PROTOTYPES[name])
 
 
@@ -58,32 +45,34 @@ def is_behind_loader(hardware: Hardware) -> bool:
 
 
 def default_context(hardware: Hardware) -> int:
-    """The handle of the driver's default context, or zero if it has none that can be used."""
+    """Return the handle of the driver's default context, or zero if it has none that can be
+    used."""
     if hardware.version < (1, 14) or not is_behind_loader(hardware):
         return 0
-    # That validation layer refuses a context whose creation it has not seen.
+    # The loader's lifetime checker refuses a context whose creation it has not seen.
     if os.environ.get("ZE_ENABLE_HANDLE_LIFETIME") == "1":
         return 0
-    # A loader that wraps the driver's handles forgets to wrap this one, and crashes on it later.
-    path, unwrapped = hardware.api.path, ffi.new("void **")
+    # A loader that wraps the driver's handles forgets to wrap the default context's, and crashes
+    # on it later. The driver's own handle shows whether this loader wraps them.
+    path = hardware.api.path
+    unwrapped = ffi.new("void **")
     failed = _function(path, "zelLoaderTranslateHandle")(_DRIVER_HANDLE, hardware.driver, unwrapped)
     if failed or unwrapped[0] != hardware.driver:
         return 0
-    get = _function(path, "zeDriverGetDefaultContext")
-    return as_number(get(hardware.driver)) if get else 0
+    get_context = _function(path, "zeDriverGetDefaultContext")
+    return as_number(get_context(hardware.driver)) if get_context else 0
 
 
 def locate(hardware: Hardware, context: Handle, address: int) -> ForeignMemory | None:
-    """The allocation around an address, if the context has one."""
-
-    def ask(name: str, *arguments: object) -> None:
-        if result := _function(hardware.api.path, name)(context, address, *arguments):
-            raise hardware.api.error(name, result)
-
-    properties = _Properties(_PROPERTIES)
-    device, base, size = (ffi.new("size_t *") for _ in range(3))
-    ask("zeMemGetAllocProperties", ctypes.addressof(properties), device)
+    """Return the allocation around an address, or None if the context has none there."""
+    api = hardware.api
+    properties = structure("memory_allocation_properties")
+    device = ffi.new("ze_device_handle_t *")
+    api.call("zeMemGetAllocProperties", context, ffi.cast("void *", address), properties, device)
     if properties.type not in _KINDS:
         return None
-    ask("zeMemGetAddressRange", base, size)
-    return ForeignMemory(_KINDS[properties.type], device[0], range(base[0], base[0] + size[0]))
+    base, size = ffi.new("size_t *"), ffi.new("size_t *")
+    if result := _function(api.path, "zeMemGetAddressRange")(context, address, base, size):
+        raise api.error("zeMemGetAddressRange", result)
+    addresses = range(base[0], base[0] + size[0])
+    return ForeignMemory(_KINDS[properties.type], as_number(device[0]), addresses)

@@ -13,29 +13,36 @@ _RELAXED_LIMITS = (
     "ZE_experimental_relaxed_allocation_limits",
     "ZE_extension_relaxed_allocation_limits",
 )
-_LARGEST_UNCUT = (4 << 30) - 8192  # the limit that Intel's driver sets itself on such chips
+# Before Xe-HPC, this is the highest limit that Intel's driver itself puts on one allocation.
+_OLD_INTEL_MAX_ALLOCATION = (4 << 30) - 8192
 
 
 class QueueGroup(NamedTuple):
+    """Engines of one kind, which Level Zero calls a command queue group."""
+
     ordinal: int
     computes: bool
     copies: bool
     engines: int
     max_pattern: int
+    """The longest pattern, in bytes, that the group's fills take."""
     first_index: int = 0
     """The driver's index of the first of the `engines`. Only a compute slice's is not zero."""
 
 
-# Nothing changes one. It is not frozen only because each option costs `import aioze` time.
+# It is not `frozen`, because each method that a dataclass generates slows down `import aioze`.
 @dataclass(eq=False, repr=False)
 class Hardware:
-    """One device's handles and facts. Everything above decides from these, never from a name."""
+    """One device's handles, and the facts that it reports. They never change.
+
+    The layers above decide from these facts, and never from the name of a driver.
+    """
 
     api: Api
     driver: Handle
     device: Handle
     version: tuple[int, int]
-    """Of the API."""
+    """The version of Level Zero that the driver implements."""
     driver_version: tuple[int, int, int]
     extensions: frozenset[str]
     name: str
@@ -58,12 +65,15 @@ class Hardware:
     has_device: bool
     has_host: bool
     has_shared: bool
+    """Which kinds of memory the device can read and write."""
     concurrent_shared: bool
+    """Whether the host may touch shared memory while the device uses it."""
     atomic_host: bool
     atomic_shared: bool
+    """Whether the device's atomics on that kind of memory are atomic for the host too."""
     import_types: int
-    """Level Zero's flags for the descriptors that it imports memory from; and so for exports."""
     export_types: int
+    """Level Zero's flags for the kinds of external memory that it imports, and that it exports."""
     groups: tuple[QueueGroup, ...]
     cooperative: bool
     priorities: bool
@@ -77,6 +87,7 @@ class Hardware:
     """A launch's `local` arguments together take a multiple of this many bytes."""
     sub_group_sizes: tuple[int, ...]
     max_arguments: int
+    """The most bytes that a kernel's arguments may take together."""
     spirv_version: tuple[int, int]
     has_fp16: bool
     has_fp64: bool
@@ -94,29 +105,34 @@ class Hardware:
 
     @property
     def has_in_order_lists(self) -> bool:
-        """They came with API 1.7. Intel's driver had sound ones while it still reported 1.6."""
-        early = self.vendor_id == INTEL and self.driver_version >= (1, 6, 32149)
-        return early or self.version >= (1, 7)
+        """Whether the driver has lists that keep their order by themselves.
+
+        They came with API 1.7, but Intel's driver had sound ones while it still reported 1.6.
+        """
+        has_them_early = self.vendor_id == INTEL and self.driver_version >= (1, 6, 32149)
+        return has_them_early or self.version >= (1, 7)
 
     def relaxes_limit_for(self, nbytes: int) -> bool:
         """Whether `max_allocation` can be lifted for an allocation of this size."""
         # Before Xe-HPC and API 1.5, Intel's own fill and copy kernels take an allocation's size
         # modulo 4 GiB, and skip what lies beyond. Under WSL2 the limit is far below that.
-        cuts = self.vendor_id == INTEL and self.version < (1, 5) and self.max_allocation < 1 << 32
-        if cuts and nbytes > _LARGEST_UNCUT:
+        is_old_intel = self.vendor_id == INTEL and self.version < (1, 5)
+        if is_old_intel and self.max_allocation < 1 << 32 and nbytes > _OLD_INTEL_MAX_ALLOCATION:
             return False
         return not self.extensions.isdisjoint(_RELAXED_LIMITS)
 
     def local_room(self, static: int) -> int:
-        """The bytes for the `local` arguments of a kernel that declares `static` itself."""
+        """Return the bytes left for the `local` arguments of a kernel that declares `static` bytes
+        of local memory itself."""
         return (self.max_local - static) // self.local_step * self.local_step
 
 
-def _version(packed: int) -> tuple[int, int]:
+def _unpack_version(packed: int) -> tuple[int, int]:
     return packed >> 16, packed & 0xFFFF
 
 
 def start_drivers(library: Library) -> list[Handle]:
+    """Initialize the library's GPU drivers, and return their handles."""
     api = Api(library)
     if api.has("zeInitDrivers"):
         desc = structure("init_driver_type_desc", flags=lib.ZE_INIT_DRIVER_TYPE_FLAG_GPU)
@@ -124,15 +140,16 @@ def start_drivers(library: Library) -> list[Handle]:
             if drivers := api.enumerate("zeInitDrivers", "ze_driver_handle_t", after=(desc,)):
                 return drivers
         except Error:
-            pass  # Drivers before 1.10 refuse it. A real fault shows again below.
+            pass  # Drivers before API 1.10 refuse this call. A real fault recurs in zeInit.
     api.call("zeInit", lib.ZE_INIT_FLAG_GPU_ONLY)
     return api.enumerate("zeDriverGet", "ze_driver_handle_t")
 
 
 def read_devices(library: Library, driver: Handle) -> list[Hardware]:
+    """Return the facts of each of a driver's whole devices."""
     packed = ffi.new("ze_api_version_t *")
     Api(library).call("zeDriverGetApiVersion", driver, packed)
-    version = _version(packed[0])
+    version = _unpack_version(packed[0])
     api = Api(library, version, driver)
     extensions = frozenset(
         text(extension.name)
@@ -148,8 +165,9 @@ def read_devices(library: Library, driver: Handle) -> list[Hardware]:
 
 
 def driver_version(vendor: int, api: tuple[int, int], packed: int) -> tuple[int, int, int]:
-    # Intel's driver has packed "1.3" ever since API 1.3. The version that it goes by is the API's,
-    # followed by the build number.
+    """Return the version that a driver goes by, from the number that it reports."""
+    # Intel's driver has reported "1.3" ever since API 1.3. The version that it goes by is the
+    # API's, followed by the build number.
     if vendor == INTEL and packed >> 16 == 0x0103:
         return *api, packed & 0xFFFF
     return packed >> 24, packed >> 16 & 0xFF, packed & 0xFFFF
@@ -158,7 +176,7 @@ def driver_version(vendor: int, api: tuple[int, int], packed: int) -> tuple[int,
 def _read_core(
     api: Api, device: Handle, version: tuple[int, int], extensions: frozenset[str]
 ) -> tuple[Any, tuple[int, int, int] | None, int]:
-    """The device's properties, its IP version and its number of execution units."""
+    """Return the device's properties, its IP version and its number of execution units."""
     core = structure("device_properties")
     if version >= (1, 2):
         core.stype = lib.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2
@@ -171,7 +189,7 @@ def _read_core(
     return (
         core,
         chips.unpack(ip.ipVersion) if ip.ipVersion else None,
-        # The product also counts units that are fused off.
+        # The product is only the fallback, because it also counts units that are fused off.
         units.numTotalEUs or core.numSlices * core.numSubslicesPerSlice * core.numEUsPerSubslice,
     )
 
@@ -184,8 +202,8 @@ def _read_pci_address(api: Api, device: Handle, extensions: frozenset[str]) -> s
         properties = api.read(call, device, "pci_ext_properties")
     except Error:
         return None  # Intel's driver fails where the kernel does not tell it, as in some VMs.
-    at = properties.address
-    return f"{at.domain:04x}:{at.bus:02x}:{at.device:02x}.{at.function:x}"
+    address = properties.address
+    return f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.{address.function:x}"
 
 
 def _read_device(
@@ -211,14 +229,14 @@ def _read_device(
     )
     caches = api.enumerate("zeDeviceGetCacheProperties", "ze_device_cache_properties_t", device)
     host, shared = access.hostAllocCapabilities, access.sharedSingleDeviceAllocCapabilities
-    intel = core.vendorId == INTEL
+    is_intel = core.vendorId == INTEL
     # Each vendor numbers its chips its own way. The CPU driver imitates Intel's.
-    imitation = "AIOZE_driver_cpu" in extensions
-    chip = chips.identify(ip_version, core.deviceId) if intel or imitation else None
+    is_cpu_driver = "AIOZE_driver_cpu" in extensions
+    chip = chips.identify(ip_version, core.deviceId) if is_intel or is_cpu_driver else None
     named_version = driver_version(core.vendorId, version, release)
-    timer = core.timerResolution  # a rate from API 1.2 on, and nanoseconds before
-    like_intel = intel or chip is not None
-    trusted = not like_intel or chips.trusts_immediate_lists(chip, named_version)
+    timer = core.timerResolution  # ticks a second from API 1.2 on, and nanoseconds a tick before
+    is_like_intel = is_intel or chip is not None
+    trusted = not is_like_intel or chips.trusts_immediate_lists(chip, named_version)
     cooperative = lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS
     return Hardware(
         api=api,
@@ -263,17 +281,17 @@ def _read_device(
         ),
         cooperative=any(group.flags & cooperative for group in groups),
         # Intel's driver reports a maximum of zero, and takes priorities all the same.
-        priorities=intel or core.maxCommandQueuePriority > 0,
+        priorities=is_intel or core.maxCommandQueuePriority > 0,
         trusts_immediate_lists=trusted,
-        region_limits=chips.region_limits(chip) if like_intel else None,
+        region_limits=chips.region_limits(chip) if is_like_intel else None,
         max_group=compute.maxTotalGroupSize,
         max_group_size=(compute.maxGroupSizeX, compute.maxGroupSizeY, compute.maxGroupSizeZ),
         max_group_count=(compute.maxGroupCountX, compute.maxGroupCountY, compute.maxGroupCountZ),
         max_local=compute.maxSharedLocalMemory,
-        local_step=1024 if like_intel else 1,
+        local_step=1024 if is_like_intel else 1,
         sub_group_sizes=tuple(sorted(list(compute.subGroupSizes)[: compute.numSubGroupSizes])),
         max_arguments=modules.maxArgumentsSize,
-        spirv_version=_version(modules.spirvVersionSupported),
+        spirv_version=_unpack_version(modules.spirvVersionSupported),
         has_fp16=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_FP16),
         has_fp64=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
         has_atomic64=bool(modules.flags & lib.ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS),

@@ -1,4 +1,4 @@
-"""Pages of the host's own memory that a driver has pinned."""
+"""Pages of the application's own host memory that a driver has pinned where they lie."""
 
 from __future__ import annotations
 
@@ -14,16 +14,22 @@ _made: set[Import] = set()
 
 
 class Import:
-    """The whole pages around a range. `make` and `undo` block."""
+    """The whole pages around a range of host addresses, which `make` pins and `undo` releases.
+
+    Both of those methods block.
+    """
 
     def __init__(self, api: Api, context: Handle, low: int, high: int, owner: object) -> None:
-        """`owner` keeps the pages mapped, and is held for as long as the driver has them."""
+        """Describe the pages, without pinning them yet.
+
+        `owner` is the object that keeps them mapped. It is held for as long as the driver has them.
+        """
         self.start = low - low % mmap.PAGESIZE
         self.end = high + -high % mmap.PAGESIZE
         self.in_service = False
         """Whether commands may hand its addresses to the driver."""
         self.unwanted = False
-        """Set once no command uses it or ever will. Whoever needs the pages may then undo it."""
+        """Whether no command uses it or ever will, so that an overlapping import may undo it."""
         self._api = api
         self._context = context
         self._owner = owner
@@ -32,6 +38,7 @@ class Import:
         return self.start < other.end and other.start < self.end
 
     def make(self) -> None:
+        """Pin the pages, or raise `ValueError` if another import still needs one of them."""
         size = self.end - self.start
         start = ffi.cast("void *", self.start)
         pages = structure("external_memmap_sysmem_ext_desc", pSystemMemory=start, size=size)
@@ -50,7 +57,10 @@ class Import:
             _made.add(self)
 
     def undo(self) -> None:
-        """It may be repeated. If the driver refuses, the pages stay mapped."""
+        """Release the pages and their owner. A second call does nothing.
+
+        If the driver refuses, the owner is kept, so that the pages stay mapped.
+        """
         with _lock:
             if self in _made:
                 self._api.call("zeMemFree", self._context, ffi.cast("void *", self.start))
@@ -59,11 +69,17 @@ class Import:
 
 
 def all_imports() -> tuple[Import, ...]:
-    """Every import. The loop calls this, so it does not take the lock, which is held while the
-    driver pins."""
+    """Return the imports of all contexts.
+
+    The loop calls this, so it does not take the lock, which is held while the driver pins.
+    """
     return tuple(_made)
 
 
 def imports_of(context: Handle) -> list[Import]:
+    """Return the imports of one `Context`, given its `handle`.
+
+    Handles are compared by identity, because several contexts may share the driver's handle.
+    """
     with _lock:
         return [each for each in _made if each._context is context]

@@ -16,7 +16,7 @@ SCRIPT = """
     from aioze._native._binding import ffi, lib
     from aioze._ze.library import Library, result_name
 
-    os.dup2(os.open("memory", os.O_RDWR | os.O_CREAT), 0)  # That mode exports the descriptor 0.
+    os.dup2(os.open("memory", os.O_RDWR | os.O_CREAT), 0)  # Recording exports descriptor 0.
     os.ftruncate(0, 1 << 20)
     drivers.LOADER = os.path.abspath("spy.so")
     SOURCE = '''
@@ -44,7 +44,7 @@ SCRIPT = """
             device.prefetch(shared),
             device.advise(shared, "prefer_device"),
         )
-        for _ in range(lib.AIOZE_BATCHES):  # until a list and its fence come round
+        for _ in range(lib.AIOZE_BATCHES):  # until a list and its fence are used again
             await device.fill(x, 0)
         context = device._lifetime.context
         context.can_access(other.info._hardware.device)
@@ -82,7 +82,7 @@ SCRIPT = """
     async def watchdog(device):
         context = device._lifetime.context
         event = context.lists.create_events(1)[0]
-        del context.lists._made["Event"][event]  # so that it is not played
+        del context.lists._made["Event"][event]  # so that play_the_gpu does not signal it
         watched = device.watch(int(ffi.cast("uintptr_t", event)))
         while result_of("zeDeviceGetStatus") is None:
             await asyncio.sleep(0.01)
@@ -99,7 +99,7 @@ SCRIPT = """
             await memory(other, device)
             await programs(device)
             await watchdog(device)
-            while result_of("zeEventHostReset") is None:  # until an event comes round
+            while result_of("zeEventHostReset") is None:  # until an event is used again
                 x = await other.empty(4, "i4")
                 await aioze.gather(*[other.memcpy(x[:2], x[2:]) for _ in range(100)])
             with contextlib.suppress(aioze.DeviceLostError):
@@ -116,7 +116,7 @@ SCRIPT = """
     print("\\n" + json.dumps({name: result_of(name) for name in known}))
 """
 
-# What a driver may answer in place of success, and aioze does without.
+# The calls that aioze can do without, and what the recording driver may answer to them.
 DECLINED = {
     "zeDeviceGetStatus": "ZE_RESULT_ERROR_UNSUPPORTED_FEATURE",  # at API 1.3
     "zeContextMakeMemoryResident": "ZE_RESULT_ERROR_UNINITIALIZED",  # There is no memory.

@@ -18,7 +18,7 @@ SCRIPT = """
             assert a._lifetime.context.can_access(b.info._hardware.device)
             for kind in ("device", "host", "shared"):
                 assert (await a.empty(9, "u1", kind=kind, alignment=1 << 24)).address % 2**24 == 0
-            # The driver takes the descriptor for a size that does not need it, too.
+            # With the limit lowered, aioze asks the driver to relax it for small sizes too.
             hardware = a._lifetime.context.hardware
             assert hardware.relaxes_limit_for(5 << 30) == (hardware.version >= (1, 5))
             hardware.max_allocation = 1 << 20

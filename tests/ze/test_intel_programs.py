@@ -59,6 +59,7 @@ EXPECTED = [
 
 
 def answers(printed):
+    """Return the lines that the script marks with "= ", since the driver prints too."""
     return [line[2:].rstrip(":") for line in printed.splitlines() if line.startswith("= ")]
 
 

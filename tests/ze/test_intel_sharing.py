@@ -15,8 +15,8 @@ pytestmark = pytest.mark.cpu_driver
 
 DMA_BUF = lib.ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF
 
-# That mode has no kernel to make descriptors. The current driver reports none, exports the number
-# 0 all the same, and answers every import with one made-up address.
+# Recording mode has no Linux driver behind it to make descriptors. The current driver then reports
+# no kind of them, exports the number 0 all the same, and answers each import with one fake address.
 SCRIPT = """
     os.dup2(os.open("memory", os.O_RDWR | os.O_CREAT), 0)
     os.ftruncate(0, 1 << 20)
