@@ -171,10 +171,15 @@ class Context:
         self._closed.wait()
 
     def free_kept(self, address: int) -> None:
-        """Free memory that `close` spared. Freeing the last of it destroys the context."""
+        """Free memory that `close` spared, or defer that if it is borrowed.
+
+        Freeing the last memory destroys the context.
+        """
         self._wait_for_sycl()
         with self._lock:
-            if address in self._bases:
+            if address in self._borrowers:
+                self._deferred_frees.add(address)
+            elif address in self._bases:
                 self._free(self._bases.pop(address))
                 self._destroy_if_empty()
 
@@ -234,8 +239,9 @@ class Context:
         self._wait_for_sycl()
         with self._lock:
             self._closed.set()
-            self._deferred_frees |= self._bases.keys() & self._borrowers.keys()
-            for address in self._bases.keys() - spared - self._deferred_frees:
+            unwanted = self._bases.keys() - spared
+            self._deferred_frees |= unwanted & self._borrowers.keys()
+            for address in unwanted - self._deferred_frees:
                 attempt(partial(self._free, self._bases.pop(address)))
             attempt(self._destroy_if_empty)
         return errors
