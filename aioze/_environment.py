@@ -39,8 +39,7 @@ def path(name: str) -> str:
 
 
 def switch(name: str) -> bool:
-    """Return whether the variable is on. A word that is neither on nor off warns, and counts as
-    on."""
+    """Return whether the variable is on. An unknown word warns, and counts as on."""
     text = word(name)
     if text and text not in _OFF + _ON:
         message = f"{name} is 'on' or 'off', not {text!r}; it is taken as 'on'"

@@ -24,8 +24,7 @@ BATCH_SIZES = 1, 32
 
 
 class CapturedGraph:
-    """A CUDA graph that uploads, runs the model and downloads, with its own stream and pinned
-    memory."""
+    """A CUDA graph of upload, model and download, with its own stream and pinned memory."""
 
     def __init__(self, forward: Forward, example: NDArray[Any]) -> None:
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

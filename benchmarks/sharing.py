@@ -34,8 +34,7 @@ async def take_turns(device: aioze.Device, turn: aioze.Semaphore, first: int) ->
 
 
 async def receive(connection: Connection) -> None:
-    """In the second process, time the attaching of each handle that arrives, and then take
-    turns."""
+    """In the second process, time the attaching of each handle that comes, then take turns."""
     async with aioze.open_device() as device:
         for handle in iter(connection.recv, None):
             times = []

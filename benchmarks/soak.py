@@ -91,8 +91,7 @@ class Clients:
         self.bodies = [json.dumps({"vector": matrix[row].tolist()}).encode() for row in self.rows]
 
     async def visit(self, behaviour: str, query: int, patience: float) -> None:
-        """Be one client, and count its outcome. One that leaves does so after `patience`
-        seconds."""
+        """Be one client, and count its outcome. One that leaves waits `patience` seconds."""
         connection = await Connection.open(self.port)
         message = request("/search", b"{}" if behaviour == "is wrong" else self.bodies[query])
         try:

@@ -23,8 +23,7 @@ def packages(info: DeviceInfo) -> list[str]:
 
 
 async def add_peers(arena: Arena, package: str, notes: list[str]) -> None:
-    """Add a contender for each of a package's ways to wait. What is absent or unusable gets a note
-    instead."""
+    """Add a contender for each of a package's ways to wait, or a note on why it cannot run."""
     info = arena.device.info
     try:
         if find_spec(package) is None:

@@ -30,8 +30,7 @@ class _OpenCLStream:
     queue: Any
     event: Any = None
     upload: Any = None
-    """The event of a chain's upload. It is kept because PyOpenCL waits for a copy whose event is
-    dropped."""
+    """The event of a chain's upload. If it were dropped, PyOpenCL would wait for that copy."""
 
 
 def _use_our_cpu_runtime(info: DeviceInfo) -> None:

@@ -85,29 +85,27 @@ def of_absence(family: str, problems: list[str], child: Child) -> list[Finding]:
         findings.append(Finding(f"{MASKS[family]}={mask!r} may hide its devices", "unset it"))
     if any(finding.text.startswith("no loader") for finding in software):
         problems = []  # They would only repeat that the loader is missing.
-    driver_message = "; ".join(problems) or "its driver lists no device"
+    message = "; ".join(problems) or "its driver lists no device"
     if family != "cpu" and not machine.cards(family) and not machine.is_wsl():
         vendor = "Intel" if family == "intel" else "NVIDIA"
         findings.insert(
             0, Finding(f"the PCI bus shows no {vendor} GPU; without one, ignore the rest")
         )
         if family == "intel" and not software and problems:
-            return [*findings, Finding(driver_message)]
+            return [*findings, Finding(message)]
     if findings and not problems:
         return findings
     explained = any(finding.fix for finding in findings)
     return [
         *findings,
-        Finding(driver_message, "" if explained else _fallback_fix(family, driver_message)),
+        Finding(message, "" if explained else _fallback_fix(family, message)),
     ]
 
 
-def _fallback_fix(family: str, driver_message: str) -> str:
+def _fallback_fix(family: str, message: str) -> str:
     """Return the advice for a driver that has no device, when no finding explains that."""
     if family == "cpu":
-        return (
-            "correct it or unset it" if "AIOZE_CPU_SHAPE" in driver_message else "reinstall aioze"
-        )
+        return "correct it or unset it" if "AIOZE_CPU_SHAPE" in message else "reinstall aioze"
     if family == "intel":
         return "Intel's driver may be older or newer than this GPU: install a release that has it"
     return (

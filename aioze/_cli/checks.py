@@ -91,7 +91,7 @@ def _check(name: str, needs: str | None = None) -> Callable[[CheckFunction], Che
     return register
 
 
-def _assert_equal(got: NDArray[Any], expected: NDArray[Any], what: str) -> None:
+def _expect(got: NDArray[Any], expected: NDArray[Any], what: str) -> None:
     if got.shape != expected.shape:
         raise AssertionError(f"{what}: the shape is {got.shape}, not {expected.shape}")
     if (wrong := np.flatnonzero(got != expected)).size:
@@ -105,7 +105,7 @@ async def _round_trips(s: Subject, *sizes: int) -> None:
     for size in sizes:
         data = s.data(size // 4 + 1).view(np.uint8)[:size]
         with await s.device.from_host(data) as x:
-            _assert_equal(await s.device.to_host(x), data, f"{size} bytes")
+            _expect(await s.device.to_host(x), data, f"{size} bytes")
 
 
 @_check("copies: small")
@@ -125,7 +125,7 @@ async def _copy_through(s: Subject, kind: Literal["host", "shared"]) -> None:
     middle = await s.device.empty(data.shape, data.dtype)
     start.numpy()[:] = data
     await gather(s.device.memcpy(middle, start), s.device.memcpy(end, middle))
-    _assert_equal(end.numpy(), data, f"{kind} memory")
+    _expect(end.numpy(), data, f"{kind} memory")
 
 
 @_check("copies: pinned memory", "host_memory")
@@ -151,11 +151,11 @@ async def _copy_views(s: Subject, shape: tuple[int, ...], *pairs: tuple[Any, Any
         what = f"{expected[dst_index].shape} of {shape}"
         up, within, source = [await device.from_host(each) for each in (a, a, b)]
         await device.memcpy(up[dst_index], b[src_index])
-        _assert_equal(await device.to_host(up), expected, f"upload of {what}")
+        _expect(await device.to_host(up), expected, f"upload of {what}")
         await device.memcpy(within[dst_index], source[src_index])
-        _assert_equal(await device.to_host(within), expected, f"device copy of {what}")
+        _expect(await device.to_host(within), expected, f"device copy of {what}")
         await device.memcpy(a[dst_index], source[src_index])
-        _assert_equal(a, expected, f"download of {what}")
+        _expect(a, expected, f"download of {what}")
 
 
 @_check("copies: at offsets")
@@ -178,9 +178,7 @@ async def _boxes(s: Subject) -> None:
 async def _strided(s: Subject) -> None:
     await _copy_views(s, (40, 60), (np.s_[:, ::3], np.s_[:, 1:41:2]), (np.s_[:], np.s_[::-1, ::-1]))
     data = s.data(400, 300).T
-    _assert_equal(
-        await s.device.to_host(await s.device.from_host(data)), data, "a transposed array"
-    )
+    _expect(await s.device.to_host(await s.device.from_host(data)), data, "a transposed array")
 
 
 @_check("copies: overlapping")
@@ -188,7 +186,7 @@ async def _overlapping(s: Subject) -> None:
     data = s.data(100_000)
     x = await s.device.from_host(data)
     await s.device.memcpy(x[10:], x[:-10])
-    _assert_equal(await s.device.to_host(x), np.concatenate([data[:10], data[:-10]]), "a shift")
+    _expect(await s.device.to_host(x), np.concatenate([data[:10], data[:-10]]), "a shift")
 
 
 @_check("copies: file-backed")
@@ -197,8 +195,8 @@ async def _mapped(s: Subject) -> None:
     with tempfile.TemporaryFile() as file:
         mapped = np.memmap(file, data.dtype, "w+", shape=data.shape)
         await s.device.memcpy(mapped, await s.device.from_host(data))
-        _assert_equal(mapped, data, "a download")
-        _assert_equal(await s.device.to_host(await s.device.from_host(mapped)), data, "an upload")
+        _expect(mapped, data, "a download")
+        _expect(await s.device.to_host(await s.device.from_host(mapped)), data, "an upload")
 
 
 async def _fill(s: Subject, dtype: str, value: Any, shape: tuple[int, ...], index: Any) -> None:
@@ -207,9 +205,7 @@ async def _fill(s: Subject, dtype: str, value: Any, shape: tuple[int, ...], inde
     x = await s.device.from_host(expected)
     await s.device.fill(x[index], value)
     expected[index] = value
-    _assert_equal(
-        await s.device.to_host(x), expected, f"{expected[index].shape} of {expected.dtype}"
-    )
+    _expect(await s.device.to_host(x), expected, f"{expected[index].shape} of {expected.dtype}")
 
 
 @_check("fills: 1 to 16 bytes")
@@ -230,7 +226,7 @@ async def _many_fills(s: Subject) -> None:
     values = s.data(300)  # more fills than a lane holds at once, or keeps patterns for
     x = await s.device.zeros((300, 16), np.uint32)
     await gather(*(s.device.fill(x[i], value) for i, value in enumerate(values)))
-    _assert_equal(await s.device.to_host(x), values[:, None].repeat(16, 1), "a fill for each row")
+    _expect(await s.device.to_host(x), values[:, None].repeat(16, 1), "a fill for each row")
 
 
 @_check("kernels: grids")
@@ -239,7 +235,7 @@ async def _grids(s: Subject) -> None:
         x = await s.device.zeros(size[::-1], np.uint32)
         await s.device.launch(await s.kernel("place"), size, x)
         k, j, i = np.indices(x.shape)
-        _assert_equal(await s.device.to_host(x), k << 16 | j << 8 | i, f"the grid {size}")
+        _expect(await s.device.to_host(x), k << 16 | j << 8 | i, f"the grid {size}")
 
 
 @_check("kernels: arguments")
@@ -248,7 +244,7 @@ async def _arguments(s: Subject) -> None:
     x, y = await s.device.from_host(data), await s.device.zeros(990, np.float32)
     vector = np.array([1, 2, 3, 40], np.int32)
     await s.device.launch(await s.kernel("mixed"), 990, y, x[10:], -5, 700 << 33, 0.5, vector)
-    _assert_equal(await s.device.to_host(y), data[10:] * 0.5 + 735, "scalars, a vector and a view")
+    _expect(await s.device.to_host(y), data[10:] * 0.5 + 735, "scalars, a vector and a view")
 
 
 @_check("kernels: local memory, atomics")
@@ -256,7 +252,7 @@ async def _reduction(s: Subject) -> None:
     data = s.data(64 * 500)
     x, total = await s.device.from_host(data), await s.device.zeros(1, np.uint32)
     await s.device.launch(await s.kernel("total"), x.size, x, total, Local(64 * 4), group=64)
-    _assert_equal(await s.device.to_host(total), data.sum(dtype=np.uint32, keepdims=True), "a sum")
+    _expect(await s.device.to_host(total), data.sum(dtype=np.uint32, keepdims=True), "a sum")
 
 
 @_check("kernels: shared memory", "shared_memory")
@@ -267,7 +263,7 @@ async def _on_shared(s: Subject) -> None:
         await s.device.launch(await s.kernel("advance"), x.size, x, n)
         x.numpy()[:] += 1
         expected = expected * 3 + n + 1
-    _assert_equal(x.numpy(), expected, "turns of the host and the device")
+    _expect(x.numpy(), expected, "turns of the host and the device")
 
 
 @_check("kernels: double", "fp64")
@@ -275,7 +271,7 @@ async def _double(s: Subject) -> None:
     data = s.data(1000).astype(np.float64)
     x = await s.device.from_host(data * 3)
     await s.device.launch((await s.device.compile(_DOUBLE))["third"], x.size, x)
-    _assert_equal(await s.device.to_host(x), data, "a division")
+    _expect(await s.device.to_host(x), data, "a division")
 
 
 @_check("images: copies, samplers", "images")
@@ -286,7 +282,7 @@ async def _images(s: Subject) -> None:
     dst = await device.image(pixels.shape, np.uint8, normalized=True)
     device.memcpy(src[:, :30], pixels[:, :30])
     device.memcpy(src[:, 30:], (await device.from_host(pixels))[:, 30:])
-    _assert_equal(await device.to_host(src), pixels, "an image that was copied in two boxes")
+    _expect(await device.to_host(src), pixels, "an image that was copied in two boxes")
     kernel = (await device.compile(_BLEND))["blend"]
     # The kernel samples halfway between each pixel and its left neighbour. It may be off by one.
     pad_modes: Any = {"clamp_to_edge": "edge", "clamp": "constant", "repeat": "wrap"}
@@ -294,7 +290,7 @@ async def _images(s: Subject) -> None:
         device.launch(kernel, (64, 40), src, Sampler("linear", address, True), dst)
         halves = np.pad(pixels // 2, ((0, 0), (1, 0), (0, 0)), pad_mode)
         error = await device.to_host(dst) - (halves[:, 1:] + halves[:, :-1].astype(int))
-        _assert_equal(error * (abs(error) > 1), np.zeros_like(error), f"the error with {address}")
+        _expect(error * (abs(error) > 1), np.zeros_like(error), f"the error with {address}")
 
 
 @_check("ordering: hazards")
@@ -314,7 +310,7 @@ async def _hazards(s: Subject) -> None:
         downloads.append((device.to_host(y), expected.copy()))
         expected[50_000:] = n
     for n, (download, expected_then) in enumerate(downloads):
-        _assert_equal(await download, expected_then, f"round {n}")
+        _expect(await download, expected_then, f"round {n}")
 
 
 @_check("ordering: a long queue")
@@ -327,7 +323,7 @@ async def _queue(s: Subject) -> None:
         queue.launch(advance, x.size, x, n)
         expected = expected * 3 + n
     await queue.drain()
-    _assert_equal(await s.device.to_host(x), expected, "600 launches")
+    _expect(await s.device.to_host(x), expected, "600 launches")
 
 
 @_check("ordering: events, host tasks")
@@ -340,10 +336,10 @@ async def _host_tasks(s: Subject) -> None:
     device.call(np.invert, host, host)
     device.memcpy(x, host)
     await device.to_host(await device.zeros(4, np.uint32))  # Other work passes them meanwhile.
-    _assert_equal(host, np.zeros_like(data), "before the event")
+    _expect(host, np.zeros_like(data), "before the event")
     gate.set()
     await gather(held, device.barrier())
-    _assert_equal(await device.to_host(x), ~data, "after the event")
+    _expect(await device.to_host(x), ~data, "after the event")
 
 
 @_check("ordering: tasks, priorities")
@@ -356,7 +352,7 @@ async def _tasks(s: Subject) -> None:
         data = s.data(20_000 * (n + 1))
         x = await s.device.from_host(data)
         queue.launch(advance, x.size, x, n)
-        _assert_equal(await queue.to_host(x), data * 3 + n, f"task {n}")
+        _expect(await queue.to_host(x), data * 3 + n, f"task {n}")
 
     await asyncio.gather(*map(work, range(9)))
 
@@ -381,23 +377,19 @@ async def _graphs(s: Subject) -> None:
         await graph.replay()
         expected = data * 3 + (1 if replay < 4 else 9)
         expected[:100] = 77_777
-        _assert_equal(out, expected * 3 + 2, f"replay {replay}")
+        _expect(out, expected * 3 + 2, f"replay {replay}")
 
 
 @_check("sharing: memory, semaphores", "sharing")
 async def _sharing(s: Subject) -> None:
     data = s.data(300_001)
-    _assert_equal(
-        await sharing_checks.through_another_process(s.device, data), data, "another process"
-    )
+    _expect(await sharing_checks.through_another_process(s.device, data), data, "another process")
 
 
 @_check("sharing: an import", "sharing")
 async def _importing(s: Subject) -> None:
     data = s.data(300_001)
-    _assert_equal(
-        await sharing_checks.through_a_descriptor(s.device, data), data, "imported memory"
-    )
+    _expect(await sharing_checks.through_a_descriptor(s.device, data), data, "imported memory")
 
 
 @_check("ordering: a recorded queue")
@@ -410,24 +402,24 @@ async def _recorded(s: Subject) -> None:
         for n in 1, 2:
             queue.launch(advance, x.size, x, n)
     for replay in range(3):
-        _assert_equal(await s.device.to_host(x), data, f"before replay {replay}")
+        _expect(await s.device.to_host(x), data, f"before replay {replay}")
         await graph.replay()
         data = data * 9 + 5
 
 
 @_check("kernels: clusters", "clusters")
 async def _clusters(s: Subject) -> None:
-    _assert_equal(*await pipe_checks.in_clusters(s.device), "the groups' ranks")
+    _expect(*await pipe_checks.in_clusters(s.device), "the groups' ranks")
 
 
 @_check("pipes: from many work-items", "host_pipes")
 async def _pipes(s: Subject) -> None:
-    _assert_equal(*await pipe_checks.from_many_items(s.device, s.data(5120)), "the sorted items")
+    _expect(*await pipe_checks.from_many_items(s.device, s.data(5120)), "the sorted items")
 
 
 @_check("pipes: live, both ways", "live_pipes")
 async def _live_pipes(s: Subject) -> None:
-    _assert_equal(*await pipe_checks.through_a_running_kernel(s.device, s.data(64)), "the answers")
+    _expect(*await pipe_checks.through_a_running_kernel(s.device, s.data(64)), "the answers")
 
 
 _subject: Subject | None = None

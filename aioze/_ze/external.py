@@ -77,8 +77,7 @@ def export(context: Context, address: int) -> Descriptor:
 
 
 def _length_of(descriptor: Descriptor) -> int | None:
-    """Return the size of a descriptor's memory, or None if only its driver knows, as with
-    NVIDIA."""
+    """Return the size of a descriptor's memory, or None if only NVIDIA's driver could tell."""
     status = os.fstat(descriptor.number)
     if stat.S_ISCHR(status.st_mode):
         return None

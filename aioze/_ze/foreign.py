@@ -45,8 +45,7 @@ def is_behind_loader(hardware: Hardware) -> bool:
 
 
 def default_context(hardware: Hardware) -> int:
-    """Return the handle of the driver's default context, or zero if it has none that can be
-    used."""
+    """Return the handle of the driver's default context, or zero if it has no usable one."""
     if hardware.version < (1, 14) or not is_behind_loader(hardware):
         return 0
     # The loader's lifetime checker refuses a context whose creation it has not seen.

@@ -196,8 +196,7 @@ class Images:
             self._create_cuda_objects(image, desc)
 
     def _create_cuda_objects(self, image: NativeImage, desc: Any) -> None:
-        """Create the image's surface and its few textures in advance, so that no launch has to wait
-        for one."""
+        """Create the image's surface and its few textures now, so that no launch waits for one."""
         image.surface = self._create_bindless_view(image, desc, None)
         for sampling in _all_samplings():
             blends_integers = sampling.filter == "linear" and not image.format.reads_as_float
@@ -222,8 +221,7 @@ class Images:
     def _create_bindless_view(
         self, image: NativeImage, desc: Any, sampling: Sampling | None
     ) -> int:
-        """Create a view, and return its texture object or, with no `sampling`, its surface
-        object."""
+        """Create a view, and return its texture object, or its surface if `sampling` is None."""
         bindless = ffi.new("ze_image_bindless_exp_desc_t *")
         bindless.stype = lib.ZE_STRUCTURE_TYPE_BINDLESS_IMAGE_EXP_DESC
         bindless.flags = lib.ZE_IMAGE_BINDLESS_EXP_FLAG_BINDLESS

@@ -45,8 +45,7 @@ class Library:
         self.path = path
 
     def function(self, name: str, ctype: Any) -> Any:
-        """Return an exported function as a pointer of this C type, which is null if there is
-        none."""
+        """Return an exported function as a pointer of this C type, or null if there is none."""
         return ffi.cast(ctype, lib.aioze_library_symbol(self._handle, name.encode()))
 
 

@@ -59,7 +59,7 @@ class Lists:
         self._made: dict[str, dict[Handle, None]] = {kind: {} for kind in _KINDS}
         """For each kind of object, the live handles. The inner dicts serve as ordered sets."""
 
-    def _create_handle(self, kind: str, c_name: str, *args: object, variant: str = "") -> Handle:
+    def _create(self, kind: str, c_name: str, *args: object, variant: str = "") -> Handle:
         """Call `ze<kind>Create<variant>` for a `ze_<c_name>_handle_t`, and remember the handle."""
         handle = self._api.create(f"ze{kind}Create{variant}", c_name, *args)
         with self._lock:
@@ -86,13 +86,13 @@ class Lists:
         handle = ffi.NULL if kind.batched else self._create_immediate(desc, kind.timed)
         ring = self._create_ring(handle, self.create_events(event_count, kind.timed))
         if kind.batched:
-            queue = self._create_handle(
+            queue = self._create(
                 "CommandQueue", "command_queue", self._context, self._hardware.device, desc
             )
             batches = range(lib.AIOZE_BATCHES)
             lists = [self._create_regular(kind.ordinal) for _ in batches]
             fence_desc = structure("fence_desc")
-            fences = [self._create_handle("Fence", "fence", queue, fence_desc) for _ in batches]
+            fences = [self._create("Fence", "fence", queue, fence_desc) for _ in batches]
             lib.aioze_ring_use_queue(ring, queue, lists, fences)
         self._rings.append(ring)
         return NativeList(handle, ring)
@@ -105,13 +105,13 @@ class Lists:
         in_order = self._hardware.has_in_order_lists and not timed
         desc.flags = lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER if in_order else 0
         try:
-            handle = self._create_handle(*arguments, variant="Immediate")
+            handle = self._create(*arguments, variant="Immediate")
         except DriverError as error:
             if error.result != "ZE_RESULT_ERROR_INVALID_ENUMERATION":
                 raise
             # The validation layer of a loader that is older than the driver refuses the flag.
             desc.flags = 0
-            handle = self._create_handle(*arguments, variant="Immediate")
+            handle = self._create(*arguments, variant="Immediate")
         if os.environ.get("ZE_ENABLE_HANDLE_LIFETIME") == "1":
             # The loader's lifetime checker takes a new immediate list for a closed one.
             self._api.call("zeCommandListReset", handle)
@@ -119,7 +119,7 @@ class Lists:
 
     def _create_regular(self, ordinal: int) -> Handle:
         desc = structure("command_list_desc", commandQueueGroupOrdinal=ordinal)
-        return self._create_handle(
+        return self._create(
             "CommandList", "command_list", self._context, self._hardware.device, desc
         )
 
@@ -137,7 +137,7 @@ class Lists:
         flags = lib.ZE_EVENT_POOL_FLAG_HOST_VISIBLE
         flags |= lib.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP if timed else 0
         desc = structure("event_pool_desc", flags=flags, count=count)
-        pool = self._create_handle(
+        pool = self._create(
             "EventPool", "event_pool", self._context, desc, 1, [self._hardware.device]
         )
         # Without the host's scope an event can fire before its data has left the GPU's caches.
@@ -145,7 +145,7 @@ class Lists:
         events = []
         for index in range(count):
             desc.index = index
-            events.append(self._create_handle("Event", "event", pool, desc))
+            events.append(self._create("Event", "event", pool, desc))
         return events
 
     def begin_recording(self, ordinal: int) -> NativeList:

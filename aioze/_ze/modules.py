@@ -255,9 +255,8 @@ class Modules:
             if module not in self._modules:
                 return
             self._modules.remove(module)
-        with (
-            ExitStack() as stack
-        ):  # The kernels go first, and one failure stops none of the others.
+        # The kernels go first, and one failure stops none of the others.
+        with ExitStack() as stack:
             stack.callback(self.api.call, "zeModuleDestroy", module.handle)
             for kernel in module.kernel_handles:
                 stack.callback(self.api.call, "zeKernelDestroy", kernel)

@@ -77,9 +77,8 @@ def _with_tiles(dpctl: Any, device: Any) -> Iterator[Any]:
 def _find_in_dpctl(dpctl: Any, hardware: Hardware) -> Neighbour | None:
     extension = dpctl._sycl_device
     for root in dpctl.get_devices(backend="level_zero"):
-        if family := _family_of(
-            hardware, _call_cpp(extension, _DEVICE_HANDLE, root.addressof_ref())
-        ):
+        root_handle = _call_cpp(extension, _DEVICE_HANDLE, root.addressof_ref())
+        if family := _family_of(hardware, root_handle):
             context = root.sycl_platform.default_context
             handle = _call_cpp(extension, _CONTEXT_HANDLE, context.addressof_ref())
             devices = _with_tiles(dpctl, root)
