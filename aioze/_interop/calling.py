@@ -1,4 +1,4 @@
-"""Runs a model by calling its function each time. All of this blocks, in a worker thread."""
+"""Runs a model by calling its function each time. All of this blocks, so worker threads run it."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .sycl import wait_for_sycl
 Operand: TypeAlias = Buffer | NDArray[Any]
 
 
-def on_host(library: Library, value: Operand) -> NDArray[Any] | None:
-    """The value's memory as an array, or None if only the GPU can reach it."""
+def _as_host_array(library: Library, value: Operand) -> NDArray[Any] | None:
+    """Return the value's memory as a NumPy array, or None if only the GPU can reach it."""
     if not isinstance(value, Buffer):
         return value
     if value.kind != "device":
@@ -32,8 +32,11 @@ def on_host(library: Library, value: Operand) -> NDArray[Any] | None:
     return np.from_dlpack(value)
 
 
-def _forwards(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
-    """The library's view of a buffer, and the axes that had to be reversed for PyTorch's sake."""
+def _forward_view(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
+    """Return the library's view of a buffer, and the axes along which that view is reversed.
+
+    PyTorch takes no negative strides, so every axis of the view runs forwards.
+    """
     steps = buffer._region.steps()
     axes = tuple(axis for axis, step in enumerate(steps) if step < 0)
     if axes:
@@ -41,18 +44,19 @@ def _forwards(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
     return library.module.from_dlpack(buffer), axes
 
 
-def read_buffer(library: Library, buffer: Buffer) -> Any:
-    """A GPU buffer's values as the library's array, perhaps in the buffer's own memory."""
-    view, axes = _forwards(library, buffer)
+def _read_buffer(library: Library, buffer: Buffer) -> Any:
+    """Return a GPU buffer's values as the library's array, perhaps in the buffer's own memory."""
+    view, axes = _forward_view(library, buffer)
     return library.module.flip(view, axes) if axes else view
 
 
-def write_buffer(library: Library, buffer: Buffer, values: Any) -> None:
-    view, axes = _forwards(library, buffer)
+def _write_buffer(library: Library, buffer: Buffer, values: Any) -> None:
+    view, axes = _forward_view(library, buffer)
     view[...] = library.module.flip(values, axes) if axes else values
 
 
 def results_of(library: Library, returned: Any) -> tuple[list[Any], list[Form]]:
+    """Check what a model's function has returned, and return the arrays and their forms."""
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     for each in results or [returned]:
         if not library.is_array(each):
@@ -67,13 +71,16 @@ def results_of(library: Library, returned: Any) -> tuple[list[Any], list[Form]]:
 
 
 def sample(example: NDArray[Any], rows: int | None) -> NDArray[Any]:
-    """A batch of the example's own rows, which are sure to suit the function."""
+    """Return a batch made of the example's own rows, which are sure to suit the function."""
     return example if rows is None else np.resize(example, (rows, *example.shape[1:]))
 
 
 @contextmanager
 def _running(library: Library) -> Iterator[None]:
-    """When the block is left, in any way, the work that it has queued has ended."""
+    """Run the block with gradients off, and on NVIDIA with a stream of aioze's.
+
+    However the block is left, the work that it has queued has ended by then.
+    """
     if library.gpu is None:
         try:
             with library.inference():
@@ -81,7 +88,8 @@ def _running(library: Library) -> Iterator[None]:
         finally:
             wait_for_sycl(None)
         return
-    stream = (pool := streams_of(library.gpu)).take()
+    pool = streams_of(library.gpu)
+    stream = pool.take()
     try:
         with stream, library.inference():
             yield
@@ -98,7 +106,10 @@ def find_signature(
     examples: Sequence[NDArray[Any]],
     batch_sizes: tuple[int, ...],
 ) -> ModelSignature:
-    """Two batch sizes are enough to show whether the results follow the batch."""
+    """Call the function on the examples, to learn the forms of its results.
+
+    Two batch sizes are enough to show whether the results follow the number of rows.
+    """
     inputs = tuple(Form(each.shape, each.dtype) for each in examples)
     signature: ModelSignature | None = None
     for rows in batch_sizes[:2] or (None,):
@@ -114,8 +125,7 @@ def find_signature(
 
 
 class Caller:
-    """Runs a model by calling its function. It pads no batch, as nothing was recorded for a
-    size."""
+    """Runs a model by calling its function. Unlike a CUDA graph, that needs no padded rows."""
 
     def __init__(
         self, library: Library, function: Callable[..., Any], signature: ModelSignature
@@ -130,18 +140,18 @@ class Caller:
             results, forms = results_of(library, self._function(*map(self._copy_of, inputs)))
             self._signature.check_results(forms, rows)
             for out, result in zip(outs, results, strict=True):
-                if (array := on_host(library, out)) is not None:
+                if (array := _as_host_array(library, out)) is not None:
                     array[...] = library.to_numpy(result)
                 elif isinstance(out, Buffer) and out.size:
-                    write_buffer(library, out, library.packed(result))
+                    _write_buffer(library, out, library.packed(result))
 
     def _copy_of(self, value: Operand) -> Any:
-        """An input counts only as read, and a function may work in place."""
+        """Copy an input, since it counts only as read and the function may work in place."""
         library = self._library
-        if (array := on_host(library, value)) is not None:
+        if (array := _as_host_array(library, value)) is not None:
             return library.from_numpy(array)
         assert isinstance(value, Buffer)
-        values = read_buffer(library, value)
+        values = _read_buffer(library, value)
         copy = library.module.empty_like(values)
         copy[...] = values
         return library.packed(copy)

@@ -1,4 +1,4 @@
-"""Records CUDA graphs through PyTorch and CuPy, whose allocators must know of the recording."""
+"""Captures CUDA graphs through PyTorch and CuPy, whose allocators must know of the capture."""
 
 from __future__ import annotations
 
@@ -9,33 +9,33 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 
-class Recorded(NamedTuple):
+class CudaGraph(NamedTuple):
     handle: int
-    """CUDA's, for a graph that has yet to be instantiated."""
+    """CUDA's handle of the graph, which has yet to be instantiated."""
     owner: object
-    """What keeps the graph and its memory."""
+    """What keeps the graph and its memory alive."""
 
 
-Recorder: TypeAlias = Callable[[Callable[[], object]], Recorded]
-"""Records a function's work on the current stream."""
+Capturer: TypeAlias = Callable[[Callable[[], object]], CudaGraph]
+"""Captures the work that a function queues on the current stream."""
 
-one_at_a_time = threading.Lock()
+capture_lock = threading.Lock()
 """PyTorch allows one capture in a process, and no graph to be destroyed meanwhile."""
-_unfinished: list[object] = []
-"""PyTorch's graphs whose capture has failed. Its allocators may still point to them."""
+_failed_graphs: list[object] = []
+"""PyTorch's graphs whose capture has failed. They are kept, as its allocators may point to them."""
 
 
-def torch_recorder(torch: Any) -> Recorder:
-    return partial(_record_torch, torch, torch.cuda.graph_pool_handle())
+def torch_capturer(torch: Any) -> Capturer:
+    return partial(_capture_torch, torch, torch.cuda.graph_pool_handle())
 
 
-def _record_torch(torch: Any, pool: object, work: Callable[[], object]) -> Recorded:
+def _capture_torch(torch: Any, pool: object, work: Callable[[], object]) -> CudaGraph:
     # `torch.cuda.graph` would synchronize the device, and the global mode would forbid other
     # threads to allocate. Either would hold up or fail the requests that are in flight.
     if not hasattr(torch.cuda.CUDAGraph, "raw_cuda_graph"):
         raise RuntimeError(f"that needs PyTorch 2.8 or later, and this is {torch.__version__}")
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with one_at_a_time:
+    with capture_lock:
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             work()
@@ -44,16 +44,16 @@ def _record_torch(torch: Any, pool: object, work: Callable[[], object]) -> Recor
                 _end_torch_capture(torch, graph, pool)
             raise
         _end_torch_capture(torch, graph, pool)
-    return Recorded(graph.raw_cuda_graph(), graph)
+    return CudaGraph(graph.raw_cuda_graph(), graph)
 
 
 def _end_torch_capture(torch: Any, graph: Any, pool: object) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
-        # Some releases stop halfway here. Their allocator then still serves the capture, and their
-        # random generator refuses all work until some capture has ended well.
-        _unfinished.append(graph)
+        # Some releases of PyTorch stop halfway here. Their allocator then still serves the capture,
+        # and their random generator refuses all work until some capture has succeeded.
+        _failed_graphs.append(graph)
         with suppress(AttributeError, RuntimeError):  # The other releases have done this.
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
         scratch, trivial = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
@@ -65,14 +65,14 @@ def _end_torch_capture(torch: Any, graph: Any, pool: object) -> None:
         raise
 
 
-def cupy_recorder(cupy: Any) -> Recorder:
-    return partial(_record_cupy, cupy)
+def cupy_capturer(cupy: Any) -> Capturer:
+    return partial(_capture_cupy, cupy)
 
 
-def _record_cupy(cupy: Any, work: Callable[[], object]) -> Recorded:
+def _capture_cupy(cupy: Any, work: Callable[[], object]) -> CudaGraph:
     # The default pool would give the graph's temporary arrays to other work between replays.
     pool, stream = cupy.cuda.MemoryPool(), cupy.cuda.get_current_stream()
-    with one_at_a_time, cupy.cuda.using_allocator(pool.malloc):
+    with capture_lock, cupy.cuda.using_allocator(pool.malloc):
         stream.begin_capture()  # Its mode is relaxed, which lets the pool grow.
         try:
             work()
@@ -81,4 +81,4 @@ def _record_cupy(cupy: Any, work: Callable[[], object]) -> Recorded:
                 stream.end_capture()
             raise
         graph = stream.end_capture()
-    return Recorded(graph.graph, (graph, pool))
+    return CudaGraph(graph.graph, (graph, pool))

@@ -12,16 +12,19 @@ from numpy.typing import NDArray
 from .._errors import UnsupportedError
 from .._memory.cuda import Gpu
 from .._memory.small_floats import NAMES, is_small_float, small_float
-from .cuda_graphs import Recorder, cupy_recorder, torch_recorder
+from .cuda_graphs import Capturer, cupy_capturer, torch_capturer
 
 
 class Library:
-    """NumPy, and the base of the others. Worker threads use it."""
+    """The calls that a model needs of NumPy. Subclasses have those of the other libraries.
+
+    They may block, so only worker threads make them.
+    """
 
     name: ClassVar[str] = "numpy"
 
     def __init__(self, gpu: Gpu | None) -> None:
-        """Its arrays are on that NVIDIA GPU, or else on the host. This imports the library."""
+        """Import the library. Its arrays are on that NVIDIA GPU, or else on the host."""
         self.gpu = gpu
         try:
             self.module: Any = importlib.import_module(self.name)
@@ -31,7 +34,7 @@ class Library:
             ) from error
 
     def inference(self) -> AbstractContextManager[object]:
-        """Turns gradients off in this thread."""
+        """Return a context manager that turns gradients off in this thread."""
         return nullcontext()
 
     def is_array(self, value: object) -> bool:
@@ -42,29 +45,29 @@ class Library:
         return dtype
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        """A C-ordered copy, which the function is free to change."""
+        """Return a C-ordered copy as the library's array, which the function is free to change."""
         return np.array(array, order="C")
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
-        """The values, perhaps in the array's own memory. It waits for the current stream."""
+        """Return the values, perhaps in the array's own memory, once the current stream is idle."""
         return np.asarray(array)
 
-    # The rest are for a GPU.
+    # The remaining methods are called only on a GPU.
 
     def packed(self, array: Any) -> Any:
-        """The array, or a copy whose bytes on the GPU are its elements in C order."""
+        """Return the array, or a copy, whose bytes on the GPU are its elements in C order."""
         raise NotImplementedError
 
     def random_state(self) -> object:
-        """It changes whenever the library draws random numbers on the GPU."""
+        """Return a value that changes whenever the library draws random numbers on the GPU."""
         return None
 
-    def recorder(self) -> Recorder:
-        """A recorder for graphs that never run at the same time, so that they may share memory."""
+    def capturer(self) -> Capturer:
+        """Return a capturer for graphs that never run together, and so may share memory."""
         raise NotImplementedError
 
 
-class Torch(Library):
+class TorchLibrary(Library):
     name = "torch"
 
     def __init__(self, gpu: Gpu | None) -> None:
@@ -113,11 +116,11 @@ class Torch(Library):
         assert self.gpu is not None
         return self.module.cuda.default_generators[self.gpu.ordinal].get_offset()
 
-    def recorder(self) -> Recorder:
-        return torch_recorder(self.module)
+    def capturer(self) -> Capturer:
+        return torch_capturer(self.module)
 
 
-class CuPy(Library):
+class CuPyLibrary(Library):
     name = "cupy"
 
     def is_array(self, value: object) -> bool:
@@ -133,12 +136,12 @@ class CuPy(Library):
     def packed(self, array: Any) -> Any:
         return self.module.asarray(array, order="C")
 
-    def recorder(self) -> Recorder:
-        return cupy_recorder(self.module)
+    def capturer(self) -> Capturer:
+        return cupy_capturer(self.module)
 
 
 def library_named(name: object, on_nvidia: bool) -> type[Library]:
-    kinds = {kind.name: kind for kind in (Torch, CuPy, Library)}
+    kinds = {kind.name: kind for kind in (TorchLibrary, CuPyLibrary, Library)}
     if not isinstance(name, str) or name not in kinds:
         shown = repr(name[:40]) if isinstance(name, str) else type(name).__name__
         raise ValueError(f"library is 'torch', 'cupy' or 'numpy', not {shown}")

@@ -1,4 +1,4 @@
-"""Records a model's function as CUDA graphs between fixed buffers. All of this blocks."""
+"""Captures a model's function as CUDA graphs between fixed buffers. All of this blocks."""
 
 from __future__ import annotations
 
@@ -15,33 +15,35 @@ from .._loop.workers import in_background
 from .._memory.buffer import Buffer
 from .._memory.cuda import Gpu
 from .calling import results_of, sample
-from .cuda_graphs import Recorded, one_at_a_time
+from .cuda_graphs import CudaGraph, capture_lock
 from .libraries import Library
 from .signature import ModelSignature
 from .streams import Stream
 
 _TRIALS = 3
+"""How often the function is called before the conclusion that it draws random numbers."""
 
 _spare_streams: defaultdict[Gpu, deque[Stream]] = defaultdict(deque)
-"""Those of graphs that are gone."""
+"""The streams whose graphs have been destroyed, for later captures."""
 
 
-def _head(array: Any, rows: int | None) -> Any:
+def _first_rows(array: Any, rows: int | None) -> Any:
     return array if rows is None else array[:rows]
 
 
-def _destroy(graphs: dict[int | None, Recorded], stream: Stream) -> None:
-    with one_at_a_time, delaying_exit():
-        while graphs:  # First, since PyTorch frees the stream's workspace with a graph.
+def _destroy(graphs: dict[int | None, CudaGraph], stream: Stream) -> None:
+    with capture_lock, delaying_exit():
+        # The stream is spare only after this, since PyTorch frees its workspace with a graph.
+        while graphs:
             graphs.popitem()
-            time.sleep(0)  # The libraries hold the GIL meanwhile, so the loop gets a turn now.
+            time.sleep(0)  # The libraries destroy a graph under the GIL, so give the loop a turn.
     _spare_streams[stream.gpu].append(stream)
 
 
 class Graphs:
-    """A graph for each batch size. They share their memory, so only one may run at a time.
+    """A model's CUDA graphs, one for each batch size. They share memory, so one runs at a time.
 
-    No other graph is recorded on their stream, because PyTorch keeps cuBLAS's workspace by stream.
+    No other graph is captured on their stream, because PyTorch keeps cuBLAS's workspace by stream.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Graphs:
         assert library.gpu is not None
         self._library, self._signature = library, signature
         self._function = function  # The graphs read its weights.
-        self.by_size: dict[int | None, Recorded] = {}
+        self.by_size: dict[int | None, CudaGraph] = {}
         try:
             self._stream = _spare_streams[library.gpu].pop()
         except IndexError:
@@ -64,29 +66,29 @@ class Graphs:
     def record(
         self, examples: Sequence[NDArray[Any]], inputs: Sequence[Buffer], results: Sequence[Buffer]
     ) -> None:
-        """The buffers hold the largest batch. It raises whatever keeps it from recording."""
+        """Capture the function, or raise why that fails. The buffers hold the largest batch."""
         try:
             with self._stream, self._library.inference():
                 view = self._library.module.from_dlpack
-                self._record(examples, list(map(view, inputs)), list(map(view, results)))
+                self._capture(examples, list(map(view, inputs)), list(map(view, results)))
         finally:
             self._stream.wait()
 
-    def _record(
+    def _capture(
         self, examples: Sequence[NDArray[Any]], inputs: list[Any], results: list[Any]
     ) -> None:
         library = self._library
         # The largest comes first, so that the others fit into its memory.
         sizes: Sequence[int | None] = self._signature.batch_sizes[::-1] or (None,)
         originals = [library.from_numpy(sample(each, sizes[0])) for each in examples]
-        recorder = library.recorder()
+        capturer = library.capturer()
         for rows in sizes:
-            work = partial(self._call, inputs, results, rows)
+            work = partial(self._call_function, inputs, results, rows)
             # Whatever the function builds, tunes or caches must not end up in the graph, so it is
             # called first. Another thread may draw random numbers too, but hardly every time.
             for _ in range(_TRIALS):
-                for own, original in zip(inputs, originals, strict=True):
-                    own[...] = original
+                for view, original in zip(inputs, originals, strict=True):
+                    view[...] = original
                 state = library.random_state()
                 work()
                 if library.random_state() == state:
@@ -94,11 +96,11 @@ class Graphs:
             else:
                 raise RuntimeError("it draws random numbers, and a replay would repeat them")
             self._stream.wait()
-            self.by_size[rows] = recorder(work)
+            self.by_size[rows] = capturer(work)
 
-    def _call(self, inputs: list[Any], results: list[Any], rows: int | None) -> None:
-        returned = self._function(*(_head(each, rows) for each in inputs))
+    def _call_function(self, inputs: list[Any], results: list[Any], rows: int | None) -> None:
+        returned = self._function(*(_first_rows(each, rows) for each in inputs))
         arrays, forms = results_of(self._library, returned)
         self._signature.check_results(forms, rows)
-        for own, array in zip(results, arrays, strict=True):
-            _head(own, rows)[...] = array
+        for view, array in zip(results, arrays, strict=True):
+            _first_rows(view, rows)[...] = array

@@ -10,11 +10,13 @@ import numpy as np
 
 
 class Form(NamedTuple):
+    """The shape and the dtype of one input or result."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
     def with_rows(self, rows: int | None) -> Form:
-        """The form of a batch of that many rows. None stands for a model that takes no batches."""
+        """Return the form with that many rows. None stands for a model that takes no batches."""
         return self if rows is None else Form((rows, *self.shape[1:]), self.dtype)
 
     def check(self, value: Any, role: str) -> None:
@@ -28,6 +30,8 @@ class Form(NamedTuple):
 
 
 class ModelSignature(NamedTuple):
+    """The forms of a model's inputs and results. With batch sizes, their first axis may vary."""
+
     inputs: tuple[Form, ...]
     results: tuple[Form, ...]
     gives_tuple: bool
@@ -35,7 +39,7 @@ class ModelSignature(NamedTuple):
     """In ascending order. Without any, the first axis is as fixed as the others."""
 
     def rows_of(self, inputs: Sequence[Any]) -> int | None:
-        """Check the inputs, and return the size of their batch."""
+        """Check the inputs, and return their number of rows, or None without batch sizes."""
         if len(inputs) != len(self.inputs):
             wanted = f"{len(self.inputs)} input{'s' * (len(self.inputs) != 1)}"
             raise TypeError(f"the model takes {wanted}, not {len(inputs)}")
@@ -44,7 +48,8 @@ class ModelSignature(NamedTuple):
             shape, most = inputs[0].shape, self.batch_sizes[-1]
             if not shape or shape[0] > most:
                 raise ValueError(
-                    f"input 0 has shape {shape}, and the model takes batches of up to {most}"
+                    f"input 0 has shape {shape}, and the model takes batches of up to {most}; "
+                    "split the batch, or capture with larger batch_sizes"
                 )
             rows = int(shape[0])
         for at, (form, value) in enumerate(zip(self.inputs, inputs, strict=True)):
@@ -68,5 +73,5 @@ class ModelSignature(NamedTuple):
             )
 
     def padded(self, rows: int | None) -> int | None:
-        """The smallest batch size that holds so many rows."""
+        """Return the smallest batch size that holds so many rows."""
         return None if rows is None else self.batch_sizes[bisect_left(self.batch_sizes, rows)]

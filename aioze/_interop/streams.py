@@ -16,17 +16,11 @@ from .._native._binding import ffi
 _FEW_STREAMS = 8
 """Past this many, a busy stream is used again: the libraries cache memory for each stream."""
 _MOST_WAITING = 4
-"""With this many busy, no stream is made to wait for a command. The rest are for other work."""
-
-
-def imported(name: str) -> Any:
-    """The module, if the program has imported it. An import in another thread is waited for."""
-    return None if sys.modules.get(name) is None else importlib.import_module(name)
+"""Once this many streams are busy, none is made to wait for a command, so other work finds one."""
 
 
 def mark_default_stream(gpu: Gpu) -> Mark | None:
-    """A mark for the work that the program has queued in the default stream, such as new weights;
-    or None if there is none."""
+    """Return a mark for the default stream's pending work, such as new weights, if it has any."""
     if gpu.is_idle(DEFAULT_STREAM):
         return None
     try:
@@ -50,11 +44,14 @@ class Stream:
         self.last_mark: Mark | None = None
         """Marks the latest function's work, unless that has ended or another function has begun."""
         self._begin_work, self._end_work = gpu.work_calls()
-        self._previous_context, self._was_idle = ffi.new("uintptr_t *"), True
-        self._unmet = ["torch", "cupy"]
+        self._previous_context = ffi.new("uintptr_t *")
+        self._was_idle = True
+        """Whether its work had ended when the latest `with` block was left."""
+        self._unwrapped = ["torch", "cupy"]
+        """The libraries that have no object for this stream yet."""
         # The libraries' wrappers are kept too: dropping one of CuPy's can destroy the stream.
-        self._set_torch: Callable[[Any], None] | None = None
-        self._of_torch = self._torch_default = self._of_cupy = None
+        self._set_torch_stream: Callable[[Any], None] | None = None
+        self._torch_stream = self._torch_default = self._cupy_stream = None
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -66,54 +63,61 @@ class Stream:
         if (mark := mark_default_stream(self.gpu)) is not None:
             self.gpu.follow(self.handle, mark.event)
 
-    def _new_library(self) -> str | None:
-        for name in self._unmet:
+    def _library_to_wrap(self) -> str | None:
+        """Return the name of an imported library that has no object for this stream yet."""
+        for name in self._unwrapped:
             if sys.modules.get(name):
                 return name
         return None
 
-    def _meet(self, name: str) -> None:
-        cuda, ordinal = imported(name).cuda, self.gpu.ordinal
+    def _wrap_for(self, name: str) -> None:
+        """Make the library's own object for this stream."""
+        # Unlike a look into `sys.modules`, this waits for an import that another thread has begun.
+        cuda = importlib.import_module(name).cuda
+        ordinal = self.gpu.ordinal
         if name == "torch":
             if cuda.is_available():
-                self._of_torch = cuda.ExternalStream(self.handle, ordinal)
-                self._torch_default, self._set_torch = cuda.default_stream(ordinal), cuda.set_stream
+                self._torch_stream = cuda.ExternalStream(self.handle, ordinal)
+                self._torch_default = cuda.default_stream(ordinal)
+                self._set_torch_stream = cuda.set_stream
         elif hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
-            self._of_cupy = cuda.Stream.from_external(self)
+            self._cupy_stream = cuda.Stream.from_external(self)
         else:
-            self._of_cupy = cuda.ExternalStream(self.handle, ordinal)
-        self._unmet.remove(name)
+            self._cupy_stream = cuda.ExternalStream(self.handle, ordinal)
+        self._unwrapped.remove(name)
 
     def __enter__(self) -> None:
         default_is_idle = self._begin_work(self._previous_context)
         try:
-            while name := self._new_library():
-                self._meet(name)
+            while name := self._library_to_wrap():
+                self._wrap_for(name)
             if not default_is_idle:
                 self._follow_default_stream()
         except BaseException:
             self._end_work(self._previous_context, self.handle)
             raise
-        if self._set_torch is not None:
-            self._set_torch(self._of_torch)
-        if self._of_cupy is not None:
-            self._of_cupy.__enter__()
+        if self._set_torch_stream is not None:
+            self._set_torch_stream(self._torch_stream)
+        if self._cupy_stream is not None:
+            self._cupy_stream.__enter__()
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if self._of_cupy is not None:
-                self._of_cupy.__exit__(None, None, None)
-            if self._set_torch is not None:
-                self._set_torch(self._torch_default)
-            if self._new_library():  # One that came meanwhile has used the default stream.
+            if self._cupy_stream is not None:
+                self._cupy_stream.__exit__(None, None, None)
+            if self._set_torch_stream is not None:
+                self._set_torch_stream(self._torch_default)
+            # A library that was imported inside the block has used the default stream.
+            if self._library_to_wrap():
                 self._follow_default_stream()
         finally:
             self._was_idle = bool(self._end_work(self._previous_context, self.handle))
 
     def queue(self, work: Callable[[], Any]) -> tuple[Any, Mark | None]:
-        """The result of `work`, and a mark for all that is in the stream, unless that has ended.
+        """Call `work` on this stream. Return its result, and a mark unless the stream is idle.
 
-        An exception comes only once it has ended, since the caller then lets go of the memory.
+        An exception is raised only once the stream's work has ended, since the caller then lets go
+        of the memory.
         """
         try:
             with self:
@@ -135,7 +139,7 @@ class Stream:
 
 
 class StreamPool:
-    """A stream that is taken is the taker's alone, until it is given back. Any thread may ask."""
+    """One GPU's streams, for any thread. A stream is the taker's alone until it is given back."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -145,6 +149,7 @@ class StreamPool:
         """The streams that nobody has, the one used last at the end. They may still have work."""
 
     def take(self) -> Stream:
+        """Return an idle stream or a new one, or past `_FEW_STREAMS` the least recently used."""
         with self._lock:
             free = self._free
             if free and free[-1].last_mark is None:
@@ -159,9 +164,10 @@ class StreamPool:
             return stream
 
     def take_to_wait(self, marks: list[Mark]) -> Stream | None:
-        """For work that has to wait: the stream that ends with one of the marks, or an idle one.
+        """Return a stream that may be made to wait: the one that a mark is in, or an idle one.
 
-        It gives None, and does not block, if that would leave other work too few streams.
+        It never blocks. It returns None if the pool is in use, or if other work would be left too
+        few streams.
         """
         if not self._lock.acquire(blocking=False):
             return None

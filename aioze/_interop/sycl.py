@@ -5,5 +5,5 @@ from .._ze.sycl import QueuedWork
 
 
 def wait_for_sycl(result: object, hardware: Hardware | None = None) -> None:
-    """Block until the work that a function has queued has ended. It has returned `result`."""
+    """Block until the SYCL work has ended that a function, which returned `result`, has queued."""
     QueuedWork(hardware, result if isinstance(result, tuple | list) else (result,)).wait()
