@@ -7,7 +7,7 @@ from .runtime import Runtime
 
 
 class Nothing(Command):
-    """An empty copy, fill or launch, or the like. It only waits its turn."""
+    """A command with no work, such as an empty copy. It ends when all that it follows has."""
 
     __slots__ = ("title",)
 
@@ -17,21 +17,23 @@ class Nothing(Command):
 
 
 class Barrier(Nothing):
-    """The later commands of its queue wait for it."""
+    """A command with no work, which the later commands of its queue wait for."""
 
     __slots__ = ("covers_earlier",)
 
     def __init__(self, covers_earlier: bool) -> None:
-        """Wait for all that is pending on the queue, or else for nothing but `after`."""
+        """With `covers_earlier` it waits for all of its queue, and without only for `after`."""
         super().__init__("barrier")
         self.is_barrier = self.holds_order = True
         self.covers_earlier = covers_earlier
 
     def cover(self, queue: QueueState) -> None:
-        for other in reversed(queue.pending) if self.covers_earlier else ():
+        if not self.covers_earlier:
+            return
+        for other in reversed(queue.pending):
             self.earlier.append(other)
             if isinstance(other, Barrier) and other.covers_earlier and other.queue is queue:
-                break
+                break  # That barrier already waits for the rest.
 
 
 def plan_barrier(runtime: Runtime, covers_earlier: bool) -> Command:

@@ -21,82 +21,96 @@ from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation
 from .._order.scheduler import Scheduler
 
-_SPIN = 300e-6  # how long after the latest item a waiting task looks in each turn of the loop
+_POLL_EVERY_TURN_FOR = 300e-6
+"""For this many seconds after the latest item, a waiting task polls in each turn of the loop."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-3, 5e-3
+_PAUSE_PER_IDLE_SECOND = 1 / 16
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 @exit_hooks.append
 def _close_at_exit() -> None:
-    """A driver may wait for its kernels as it unloads."""
+    """Let the kernels that wait on pipes end, since a driver may wait for them as it unloads."""
     for channel in list(_channels):
         if not channel.poller.forked:
             channel.release_kernels()
 
 
-class _LaunchEnd:
-    """Tells a channel when a launch is done. It takes the place of a task that awaits that."""
+class _LaunchListener:
+    """Tells a channel when a launch is done.
+
+    It sits among the launch's sleepers, so it has the two methods of a future that `wake` calls.
+    """
 
     def __init__(self, channel: Channel, launch: Command) -> None:
         self._channel: Channel | None = channel
         self._launch = launch
 
     def done(self) -> bool:
+        """Return True to be passed over: the launch is not done, or the channel was told."""
         return self._channel is None or not self._launch.done
 
     def set_result(self, result: None) -> None:
         channel, self._channel = self._channel, None
         assert channel is not None
         channel.note_end(self._launch)
-        del self._launch  # It holds this object.
+        del self._launch  # The launch holds this object, so this breaks a cycle.
 
 
 class Channel:
-    """A pipe's launches keep it alive. Only the loop touches it, but for `release_kernels`."""
+    """The state that a `Pipe` shares with the launches that take it, which keep it alive.
+
+    Only the loop touches it, except through `release_kernels`.
+    """
 
     def __init__(
         self, scheduler: Scheduler, slots: PipeSlots, state: Buffer, words: Buffer, is_live: bool
     ) -> None:
         self.scheduler, self.poller = scheduler, scheduler.poller
         self.slots, self.state, self.words = slots, state, words
+        """A kernel is given `state`, which points to `words`, the memory behind `slots`."""
         self.is_live = is_live
+        """Whether the host sees items while a kernel runs, and not only once it has ended."""
         self.hold: Hold | None = None
-        """On NVIDIA, the hold is taken while the pipe is open and the dispatcher has a launch that
-        uses the pipe."""
+        """On NVIDIA, this puts off the driver calls that would wait for a kernel which waits on the
+        pipe. It is taken while the pipe is open and one of its launches is published."""
         self.closed = False
         self._launches: dict[Command, Operation[None]] = {}
         """The launches that are not done. Holding their operations keeps their failures from being
         reported as unseen."""
-        self._failed: Operation[None] | None = None
+        self._failed_launch: Operation[None] | None = None
+        """The first launch that failed, which has broken the pipe."""
         self._loss: Error | None = None
-        self._has_unread_launch = False
+        self._has_ended_launch = False
         """Whether a launch has ended since `read` last found nothing."""
         self._sleepers: Sleepers = {}
         self._cancel_timer: Callable[[], object] | None = None
         self._active_at = 0.0
+        """When an item or a launch last came, by `perf_counter`."""
         _channels.add(self)
 
     # Launches
 
     def enrol(self, launch: Command) -> None:
+        """Keep track of a launch that has been submitted with the pipe, until it is done."""
         self._launches[launch] = Operation(launch)
         sleepers: dict[Any, None] = launch.sleepers if launch.sleepers is not None else {}
-        sleepers[_LaunchEnd(self, launch)] = None
+        sleepers[_LaunchListener(self, launch)] = None
         launch.sleepers = sleepers
         self.note_activity()
         wake(self._sleepers)
 
     def note_start(self) -> None:
-        """A launch is about to be published."""
+        """Take the hold, since a launch is about to be published."""
         if self.hold is not None and not self.closed:
             self.hold.take()
 
     def note_end(self, launch: Command) -> None:
         operation = self._launches.pop(launch)
-        self._has_unread_launch = True
-        if launch.failure is not None and self._failed is None:
-            self._failed = operation
+        self._has_ended_launch = True
+        if launch.failure is not None and self._failed_launch is None:
+            self._failed_launch = operation
             self.close()
         following = next(iter(self._launches), None)
         if self.hold is not None and (following is None or following.number < 0):
@@ -106,7 +120,7 @@ class Channel:
     # Closing
 
     def release_kernels(self) -> None:
-        """Let waiting kernels end. Any thread may call this, once the loop has stopped."""
+        """Let waiting kernels end. Once the loop has stopped, any thread may call this."""
         self.slots.close()
         if self.hold is not None:
             self.hold.release()
@@ -121,6 +135,7 @@ class Channel:
         return self.closed or self.slots.is_closed_by_kernel()
 
     def misuse(self) -> Exception | None:
+        """Return the error for what a kernel has done wrong with the pipe, or None."""
         fault, size = self.slots.fault()
         if fault == protocol.WRONG_SIZE:
             return TypeError(
@@ -141,9 +156,9 @@ class Channel:
         return None
 
     def failure(self) -> BaseException | None:
-        """Why the pipe is broken, if it is. A launch's failure then counts as seen."""
-        if self._failed is not None:
-            return self._failed.exception()
+        """Return why the pipe is broken, or None. A launch's failure then counts as seen."""
+        if self._failed_launch is not None:
+            return self._failed_launch.exception()
         return self.misuse() if self._loss is None else copy_of(self._loss)
 
     def closed_error(self) -> ClosedError:
@@ -156,36 +171,41 @@ class Channel:
         self._active_at = perf_counter()
 
     def _may_read(self) -> bool:
-        return self.is_live or self._has_unread_launch
+        return self.is_live or self._has_ended_launch
 
     def read(self) -> NDArray[Any] | None:
+        """Copy out the items that have arrived, or return None if there are none."""
         if self._may_read() and self.slots.has_arrivals() and len(items := self.slots.read()):
             self.note_activity()
-            wake(self._sleepers)  # The reader may leave some, which their timer would not find.
+            # This reader may leave items to other tasks, whose timer looks only in the pipe slots.
+            wake(self._sleepers)
             return items
-        self._has_unread_launch = False
+        self._has_ended_launch = False
         return None
 
     def is_exhausted(self) -> bool:
         """Whether no more items can come. Ask once `read` has found none."""
         if self._launches:
             return self.is_live and self.slots.is_read_to_end()
-        return self.is_closed() or self.slots.fault()[0] != 0
+        return self.is_closed() or self.misuse() is not None
 
     # Waiting
 
-    async def wait(self, has_news: Callable[[], object]) -> None:
-        """Return when the pipe may have changed. Nothing tells the host of a kernel's writes, so
-        while a kernel may be running, a timer asks `has_news`."""
+    async def wait(self, has_changed: Callable[[], object]) -> None:
+        """Return when the pipe may have changed.
+
+        Nothing tells the host of a kernel's writes, so while a kernel may be running, a timer polls
+        `has_changed`.
+        """
         poller = self.poller
         if self._launches and self.scheduler.domain.host_tasks:
             refuse_deadlock([next(iter(self._launches))], "waiting on this pipe")
         if self.is_live and self._launches:
-            if not self._sleepers and perf_counter() - self._active_at < _SPIN:
+            if not self._sleepers and perf_counter() - self._active_at < _POLL_EVERY_TURN_FOR:
                 await poller.loop.checkpoint()
                 return
             if self._cancel_timer is None:
-                self._set_timer(has_news)
+                self._set_timer(has_changed)
         try:
             await poller.suspend(self._sleepers)
         finally:
@@ -193,14 +213,14 @@ class Channel:
                 self._cancel_timer()
                 self._cancel_timer = None
 
-    def _set_timer(self, has_news: Callable[[], object]) -> None:
-        def look() -> None:
+    def _set_timer(self, has_changed: Callable[[], object]) -> None:
+        def check() -> None:
             self._cancel_timer = None
-            if has_news() or self.slots.is_closed_by_kernel() or not self._launches:
+            if has_changed() or self.slots.is_closed_by_kernel() or not self._launches:
                 wake(self._sleepers)
             else:
-                self._set_timer(has_news)
+                self._set_timer(has_changed)
 
-        pause = (perf_counter() - self._active_at) / 16
+        pause = (perf_counter() - self._active_at) * _PAUSE_PER_IDLE_SECOND
         pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        self._cancel_timer = self.poller.loop.call_later(pause, look)
+        self._cancel_timer = self.poller.loop.call_later(pause, check)

@@ -1,3 +1,5 @@
+"""The public methods that submit commands. Each hands a plan and its arguments to a `Submitter`."""
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -20,14 +22,14 @@ from .files import File, plan_read_file, plan_write_file
 from .fill import plan_fill
 from .hints import Advice, plan_advise, plan_prefetch
 from .host_task import plan_call
-from .launch import capture_options, plan_launch, plan_special_launch
+from .launch import copied_options, plan_launch, plan_special_launch
 from .native import plan_native
 from .runtime import Runtime
 from .semaphores import plan_signal_semaphore, plan_wait_semaphore
 from .submitter import Submitter
 
 _CALLER = int(__file__.endswith(".py"))
-"""The depth of the user's frame. A compiled function has none of its own."""
+"""How far up the stack the user's frame is. A compiled function has no frame of its own."""
 
 T = TypeVar("T")
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -138,12 +140,12 @@ class Commands:
 
             device.launch(module["add"], x.size, x, 1)
         """
-        plain = offset is None and constants is None and reaches is None and cache is None
-        if plain and cooperative is False and cluster is None:
+        is_plain = offset is None and constants is None and reaches is None and cache is None
+        if is_plain and cooperative is False and cluster is None:
             return self._target.submit(
                 plan_launch, (kernel, size, group, args), after, _getframe(_CALLER)
             )
-        arguments = kernel, size, group, args, *capture_options(offset, constants, reaches, cluster)
+        arguments = kernel, size, group, args, *copied_options(offset, constants, reaches, cluster)
         return self._target.submit(
             plan_special_launch, (*arguments, cooperative, cache), after, _getframe(_CALLER)
         )

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from .._engine.dispatcher import Report
+from .._engine.dispatcher import Report, Step
 from .._engine.phases import pack_head
 from .._engine.resources import address_of
 from .._errors import Error, WithdrawnError
 from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 from .._native._binding import lib
-from .._order.command import Command
+from .._order.command import Command, DeviceState
 from .._order.operation import Operation
 from .._ze.library import Handle
 
 
 class Outside(Command):
+    """A command that waits for no other, and that something outside aioze ends."""
+
     __slots__ = ("outcomes",)
 
     title = "event"
@@ -25,7 +27,8 @@ class Outside(Command):
     def __init__(self) -> None:
         super().__init__((), (), None, None)
         self.outcomes: list[Exception | None] = []
-        """What the host has set it to, on any thread. The loop may not have heard yet."""
+        """The first outcome that it was given, from any thread, or else empty. The loop may not
+        have acted on it yet."""
 
     def begin(self) -> None:
         pass
@@ -35,7 +38,10 @@ class Outside(Command):
             self.finish(error)
 
     def give_up(self, error: Error) -> None:
-        """End with an error that only awaiters and dependents hear of: no work was lost."""
+        """End with the outcome that it was given, or else with `error`.
+
+        Only awaiters and dependents hear of that error. It is not reported, since no work was lost.
+        """
         if self.outcomes:
             self.end(self.outcomes[0])
         elif not self.done:
@@ -43,21 +49,25 @@ class Outside(Command):
             self.end(None)
 
     def withdraw(self, reason: str) -> bool:
-        pending = not (self.done or self.outcomes)
+        was_pending = not (self.done or self.outcomes)
         self.give_up(WithdrawnError(f"the event was withdrawn{reason}"))
-        return pending
+        return was_pending
 
 
-class _Setter:
-    """Ends an event's command. Only the `Event` holds it, so that dropping the event can end the
-    command, whose followers would otherwise wait for ever."""
+class _EventSetter:
+    """Ends an event's command, from any thread.
+
+    Only the `Event` holds it. So its finalizer runs when the event is dropped, and fails the
+    command, whose followers would otherwise wait for ever.
+    """
 
     def __init__(self, command: Outside) -> None:
         self._command = command
         self._poller: Poller = command.scheduler.poller
 
     def __call__(self, error: Exception | None) -> None:
-        self._command.outcomes.append(error)  # Atomic, so all threads agree on the first.
+        # Appending is atomic, so all threads agree on which outcome was the first.
+        self._command.outcomes.append(error)
         del self._command.outcomes[1:]
         end = partial(self._command.end, self._command.outcomes[0])
         if self._poller.on_loop():
@@ -82,7 +92,7 @@ class Event(Operation[None]):
 
     def __init__(self, command: Outside) -> None:
         super().__init__(command)
-        self._end: Callable[[Exception | None], None] = _Setter(command)
+        self._end: Callable[[Exception | None], None] = _EventSetter(command)
 
     def set(self) -> None:
         """Let it succeed. It raises nothing, even if the event has ended."""
@@ -96,8 +106,37 @@ class Event(Operation[None]):
 
 
 def watching(event: Handle) -> bytes:
-    """The program of a step that ends when other code's event has fired."""
+    """Return the program of a step that ends when other code's event has fired."""
     return pack_head(lib.AIOZE_DO_WATCH, 0, 0, 0, address_of(event), 0, 0, 0)
+
+
+def end_of(step: Step) -> int:
+    """Return the item of `publish`'s `after` that waits for a published step to have ended."""
+    return 2 * step.number + 1
+
+
+class EventWatch(Step):
+    """A step that is no command, and ends when a CUDA event has fired. It publishes itself."""
+
+    def __init__(
+        self,
+        scheduler: DeviceState,
+        event: Handle,
+        owner: object,
+        on_end: Callable[[], None] | None = None,
+    ) -> None:
+        """`owner` keeps the event from being reused."""
+        super().__init__()
+        self._owner, self._on_end = owner, on_end
+        scheduler.dispatcher.publish(self, scheduler.native, watching(event), [], False)
+
+    def succeeded(self) -> None:
+        if self._on_end is not None:
+            self._on_end()
+
+    def reported(self, report: Report) -> None:
+        # An error has ended the CUDA context, with all work in it. The next command reports that.
+        self.succeeded()
 
 
 class Foreign(Outside):
@@ -120,8 +159,7 @@ class Foreign(Outside):
             super().reported(report)
 
     def give_up(self, error: Error) -> None:
-        dispatcher = self.scheduler.dispatcher
-        if self.number < 0 or dispatcher.withdraw([self]):
+        if self.number < 0 or self.scheduler.dispatcher.withdraw([self]):
             super().give_up(error)
         else:  # The event has fired, and the news of that is on its way.
             self.outcomes.append(None)

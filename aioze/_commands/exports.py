@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._engine.dispatcher import Report, Step
 from .._errors import Error
 from .._loop.exiting import delaying_exit
 from .._loop.poller import Poller
@@ -17,8 +16,7 @@ from .._order import validity
 from .._order.deadlocks import enclosing_tasks
 from .._order.hazards import Ledger
 from .._order.scheduler import Scheduler
-from .._ze.library import Handle
-from .events import Outside, watching
+from .events import EventWatch, Outside
 
 if TYPE_CHECKING:
     from .._ze.sycl import QueuedWork
@@ -30,7 +28,7 @@ _PENDING = (
 
 
 def _is_held_by_caller(region: Region, writes: bool) -> bool:
-    """Whether the caller is a host task whose turn it is to use these bytes."""
+    """Whether the caller is a running host task that was given this access to these bytes."""
     return any(
         region.overlaps(held) and held.low <= region.low and region.high <= held.high
         for task in enclosing_tasks()
@@ -39,10 +37,11 @@ def _is_held_by_caller(region: Region, writes: bool) -> bool:
 
 
 def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: object) -> None:
-    """Raise unless the bytes may be used now. A reader need not wait for other readers.
+    """Raise `BufferError` unless another library may use the bytes now.
 
-    `arrived` is a command that has ended on the device, although the loop may not have heard.
-    Any thread may ask. It only reads the loop's state.
+    A reader need not wait for other readers. `arrived` is a command that has ended on the device,
+    although the loop may not have heard. Any thread may call this, as it only reads the loop's
+    state.
     """
     if _is_held_by_caller(region, writes):
         return
@@ -54,7 +53,7 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: o
     except (LookupError, RuntimeError, AttributeError):
         if scheduler.poller.on_loop():
             raise
-        raise BufferError(_PENDING) from None  # The loop was changing that very record.
+        raise BufferError(_PENDING) from None  # The loop was changing that very ledger.
     if any(command is not arrived for command in pending):
         raise BufferError(_PENDING)
     if failure is not None:
@@ -64,22 +63,25 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: o
 
 
 def _wait_in_thread(
-    poller: Poller, find: Callable[[], QueuedWork], ended: Callable[[Exception | None], None]
+    poller: Poller, find_work: Callable[[], QueuedWork], ended: Callable[[Exception | None], None]
 ) -> None:
-    """Each wait has a thread of its own, so that no host task and no other wait holds it up."""
+    """Wait for a SYCL library's queued work off the loop, and then call `ended` on the loop.
 
-    def work() -> None:
+    Each wait has a thread of its own, so that no host task and no other wait holds it up.
+    """
+
+    def wait() -> None:
         outcome = partial(ended, None)
         try:
             with delaying_exit():
-                queued = find()
+                queued = find_work()
             queued.wait(delaying_exit)  # An exit waits for one poll, and not for the work.
         except Exception as error:
             outcome = partial(ended, error)
         poller.post(outcome)
 
-    if not in_background(work):
-        work()  # That blocks the loop, which would otherwise wait for ever.
+    if not in_background(wait):
+        wait()  # There is no thread. Blocking the loop is better than a wait that never ends.
 
 
 class AwaitedOnHost(Outside):
@@ -95,53 +97,39 @@ class AwaitedOnHost(Outside):
         _wait_in_thread(self.scheduler.poller, lambda: self._queued, self.end)
 
 
-def _hold(allocation: Allocation) -> None:
+def hold_memory(allocation: Allocation) -> None:
+    """Keep an allocation from being reused or freed, as a pending command does."""
     if allocation.ledger is None:
         allocation.ledger = Ledger()
     allocation.holds += 1
 
 
-def _let_go(allocation: Allocation) -> None:
+def let_go_of_memory(allocation: Allocation) -> None:
+    """Undo `hold_memory`, and release the allocation if the user has dropped it meanwhile."""
     allocation.holds -= 1
     if allocation.dropped and not allocation.holds:
         allocation.owner.release(allocation)
 
 
-class _Hold(Step):
-    """Keeps memory from being reused until an event has fired. `owner` keeps that event."""
-
-    def __init__(
-        self, scheduler: Scheduler, allocation: Allocation, event: Handle, owner: object
-    ) -> None:
-        super().__init__()
-        self._allocation, self._owner = allocation, owner
-        _hold(allocation)
-        scheduler.dispatcher.publish(self, scheduler.native, watching(event), [], False)
-
-    def succeeded(self) -> None:
-        _let_go(self._allocation)
-
-    def reported(self, report: Report) -> None:
-        # An error has ended the CUDA context, with all work in it. The next command reports that.
-        self.succeeded()
-
-
 def outlast_default_stream(scheduler: Scheduler, allocation: Allocation) -> None:
-    """PyTorch and CuPy let go of an array as soon as the kernels that use it are in a stream.
+    """Keep exported memory from being reused until the default stream's current work has ended.
 
-    Only the default one can be waited for: any other may be destroyed by now.
+    PyTorch and CuPy let go of an array as soon as the kernels that use it are in a stream. Only the
+    default stream can be waited for: any other may have been destroyed by now.
     """
     from .._memory.cuda import DEFAULT_STREAM, gpu_of  # Few programs need these.
     from .._ze.sycl import QueuedWork
 
     if (gpu := gpu_of(allocation.owner.hardware)) is None:
-        _hold(allocation)
-        # A new thread has the default stream. The libraries report their own queues' failures.
-        find = partial(QueuedWork, allocation.owner.hardware)
-        _wait_in_thread(scheduler.poller, find, lambda _: _let_go(allocation))
+        hold_memory(allocation)
+        # In a new thread, the current stream is the default one. An error is ignored here, since
+        # the libraries report the failures of their own queues.
+        find_work = partial(QueuedWork, allocation.owner.hardware)
+        _wait_in_thread(scheduler.poller, find_work, lambda _: let_go_of_memory(allocation))
         return
     try:
         mark = gpu.mark(DEFAULT_STREAM)
     except Error:
         return  # The context is lost, or the stream cannot be used while another is captured.
-    _Hold(scheduler, allocation, mark.event, mark)
+    hold_memory(allocation)
+    EventWatch(scheduler, mark.event, mark, partial(let_go_of_memory, allocation))

@@ -38,37 +38,37 @@ shows. As floats of any width these bytes are small, so that adding to them show
 class _Margin:
     """The bytes just before or just after an allocation, and the host's copy of them."""
 
-    def __init__(self, allocation: Allocation, user: str, is_before: bool, paint: int) -> None:
-        """`user` names the arguments that lie in the allocation."""
-        self._user, self._is_before, self._paint = user, is_before, paint
+    def __init__(self, allocation: Allocation, label: str, is_before: bool, paint: int) -> None:
+        """`label` names the arguments that lie in the allocation, for the error's message."""
+        self._label, self._is_before, self._paint = label, is_before, paint
         self._nbytes = allocation.nbytes
         start = allocation.block.address + (-MARGIN if is_before else allocation.nbytes)
         self._on_device = Region(start, (MARGIN,), None, BYTE, allocation)
-        self._copy = np.full(MARGIN, paint, BYTE)
+        self._host_copy = np.full(MARGIN, paint, BYTE)
 
     def program(self, runtime: Runtime, paints: bool) -> bytes:
-        """The program of the copy that paints the margin, or else of the one that reads it back."""
-        on_host = Region(address_of(self._copy), (MARGIN,), None, BYTE)
+        """Return the program that paints the margin, or else the one that reads it back."""
+        on_host = Region(address_of(self._host_copy), (MARGIN,), None, BYTE)
         dst, src = (self._on_device, on_host) if paints else (on_host, self._on_device)
         program = choose(runtime, dst, src, (), (None, None)).program
         assert program is not None
         return program
 
     def damage(self) -> str | None:
-        """What the kernel did to the margin, or None. Ask once the margin has been read back."""
-        changed = np.flatnonzero(self._copy != self._paint)
+        """Describe what the kernel did to the margin, once that is read back; or return None."""
+        changed = np.flatnonzero(self._host_copy != self._paint)
         if not changed.size:
             return None
         first = int(changed[0]) + (-MARGIN if self._is_before else self._nbytes)
         last = first + int(changed[-1] - changed[0])
         where = "before the start" if self._is_before else "past the end"
         return (
-            f"{self._user} was written {where}: its allocation has {self._nbytes} bytes, and "
+            f"{self._label} was written {where}: its allocation has {self._nbytes} bytes, and "
             f"the kernel changed bytes {first} to {last}"
         )
 
 
-class _Part(Step):
+class _GuardStep(Step):
     """One step of a guarded launch. It keeps the launch, and so the margins' copies, alive."""
 
     def __init__(self, launch: GuardedLaunch, is_kernel: bool) -> None:
@@ -76,39 +76,41 @@ class _Part(Step):
         self._launch, self._is_kernel = launch, is_kernel
 
     def succeeded(self) -> None:
-        self._launch.part_ended(None)
+        self._launch.step_ended(None)
 
     def reported(self, report: Report) -> None:
         launch = self._launch
         if self._is_kernel:
             launch.note_times(report)
         if report.state == lib.AIOZE_SUCCEEDED:
-            launch.part_ended(None)
+            launch.step_ended(None)
         elif report.state == lib.AIOZE_FAILED:
-            launch.part_ended(launch.scheduler.engines.error_in(report))
+            launch.step_ended(launch.scheduler.engines.error_in(report))
         else:
-            launch.part_ended(launch.loss())
+            launch.step_ended(launch.loss())
 
 
 class GuardedLaunch(PipeLaunch):
     """A launch whose arguments' margins are checked. It may have pipes and options, or none."""
 
-    _is_due = False
-    """Whether all that it follows has ended."""
+    _may_run = False
+    """Whether all the commands that it follows have ended."""
     _error: Error | None = None
-    _parts_left = 0
+    """The first error among the steps of the current stage."""
+    _steps_left = 0
     _next_stage: Callable[[GuardedLaunch], None]
     _kernel_program: bytes
     _margins: tuple[_Margin, ...] = ()
+    """Empty unless it has its turn at its allocations."""
 
-    def watch(self, runtime: Runtime, users: dict[Allocation, str]) -> None:
-        self._runtime, self._users = runtime, users
+    def set_up(self, runtime: Runtime, labels: dict[Allocation, str]) -> None:
+        self._runtime, self._labels = runtime, labels
 
     def advance(self) -> None:
         if self.done:
-            self._users = {}
+            self._labels = {}
         request = self.keep_alive
-        if self._is_due or request is None or request.entry is None:
+        if self._may_run or request is None or request.entry is None:
             super().advance()
         else:
             self.enrol_with_pipes()
@@ -116,59 +118,61 @@ class GuardedLaunch(PipeLaunch):
             Command.advance(self)
 
     def begin(self) -> None:
-        """Go the way of any other launch from here, up to `publish`."""
-        self._is_due, self.state = True, WAITING
+        """Continue as an ordinary launch up to `publish`, now that its predecessors have ended."""
+        self._may_run = True
+        self.state = WAITING
         if self.times is not None:
-            del self.times[1:]
+            del self.times[1:]  # Keep only the time of submission.
         self.write_program()
         self.advance()
 
     def publish(self, program: bytes, after: list[int]) -> None:
-        if not self._runtime.guard.take_turn(self, self._users):
+        """Begin the three stages, or wait if another launch is using one of its allocations."""
+        if not self._runtime.guard.take_turn(self, self._labels):
             self.state = WAITING
             return
         self.state, self._kernel_program = RUNNING, program
         if self.times is not None:
             self.times.append(monotonic())
-        sides = [(*each, is_before) for each in self._users.items() for is_before in (True, False)]
+        sides = [(*each, is_before) for each in self._labels.items() for is_before in (True, False)]
         self._margins = tuple(
-            _Margin(allocation, user, is_before, (_FIRST_PAINT - at) % 256)
-            for at, (allocation, user, is_before) in enumerate(sides)
+            _Margin(allocation, label, is_before, (_FIRST_PAINT - at) % 256)
+            for at, (allocation, label, is_before) in enumerate(sides)
         )
-        self._run(self._copies(paints=True), GuardedLaunch._run_kernel)
+        self._run_stage(self._margin_programs(paints=True), GuardedLaunch._run_kernel)
 
     def _run_kernel(self) -> None:
         if self.scheduler.withdraws_all:
-            self._let_others_run()
+            self._end_turn()
             self.state = WAITING
             self.withdraw(CLOSING)
         else:
-            self._run([self._kernel_program], GuardedLaunch._read_back, is_kernel=True)
+            self._run_stage([self._kernel_program], GuardedLaunch._read_back, is_kernel=True)
 
     def _read_back(self) -> None:
-        self._run(self._copies(paints=False), GuardedLaunch._check)
+        self._run_stage(self._margin_programs(paints=False), GuardedLaunch._check)
 
     def _check(self) -> None:
         found = "; ".join(filter(None, (margin.damage() for margin in self._margins)))
         advice = "Check the kernel's indices against the launch's size"
         self.finish(Error(f"the guard caught a stray write: {found}. {advice}") if found else None)
 
-    def _copies(self, paints: bool) -> list[bytes]:
+    def _margin_programs(self, paints: bool) -> list[bytes]:
         return [margin.program(self._runtime, paints) for margin in self._margins]
 
-    def _run(
+    def _run_stage(
         self, programs: list[bytes], then: Callable[[GuardedLaunch], None], is_kernel: bool = False
     ) -> None:
-        """Run the programs side by side, and go on once all of them have succeeded."""
+        """Run the programs side by side, and call `then` once all of them have succeeded."""
         scheduler = self.scheduler
         if scheduler.is_lost:
             self.finish(self.loss())
             return
-        self._parts_left, self._next_stage = len(programs), then
+        self._steps_left, self._next_stage = len(programs), then
         for program in programs:
-            part = _Part(self, is_kernel)
-            if not scheduler.dispatcher.publish(part, scheduler.native, program, [], False):
-                self.part_ended(OutOfMemoryError("the host has no memory for another command"))
+            step = _GuardStep(self, is_kernel)
+            if not scheduler.dispatcher.publish(step, scheduler.native, program, [], False):
+                self.step_ended(OutOfMemoryError("the host has no memory for another command"))
 
     def note_times(self, report: Report) -> None:
         """Give the launch the times of its kernel alone, without those of the margins' copies."""
@@ -177,11 +181,11 @@ class GuardedLaunch(PipeLaunch):
             engines.clock.complete(self.times, report, True, True)
             self._note_lane(engines.lanes.get(report.lane))
 
-    def part_ended(self, error: Error | None) -> None:
+    def step_ended(self, error: Error | None) -> None:
         self._error = self._error or error
-        self._parts_left -= 1
+        self._steps_left -= 1
         # After an interruption, the launch is ended along with the other strays.
-        if self._parts_left or self.done or self.scheduler.engines.interrupted:
+        if self._steps_left or self.done or self.scheduler.engines.interrupted:
             return
         error, self._error = self._error, None
         if error is None:
@@ -189,28 +193,31 @@ class GuardedLaunch(PipeLaunch):
         else:
             self.finish(error)
 
-    def _let_others_run(self) -> None:
+    def _end_turn(self) -> None:
         if self._margins:
-            self._runtime.guard.end_turn(self._users)
-        self._margins, self._users = (), {}
+            self._runtime.guard.end_turn(self._labels)
+        self._margins, self._labels = (), {}
 
     def finish(self, error: BaseException | None) -> None:
-        self._let_others_run()
+        self._end_turn()
         super().finish(error)
 
 
 class Guard:
-    """Makes one device's guarded launches. Those that share an allocation take turns, since they
-    share its margins, and a stray write must be blamed on the right one."""
+    """Makes one device's guarded launches.
+
+    Those that share an allocation take turns, since they share its margins, and a stray write must
+    be blamed on the right one.
+    """
 
     def __init__(self) -> None:
         self._in_use: set[Allocation] = set()
-        self._lines: dict[Allocation, deque[GuardedLaunch]] = {}
+        self._waiting: dict[Allocation, deque[GuardedLaunch]] = {}
 
     def new_launch(
         self, runtime: Runtime, binder: Binder, args: tuple[Any, ...], reaches: tuple[Buffer, ...]
     ) -> GuardedLaunch | None:
-        """A launch that has yet to be prepared, or None if it names no memory with margins."""
+        """Return a launch that is not yet prepared, or None if it names no memory with margins."""
         names: dict[Allocation, list[str]] = {}
         with_margins = runtime.context.with_margins
         for at, value in enumerate((*args, *reaches)):
@@ -224,26 +231,26 @@ class Guard:
         if not names:
             return None
         launch = GuardedLaunch.__new__(GuardedLaunch)
-        launch.watch(runtime, {each: " or ".join(names[each]) for each in names})
+        launch.set_up(runtime, {each: " or ".join(names[each]) for each in names})
         return launch
 
     def take_turn(self, launch: GuardedLaunch, allocations: Collection[Allocation]) -> bool:
-        """Give the launch all of these, or else put it in line for one that is in use."""
+        """Give the launch all the allocations and return True, or make it wait for a busy one."""
         for allocation in allocations:
             if allocation in self._in_use:
-                self._lines.setdefault(allocation, deque()).append(launch)
+                self._waiting.setdefault(allocation, deque()).append(launch)
                 return False
         self._in_use.update(allocations)
         return True
 
     def end_turn(self, allocations: Collection[Allocation]) -> None:
         self._in_use.difference_update(allocations)
-        for allocation in self._lines.keys() & allocations:
-            allocation.owner.poller.soon(partial(self._call_next, allocation))
+        for allocation in self._waiting.keys() & allocations:
+            allocation.owner.poller.soon(partial(self._wake_waiting, allocation))
 
-    def _call_next(self, allocation: Allocation) -> None:
-        line = self._lines.get(allocation)
-        while line and allocation not in self._in_use:
-            line.popleft().advance()
-        if not line:
-            self._lines.pop(allocation, None)
+    def _wake_waiting(self, allocation: Allocation) -> None:
+        waiting = self._waiting.get(allocation)
+        while waiting and allocation not in self._in_use:
+            waiting.popleft().advance()
+        if not waiting:
+            self._waiting.pop(allocation, None)

@@ -42,6 +42,8 @@ _ADVICE = {
 
 
 class Hint(Command):
+    """A prefetch if `advice` is None, and else an advice."""
+
     __slots__ = ("title",)
 
     def __init__(self, runtime: Runtime, title: str, region: Region, advice: int | None) -> None:
@@ -51,7 +53,7 @@ class Hint(Command):
         self.title, self.is_stamped = title, False
 
 
-def _plan(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> Command:
+def _plan_hint(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> Command:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"{title} takes a Buffer, not {type(buffer).__name__}")
     region = buffer._own_region(runtime.allocator, title)
@@ -61,11 +63,11 @@ def _plan(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> C
 
 
 def plan_prefetch(runtime: Runtime, buffer: Buffer) -> Command:
-    return _plan(runtime, "prefetch", buffer, None)
+    return _plan_hint(runtime, "prefetch", buffer, None)
 
 
 def plan_advise(runtime: Runtime, buffer: Buffer, advice: Advice) -> Command:
-    if advice not in tuple(_ADVICE):
+    if not isinstance(advice, str) or advice not in _ADVICE:
         raise ValueError(f"advice is one of {', '.join(_ADVICE)}; not {advice!r}")
     hardware = runtime.allocator.hardware
     if advice.endswith("prefer_host") and hardware.version < (1, 7):
@@ -74,4 +76,4 @@ def plan_advise(runtime: Runtime, buffer: Buffer, advice: Advice) -> Command:
         # Where Intel's driver moves memory itself, this advice does nothing alone. Together with
         # "prefer_device" it stops the moves, and the host and the device see different values.
         advice = "clear_read_mostly"
-    return _plan(runtime, "advise", buffer, _ADVICE[advice])
+    return _plan_hint(runtime, "advise", buffer, _ADVICE[advice])

@@ -26,11 +26,11 @@ from .._order.deadlocks import enter_task
 from .runtime import Runtime
 
 # These have the buffer protocol, but their own bytes are only an address.
-_HANDLES = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
+_CTYPES_HANDLES = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
 
 
 def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
-    """A buffer's or an array's region, whether it is writable, and what keeps it in place."""
+    """Return a buffer's or an array's region, whether it is writable, and what owns it."""
     if isinstance(value, Buffer):
         if value._allocation.owner.poller is not poller:
             value._open_region()
@@ -45,9 +45,10 @@ def footprint(value: object, poller: Poller) -> tuple[Region, bool, object]:
 
 
 def _is_memory(value: Any) -> bool:
+    """Whether a task's argument is memory that commands may touch, and so has hazards."""
     if isinstance(value, Buffer | np.ndarray):
         return True
-    if isinstance(value, (bytes, np.generic, *_HANDLES)):  # No command writes these.
+    if isinstance(value, (bytes, np.generic, *_CTYPES_HANDLES)):  # No command writes these.
         return False
     try:
         memoryview(value).release()
@@ -65,29 +66,32 @@ def is_async(function: object) -> bool:
 
 
 async def _call_async(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """Make the call inside the task, so that wrong arguments fail the task and not the loop."""
+    """Call the function inside the task, so that wrong arguments fail the task and not the loop."""
     return await function(*args)
 
 
-class _Turn:
-    """A call that waits for a thread. Of that thread and the loop, only one can take it."""
+class _QueuedFunction:
+    """A function that waits for a thread, and that the loop may recall until then.
 
-    def __init__(self, call: Callable[[], Any], poller: Poller) -> None:
-        self._calls = [call]
+    Popping a list is atomic, so either the thread or the loop claims the function, and never both.
+    """
+
+    def __init__(self, function: Callable[[], Any], poller: Poller) -> None:
+        self._unclaimed = [function]
         self._loop = poller.loop
         self.is_recalled = False
 
     def run(self) -> Any:
         try:
-            call = self._calls.pop()
+            function = self._unclaimed.pop()
         except IndexError:
             return None
-        return None if self._loop.is_closed() else call()
+        return None if self._loop.is_closed() else function()
 
     def recall(self) -> bool:
-        """Keep the call from starting, and return whether it never will."""
+        """Keep the function from starting, and return whether it never will."""
         try:
-            self._calls.pop()
+            self._unclaimed.pop()
             self.is_recalled = True
         except IndexError:
             pass
@@ -95,9 +99,16 @@ class _Turn:
 
 
 class HostTask(Command):
-    """A function that runs in a thread or as a task, once the commands before it have ended."""
+    """A function that runs in a thread or as a task, once the commands before it have ended.
 
-    __slots__ = ("_cancel", "_cancelled", "_has_borrowed", "_turn", "is_async", "threads", "turns")
+    It borrows the buffers among its arguments, so that it can use them even if they are freed
+    meanwhile.
+    """
+
+    __slots__ = (
+        *("_cancel_coroutine", "_has_borrowed", "_is_cancelled", "_queued"),
+        *("is_async", "thread_share", "threads"),
+    )
 
     title = "call"
 
@@ -105,31 +116,32 @@ class HostTask(Command):
         self, function: Callable[..., Any], args: tuple[Any, ...], runtime: Runtime
     ) -> None:
         if not callable(function):
-            advice = "; pass the function, not its call" * inspect.iscoroutine(function)
+            advice = "; pass the function, not its call" if inspect.iscoroutine(function) else ""
             raise TypeError(f"{self.title} takes a function, not {type(function).__name__}{advice}")
         reads: list[Region] = []
         writes: list[Region] = []
-        pinned = []
+        owners = []
         for value in args:
             if _is_memory(value):
                 region, writable, owner = footprint(value, runtime.poller)
-                pinned.append(owner)
+                owners.append(owner)
                 if region.nbytes:
                     (writes if writable else reads).append(region)
         borrows: list[Borrow] = []
-        keep = function, args, contextvars.copy_context(), pinned, borrows
-        super().__init__(tuple(reads), tuple(writes), None, keep)
-        self.overwrites, self.is_async = False, is_async(function)
-        self._cancel: Callable[[], object] | None = None
-        self._cancelled = self._has_borrowed = False
-        self._turn: _Turn | None = None
+        keep_alive = function, args, contextvars.copy_context(), owners, borrows
+        super().__init__(tuple(reads), tuple(writes), None, keep_alive)
+        self.overwrites = False
+        self.is_async = is_async(function)
+        self._cancel_coroutine: Callable[[], object] | None = None
+        self._is_cancelled = self._has_borrowed = False
+        self._queued: _QueuedFunction | None = None
         self.threads = runtime.task_threads
-        """Those that run its device's plain functions."""
-        self.turns: Workers | Share = self.threads
-        """What it waits for a thread in."""
+        """The threads that run its device's plain functions."""
+        self.thread_share: Workers | Share = self.threads
+        """Where it waits for a thread: among all of `threads`, or in a limited share of them."""
 
     def advance(self) -> None:
-        # The first call is the submission. A task that was only planned must borrow nothing.
+        # `advance` is first called at the submission. A task that was only planned borrows nothing.
         if not self._has_borrowed and not self.done:
             self._has_borrowed = True
             _, args, _, _, borrows = self.keep_alive
@@ -146,68 +158,70 @@ class HostTask(Command):
             self._spawn(_call_async(function, args))
             return
         call: Callable[[], Any] = partial(context.run, self.work(function, args))
-        if self.turns.is_full():
-            self._turn = _Turn(call, self.scheduler.poller)
-            call = self._turn.run
-        self.turns.submit(call, self._returned)
+        if self.thread_share.is_full():
+            self._queued = _QueuedFunction(call, self.scheduler.poller)
+            call = self._queued.run
+        self.thread_share.submit(call, self._function_returned)
 
     def work(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
-        """What the thread calls."""
+        """Return what the worker thread calls."""
         return partial(function, *args)
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
-        """Take the outcome of `work`, on the loop."""
+        """End the task with what `work` returned or raised. This runs on the loop."""
         self.value = value
         self.finish(error)
 
     def withdraw(self, reason: str) -> bool:
-        if not self.done and self._turn is not None and self._turn.recall():
+        if not self.done and self._queued is not None and self._queued.recall():
             self.scheduler.domain.host_tasks -= 1
             self.state = WAITING
             if self.times is not None:
-                del self.times[1:]
+                del self.times[1:]  # Keep only the time of submission.
         return super().withdraw(reason)
 
-    def _returned(self, value: Any, error: BaseException | None) -> None:
-        if self._turn is not None and self._turn.is_recalled:
+    def _function_returned(self, value: Any, error: BaseException | None) -> None:
+        if self._queued is not None and self._queued.is_recalled:
             return
         # A lambda around a coroutine function looks plain, but its work has yet to happen.
         if inspect.iscoroutine(value):
             self._spawn(value)
-            if self._cancelled:
+            if self._is_cancelled:
                 self.cancel()
         else:
             self.scheduler.domain.host_tasks -= 1
             self.conclude(value, error)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._cancel = self.scheduler.poller.loop.spawn(
-            coroutine, self.keep_alive[2], self._awaited
-        )
+        _, _, context, _, _ = self.keep_alive
+        loop = self.scheduler.poller.loop
+        self._cancel_coroutine = loop.spawn(coroutine, context, self._coroutine_ended)
 
-    def _awaited(self, value: Any, error: BaseException | None) -> None:
+    def _coroutine_ended(self, value: Any, error: BaseException | None) -> None:
         scheduler = self.scheduler
         scheduler.domain.host_tasks -= 1
-        self._cancel, self.value = None, value
+        self._cancel_coroutine, self.value = None, value
         if error is not None and scheduler.poller.loop.is_cancellation(error):
-            # Raised as itself, it would look like the cancellation of whoever awaits the task.
-            if self._cancelled:
+            # Passed on as it is, the error would look like the cancellation of the task's awaiter.
+            if self._is_cancelled:
                 withdrawn = WithdrawnError("the host task was cancelled as the device closed")
                 self._fail(scheduler.failures.add_withdrawal(withdrawn))
-            error = None if self._cancelled else Error("the host task was cancelled")
+                error = None
+            else:
+                error = Error("the host task was cancelled")
         self.finish(error)
 
     def end_stray(self) -> None:
-        if self.done or self.state != RUNNING:  # Else its function may be at work.
+        if self.done or self.state != RUNNING:  # A running function ends the task when it returns.
             super().end_stray()
 
     def cancel(self) -> None:
-        """Cancel a coroutine. A thread cannot be stopped, but a function can be kept from one."""
-        self._cancelled = True
-        if self._turn is not None:
-            self._turn.recall()
-        if self._cancel is not None:
-            cancel, self._cancel = self._cancel, None
+        """Cancel a coroutine, or recall a queued function. A thread cannot be stopped."""
+        self._is_cancelled = True
+        if self._queued is not None:
+            self._queued.recall()
+        if self._cancel_coroutine is not None:
+            cancel, self._cancel_coroutine = self._cancel_coroutine, None
             cancel()
 
 

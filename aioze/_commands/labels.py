@@ -11,7 +11,7 @@ def printable(text: object) -> str:
 
 
 def label(command: Command) -> str:
-    """The title and one detail of a command that is not done, such as its kernel's name."""
+    """Return the title and one detail, such as the kernel's name, of a command that is not done."""
     if isinstance(command, HostTask):
         function = command.keep_alive[0]
         detail = getattr(function, "__name__", type(function).__name__)

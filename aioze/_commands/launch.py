@@ -26,23 +26,22 @@ _LAUNCH, _FIRST_LANE, _MAY_BLOCK = lib.AIOZE_DO_LAUNCH, lib.AIOZE_FIRST_LANE, li
 
 
 class Launch(Command):
-    """One run of a kernel. Its program holds the arguments, which the dispatcher sets at the
-    append."""
+    """One launch of a kernel. The dispatcher sets the arguments from its program, at the append."""
 
     title = "launch"
 
     def prepare(self, keep_alive: Any, entry: EntryPoint, bound: Bound, route: Route) -> None:
-        """It stands in for `__init__`, whose call would cost more than this does."""
+        """Initialize the launch. This stands in for `__init__`, which costs more to call."""
         self._set_up(bound.reads, bound.writes, None, keep_alive)
         self.overwrites = False
         self.route, self.prints = route, entry.prints
-        # A module's globals are shared unseen, and printed lines should keep their order.
+        # No hazard covers a module's globals, and printed lines should keep their order.
         self.flags = _FIRST_LANE if entry.shares_state or entry.prints else 0
         if bound.migrates:
             self.flags |= _MAY_BLOCK
 
     def take_priority(self, route: Route) -> None:
-        if self.route.batches != route.batches:  # It needs the kind of list that it was given.
+        if self.route.batches != route.batches:  # It must stay on its kind of list.
             return
         self.route, self.resources = route, (route,)
         if self.program is not None:
@@ -52,12 +51,14 @@ class Launch(Command):
         """Set `lane` for a subclass, which cannot set a field of compiled code."""
         self.lane = lane
 
-    def recordable(self) -> bool:
-        """Whether its program may go into a regular list. Ask before it is submitted."""
+    def is_encodable(self) -> bool:
+        """Whether its program may go into a graph's regular list. Ask before it is submitted."""
         return not (self.flags & _MAY_BLOCK or self.prints)
 
 
 class PrintingLaunch(Launch):
+    """A launch that flushes the output of `printf` when it ends, if its kernel has any."""
+
     def finish(self, error: BaseException | None) -> None:
         if self.prints:
             lib.aioze_flush_output()
@@ -65,26 +66,29 @@ class PrintingLaunch(Launch):
 
 
 class SpecialLaunch(PrintingLaunch):
-    """A launch that keeps a `Request`, and holds its place in the order while the kernel's variant
-    is made."""
+    """A launch with options, whose `keep_alive` is their `Request`.
 
-    _asked = False
+    If those need a variant of the kernel that is not built yet, it has no program at first, and
+    holds its place in the order during the build.
+    """
+
+    _has_requested_variant = False
     bound: Bound
     tail = b""
-    """What its program has after the values, if its groups form clusters."""
+    """The bytes of its program after the arguments' values: its cluster's shape, if it has one."""
 
     def advance(self) -> None:
         request = self.keep_alive
         if request is None or self.program is not None or self.scheduler.is_lost:
             super().advance()
-        elif not self._asked:
-            self._asked = True
+        elif not self._has_requested_variant:
+            self._has_requested_variant = True
             if (entry := request.loaded.entries.get(request.variant)) is not None:
-                self._made(entry, None)
+                self._variant_built(entry, None)
             else:
-                request.loaded.request(request.variant, request.first, self._made)
+                request.loaded.request(request.variant, request.first, self._variant_built)
 
-    def _made(self, entry: EntryPoint | None, error: BaseException | None) -> None:
+    def _variant_built(self, entry: EntryPoint | None, error: BaseException | None) -> None:
         scheduler = self.scheduler
         if isinstance(error, DeviceLostError):
             scheduler.engines.lose(error)
@@ -111,28 +115,29 @@ class SpecialLaunch(PrintingLaunch):
             flags |= lib.AIOZE_OFFSET
         if request.cooperative:
             flags |= lib.AIOZE_COOPERATIVE | lib.AIOZE_EXCLUSIVE | _FIRST_LANE
-            # Intel's older drivers refuse it beside other launches. This gets it its own batch.
-            flags |= _MAY_BLOCK if self.route.batches else 0
+            # Intel's older drivers refuse it beside other launches. The flag gets it its own batch.
+            if self.route.batches:
+                flags |= _MAY_BLOCK
         words = self.route.address, request.entry.address, *(request.offset or (0, 0, 0))
         head = pack_head(_LAUNCH, flags, 0, *words)
         self.program = b"".join((head, request.grid, bound.layout, bound.values, self.tail))
 
-    def recordable(self) -> bool:
+    def is_encodable(self) -> bool:
         # Some of Intel's drivers refuse a list that mixes cooperative launches with others, and a
         # CUDA graph does not keep a cache preference.
         request = self.keep_alive
         return (
-            super().recordable()
+            super().is_encodable()
             and request.entry is not None
             and not (request.cooperative or request.variant.cache)
         )
 
 
 class PipeLaunch(SpecialLaunch):
-    """A launch that tells its pipes when it is submitted. One that is only planned tells none."""
+    """A launch that takes pipes. It enrols with them when it is submitted, not when planned."""
 
     channels: tuple[Channel, ...] = ()
-    """Until it is done, since its operation may be kept for long."""
+    """Its pipes' channels. They are dropped when it is done, as its operation may live on."""
 
     def enrol_with_pipes(self) -> None:
         if self.bound.pipes:
@@ -147,7 +152,7 @@ class PipeLaunch(SpecialLaunch):
         super().advance()
 
     def may_be_published(self) -> bool:
-        """A hold is taken only now. Before, the launch may be waiting for what that holds back."""
+        """Take the pipes' holds. Before now, the launch might wait for a call that they put off."""
         for channel in self.channels:
             channel.note_start()
         self.resources = self.route, *(each.hold for each in self.channels if each.hold is not None)
@@ -157,11 +162,12 @@ class PipeLaunch(SpecialLaunch):
         self.channels = ()
         super().finish(error)
 
-    def recordable(self) -> bool:
+    def is_encodable(self) -> bool:
         return False
 
 
-def _unfit(kernel: object) -> Exception:
+def _kernel_error(kernel: object) -> Exception:
+    """Return the error for a value that is not a loaded kernel of the launch's device."""
     if type(kernel) is not Kernel:
         return TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
     if kernel._entry is None:
@@ -174,12 +180,13 @@ def _unfit(kernel: object) -> Exception:
 def plan_launch(
     runtime: Runtime, kernel: Kernel, size: Any, group: Any, args: tuple[Any, ...]
 ) -> Command:
+    """Plan a launch without options. This is the hot path."""
     entry = kernel._entry if type(kernel) is Kernel else None
     if entry is None:
-        raise _unfit(kernel)
+        raise _kernel_error(kernel)
     binder = entry.binder
     if binder._allocator is not runtime.allocator:
-        raise _unfit(kernel)
+        raise _kernel_error(kernel)
     grids = entry.grids
     grid = None
     if type(size) is int and (group is None or type(group) is int):
@@ -201,8 +208,8 @@ def plan_launch(
     return launch
 
 
-def capture_options(offset: Any, constants: Any, reaches: Any, cluster: Any) -> tuple[Any, ...]:
-    """Copies that the caller cannot change or exhaust, since a plan may be made again."""
+def copied_options(offset: Any, constants: Any, reaches: Any, cluster: Any) -> tuple[Any, ...]:
+    """Copy the options, so that the caller cannot change or exhaust what a graph plans again."""
     if constants is not None and not isinstance(constants, Mapping):
         raise TypeError(f"constants maps ids to values, and is not a {type(constants).__name__}")
     if isinstance(reaches, Buffer):
@@ -228,18 +235,20 @@ def plan_special_launch(
     cooperative: bool,
     cache: str | None,
 ) -> Command:
+    """Plan a launch that has options, pipes, a guard or a buffer too large for 32-bit offsets."""
     entry = kernel._entry if type(kernel) is Kernel else None
     if entry is None or entry.binder._allocator is not runtime.allocator:
-        raise _unfit(kernel)
+        raise _kernel_error(kernel)
     binder = entry.binder
     request = Request(kernel, size, group, args, offset, cooperative)
     bound = binder.bind(args)
     indirect = binder.reach(bound, reaches)
     for channel in bound.pipes:
-        # The state is an argument, and leads to the words. Writing it orders the pipe's launches.
+        # The state counts as written, which orders the pipe's launches. It points to the words.
         binder.reach(bound, (channel.state,))
         flags = binder.reach(bound, (channel.words,))
-        indirect |= 0 if channel.is_live else flags  # Only Intel's driver has to be told.
+        if not channel.is_live:  # Only Intel's driver has to be told of that indirect access.
+            indirect |= flags
     request.choose(constants, bound.wide, indirect, cache)
     tail = b""
     if cluster is not None:
@@ -257,7 +266,7 @@ def plan_special_launch(
     if special is None:
         kind = PipeLaunch if bound.pipes else SpecialLaunch
         special = kind.__new__(kind)
-    launch: Launch = special
+    launch: Launch = special  # Compiled code needs this type to call `prepare`.
     launch.prepare(request, entry, bound, route)
     if bound.pipes and bound.pipes[0].is_live:
         launch.flags |= lib.AIOZE_MAY_WAIT

@@ -1,4 +1,4 @@
-"""`Model`, and the host task that applies one which was not recorded."""
+"""`Model`, and the host task that applies one which is not a CUDA graph."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ IN_FLIGHT = 4
 """How many applications of one model run at once."""
 
 Runner: TypeAlias = Callable[[Sequence[Any], Sequence[Any], int | None], None]
-"""Given inputs, outs and the size of the batch, it blocks until the outs are written."""
+"""Given the inputs, the outs and the number of rows, it blocks until the outs are written."""
 
 
 class Model(Applicable):
@@ -35,13 +35,13 @@ class Model(Applicable):
     It belongs to that device, and its memory goes back once nothing refers to it.
     """
 
-    __slots__ = ("__weakref__", "_name", "_run", "_runtime", "_share", "_signature")
+    __slots__ = ("__weakref__", "_name", "_run", "_runtime", "_signature", "_thread_share")
 
     def __init__(
         self, runtime: Runtime, name: str, signature: ModelSignature, run: Slots | Runner
     ) -> None:
         self._runtime, self._name, self._signature, self._run = runtime, name, signature, run
-        self._share = Share(runtime.task_threads, IN_FLIGHT)
+        self._thread_share = Share(runtime.task_threads, IN_FLIGHT)
 
     @property
     def recorded(self) -> bool:
@@ -67,7 +67,7 @@ class Model(Applicable):
                     _check_reachable(runtime, each)
         if isinstance(self._run, Slots) and rows != 0:
             return self._replay(self._run, sources, outs, rows)
-        return Application(self, tuple(map(_read_only, sources)), outs, rows)
+        return ModelTask(self, tuple(map(_read_only, sources)), outs, rows)
 
     def _new_results(self, rows: int | None) -> tuple[Any, ...]:
         return tuple([np.empty(*form.with_rows(rows)) for form in self._signature.results])
@@ -77,26 +77,37 @@ class Model(Applicable):
     ) -> Command:
         runtime, signature = self._runtime, self._signature
         results = outs or self._new_results(rows)
-        sources, owners = zip(*[side(runtime, each, "source") for each in inputs], strict=True)
-        targets, keepers = zip(*[side(runtime, x, "destination") for x in results], strict=True)
+        sources, source_owners = zip(
+            *[side(runtime, each, "source") for each in inputs], strict=True
+        )
+        targets, target_owners = zip(
+            *[side(runtime, each, "destination") for each in results], strict=True
+        )
         operands = Operands(sources, targets, rows, signature.padded(rows))
-        command = RecordedApplication(runtime, self._name, slots, operands, (owners, keepers))
+        owners = source_owners, target_owners
+        command = RecordedApplication(runtime, self._name, slots, operands, owners)
         command.reads = tuple([each for each in sources if each.nbytes])
         if outs is None:  # No other command can name the new arrays before this one ends.
-            command.writes, command.value = (), results if signature.gives_tuple else results[0]
+            command.writes = ()
+            command.value = results if signature.gives_tuple else results[0]
         else:
             command.writes = tuple([each for each in targets if each.nbytes])
         return command
 
     def _compute(self, rows: int | None, *operands: Any) -> Any:
-        """In a worker thread. The operands are the inputs, and then the outs if there are any."""
-        signature = self._signature
-        inputs, given = operands[: len(signature.inputs)], operands[len(signature.inputs) :]
-        outs = given or self._new_results(rows)
+        """Call the function in a worker thread, and return the operation's result.
+
+        The operands are the inputs, and then the outs if the user gave any.
+        """
+        count = len(self._signature.inputs)
+        inputs, given_outs = operands[:count], operands[count:]
+        outs = given_outs or self._new_results(rows)
         if rows != 0:
             assert not isinstance(self._run, Slots)
             self._run(inputs, outs, rows)
-        return None if given else outs if signature.gives_tuple else outs[0]
+        if given_outs:
+            return None
+        return outs if self._signature.gives_tuple else outs[0]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Model cannot be pickled or copied; capture its function again")
@@ -123,9 +134,11 @@ def _check_reachable(runtime: Runtime, buffer: Buffer) -> None:
         )
 
 
-class Application(HostTask):
-    """The host task that calls a model's function. Until one of the model's turns is free, it holds
-    no thread and can be withdrawn."""
+class ModelTask(HostTask):
+    """The host task that calls a model's function.
+
+    While `IN_FLIGHT` others of its model are running, it holds no thread and can be withdrawn.
+    """
 
     __slots__ = ()
 
@@ -138,4 +151,4 @@ class Application(HostTask):
         vars(compute)["__name__"] = model._name  # Traces show it.
         super().__init__(compute, (*inputs, *(outs or ())), model._runtime)
         self.overwrites = True
-        self.turns = model._share
+        self.thread_share = model._thread_share

@@ -1,4 +1,4 @@
-"""Regular lists that are recorded off the loop, and then run as one append."""
+"""Regular lists that are encoded off the loop and run as one append, and the `native` command."""
 
 from __future__ import annotations
 
@@ -20,28 +20,28 @@ from .host_task import is_async
 from .runtime import Runtime
 
 
-class RecordedList:
-    """A regular list. Whatever runs it holds this, and dropping this destroys the list."""
+class RegularList:
+    """A regular list. Whatever runs it must hold this object, whose finalizer destroys it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._native: NativeList | None = None
 
-    def record(self, write: Callable[[NativeList], object], finished: Finished) -> None:
+    def encode(self, write: Callable[[NativeList], object], finished: Finished) -> None:
         """Call `write` in a thread, close the list, and call `finished` with what it returned."""
         engines, lists = self._runtime.engines, self._runtime.context.lists
 
-        def fill() -> object:
+        def write_and_close() -> object:
             self._native = lists.begin_recording(engines.compute.group.ordinal)
             with engines.borrowing_kernels():
                 value = write(self._native)
             lists.end_recording(self._native)  # Closing may be slow, and launches need not wait.
             return value
 
-        self._runtime.threads.submit(fill, finished)
+        self._runtime.threads.submit(write_and_close, finished)
 
     def program(self, route: Route, flags: int) -> bytes:
-        """The program that runs the list, once that has been recorded."""
+        """Return the program that runs the list, once that has been encoded."""
         assert self._native is not None
         handle = address_of(self._native.handle)
         return pack_head(lib.AIOZE_DO_EXECUTE, flags, 0, route.address, handle, 0, 0, 0)
@@ -57,12 +57,12 @@ def _destroy(runtime: Runtime, native: NativeList) -> None:
         if error is not None:
             runtime.scheduler.failures.report_error(error)
 
-    if not runtime.allocator.pool.frozen:  # Or else closing destroys it.
+    if not runtime.allocator.pool.frozen:  # Otherwise closing the device destroys the list.
         runtime.threads.submit(partial(runtime.context.lists.destroy, native), finished)
 
 
-class NativeCall(Command):
-    """Other code appends to a fresh list, which then runs with no kernel of aioze's beside it."""
+class NativeCommand(Command):
+    """A list that the user's function appends to. No kernel of its priority runs beside it."""
 
     __slots__ = ("_priority", "_runtime")
 
@@ -90,14 +90,15 @@ class NativeCall(Command):
             lists.barrier(native)
             return function(address_of(native.handle))
 
-        self.keep_alive = RecordedList(self._runtime)
-        self.keep_alive.record(write, self._recorded)
+        self.keep_alive = RegularList(self._runtime)
+        self.keep_alive.encode(write, self._encoded)
 
-    def _recorded(self, value: Any, error: BaseException | None) -> None:
+    def _encoded(self, value: Any, error: BaseException | None) -> None:
         self.value = value
-        self._run(None, error)
+        self._publish_list(None, error)
 
-    def _run(self, _: None, error: BaseException | None) -> None:
+    def _publish_list(self, _: None, error: BaseException | None) -> None:
+        """Publish the encoded list, once its route is ready."""
         if self.done:  # An interruption has ended it.
             return
         if error is not None or self.scheduler.is_lost:
@@ -105,7 +106,7 @@ class NativeCall(Command):
             return
         route = self._runtime.engines.computing(self._priority, executes=True)
         if not route.is_ready:
-            route.request(self._run)
+            route.request(self._publish_list)
             return
         flags = lib.AIOZE_FIRST_LANE | lib.AIOZE_EXCLUSIVE
         for region in (*self.reads, *self.writes):
@@ -128,4 +129,4 @@ def plan_native(
         region = buffer._own_region(runtime.allocator, "native")
         if region.nbytes:
             (reads if buffer._readonly else writes).append(region)
-    return NativeCall(runtime, function, tuple(reads), tuple(writes))
+    return NativeCommand(runtime, function, tuple(reads), tuple(writes))

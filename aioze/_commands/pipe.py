@@ -22,7 +22,7 @@ _ITEMS_PER_CHECKPOINT = 32
 
 
 def _as_item(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """What NumPy would silently cut or wrap is refused, as it is by `fill`."""
+    """Convert a value to one item. Like `fill`, refuse what NumPy would silently cut or wrap."""
     if not dtype.names and np.shape(value) != dtype.shape:
         raise ValueError(
             f"an item of this pipe has the shape {dtype.shape}, not {np.shape(value)}; "
@@ -50,7 +50,7 @@ class Pipe(PipeArgument):
 
     __slots__ = (
         *("__weakref__", "_capacity", "_channel", "_device", "_dtype", "_to"),
-        *("_arrived", "_checkpoint_at", "_given", "_has_raised"),
+        *("_arrived", "_checkpoint_at", "_has_raised_failure", "_received"),
     )
 
     def __init__(
@@ -60,12 +60,11 @@ class Pipe(PipeArgument):
         self._channel = channel
         self._dtype, self._capacity, self._to = dtype, capacity, to
         self._arrived: NDArray[Any] = np.empty(0, dtype)
-        """Items that were copied out of the slots. The first `_given` have been received."""
-        self._given = 0
+        """Items that were copied out of the pipe slots. Tasks have taken the first `_received`."""
+        self._received = 0
         self._checkpoint_at = 0
-        """Up to this index, `async for` takes items without asking whether to let other tasks
-        run."""
-        self._has_raised = False
+        """Up to this index, `async for` takes items without letting other tasks run."""
+        self._has_raised_failure = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -78,6 +77,7 @@ class Pipe(PipeArgument):
         return self._capacity
 
     def _bind(self, parameter: Parameter, allocator: object, label: str) -> tuple[int, Channel]:
+        """Check the pipe as a kernel's argument, and return the address to pass and its channel."""
         channel = self._channel
         if parameter.dtypes and not self._C_TYPE.match(parameter.type_name):
             raise TypeError(
@@ -86,38 +86,41 @@ class Pipe(PipeArgument):
             )
         if channel.state._allocation.owner is not allocator:
             raise ValueError(f"{label} is a pipe of another device; make one on the kernel's")
-        if self._to == "host" and channel.closed:  # The other kind may still have items to give.
+        # A closed pipe to the device is accepted, as it may still have items for the kernel.
+        if self._to == "host" and channel.closed:
             error = channel.closed_error()
             raise type(error)(f"{label}: {error}")
         return channel.state._region.address, channel
 
-    def _check(self, to: Direction, call: str) -> None:
+    def _check_direction(self, to: Direction, action: str) -> None:
         self._channel.poller.check_loop()
         if self._to != to:
-            raise TypeError(f"{call} needs a pipe made with to={to!r}, not to={self._to!r}")
+            raise TypeError(f"{action} needs a pipe made with to={to!r}, not to={self._to!r}")
 
     def _raise_if_broken(self) -> None:
         if (error := self._channel.failure()) is not None:
-            self._has_raised = True
+            self._has_raised_failure = True
             self._channel.close()
             raise error
 
     async def _await_items(self) -> bool:
-        """Return true with an item at hand, or false at the end. It takes nothing, so that a
-        cancelled call loses nothing."""
-        self._check("host", "receiving")
+        """Return True once `_arrived` has an item to take, or False if no more can come.
+
+        It takes no item itself, so cancelling it loses none.
+        """
+        self._check_direction("host", "receiving")
         channel = self._channel
         await channel.poller.checkpoint()
-        while self._given == len(self._arrived):
+        while self._received == len(self._arrived):
             if (items := channel.read()) is not None:
-                self._arrived, self._given, self._checkpoint_at = items, 0, 0
+                self._arrived, self._received, self._checkpoint_at = items, 0, 0
             elif channel.is_exhausted():
                 self._raise_if_broken()
                 return False
             else:
                 await channel.wait(channel.slots.has_arrivals)
         if not channel.poller.always_yields:
-            self._checkpoint_at = min(self._given + _ITEMS_PER_CHECKPOINT, len(self._arrived))
+            self._checkpoint_at = min(self._received + _ITEMS_PER_CHECKPOINT, len(self._arrived))
         return True
 
     async def receive(self) -> Any:
@@ -129,9 +132,9 @@ class Pipe(PipeArgument):
         """
         if not await self._await_items():
             raise self._channel.closed_error()
-        self._given += 1
+        self._received += 1
         self._channel.slots.raise_limit(1)
-        return self._arrived[self._given - 1]
+        return self._arrived[self._received - 1]
 
     async def receive_many(self, most: int | None = None) -> NDArray[Any]:
         """Wait for the next item, and return an array of it and those that came with it.
@@ -141,8 +144,8 @@ class Pipe(PipeArgument):
         wanted = self._capacity if most is None else count(most, "most", 1)
         if not await self._await_items():
             raise self._channel.closed_error()
-        items = self._arrived[self._given : self._given + min(wanted, self._capacity)]
-        self._given += len(items)
+        items = self._arrived[self._received : self._received + min(wanted, self._capacity)]
+        self._received += len(items)
         self._channel.slots.raise_limit(len(items))
         return items
 
@@ -150,12 +153,12 @@ class Pipe(PipeArgument):
         return self
 
     async def __anext__(self) -> Any:
-        if self._given >= self._checkpoint_at and not await self._await_items():
+        if self._received >= self._checkpoint_at and not await self._await_items():
             raise StopAsyncIteration
-        given = self._given
-        self._given = given + 1
+        at = self._received
+        self._received = at + 1
         self._channel.slots.raise_limit(1)
-        return self._arrived[given]
+        return self._arrived[at]
 
     async def send(self, item: Any) -> None:
         """Wait for room, and add one item for kernels to read.
@@ -164,7 +167,7 @@ class Pipe(PipeArgument):
         `TypeError`, `ValueError` or `OverflowError` for an item that does not fit the dtype. A
         cancelled call has sent nothing.
         """
-        self._check("device", "sending")
+        self._check_direction("device", "sending")
         await self._send(_as_item(item, self._dtype)[None])
 
     async def send_many(self, items: Iterable[Any]) -> None:
@@ -172,7 +175,7 @@ class Pipe(PipeArgument):
 
         It raises what `send` does. A cancelled call may have sent some of the first items.
         """
-        self._check("device", "sending")
+        self._check_direction("device", "sending")
         dtype = self._dtype
         if not isinstance(items, np.ndarray):
             for item in items:
@@ -203,17 +206,18 @@ class Pipe(PipeArgument):
                 return
 
     async def aclose(self) -> None:
-        """Let no more items in, and let waiting kernels and tasks go on. It may be repeated.
+        """Let no more items in, and let waiting kernels and tasks go on.
 
-        The items that are in it can still be taken out. It waits for no kernel, and closes even if
-        it is cancelled. It raises what a kernel did wrong, unless another call has.
+        The items that are in it can still be taken out. It waits for no kernel, closes even if it
+        is cancelled, and is harmless on a closed pipe. It raises what a kernel did wrong, unless
+        another call has.
         """
         channel = self._channel
         channel.poller.check_loop()
         channel.close()
         await channel.poller.checkpoint()
-        if not self._has_raised and (error := channel.misuse()) is not None:
-            self._has_raised = True
+        if not self._has_raised_failure and (error := channel.misuse()) is not None:
+            self._has_raised_failure = True
             raise error
 
     async def __aenter__(self) -> Self:

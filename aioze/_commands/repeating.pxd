@@ -10,7 +10,7 @@ cdef tuple _NUMBERS
 @cython.final
 cdef class Repeats:
     cdef Allocator _allocator
-    cdef object _anew, _again
+    cdef object _plan_anew, _plan_again
     cdef dict _known
 
     @cython.locals(command=Command, facts=list, known=tuple, reads=tuple, writes=tuple)

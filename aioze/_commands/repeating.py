@@ -1,4 +1,4 @@
-"""Recognises a call of a fused function that was planned before, on the same device memory."""
+"""Recognises an `apply` of a fused function that was planned before, on the same memory."""
 
 from __future__ import annotations
 
@@ -12,21 +12,33 @@ from .._order.command import Command
 from .apply import FusedLaunch
 from .runtime import Runtime
 
-_REMEMBERED = 1024
+_MOST_KNOWN = 1024
 _NUMBERS = bool, int, float, np.generic
 
 
 class Repeats:
+    """One device's cache of planned applications, by all the facts that a plan depends on.
+
+    It takes only those whose operands are numbers and the device's own buffers, and that have outs.
+    """
+
     def __init__(
-        self, runtime: Runtime, anew: Callable[..., Command], again: Callable[..., Command]
+        self,
+        runtime: Runtime,
+        plan_anew: Callable[..., Command],
+        plan_again: Callable[..., Command],
     ) -> None:
-        """`anew` plans any call. `again` makes a command of what was noted for one."""
-        self._allocator, self._anew, self._again = runtime.allocator, anew, again
+        """`plan_anew` plans any application. `plan_again` makes a command of the noted launches."""
+        self._allocator, self._plan_anew, self._plan_again = (
+            runtime.allocator,
+            plan_anew,
+            plan_again,
+        )
         self._known: dict[object, tuple[bytes | None, object]] = {}
 
     def note(self, key: object, program: bytes | None, launches: object) -> None:
-        """`program` is given if it is one launch, and the same in each such call."""
-        if len(self._known) >= _REMEMBERED:
+        """Remember a plan. `program` is given if it is one launch, and the same each time."""
+        if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
         self._known[key] = program, launches
 
@@ -37,19 +49,23 @@ class Repeats:
         reads = None if outs is None else self._regions(inputs, facts)
         writes = None if outs is None else self._regions(outs, facts)
         if reads is None or writes is None or self._allocator.detached:
-            return self._anew(traces, inputs, outs, None)
+            return self._plan_anew(traces, inputs, outs, None)
         key = tuple(facts)
         known = self._known.get(key)
         if known is None:
-            return self._anew(traces, inputs, outs, key)
-        if known[0] is None:
-            return self._again(known[1], inputs, reads, writes)
+            return self._plan_anew(traces, inputs, outs, key)
+        program, launches = known
+        if program is None:
+            return self._plan_again(launches, inputs, reads, writes)
         command: Command = FusedLaunch.__new__(FusedLaunch)
-        command._set_up(reads, writes, known[0], known[1])
+        command._set_up(reads, writes, program, launches)
         return command
 
     def _regions(self, values: tuple[Any, ...], facts: list[Any]) -> tuple[Any, ...] | None:
-        """Adds all that a plan depends on to `facts`. None if a value is of another kind."""
+        """Return the values' regions, and add to `facts` all about them that a plan depends on.
+
+        Return None if a value is neither a number nor an open, non-empty buffer of this device.
+        """
         regions: tuple[Any, ...] = ()
         for value in values:
             if isinstance(value, View):

@@ -22,16 +22,17 @@ from .channel import Channel
 
 _DRIVER_THREADS = 8
 _HOST_TASK_THREADS = 256
+_ALL_ADDRESSES = 0, 1 << 64
 
 
 def _stuck_bytes(allocations: Iterable[Allocation]) -> int:
-    """The bytes of the allocations that commands hold until the caller's host task has ended."""
+    """Count the bytes that commands hold until the caller's host task has ended."""
     if not enclosing_tasks():
         return 0
     return sum(
         each.nbytes
         for each in allocations
-        if wait_for_caller(each.ledger.conflicts(0, 1 << 64, True))
+        if wait_for_caller(each.ledger.conflicts(*_ALL_ADDRESSES, True))
     )
 
 
@@ -57,25 +58,29 @@ class Runtime:
             scheduler.failures.report_error,
             _stuck_bytes,
         )
-        chunks = allocator.pool.create_staging, settings.staging_chunk, settings.staging_chunks
-        self.uploads = Staging(engines.maker, *chunks)
-        self.downloads = Staging(engines.maker, *chunks)
+        staging_settings = (
+            allocator.pool.create_staging,
+            settings.staging_chunk,
+            settings.staging_chunks,
+        )
+        self.uploads = Staging(engines.maker, *staging_settings)
+        self.downloads = Staging(engines.maker, *staging_settings)
         engines.on_lost = self._note_loss
         # What every launch and small copy needs, where compiled code reads it quickly.
         self.is_like_intel, self.compute_address = engines.is_like_intel, engines.compute.address
         self.up_address, self.down_address = engines.up.address, engines.down.address
         self.arrival: Command | None = None
-        """The copy of a `from_host` that has returned, until it ends."""
+        """The copy of a `from_host` that has returned ahead of it, until that copy ends."""
         self.home: Any = None
-        """What a module needs of the device. The layer above provides it."""
+        """What a module needs of the device. `_device/lifetime.py` sets it."""
         self.fusions: Any = None
         """The device's side of fused functions, once one has been applied."""
         self.guard: Any = None
-        """What makes its launches, if it was opened with `guard=True`."""
+        """The `Guard` that makes the device's launches, if it was opened with `guard=True`."""
         self.pipes: WeakSet[Channel] = WeakSet()
 
     def await_arrival(self) -> None:
-        """Spin through the last microseconds of that copy. Any thread may call this."""
+        """Spin through the last microseconds of the `arrival`. Any thread may call this."""
         if self.arrival is not None and not self.poller.forked:
             lib.aioze_await_arrival(self.engines.native)
 

@@ -43,29 +43,32 @@ class Signal(_SemaphoreCommand):
 
 
 class Wait(_SemaphoreCommand):
-    """A wait for a semaphore. Something outside aioze ends it, so it is also listed with the
-    events, which a closing device gives up."""
+    """A wait for a semaphore.
 
-    __slots__ = ("_events",)
+    Something outside aioze ends it. So it is also listed with the scheduler's outside commands,
+    which a closing device gives up.
+    """
+
+    __slots__ = ("_outside",)
 
     title = "wait_semaphore"
     action = lib.AIOZE_SEMAPHORE_WAIT
 
     def __init__(self, runtime: Runtime, semaphore: Semaphore, value: SupportsIndex) -> None:
         super().__init__(runtime, semaphore, value)
-        self._events: QueueState = runtime.scheduler.outside
+        self._outside: QueueState = runtime.scheduler.outside
 
     def advance(self) -> None:
         if not self.done:
-            self._events.pending[self] = None
+            self._outside.pending[self] = None
         super().advance()
 
     def finish(self, error: BaseException | None) -> None:
-        self._events.pending.pop(self, None)
+        self._outside.pending.pop(self, None)
         super().finish(error)
 
     def abort(self, failure: Failure) -> None:
-        self._events.pending.pop(self, None)
+        self._outside.pending.pop(self, None)
         super().abort(failure)
 
     def give_up(self, error: Error) -> None:
@@ -77,8 +80,8 @@ class Wait(_SemaphoreCommand):
             return
         if self.number < 0 or scheduler.dispatcher.withdraw([self]):
             closed = ClosedError(f"the device was closed before the semaphore was at {self._value}")
-            # Like a withdrawal, it is never reported. Unlike one, it halts an ordered queue, whose
-            # next commands would use data that has not come, and signal that they had.
+            # Like a withdrawal, this failure is never reported. Unlike one, it halts an ordered
+            # queue, whose next commands would use data that has not come, and signal that they had.
             self.abort(Failure(closed, scheduler.failures, self.queue))
 
 

@@ -1,7 +1,7 @@
-"""A recorded model's slots, and the command that replays one.
+"""A captured model's slots, and the command that replays the model in one of them.
 
-A replay is one step of the dispatcher: copies into a slot's buffers, its recorded list, and copies
-out of them. Neither Python nor a thread of Python's takes part once it is published.
+A replay is one step of the dispatcher: it copies into the slot's buffers, runs the slot's regular
+list, and copies out of the buffers. No Python takes part once the step is published.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._engine.dispatcher import Report, Step
+from .._engine.dispatcher import Report
 from .._engine.phases import Phase
 from .._engine.resources import SMALL, address_of
 from .._errors import Error
@@ -25,16 +25,16 @@ from .copy.planner import BUS_PIECE, Planner
 from .copy.sides import blocking_flag, is_own
 from .copy.transfer import Transfer
 from .copy.within import copy_within
-from .events import watching
-from .native import RecordedList
+from .events import EventWatch, end_of
+from .native import RegularList
 from .runtime import Runtime
 
 
-class SlotList(RecordedList):
-    """A regular list that runs a model on one batch size."""
+class SlotList(RegularList):
+    """A regular list that runs a model on one number of rows."""
 
     def __init__(self, runtime: Runtime, close: Callable[[NativeList], object]) -> None:
-        """This blocks. `close` is given the empty list, to put the work in it and close it."""
+        """Make the list, which blocks. `close` puts the work into the empty list and closes it."""
         super().__init__(runtime)
         self._native = runtime.context.lists.begin_recording(runtime.engines.compute.group.ordinal)
         close(self._native)
@@ -52,10 +52,10 @@ class Slot:
         lists: Mapping[int | None, SlotList],
         owner: object,
     ) -> None:
-        """This blocks. `owner` keeps whatever else the lists touch."""
+        """Open the slot's lane, which blocks. `owner` keeps alive whatever else the lists touch."""
         self.inputs, self.results, self.lists, self._owner = inputs, results, lists, owner
-        self.users: dict[RecordedApplication, None] = {}
-        """The replays that the dispatcher has. Each waits for the end of the one before it."""
+        self.replays: dict[RecordedApplication, None] = {}
+        """Its published replays, oldest first. Each waits for the end of the one before it."""
         self._spare_routes = runtime.engines.spare_routes
         self.route = runtime.engines.private_route()
 
@@ -70,7 +70,7 @@ class Slots(NamedTuple):
 
     slots: Sequence[Slot]
     mark_weights: Callable[[], Any]
-    """It gives a `Mark` if work outside aioze, which may change the weights, is under way."""
+    """Returns a `Mark` if work outside aioze, which may change the weights, is under way."""
     is_stalled: Callable[[], bool]
     """Whether `mark_weights` might now block for as long as the running kernels take."""
 
@@ -80,24 +80,28 @@ class Slots(NamedTuple):
         except Error:  # The context is lost, which the appends will report.
             return None
 
-    def for_ready(self) -> Slot:
-        """The least busy slot that does not wait for a command of the user's."""
+    def least_busy(self) -> Slot:
+        """Return the slot with the fewest replays, among those that no early replay holds up."""
         best = self.slots[0]
         for slot in self.slots:
-            if not slot.users:
+            if not slot.replays:
                 return slot
-            if len(slot.users) < len(best.users) and not next(iter(slot.users)).is_early:
+            oldest = next(iter(slot.replays))
+            if len(slot.replays) < len(best.replays) and not oldest.is_early:
                 best = slot
         return best
 
-    def for_early(self) -> Slot | None:
-        """An idle slot for an early replay, or None. It is never the first slot, so that what an
-        early replay waits for cannot hold up every unrelated replay."""
-        return next((slot for slot in self.slots[1:] if not slot.users), None)
+    def idle_for_early(self) -> Slot | None:
+        """Return an idle slot for an early replay, or None.
+
+        It is never the first slot, so that what early replays wait for cannot hold up every other
+        replay.
+        """
+        return next((slot for slot in self.slots[1:] if not slot.replays), None)
 
 
 class Operands(NamedTuple):
-    """The user's side of one replay. The rows are None for a model that takes no batches."""
+    """The user's memory in one replay. Both counts are None for a model without batch sizes."""
 
     sources: Sequence[Region]
     targets: Sequence[Region]
@@ -105,107 +109,106 @@ class Operands(NamedTuple):
     padded_rows: int | None
 
 
-class _Watch(Step):
-    """A step that ends with a `Mark`, for a replay to follow."""
-
-    def __init__(self, mark: Any) -> None:
-        super().__init__()
-        self._mark = mark
-
-    def succeeded(self) -> None:
-        pass
-
-    def reported(self, report: Report) -> None:
-        """An error has ended the CUDA context, and the replay's own appends report that."""
-
-
 class RecordedApplication(Transfer):
-    """One replay of a recorded model. It takes a slot when it is published, and gives the slot up
-    if the dispatcher returns it."""
+    """One replay of a captured model.
 
-    __slots__ = ("_deferred", "_planned_for", "_slot", "is_early", "name")
+    It takes a slot when it is published, and gives the slot up when it ends or the dispatcher
+    returns it.
+    """
+
+    __slots__ = ("_deferred_program", "_planned_for", "_slot", "is_early", "name")
 
     def __init__(
-        self, runtime: Runtime, name: str, slots: Slots, operands: Operands, keep_alive: object
+        self, runtime: Runtime, name: str, slots: Slots, operands: Operands, owners: object
     ) -> None:
         self.name = name
         self.is_early = False
         """Whether it was published before its dependencies had ended."""
-        self._planned_for: Slot | None = slots.for_ready()
+        self._planned_for: Slot | None = slots.least_busy()
+        """The slot that its program was written for. Any other slot needs a new program."""
         self._slot: Slot | None = None
-        self._deferred: bytes | None = None
-        """Its program, while it waits in Python because no slot could wait with it."""
-        kept = slots, operands, keep_alive
-        super().__init__(runtime, "apply", (), operands.targets[0], self._write, kept)
+        self._deferred_program: bytes | None = None
+        """Its program, while it waits in Python because no slot was idle for an early replay."""
+        keep_alive = slots, operands, owners
+        super().__init__(runtime, "apply", (), operands.targets[0], self._write_phases, keep_alive)
         self.is_stamped = False
 
     # The program
 
-    def _write(self, planner: Planner) -> None:
+    def _write_phases(self, planner: Planner) -> None:
         slots, (sources, targets, rows, padded_rows), _ = self.keep_alive
         slot = self._planned_for or slots.slots[0]
         route, phases = slot.route.address, planner.phases
         for source, buffer in zip(sources, slot.inputs, strict=True):
-            own = self._copy(planner, route, source, buffer, is_input=True)
-            if padded_rows != rows and own.nbytes:  # Or else earlier requests' rows would be there.
-                size = own.nbytes // rows * (padded_rows - rows)
-                phases.append(Phase(lib.AIOZE_DO_FILL, 0, route, own.high, 0, size, 1, b"\0"))
+            in_slot = self._plan_copy(planner, route, source, buffer, is_input=True)
+            if padded_rows != rows and in_slot.nbytes:
+                # Zero the padding, or else the model would see the rows of earlier requests.
+                size = in_slot.nbytes // rows * (padded_rows - rows)
+                phases.append(Phase(lib.AIOZE_DO_FILL, 0, route, in_slot.high, 0, size, 1, b"\0"))
         phases.append(Phase(lib.AIOZE_DO_EXECUTE, 0, route, slot.lists[padded_rows].address, 0, 0))
         for target, buffer in zip(targets, slot.results, strict=True):
-            self._copy(planner, route, target, buffer, is_input=False)
+            self._plan_copy(planner, route, target, buffer, is_input=False)
         for at in range(1, len(phases)):
             if phases[at - 1].route == phases[at].route == route:
                 phases[at] = phases[at]._replace(flags=phases[at].flags | lib.AIOZE_IN_LIST_ORDER)
 
-    def _copy(
-        self, planner: Planner, route: int, theirs: Region, buffer: Buffer, is_input: bool
+    def _plan_copy(
+        self, planner: Planner, route: int, operand: Region, buffer: Buffer, is_input: bool
     ) -> Region:
-        """What one append can copy goes on the slot's lane. Return the part of the buffer."""
-        runtime, whole, nbytes = self._runtime, buffer._region, theirs.nbytes
-        own = whole.derive(whole.address, theirs.shape, None, whole.dtype)
-        dst, src = (own, theirs) if is_input else (theirs, own)
+        """Plan the copy between an operand and a slot's buffer, and return the buffer's part in it.
+
+        A copy that takes one append goes on the slot's own lane.
+        """
+        runtime, whole, nbytes = self._runtime, buffer._region, operand.nbytes
+        in_slot = whole.derive(whole.address, operand.shape, None, whole.dtype)
+        dst, src = (in_slot, operand) if is_input else (operand, in_slot)
         if not nbytes:
-            return own
-        if theirs.contiguous and is_own(runtime, theirs) and nbytes <= BUS_PIECE:
-            kind, flags = lib.AIOZE_DO_COPY, blocking_flag(theirs)
-        elif theirs.contiguous and nbytes <= SMALL and not theirs.slow:
-            kind, flags = lib.AIOZE_DO_SMALL_UPLOAD if is_input else lib.AIOZE_DO_SMALL_DOWNLOAD, 0
+            return in_slot
+        if operand.contiguous and is_own(runtime, operand) and nbytes <= BUS_PIECE:
+            kind, flags = lib.AIOZE_DO_COPY, blocking_flag(operand)
+        elif operand.contiguous and nbytes <= SMALL and not operand.slow:
+            kind = lib.AIOZE_DO_SMALL_UPLOAD if is_input else lib.AIOZE_DO_SMALL_DOWNLOAD
+            flags = 0
         else:
             copy_within(runtime, dst, src, (), planner)
-            return own
+            return in_slot
         planner.phases.append(Phase(kind, flags, route, dst.address, src.address, nbytes))
-        return own
+        return in_slot
 
     # Its slot
 
     def may_be_published(self) -> bool:
         slots: Slots = self.keep_alive[0]
-        if slots.is_stalled():  # It is planned again once it may run, and `publish` takes a thread.
-            self._plan = self._write
+        if slots.is_stalled():
+            # It is planned again once it may run. `publish` then marks the weights in a thread.
+            self._plan = self._write_phases
             return False
         others = (*self.earlier, *(self.trusted or ()))
-        if any(other.number >= 0 for other in others) and not slots.for_early():
-            self._deferred = self.program
+        if any(other.number >= 0 for other in others) and not slots.idle_for_early():
+            self._deferred_program = self.program
             return False
         return True
 
     def begin(self) -> None:
-        if self._deferred is None:
+        if self._deferred_program is None:
             super().begin()
             return
-        self.state, self.program, self._deferred = WAITING, self._deferred, None
+        # Its dependencies have ended, so it can now be published in any slot.
+        self.state = WAITING
+        self.program, self._deferred_program = self._deferred_program, None
         if self.times is not None:
-            del self.times[1:]
+            del self.times[1:]  # Keep only the time of submission.
         self.advance()
 
     def publish(self, program: bytes, after: list[int]) -> None:
         slots: Slots = self.keep_alive[0]
         if self.state is RUNNING and slots.is_stalled():
-            self._runtime.threads.submit(slots.try_marking_weights, partial(self._marked, program))
+            marked = partial(self._weights_marked, program)
+            self._runtime.threads.submit(slots.try_marking_weights, marked)
         else:
             self._publish_in_slot(program, after, slots.try_marking_weights())
 
-    def _marked(self, program: bytes, mark: Any, error: BaseException | None) -> None:
+    def _weights_marked(self, program: bytes, mark: Any, error: BaseException | None) -> None:
         if self.scheduler.engines.interrupted:
             return  # It is ended along with the other strays.
         if error is None:
@@ -216,40 +219,46 @@ class RecordedApplication(Transfer):
     def _publish_in_slot(self, program: bytes, after: list[int], weights_mark: Any) -> None:
         slots: Slots = self.keep_alive[0]
         self.is_early = bool(after)
-        slot = (self.is_early and slots.for_early()) or slots.for_ready()
+        slot = (self.is_early and slots.idle_for_early()) or slots.least_busy()
         if slot is not self._planned_for:
             self._planned_for = slot
-            self._write(planner := Planner(self._answers))
+            planner = Planner(self._answers)
+            self._write_phases(planner)
             self.program = program = planner.program()
-        if slot.users:
-            after.append(2 * next(reversed(slot.users)).number + 1)
-        slot.users[self], self._slot = None, slot
-        super().publish(program, after + self._follow(weights_mark))
+        if slot.replays:
+            after.append(end_of(next(reversed(slot.replays))))
+        slot.replays[self] = None
+        self._slot = slot
+        super().publish(program, after + self._watch_mark(weights_mark))
 
-    def _follow(self, mark: Any) -> list[int]:
+    def _watch_mark(self, mark: Any) -> list[int]:
+        """Publish a step that ends with the mark, and return it as an `after` for the replay."""
         if mark is None:
             return []
-        scheduler, watch = self.scheduler, _Watch(mark)
-        scheduler.dispatcher.publish(watch, scheduler.native, watching(mark.event), [], False)
-        return [2 * watch.number + 1] if watch.number >= 0 else []
+        watch = EventWatch(self.scheduler, mark.event, mark)
+        return [end_of(watch)] if watch.number >= 0 else []
 
     def _leave_slot(self, has_succeeded: bool) -> None:
-        """Give up the slot. Unless this replay has succeeded, the dispatcher is returning the
-        slot's later users. They leave too, since any replay that followed them would be returned as
-        well, again and again."""
+        """Give up the slot.
+
+        Unless this replay has succeeded, the dispatcher is returning the slot's later replays.
+        Those leave too, since any replay that followed them would be returned as well, again and
+        again.
+        """
         if (slot := self._slot) is None:
             return
         if has_succeeded:
-            del slot.users[self]
+            del slot.replays[self]
             self._slot = None
         while self._slot is not None:
-            slot.users.popitem()[0]._slot = None
+            latest, _ = slot.replays.popitem()
+            latest._slot = None
 
     def reported(self, report: Report) -> None:
         self._leave_slot(report.state == lib.AIOZE_SUCCEEDED)
-        came_back = report.state == lib.AIOZE_RETURNED and not self.scheduler.is_lost
-        if came_back and self.state is RUNNING:  # The replay before it in its slot was withdrawn.
-            self._planned_for = None
+        was_returned = report.state == lib.AIOZE_RETURNED and not self.scheduler.is_lost
+        if was_returned and self.state is RUNNING:  # An earlier replay in its slot was withdrawn.
+            self._planned_for = None  # So `publish` writes a new program.
             self.publish(b"", [])
         else:
             super().reported(report)

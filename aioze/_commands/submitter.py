@@ -12,11 +12,13 @@ from .copy.choose import plan_to_host
 from .runtime import Runtime
 
 Plan: TypeAlias = Callable[..., Command]
-"""Given a runtime and a call's arguments, it checks those and makes the command. It changes
+"""A function that checks a method's arguments, and makes the command for a runtime. It changes
 nothing, so a graph may call it again for each replay, and a fallback queue for another device."""
 
 
 class Submitter:
+    """Admits, plans and submits the commands of one queue."""
+
     def __init__(self, runtime: Runtime, queue: QueueState) -> None:
         self.runtime = runtime
         self.scheduler = runtime.scheduler
@@ -25,7 +27,7 @@ class Submitter:
     def submit(
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:
-        """`frame` is the user's code."""
+        """Submit the command that `plan` makes of the arguments. `frame` is the user's code."""
         scheduler = self.scheduler
         scheduler.admit()
         return scheduler.submit(plan(self.runtime, *arguments), self.queue, after, frame)
@@ -45,6 +47,8 @@ _DISCARDED = cast(Operation[Any], Discarded())
 
 
 class Discarding(Submitter):
+    """The submitter of a queue with `discard=True`, which makes no operations."""
+
     def submit(
         self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite
     ) -> Operation[Any]:

@@ -53,8 +53,8 @@ _METHODS: dict[Plan, str] = {
 }
 
 
-class Site(NamedTuple):
-    """The place of a frame, without its variables."""
+class SavedCallSite(NamedTuple):
+    """A `CallSite` that has a frame's place in the code, and does not keep its variables alive."""
 
     f_code: CodeType
     f_lasti: int
@@ -64,12 +64,12 @@ def plan_nothing(runtime: Runtime, title: str) -> Command:
     return Nothing(title)
 
 
-def _captured(value: Any) -> Any:
-    """A copy that later changes to the value do not reach."""
+def _copied(value: Any) -> Any:
+    """Return a copy that later changes to the value do not reach."""
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
     if type(value) in (tuple, list):
-        return type(value)(map(_captured, value))
+        return type(value)(map(_copied, value))
     return value
 
 
@@ -89,40 +89,42 @@ class Call:
     """One recorded command: how to plan it again, and what it follows."""
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...], site: Site
+        self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...], site: SavedCallSite
     ) -> None:
         self.site = site
         self.needs: list[Call] = []
-        """What must succeed first."""
+        """The calls that must succeed first."""
         self.follows: list[Call] = []
-        """What must end first, because of a barrier."""
-        self.within: tuple[Call, ...] = ()
-        """The calls that close the subgraphs which it came from, outermost first."""
+        """The calls that must end first, because of a barrier."""
+        self.subgraphs: tuple[Call, ...] = ()
+        """The subgraphs that it was copied from, outermost first, each as the call that closes
+        it."""
         self.results: list[Any] = []
-        """Its result in the latest replay that succeeded, if there was one."""
-        self.behind = 0
-        """The open-ended waits that must end before it can. See `Waits`."""
-        self.set(runtime, plan, arguments)
+        """Its result in the latest replay that succeeded, as the only item; or else empty."""
+        self.waits_ahead = 0
+        """One bit for each open-ended wait that must end before this call can. See `Waits`."""
+        self.assign(runtime, plan, arguments)
 
-    def set(self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...]) -> None:
+    def assign(self, runtime: Runtime, plan: Plan, arguments: tuple[Any, ...]) -> None:
+        """Give the call its plan and arguments. If the plan refuses those, nothing has changed."""
         name = arguments[0] if plan is plan_nothing else _METHODS[plan]
         if name == "launch":
-            arguments = _captured(arguments)
+            arguments = _copied(arguments)
         elif name == "fill":
-            arguments = arguments[0], _captured(arguments[1])
+            arguments = arguments[0], _copied(arguments[1])
         command = plan(runtime, *arguments)
         self.name: str = name
         """The method that recorded it."""
         self.plan, self.arguments = plan, arguments
-        self.template = command if _is_recordable(command) else None
-        """A command that is never submitted, for a call that can go into a regular list."""
+        self.template = command if _is_encodable(command) else None
+        """If the call can go into a regular list: its command, which is never submitted."""
         self.is_open_ended = name in ("wait", "wait_semaphore") or isinstance(command, PipeLaunch)
         """Whether it waits for something outside the graph."""
-        makes_array = name == "to_host" or (name == "apply" and arguments[2] is None)
-        self._reads, self._writes = command.reads, () if makes_array else command.writes
+        self._reads = command.reads
+        self._writes = () if _makes_array(name, arguments) else command.writes
 
     def accesses(self) -> list[tuple[object, int, int, bool]]:
-        """For each region: its allocation, its bounds, and whether it counts as written."""
+        """Return each region's allocation and bounds, and whether it counts as written."""
         return [
             (each.allocation, each.low, each.high, writes or each.exclusive)
             for regions, writes in ((self._writes, True), (self._reads, False))
@@ -130,10 +132,18 @@ class Call:
         ]
 
 
-def _is_recordable(command: Command) -> bool:
-    """A long copy or fill is not: it is better off on its own engine."""
+def _makes_array(name: str, arguments: tuple[Any, ...]) -> bool:
+    """Whether a call writes only arrays that are new in each replay, which no other call names."""
+    if name == "apply":
+        _, _, out = arguments
+        return out is None
+    return name == "to_host"
+
+
+def _is_encodable(command: Command) -> bool:
+    """Whether a command may go into a regular list. A long copy or fill stays on its own engine."""
     if isinstance(command, Launch):
-        return command.recordable()
+        return command.is_encodable()
     if isinstance(command, EngineFill):
-        return command.is_recordable
+        return command.is_encodable
     return type(command) in (EngineCopy, FusedLaunch)

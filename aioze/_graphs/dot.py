@@ -18,10 +18,11 @@ def to_dot(runtime: Runtime, calls: list[Call]) -> str:
     numbers: dict[Call | Command, int] = {call: n for n, call in enumerate(calls)}
     numbers |= {command: n for n, command in enumerate(commands)}
     ledgers: defaultdict[object, Ledger] = defaultdict(Ledger)
-    lines, edges = ["digraph aioze {", "  node [shape=box];"], []
+    lines = ["digraph aioze {", "  node [shape=box];"]
+    edges = []
     for n, (call, command) in enumerate(zip(calls, commands, strict=True)):
         line = f'n{n} [label="{_escaped(label(command))}"];'
-        for closer in reversed(call.within):
+        for closer in reversed(call.subgraphs):
             line = f"subgraph cluster_{numbers[closer]} {{ {line} }}"
         lines.append(f"  {line}")
         earlier: list[Command] = []

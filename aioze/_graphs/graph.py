@@ -14,27 +14,30 @@ from .._commands.submitter import Plan, Submitter
 from .._order.command import Command
 from .._order.operation import After, Operation, Unsubmitted
 from .._order.scheduler import CallSite
-from .calls import Call, Site, plan_nothing, plan_wait
+from .calls import Call, SavedCallSite, plan_nothing, plan_wait
 from .dot import to_dot
 from .replay import BLOCK, Segment, Snapshot
 from .waits import Waits
 
 
 class _Recorder(Submitter):
-    """Keeps the commands that a graph is given as calls, and submits nothing."""
+    """A graph's submitter, which keeps each command as a call and submits nothing."""
 
     def __init__(self, device: Commands) -> None:
         super().__init__(device._runtime, device._scheduler.own_queue)
         self.device = device  # A device that nothing refers to closes itself.
         self.calls: list[Call] = []
-        self.blocks: list[Segment] = []
-        self.changed = True
+        self.segments: list[Segment] = []
+        self.has_changed = True
+        """Whether the graph's snapshot is out of date."""
         self.node_type = Node
         self.is_ordered = False
         """Whether it records an ordered queue, whose order then holds between replays too."""
         self.waits = Waits()
         self.waits_are_stale = False
+        """Whether an update may have changed which calls are behind which waits."""
         self._barrier: Call | None = None
+        """The latest barrier, which every later call follows."""
         self._covered = 0
         """How many calls a barrier has already waited for."""
 
@@ -43,6 +46,7 @@ class _Recorder(Submitter):
         self.scheduler.check_usable()
 
     def calls_of(self, after: Any) -> list[Call]:
+        """Check an `after`, and return the calls of its nodes."""
         if isinstance(after, Node):
             raise TypeError("after takes an iterable of nodes: write after=[node]")
         calls = []
@@ -53,7 +57,7 @@ class _Recorder(Submitter):
                     "give operations to replay(after=...)"
                 )
             if node._recorder is not self:
-                raise ValueError("after names a node of another graph")
+                raise ValueError("after names a node of another graph; join the two with subgraph")
             calls.append(node._call)
         return calls
 
@@ -67,12 +71,16 @@ class _Recorder(Submitter):
         arguments: tuple[Any, ...],
         frame: CallSite,
         needs: list[Call],
-        covers: bool,
+        covers_earlier: bool,
         outside: list[Command],
     ) -> Node:
-        """A barrier that `covers` waits for all earlier calls. `outside` are the device's own
-        commands that must succeed first."""
-        site, is_barrier = Site(frame.f_code, frame.f_lasti), plan is plan_barrier
+        """Add a command to the graph.
+
+        With `covers_earlier`, a barrier waits for all earlier calls. `outside` are commands of the
+        device that must succeed first.
+        """
+        site = SavedCallSite(frame.f_code, frame.f_lasti)
+        is_barrier = plan is plan_barrier
         if is_barrier:  # A barrier of the device's own would also wait for work outside the graph.
             plan, arguments = plan_nothing, ("barrier",)
         call = Call(self.runtime, plan, arguments, site)
@@ -80,8 +88,9 @@ class _Recorder(Submitter):
             wait = Call(self.runtime, plan_wait, (outside,), site)
             self.add(wait, [])
             needs = [*needs, wait]
-        if is_barrier and covers:
-            call.follows, self._covered = self.calls[self._covered :], len(self.calls)
+        if is_barrier and covers_earlier:
+            call.follows = self.calls[self._covered :]
+            self._covered = len(self.calls)
         node = self.add(call, needs)
         if is_barrier:
             self._barrier = call
@@ -89,31 +98,35 @@ class _Recorder(Submitter):
 
     def add(self, call: Call, needs: list[Call]) -> Node:
         call.needs += needs
-        call.follows += filter(None, [self._barrier])
-        self.waits.update_behind(call)
+        if self._barrier is not None:
+            call.follows.append(self._barrier)
+        self.waits.place(call)
         if not len(self.calls) % BLOCK:
-            if self.blocks:  # Grouping a full block now spares the first replay that time.
-                self.blocks[-1].group(self.runtime)
-            self.blocks.append(Segment())
-        block = self.blocks[-1]
+            if self.segments:  # Grouping a full segment now spares the first replay that time.
+                self.segments[-1].group(self.runtime)
+            self.segments.append(Segment())
+        segment = self.segments[-1]
         self.calls.append(call)
-        block.calls.append(call)
-        self.changed, block.stretches = True, None
-        return self.node_type(self, call, block)
+        segment.calls.append(call)
+        self.has_changed = True
+        segment.stretches = None
+        return self.node_type(self, call, segment)
 
-    def program(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         if self.waits_are_stale:
             self.waits, self.waits_are_stale = Waits(), False
-            for block in self.blocks:
-                for call in block.calls:
-                    if self.waits.update_behind(call):
-                        block.stretches = None
-        return Snapshot(self.runtime, self.blocks)
+            for segment in self.segments:
+                for call in segment.calls:
+                    if self.waits.place(call):
+                        segment.stretches = None
+        return Snapshot(self.runtime, self.segments)
 
 
 class _Updater(Commands):
-    """Stands in for a graph during `update`. Its commands return the plan and the arguments that
-    they would have submitted."""
+    """Stands in for a graph during `update`, to parse the arguments as the recording method did.
+
+    Its methods return the plan and the arguments that they would have submitted.
+    """
 
     __slots__ = ()
 
@@ -130,6 +143,7 @@ _UPDATER = _Updater()
 
 
 def not_run(node: Node) -> str:
+    """Return the message for an attempt to use a node as an operation."""
     return (
         f"this {node._call.name} was recorded into a graph and has not run; "
         "await graph.replay() instead, once the recording has ended"
@@ -139,11 +153,11 @@ def not_run(node: Node) -> str:
 class Node(Unsubmitted):
     """A recorded command. Later ones of its graph may name it in `after`."""
 
-    __slots__ = ("_block", "_call", "_recorder")
+    __slots__ = ("_call", "_recorder", "_segment")
 
-    def __init__(self, recorder: _Recorder, call: Call, block: Segment) -> None:
+    def __init__(self, recorder: _Recorder, call: Call, segment: Segment) -> None:
         self._recorder = recorder
-        self._block = block
+        self._segment = segment
         self._call = call
 
     def update(self, *args: Any, **options: Any) -> None:
@@ -157,11 +171,12 @@ class Node(Unsubmitted):
         if call.plan is plan_nothing:
             raise TypeError(f"a {call.name} has no arguments to update")
         was_open_ended, accesses = call.is_open_ended, call.accesses()
-        call.set(recorder.runtime, *getattr(_UPDATER, call.name)(*args, **options))
+        call.assign(recorder.runtime, *getattr(_UPDATER, call.name)(*args, **options))
         has_moved = recorder.waits.count and call.accesses() != accesses
         if has_moved or call.is_open_ended != was_open_ended:
             recorder.waits_are_stale = True
-        recorder.changed, self._block.stretches = True, None
+        recorder.has_changed = True
+        self._segment.stretches = None
 
     def result(self) -> Any:
         """What a `to_host`, an `apply` or a host task gave in the latest replay that succeeded.
@@ -193,7 +208,7 @@ class Graph(Commands):
     It is made by `Device.graph`, and keeps the buffers, arrays and kernels that it names alive.
     """
 
-    __slots__ = ("__weakref__", "_program", "_replays")
+    __slots__ = ("__weakref__", "_replays", "_snapshot")
 
     _target: _Recorder
 
@@ -217,9 +232,9 @@ class Graph(Commands):
     def __init__(self, device: Commands) -> None:
         self._runtime, self._scheduler = device._runtime, device._scheduler
         self._target = _Recorder(device)
-        self._program: Snapshot | None = None
+        self._snapshot: Snapshot | None = None
         self._replays: deque[Command] = deque()
-        """Of an ordered queue's recording, those that may not be done."""
+        """The replays that may not be done, if the graph was recorded from an ordered queue."""
 
     def subgraph(self, graph: Graph, *, after: Iterable[Node] | None = None) -> Node:
         """Record a copy of another graph as it is now. The node ends when all of that has.
@@ -231,14 +246,15 @@ class Graph(Commands):
         if not isinstance(graph, Graph):
             raise TypeError(f"subgraph takes a Graph, not {type(graph).__name__}")
         if graph._scheduler is not self._scheduler:
-            raise ValueError("the subgraph belongs to another device")
-        needs, site = recorder.calls_of(after), Site(frame.f_code, frame.f_lasti)
+            raise ValueError("the subgraph belongs to another device; record it on this one")
+        needs = recorder.calls_of(after)
+        site = SavedCallSite(frame.f_code, frame.f_lasti)
         closer = Call(self._runtime, plan_nothing, ("subgraph",), site)
         copies = {call: copy(call) for call in graph._target.calls}
         for call in copies.values():
             call.needs = [copies[other] for other in call.needs]
             call.follows = [copies[other] for other in call.follows]
-            call.within = closer, *(copies[other] for other in call.within)
+            call.subgraphs = closer, *(copies[other] for other in call.subgraphs)
             call.results = []
             recorder.add(call, needs)
         return recorder.add(closer, [*needs, *copies.values()])
@@ -248,23 +264,23 @@ class Graph(Commands):
 
         A replay of an ordered queue's recording needs the one that is still pending to succeed.
 
-        The first replay submits the commands one by one, and records command lists off the loop
+        The first replay submits the commands one by one, and encodes command lists off the loop
         meanwhile. A list holds up to 512 neighbouring launches, and device copies and fills of up
         to 64 KiB. Kernels that print or take a pipe are submitted afresh each time.
         """
         recorder = self._target
-        if recorder.changed or self._program is None:
+        if recorder.has_changed or self._snapshot is None:
             recorder.check()
-            self._program, recorder.changed = recorder.program(), False
+            self._snapshot, recorder.has_changed = recorder.snapshot(), False
         if not recorder.is_ordered:
-            return self._program.replay(after, _getframe(1), None)
+            return self._snapshot.replay(after, _getframe(1), None)
         recorder.check()
         replays = self._replays
         while replays and replays[0].done:
             replays.popleft()
         while replays and replays[-1].done:
             replays.pop()
-        operation = self._program.replay(after, _getframe(1), replays[-1] if replays else None)
+        operation = self._snapshot.replay(after, _getframe(1), replays[-1] if replays else None)
         replays.append(operation._command)
         return operation
 

@@ -13,7 +13,8 @@ from .._order.operation import After, Operation
 from .._order.scheduler import CallSite
 from .graph import Graph, Node
 
-_bound: ContextVar[tuple[Recording, ...]] = ContextVar("aioze recordings", default=())
+_recordings: ContextVar[tuple[Recording, ...]] = ContextVar("aioze recordings", default=())
+"""The `record()` blocks that the current task is in or has inherited, outermost first."""
 
 
 class Recording:
@@ -24,19 +25,24 @@ class Recording:
         self.graph: Graph | None = graph
         """None once the block has ended."""
         self.last: Node | None = None
+        """The latest node, which the next command of an ordered queue needs."""
         graph._target.node_type, graph._target.is_ordered = node_type, queue.ordered
 
     @contextmanager
     def binding(self) -> Iterator[None]:
-        """Bind the current context. No token is kept, since a block may end in another one."""
-        _bound.set((*_bound.get(), self))
+        """Make the recording apply to the current context, for the length of the block.
+
+        No token is kept to reset the variable, since a block may end in another context.
+        """
+        _recordings.set((*_recordings.get(), self))
         try:
             yield
         finally:
             self.graph = self.last = None
-            _bound.set(tuple(each for each in _bound.get() if each.graph is not None))
+            _recordings.set(tuple(each for each in _recordings.get() if each.graph is not None))
 
     def record(self, plan: Plan, arguments: tuple[Any, ...], after: After, frame: CallSite) -> Node:
+        """Add a command of the queue to the graph. `after` may name both nodes and operations."""
         assert self.graph is not None
         recorder = self.graph._target
         recorder.check()
@@ -57,8 +63,8 @@ class Recording:
 
 
 def recording_of(queue: QueueState) -> Recording | None:
-    """The innermost one that binds the caller."""
-    for recording in reversed(_bound.get()):
+    """Return the innermost open recording of the queue that the caller is in, or None."""
+    for recording in reversed(_recordings.get()):
         if recording.queue is queue and recording.graph is not None:
             return recording
     return None

@@ -11,32 +11,36 @@ from .._commands.semaphores import Wait
 from .._errors import ClosedError, DeviceLostError
 from .._order.command import RUNNING, Command
 from .._order.deadlocks import enclosing_tasks, refuse_deadlock
+from .._order.failures import Failure
 from .._order.operation import After, Operation
 from .._order.scheduler import CallSite
 from .calls import Call, plan_nothing
-from .runs import Execute, Record, Run
+from .runs import EncodeRun, ExecuteRun, Run
 
 BLOCK = 512
-"""The calls that are grouped at once. A graph with more is recorded before its first replay, since
-submitting them one by one would hold up the loop."""
+"""The most calls in one segment. A graph with more is encoded before its first replay, since
+submitting its calls one by one would hold up the loop."""
 
 
 class _Stretch(NamedTuple):
+    """Neighbouring calls of a segment, with their run if two or more fit a regular list."""
+
     calls: list[Call]
     run: Run | None
     needs: tuple[Call, ...]
-    """Those of its calls' that lie outside it; and so for `follows`."""
+    """What its calls need outside it."""
     follows: tuple[Call, ...]
+    """What its calls follow outside it."""
 
 
-class _Part(NamedTuple):
-    """A command that stands for some calls in one replay."""
+class _ReplayPart(NamedTuple):
+    """One command of a replay, which stands for one call or for a whole stretch."""
 
     command: Command
     calls: list[Call]
     needs: tuple[Call, ...] | list[Call]
     follows: tuple[Call, ...] | list[Call]
-    place: CallSite
+    site: CallSite
 
 
 class Replay(Command):
@@ -46,42 +50,58 @@ class Replay(Command):
 
     title = "replay"
 
+    def __init__(self, parts: list[_ReplayPart], operations: list[Operation[Any]]) -> None:
+        """Holding the parts' operations keeps their failures from being reported as unseen."""
+        super().__init__((), (), b"", (parts, operations))
+        self.is_instant = True
+
+    def _parts(self) -> list[_ReplayPart]:
+        parts: list[_ReplayPart] = self.keep_alive[0]
+        return parts
+
     def may_be_published(self) -> bool:
-        parts: list[_Part] = self.keep_alive[0]
-        return not (self.scheduler.is_lost or any(part.command.failure for part in parts))
+        return not (self.scheduler.is_lost or any(part.command.failure for part in self._parts()))
 
     def finish(self, error: BaseException | None) -> None:
-        parts: list[_Part] = self.keep_alive[0]
-        timed = [part.command.times for part in parts if part.command.times is not None]
-        if self.times is not None and timed:
-            starts = (each[1] for each in timed if len(each) > 2)
-            self.times[:] = timed[0][0], min(starts, default=self.times[1])
-        failed = [(each, each.failure) for each, *_ in parts if each.failure is not None]
-        if failed:
-            (culprit, first), *others = failed
-            # Closing gives each wait an error of its own, and those count as one cause.
-            waits = (failure.root for command, failure in failed if isinstance(command, Wait))
-            causes = {id(first.root), *(id(root) for root in waits if type(root) is ClosedError)}
-            for _, failure in others:  # Those with another cause are reported on their own.
-                lost = all(isinstance(each.root, DeviceLostError) for each in (first, failure))
-                if lost or id(failure.root) in causes:
-                    failure.log.excuse(failure)
-            culprit.handles += 1  # From here on, the replay's operation stands for that failure.
-            self._fail(first)
+        parts = self._parts()
+        commands = [part.command for part in parts]
+        self._take_times(commands)
+        if failed := [(each, each.failure) for each in commands if each.failure is not None]:
+            self._fail_as_first(failed)
         else:
             for part in parts:
                 for call in part.calls:
                     call.results[:] = [part.command.value]
         super().finish(error if self.failure is None else None)
 
+    def _take_times(self, commands: list[Command]) -> None:
+        """Count as submitted with the first part, and as started with the earliest one."""
+        timed = [each.times for each in commands if each.times is not None]
+        if self.times is not None and timed:
+            starts = (each[1] for each in timed if len(each) > 2)
+            self.times[:] = timed[0][0], min(starts, default=self.times[1])
+
+    def _fail_as_first(self, failed: list[tuple[Command, Failure]]) -> None:
+        """Take over the first failure. Only those with another cause are reported on their own."""
+        (culprit, first), *others = failed
+        # Closing gives each wait an error of its own, and those count as one cause.
+        waits = (failure.root for command, failure in failed if isinstance(command, Wait))
+        causes = {id(first.root), *(id(root) for root in waits if type(root) is ClosedError)}
+        for _, failure in others:
+            lost = all(isinstance(each.root, DeviceLostError) for each in (first, failure))
+            if lost or id(failure.root) in causes:
+                failure.log.excuse(failure)
+        culprit.handles += 1  # From here on, the replay's operation stands for that failure.
+        self._fail(first)
+
     def lose(self) -> bool:
-        """Its parts fail, and a host task among them may still be running."""
+        """Go on waiting for the parts. They fail, but a host task among them may still run."""
         return False
 
     def withdraw(self, reason: str) -> bool:
         if self.done:
             return False
-        parts: list[_Part] = self.keep_alive[0]
+        parts = self._parts()
         working = [part.command for part in parts if not isinstance(part.command, Nothing)]
         if any(command.state is RUNNING or command.done for command in working):
             return False
@@ -94,63 +114,73 @@ class Replay(Command):
 
 
 class Segment:
-    """Neighbouring calls of a graph, grouped for replaying."""
+    """Up to `BLOCK` neighbouring calls of a graph. A change to one regroups only these."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.stretches: list[_Stretch] | None = None
-        """None while a change has not been taken in."""
+        """None from a change until the next `group`."""
         self._runs: dict[object, Run] | None = None
+        """The runs of the latest grouping, by their calls and templates."""
 
     def group(self, runtime: Runtime) -> list[_Stretch]:
+        """Return the stretches, and find them anew after a change. Unchanged runs are kept."""
         if self.stretches is not None:
             return self.stretches
-        # What has been changed once may change before each replay: then recording is waste.
-        known, patience = self._runs or {}, int(self._runs is not None)
+        # A segment that has changed once may change before each replay, and then encoding is waste.
+        delay = 0 if self._runs is None else 1
+        old_runs = self._runs or {}
         self.stretches, self._runs = [], {}
-        for _, group in groupby(self.calls, _company):
-            members, run = list(group), None
-            key = tuple((call, call.template) for call in members if call.template is not None)
+        for _, group in groupby(self.calls, _grouping_key):
+            calls = list(group)
+            run = None
+            key = tuple((call, call.template) for call in calls if call.template is not None)
             if len(key) > 1:
-                run = self._runs[key] = known.get(key) or Run(runtime, members, patience)
-            inside = set(members)
-            needs = {other: None for call in members for other in call.needs if other not in inside}
-            follows = {o: None for call in members for o in call.follows if o not in inside}
-            self.stretches.append(_Stretch(members, run, tuple(needs), tuple(follows)))
+                run = self._runs[key] = old_runs.get(key) or Run(runtime, calls, delay)
+            inside = set(calls)
+            needs = {each: None for call in calls for each in call.needs if each not in inside}
+            follows = {each: None for call in calls for each in call.follows if each not in inside}
+            self.stretches.append(_Stretch(calls, run, tuple(needs), tuple(follows)))
         return self.stretches
 
 
-def _company(call: Call) -> int | None:
-    """What neighbours must agree in to share a run. It is None for a call that goes alone."""
-    return None if call.template is None and call.plan is not plan_nothing else call.behind
+def _grouping_key(call: Call) -> int | None:
+    """Return what neighbours must agree in to share a run, or None if the call fits none."""
+    return None if call.template is None and call.plan is not plan_nothing else call.waits_ahead
 
 
 class Snapshot:
-    """A graph as it was at one moment."""
+    """A graph's stretches as they were at one moment, ready to be replayed."""
 
-    def __init__(self, runtime: Runtime, blocks: list[Segment]) -> None:
+    def __init__(self, runtime: Runtime, segments: list[Segment]) -> None:
         self._runtime = runtime
-        self._stretches = [stretch for block in blocks for stretch in block.group(runtime)]
+        self._stretches = [stretch for segment in segments for stretch in segment.group(runtime)]
         self._runs = [each.run for each in self._stretches if each.run is not None]
-        self._records_first = len(blocks) > 1
+        self._encodes_first = len(segments) > 1
 
-    def _plan(self, frame: CallSite) -> list[_Part]:
-        parts, scheduler = [], self._runtime.scheduler
+    def _plan(self, frame: CallSite) -> list[_ReplayPart]:
+        parts = []
         for calls, run, needs, follows in self._stretches:
-            if run is not None and not scheduler.one_at_a_time:
-                whole = run.is_ready or (self._records_first and run.patience <= 0)
-                if whole and (not scheduler.domain.checks_first or run.is_sound()):
-                    parts.append(_Part(Execute(run), calls, needs, follows, frame))
-                    continue
+            if run is not None and self._executes_whole(run):
+                parts.append(_ReplayPart(ExecuteRun(run), calls, needs, follows, frame))
+                continue
             for call in calls:
                 command = call.plan(self._runtime, *call.arguments)
-                parts.append(_Part(command, [call], call.needs, call.follows, call.site))
+                parts.append(_ReplayPart(command, [call], call.needs, call.follows, call.site))
         return parts
 
-    def replay(self, after: After, frame: CallSite, previous: Command | None) -> Operation[Any]:
-        """All that can refuse it comes first, so that it is submitted whole or not at all.
+    def _executes_whole(self, run: Run) -> bool:
+        """Whether this replay takes the run as one regular list, and not call by call."""
+        scheduler = self._runtime.scheduler
+        if scheduler.one_at_a_time:
+            return False
+        has_list = run.is_ready or (self._encodes_first and run.replays_before_encoding <= 0)
+        return has_list and (not scheduler.domain.checks_first or run.has_valid_inputs())
 
-        It needs `previous` to succeed, as it does `after`.
+    def replay(self, after: After, frame: CallSite, previous: Command | None) -> Operation[Any]:
+        """Submit one replay, which needs `previous` to succeed as it does `after`.
+
+        All that can refuse the replay comes first, so that it is submitted whole or not at all.
         """
         scheduler = self._runtime.scheduler
         scheduler.admit()
@@ -158,39 +188,51 @@ class Snapshot:
         if previous is not None:
             needs.append(previous)
         parts, queue = self._plan(frame), scheduler.own_queue
-        if len(parts) == 1 and isinstance(only := parts[0].command, Execute):
-            scheduler.admit()
-            only.needs, run = needs, only.keep_alive
+        if len(parts) == 1 and isinstance(only := parts[0].command, ExecuteRun):
+            scheduler.admit()  # Iterating over `after` may have run user code.
+            only.needs = needs
+            run = only.keep_alive
             operation = scheduler.submit(only, queue, None, frame)
             run.latest = only
             return operation
-        due = [] if self._records_first else [run for run in self._runs if run.patience == 0]
-        scheduler.admit(len(parts) + len(due))
+        to_encode = []
+        if not self._encodes_first:
+            to_encode = [run for run in self._runs if run.replays_before_encoding == 0]
+        scheduler.admit(len(parts) + len(to_encode))
         if enclosing_tasks():
-            awaited = [*needs, *filter(None, [queue.last])]
-            for command, *_ in parts:
-                awaited += command.needs or ()
-                awaited += *command.earlier, *scheduler.conflicts(command.reads, command.writes)
-            refuse_deadlock(awaited, "replay")
-        handles: list[Operation[Any]] = []
-        replay = Replay((), (), b"", (parts, handles))
-        replay.is_instant = True
+            refuse_deadlock(self._awaited_by(parts, needs), "replay")
+        replay = Replay(parts, self._submit_parts(parts, needs))
         replay.needs = None if parts else needs
-        standing_for: dict[Call, Command] = {}
+        replay.earlier.extend(part.command for part in parts)
+        for run in self._runs:
+            run.replays_before_encoding -= 1
+        for run in to_encode:
+            replay.earlier.append(encoding := EncodeRun(run))
+            scheduler.submit(encoding, queue, None, frame)
+        return scheduler.submit(replay, queue, None, frame)
+
+    def _awaited_by(self, parts: list[_ReplayPart], needs: list[Command]) -> list[Command]:
+        """Return the commands outside the replay that its parts would wait for."""
+        scheduler = self._runtime.scheduler
+        awaited = [*needs, *filter(None, [scheduler.own_queue.last])]
+        for command, *_ in parts:
+            awaited += command.needs or ()
+            awaited += *command.earlier, *scheduler.conflicts(command.reads, command.writes)
+        return awaited
+
+    def _submit_parts(self, parts: list[_ReplayPart], needs: list[Command]) -> list[Operation[Any]]:
+        """Submit the parts in the graph's order. Each also needs `needs` to succeed."""
+        scheduler = self._runtime.scheduler
+        operations = []
+        command_of: dict[Call, Command] = {}
         for part in parts:
             command = part.command
-            planned = command.needs or ()
-            command.needs = [*(standing_for[call] for call in part.needs), *needs, *planned]
+            own_needs = command.needs or ()
+            command.needs = [*(command_of[call] for call in part.needs), *needs, *own_needs]
             command.holds_order = any(call.plan is plan_nothing for call in part.calls)
-            command.earlier.extend(standing_for[call] for call in part.follows)
-            if isinstance(command, Execute):
+            command.earlier.extend(command_of[call] for call in part.follows)
+            if isinstance(command, ExecuteRun):
                 command.keep_alive.latest = command
-            handles.append(scheduler.submit(command, queue, None, part.place))
-            standing_for.update(dict.fromkeys(part.calls, command))
-            replay.earlier.append(command)
-        for run in self._runs:
-            run.patience -= 1
-        for run in due:
-            replay.earlier.append(record := Record(run))
-            scheduler.submit(record, queue, None, frame)
-        return scheduler.submit(replay, queue, None, frame)
+            operations.append(scheduler.submit(command, scheduler.own_queue, None, part.site))
+            command_of.update(dict.fromkeys(part.calls, command))
+        return operations

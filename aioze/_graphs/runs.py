@@ -5,8 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
+from .._commands.exports import hold_memory, let_go_of_memory
 from .._commands.launch import Launch
-from .._commands.native import RecordedList
+from .._commands.native import RegularList
 from .._commands.runtime import Runtime
 from .._engine.resources import Resource
 from .._memory.region import Region
@@ -16,7 +17,8 @@ from .._ze.library import text
 from .._ze.lists import NativeList
 from .calls import Call, buffers_in
 
-_RETRY_AFTER = 100  # replays, when recording has failed
+_RETRY_AFTER = 100
+"""After encoding has failed, this many replays go call by call before it is tried again."""
 
 
 def _distinct(regions: list[Region]) -> tuple[Region, ...]:
@@ -27,10 +29,11 @@ def _distinct(regions: list[Region]) -> tuple[Region, ...]:
 
 
 def _footprint(commands: list[Command]) -> tuple[tuple[Region, ...], tuple[Region, ...]]:
-    """What must be valid before the commands run, and what they write."""
+    """Return the regions that must be valid before the commands run, and those that they write."""
     reads: list[Region] = []
+    # What has been overwritten in each allocation, as starts and ends that alternate. So an
+    # address lies in such a span if an odd number of edges come before it.
     replaced: defaultdict[object, list[int]] = defaultdict(list)
-    """The starts and ends, alternating, of what has been overwritten in each allocation."""
     for command in commands:
         for region in command.reads if command.overwrites else (*command.reads, *command.writes):
             edges = replaced[region.allocation]
@@ -46,10 +49,9 @@ def _footprint(commands: list[Command]) -> tuple[tuple[Region, ...], tuple[Regio
 
 
 class Run(Resource):
-    """Neighbouring calls that share one regular list. It is ready once that list is recorded."""
+    """Neighbouring calls that share one regular list. It is ready once that list is encoded."""
 
-    def __init__(self, runtime: Runtime, calls: list[Call], patience: int) -> None:
-        """It is replayed call by call `patience` times before it is recorded."""
+    def __init__(self, runtime: Runtime, calls: list[Call], replays_before_encoding: int) -> None:
         super().__init__()
         self.runtime = runtime
         self.templates = [call.template for call in calls if call.template is not None]
@@ -58,25 +60,28 @@ class Run(Resource):
         self.reads, self.writes = _footprint(self.templates)
         self.flags = 0
         for template in self.templates:
-            self.flags |= template.flags if isinstance(template, Launch) else 0
-        self.patience = patience
-        self.recording: RecordedList | None = None
-        self.latest: Execute | None = None
+            if isinstance(template, Launch):
+                self.flags |= template.flags
+        self.replays_before_encoding = replays_before_encoding
+        """Each replay counts this down, and the one that finds it at zero has the list encoded."""
+        self.regular_list: RegularList | None = None
+        self.latest: ExecuteRun | None = None
+        """The latest execution of the list, which the next one waits for."""
 
-    def is_sound(self) -> bool:
-        """Whether no failure has spoiled its memory. If one has, each call must decide alone."""
+    def has_valid_inputs(self) -> bool:
+        """Whether no failure has spoiled what it reads. If one has, each call decides alone."""
         return not any(each.allocation and each.allocation.damage for each in self.reads)
 
     def claims(self) -> list[object]:
-        """What keeps its memory from going back to the driver, if the user frees that."""
+        """Return what keeps its memory from going back to the driver, if the user frees that."""
         return [each._lease.claim for each in self.buffers]
 
     def _make(self) -> None:
-        runtime, recording = self.runtime, RecordedList(self.runtime)
+        runtime, regular_list = self.runtime, RegularList(self.runtime)
         allocations = {each.allocation for each in (*self.reads, *self.writes)}
         held = [each for each in allocations if each is not None]
         for allocation in held:  # The command that asked for this may be withdrawn meanwhile.
-            allocation.holds += 1
+            hold_memory(allocation)
 
         def write(native: NativeList) -> None:
             for template in self.templates:
@@ -84,22 +89,20 @@ class Run(Resource):
                     call = text(lib.aioze_ring_failed_call(native.ring))
                     raise runtime.context.api.error(call, result)
 
-        def recorded(_: None, error: BaseException | None) -> None:
+        def encoded(_: None, error: BaseException | None) -> None:
             if error is None:
-                self.recording = recording
+                self.regular_list = regular_list
             else:
-                self.patience = _RETRY_AFTER
+                self.replays_before_encoding = _RETRY_AFTER
             for allocation in held:
-                allocation.holds -= 1
-                if allocation.dropped and not allocation.holds:
-                    allocation.owner.release(allocation)
+                let_go_of_memory(allocation)
             self._answer(error, runtime.poller.soon)
 
-        recording.record(write, recorded)
+        regular_list.encode(write, encoded)
 
 
-class Record(Command):
-    """Has a run recorded, while a replay takes its calls one by one."""
+class EncodeRun(Command):
+    """A command that has a run's list encoded, while a replay submits the calls one by one."""
 
     __slots__ = ()
 
@@ -109,15 +112,20 @@ class Record(Command):
         super().__init__((), (), None, (run, run.claims()))
 
     def begin(self) -> None:
-        self.keep_alive[0].request(self._recorded)
+        run, _ = self.keep_alive
+        run.request(self._encoded)
 
-    def _recorded(self, _: None, error: BaseException | None) -> None:
+    def _encoded(self, _: None, error: BaseException | None) -> None:
         if not self.done:
             self.finish(error)
 
 
-class Execute(Command):
-    """A list must not be submitted while it runs, so each execution awaits the end of the last."""
+class ExecuteRun(Command):
+    """A command that executes a run's list.
+
+    A list must not be submitted while it runs, so each execution waits for the end of the one
+    before.
+    """
 
     __slots__ = ("_route", "_run_id")
 
@@ -125,20 +133,21 @@ class Execute(Command):
 
     def __init__(self, run: Run) -> None:
         for buffer in run.buffers:
-            buffer._open_region()
+            buffer._open_region()  # This raises if the buffer was freed.
         for kernel in run.kernels:
             if kernel._entry is None:
                 raise kernel._unloaded()
         # Its program is written when it is published, since the list may not exist before.
         super().__init__(run.reads, run.writes, b"", run)
         self._route = run.runtime.engines.computing("normal", executes=True)
-        self.resources, self.is_stamped = (self._route, run), False
-        self._run_id = id(run)
+        self.resources = self._route, run
+        self.is_stamped = False
+        self._run_id = id(run)  # Unlike `keep_alive`, this stays when the command is withdrawn.
         if run.latest is not None:
             self.earlier.append(run.latest)
 
     def _shares_list(self, other: Command) -> bool:
-        return isinstance(other, Execute) and other._run_id == self._run_id
+        return isinstance(other, ExecuteRun) and other._run_id == self._run_id
 
     def may_follow(self, earlier: Command) -> bool:
         return not self._shares_list(earlier)
@@ -148,4 +157,4 @@ class Execute(Command):
 
     def publish(self, program: bytes, after: list[int]) -> None:
         run = self.keep_alive
-        super().publish(run.recording.program(self._route, run.flags), after)
+        super().publish(run.regular_list.program(self._route, run.flags), after)

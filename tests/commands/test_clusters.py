@@ -62,7 +62,7 @@ async def module(device):
 
 
 @pytest_asyncio.fixture
-async def scene(device):
+async def data_and_buffers(device):
     data = np.random.default_rng(0).integers(1, 1 << 30, GROUPS * GROUP, np.int32)
     return data, await device.from_host(data), await device.zeros(data.size, np.int32)
 
@@ -72,16 +72,16 @@ def rotated(data, cluster):
 
 
 @pytest.mark.gpu
-async def test_a_group_reads_its_neighbours_local_memory(device, module, scene):
-    data, x, y = scene
+async def test_a_group_reads_its_neighbours_local_memory(device, module, data_and_buffers):
+    data, x, y = data_and_buffers
     for cluster in 2, 3, 8, 16, 1, None:  # A cluster must not stay behind for the plain launch.
         device.launch(module["neighbour"], x.size, x, y, TILE, group=GROUP, cluster=cluster)
         assert np.array_equal(await device.to_host(y), rotated(data, cluster or 1)), cluster
 
 
 @pytest.mark.gpu
-async def test_a_kernel_that_declares_its_cluster(device, module, scene):
-    data, x, y = scene
+async def test_a_kernel_that_declares_its_cluster(device, module, data_and_buffers):
+    data, x, y = data_and_buffers
     for cluster in None, 2:
         device.fill(y, 0)
         device.launch(module["in_pairs"], x.size, x, y, group=GROUP, cluster=cluster)
@@ -120,12 +120,12 @@ async def test_a_graph_keeps_each_launchs_cluster(module, lists):
             await graph.replay()
             data = rotated(rotated(data, 4), 6)
             assert np.array_equal(await device.to_host(x), data)
-        assert [run.is_ready for run in graph._program._runs] == [True]
+        assert [run.is_ready for run in graph._snapshot._runs] == [True]
 
 
 @pytest.mark.gpu
-async def test_a_cluster_that_does_not_fit_is_refused_at_the_call(device, module, scene):
-    _, x, y = scene
+async def test_a_cluster_that_does_not_fit_is_refused_at_the_call(device, module, data_and_buffers):
+    _, x, y = data_and_buffers
     for cluster, text in (5, "does not divide"), (48, r"at most \d+ groups"), (0, "at least one"):
         with pytest.raises(ValueError, match=text):
             device.launch(module["neighbour"], x.size, x, y, TILE, group=GROUP, cluster=cluster)

@@ -1,3 +1,5 @@
+"""`memcpy`, `from_host` and `to_host`, for every layout and kind of memory."""
+
 import array
 import mmap
 import sys
@@ -53,7 +55,7 @@ async def test_sizes_around_the_staging_limits(device, nbytes):
 
 
 def random_view(rng, extents, shape):
-    """An index that picks `shape` out of `extents`, with any steps."""
+    """Return an index that picks `shape` out of `extents`, with random steps."""
     index = []
     for extent, n in zip(extents, shape, strict=True):
         step = int(rng.integers(1, max(1, min(3, (extent - 1) // max(n - 1, 1))) + 1))

@@ -88,7 +88,7 @@ async def test_a_lost_device_fails_unset_events(driver):
 
 @contextmanager
 def foreign_event(device):
-    """Made from nothing but the device's public handles."""
+    """Yield an event's handle and a function that signals it, made from the public handles."""
     handles = device.native_handles
     api, context = Api(Library(handles.library)), ffi.cast("ze_context_handle_t", handles.context)
     desc = structure("event_pool_desc", flags=lib.ZE_EVENT_POOL_FLAG_HOST_VISIBLE, count=1)

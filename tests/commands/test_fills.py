@@ -1,3 +1,5 @@
+"""`fill`, and the values that it converts or refuses."""
+
 import datetime
 from fractions import Fraction
 from importlib.util import find_spec

@@ -1,3 +1,5 @@
+"""Plain launches: their sizes, their groups and their arguments."""
+
 import asyncio
 import gc
 import itertools

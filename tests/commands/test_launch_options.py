@@ -10,7 +10,7 @@ from support import Gate, run_python, run_script, turns, until
 
 import aioze
 from aioze._commands.launch import plan_launch, plan_special_launch
-from aioze._graphs.calls import _is_recordable
+from aioze._graphs.calls import _is_encodable
 from aioze._programs import build
 
 pytestmark = pytest.mark.asyncio
@@ -37,14 +37,14 @@ def builds(monkeypatch):
         allowed = threading.Event()
 
     def variant(context, program, *options):
-        assert made.allowed.wait(15)
-        made.append(options)
+        assert built.allowed.wait(15)
+        built.append(options)
         return real(context, program, *options)
 
-    made, real = Builds(), build.variant
-    made.allowed.set()
+    built, real = Builds(), build.variant
+    built.allowed.set()
     monkeypatch.setattr(build, "variant", variant)
-    return made
+    return built
 
 
 async def test_an_offset_moves_the_ids_of_that_launch_alone(device, kernels):
@@ -281,21 +281,21 @@ async def test_a_discrete_shape_faults_without_reaches_even_after_a_launch_with_
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "1\n")
 
 
-async def test_which_launches_can_be_recorded(device, kernels):
-    def recordable(size=1, offset=None, cooperative=False):
+async def test_which_launches_can_go_into_a_regular_list(device, kernels):
+    def encodable(size=1, offset=None, cooperative=False):
         options = offset, {}, (), None, cooperative, None
-        return _is_recordable(plan_special_launch(runtime, empty, size, None, (), *options))
+        return _is_encodable(plan_special_launch(runtime, empty, size, None, (), *options))
 
     runtime, empty = device._runtime, kernels["empty"]
     printing = (await device.compile('kernel void k(int n) { printf("%d", n); }'))["k"]
-    assert _is_recordable(plan_launch(runtime, empty, 1, None, ()))
-    assert not _is_recordable(plan_launch(runtime, empty, 0, None, ()))
-    assert not _is_recordable(plan_launch(runtime, printing, 1, None, (1,)))
-    assert not recordable(offset=(1, 0, 0))
+    assert _is_encodable(plan_launch(runtime, empty, 1, None, ()))
+    assert not _is_encodable(plan_launch(runtime, empty, 0, None, ()))
+    assert not _is_encodable(plan_launch(runtime, printing, 1, None, (1,)))
+    assert not encodable(offset=(1, 0, 0))
     await device.launch(empty, 1, offset=5)
-    assert recordable(offset=(1, 0, 0))
-    assert not recordable(0, offset=(1, 0, 0))
-    assert not (device.info.has("cooperative_launch") and recordable(cooperative=True))
+    assert encodable(offset=(1, 0, 0))
+    assert not encodable(0, offset=(1, 0, 0))
+    assert not (device.info.has("cooperative_launch") and encodable(cooperative=True))
 
 
 @pytest.mark.beyond_pocl

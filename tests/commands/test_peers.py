@@ -24,8 +24,7 @@ async def other(driver):
 
 @pytest.fixture(params=["direct", "staged"])
 def path(request, monkeypatch):
-    """Devices on the same hardware always reach each other, so the other answer is put in."""
-
+    """Devices on the same hardware always reach each other, so "staged" patches in a refusal."""
     if request.param == "staged":
         monkeypatch.setattr(Peer, "can_read", lambda self, other: False)
     return request.param
@@ -37,24 +36,27 @@ async def test_random_views_cross_like_numpy(device, other, path, seed):
     extents = [(50,), (6, 8, 12), (500, 600), (4, 30, 5, 190)][seed]
     dtype = np.dtype(["u1", "c16", "i4", "i8"][seed])
     async with aioze.open_device() as third:
-        homes = [(device, "device"), (other, "device")] * 2 + [(device, "shared"), (other, "host")]
-        models = [noise(extents, dtype, i) for i in range(len(homes) + 1)]
+        places = [(device, "device"), (other, "device")] * 2 + [(device, "shared"), (other, "host")]
+        models = [noise(extents, dtype, i) for i in range(len(places) + 1)]
         models[3] = models[3].astype(dtype.newbyteorder())
         real = []
-        for model, (home, kind) in zip(models, homes, strict=False):
-            real.append(await home.empty(extents, model.dtype, kind=kind))
+        for model, (owner, kind) in zip(models, places, strict=False):
+            real.append(await owner.empty(extents, model.dtype, kind=kind))
             third.memcpy(real[-1], model.copy())
         real.append(models[-1].copy())
         for _ in range(60):
             shape = [n if rng.random() < 0.4 else int(rng.integers(1, n + 1)) for n in extents]
-            (to, origin), taker = rng.integers(0, len(real), 2), rng.choice([device, other, third])
+            (to, origin), submitter = (
+                rng.integers(0, len(real), 2),
+                rng.choice([device, other, third]),
+            )
             there, here = random_view(rng, extents, shape), random_view(rng, extents, shape)
             if rng.random() < 0.15:
                 models[to][there] = value = int(rng.integers(0, 100))
-                taker.fill(real[to][there], value)
+                submitter.fill(real[to][there], value)
             else:
                 models[to][there] = models[origin][here].copy()
-                taker.memcpy(real[to][there], real[origin][here])
+                submitter.memcpy(real[to][there], real[origin][here])
         for model, each in zip(models, real[:-1], strict=False):
             assert np.array_equal(await third.to_host(each), model)
         await device.settled(real[-1])
@@ -272,7 +274,7 @@ async def test_a_host_task_keeps_a_closed_devices_memory(device, driver, kind):
 
 
 async def lose_by(driver, operation):
-    """aioze gives up on the one busy device, although the driver goes on."""
+    """Make aioze give up the device that runs the operation, although the driver goes on."""
     driver.fail("zeEventQueryStatus", times=1 << 30)
     with pytest.raises(aioze.DeviceLostError):
         await operation

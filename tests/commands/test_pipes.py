@@ -22,12 +22,11 @@ pytestmark = pytest.mark.asyncio
 SOURCE = (TESTS / "pipe_kernels.h").read_text()
 ON_NVIDIA = aioze.devices()[0].id.startswith("cuda")
 LANGUAGES = ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)]
-ROWS = 1 << 16 if ON_NVIDIA else 256
-"""How many work-items count as many."""
+MANY_WORK_ITEMS = 1 << 16 if ON_NVIDIA else 256
 
 
 def live(test):
-    """The test needs live pipes, which the CPU driver has in its host shape alone."""
+    """Mark a test that needs live pipes, which the CPU driver has only in its host shape."""
     lacking = not aioze.devices()[0].has("live_pipes")
     return pytest.mark.once(pytest.mark.skipif(lacking, reason="needs live pipes")(test))
 
@@ -46,7 +45,7 @@ async def module(device, binaries):
 
 
 @pytest_asyncio.fixture(params=LANGUAGES)
-async def either(device, binaries, request):
+async def any_module(device, binaries, request):
     return await build(device, binaries, request.param)
 
 
@@ -60,6 +59,7 @@ async def value_of(device, counter):
 
 
 async def everything(pipe):
+    """Receive until the pipe is closed, and return all the items."""
     parts = [np.empty(0, pipe.dtype)]
     with pytest.raises(aioze.ClosedError, match="pipe is closed"):
         while True:
@@ -76,10 +76,10 @@ def assert_complete_and_in_order(items, workers, each):
 # On every device
 
 
-async def test_a_pipe_takes_exactly_its_capacity_from_many_work_items(device, either, counter):
+async def test_a_pipe_takes_exactly_its_capacity_from_many_work_items(device, any_module, counter):
     pipe = await device.pipe(np.int32, 300)
     for turn in range(1, 4):  # The slots and the tickets both wrap around.
-        await device.launch(either["offer"], 4096, pipe, turn << 16, counter)
+        await device.launch(any_module["offer"], 4096, pipe, turn << 16, counter)
         assert await value_of(device, counter) == 300 * turn
         items = [await pipe.receive() for _ in range(300)]
         assert type(items[0]) is np.int32
@@ -102,10 +102,10 @@ async def test_launches_of_one_pipe_keep_their_order(device, module):
     assert (await receiver).tolist() == list(range(20))
 
 
-async def test_records_and_bytes(device, either):
+async def test_records_and_bytes(device, any_module):
     hit = np.dtype([("index", "i4"), ("half", "f4"), ("parts", "i2", 4)])
     hits, small = await device.pipe(hit, 200), await device.pipe(np.uint8, 200)
-    await device.launch(either["records"], 200, hits, small)
+    await device.launch(any_module["records"], 200, hits, small)
     for pipe in hits, small:
         await pipe.aclose()
     got = np.sort(await everything(hits), order="index")
@@ -164,14 +164,14 @@ async def test_without_live_pipes_items_come_at_the_end_and_nothing_waits(device
 
 
 @pytest.mark.once
-async def test_a_kernels_mistake_is_raised_by_the_pipe(device, either, counter):
+async def test_a_kernels_mistake_is_raised_by_the_pipe(device, any_module, counter):
     wide = await device.pipe(np.int64, 4)
-    await device.launch(either["produce"], 1, wide, 1, counter)
+    await device.launch(any_module["produce"], 1, wide, 1, counter)
     with pytest.raises(TypeError, match="another size, 4 bytes"):
         await wide.receive()
     await wide.aclose()
     backwards = await device.pipe(np.int32, 4)
-    await device.launch(either["peek"], 1, backwards, await device.zeros(2, np.int32), 10**6)
+    await device.launch(any_module["peek"], 1, backwards, await device.zeros(2, np.int32), 10**6)
     with pytest.raises(TypeError, match="wrong way"):
         await backwards.aclose()
     assert await value_of(device, counter) == 0
@@ -286,23 +286,23 @@ async def test_the_header_counts_in_the_cache_and_is_found_through_another(
 
 @live
 @pytest.mark.parametrize(
-    ("workers", "each", "capacity"), [(1, 20_000, 1000), (64, 8, 3), (ROWS, 16, 4096)]
+    ("workers", "each", "capacity"), [(1, 20_000, 1000), (64, 8, 3), (MANY_WORK_ITEMS, 16, 4096)]
 )
 async def test_no_item_is_lost_doubled_or_reordered(
-    device, either, counter, workers, each, capacity
+    device, any_module, counter, workers, each, capacity
 ):
     pipe = await device.pipe(np.int32, capacity)
-    launch = device.launch(either["produce"], workers, pipe, each, counter)
+    launch = device.launch(any_module["produce"], workers, pipe, each, counter)
     device.call(pipe.aclose, after=[launch])
     assert_complete_and_in_order(await everything(pipe), workers, each)
 
 
 @live
-@pytest.mark.parametrize(("workers", "capacity"), [(1, 5), (64, 7), (ROWS // 4, 1000)])
-async def test_many_work_items_read_each_item_once(device, either, counter, workers, capacity):
+@pytest.mark.parametrize(("workers", "capacity"), [(1, 5), (64, 7), (MANY_WORK_ITEMS // 4, 1000)])
+async def test_many_work_items_read_each_item_once(device, any_module, counter, workers, capacity):
     pipe, sent = await device.pipe(np.int32, capacity, to="device"), np.arange(1, 2001, dtype="i4")
     rows = await device.zeros((workers, sent.size + 1), np.int32)
-    device.launch(either["consume"], workers, pipe, rows, sent.size + 1, counter)
+    device.launch(any_module["consume"], workers, pipe, rows, sent.size + 1, counter)
     await pipe.send_many(sent[:-3])
     await pipe.send_many([1998, 1999])
     await pipe.send(2000)
@@ -336,9 +336,9 @@ async def test_a_full_pipe_pushes_back_until_it_is_closed(binaries, ending):
 
 
 @live
-async def test_closing_in_mid_stream_loses_nothing_that_went_in(device, either, counter):
+async def test_closing_in_mid_stream_loses_nothing_that_went_in(device, any_module, counter):
     pipe = await device.pipe(np.int32, 500)
-    device.launch(either["produce"], 64, pipe, 100_000, counter)
+    device.launch(any_module["produce"], 64, pipe, 100_000, counter)
     first = [await pipe.receive_many() for _ in range(5)]
     await pipe.aclose()
     items = np.concatenate([*first, await everything(pipe)])
@@ -346,9 +346,9 @@ async def test_closing_in_mid_stream_loses_nothing_that_went_in(device, either, 
 
 
 @live
-async def test_a_kernel_answers_while_it_runs_and_may_close_its_output(device, either):
+async def test_a_kernel_answers_while_it_runs_and_may_close_its_output(device, any_module):
     questions, answers = await device.pipe("i4", 2, to="device"), await device.pipe("i4", 2)
-    launch = device.launch(either["square"], 1, questions, answers)
+    launch = device.launch(any_module["square"], 1, questions, answers)
     for number in range(1, 150):
         await questions.send(number)
         assert await answers.receive() == number**2
@@ -421,12 +421,12 @@ async def test_frees_and_loads_hold_up_neither_the_loop_nor_a_launch(device, bin
 
 
 @live
-async def test_reads_that_give_up_and_items_that_were_sent_ahead(device, either):
+async def test_reads_that_give_up_and_items_that_were_sent_ahead(device, any_module):
     pipe, out = await device.pipe("i4", 3, to="device"), await device.pipe("i4", 1)
     found = await device.zeros(2, np.int32)
 
     async def peek(microseconds):
-        device.launch(either["peek"], 1, pipe, found, microseconds)
+        device.launch(any_module["peek"], 1, pipe, found, microseconds)
         return (await device.to_host(found)).tolist()
 
     assert [await peek(0), await peek(2000)] == [[0, -1], [0, -1]]
@@ -437,16 +437,16 @@ async def test_reads_that_give_up_and_items_that_were_sent_ahead(device, either)
     assert await peek(0) == [1, 7]
     await fourth
     await pipe.aclose()
-    await device.launch(either["unbounded"], 1, pipe, out)
+    await device.launch(any_module["unbounded"], 1, pipe, out)
     assert [await out.receive(), await peek(0), await peek(1)] == [8, [1, 9], [1, 10]]
 
 
 @live
-async def test_items_of_an_odd_size_and_shape(device, either):
+async def test_items_of_an_odd_size_and_shape(device, any_module):
     dtype = np.dtype((np.uint8, 7))
     into, out = await device.pipe(dtype, 10, to="device"), await device.pipe(dtype, 6)
     sent = np.random.default_rng(1).integers(0, 256, (300, 14), np.uint8)[:, ::2]
-    device.call(out.aclose, after=[device.launch(either["relay_odd"], 1, into, out)])
+    device.call(out.aclose, after=[device.launch(any_module["relay_odd"], 1, into, out)])
     received = asyncio.create_task(everything(out))
     await into.send_many(sent[:-1])
     await into.send(sent[-1].tolist())

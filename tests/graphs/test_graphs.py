@@ -1,3 +1,5 @@
+"""Graphs: what a replay does, how it fails, and when it runs as one regular list."""
+
 import asyncio
 import gc
 import random
@@ -13,6 +15,7 @@ pytestmark = pytest.mark.asyncio
 
 
 def counting(device, kernels, x, digits=(1, 2, 3)):
+    """Return a graph whose launches each append a decimal digit to `x`, and its nodes."""
     graph = device.graph()
     return graph, [graph.launch(kernels["push"], x.size, x, digit) for digit in digits]
 
@@ -48,7 +51,7 @@ async def test_a_replay_does_what_the_commands_would(device, kernels, kind, size
 
 @pytest.mark.cpu_driver
 @pytest.mark.parametrize("lists", ["immediate", "regular"])
-async def test_later_replays_run_one_recorded_list(driver, lists):
+async def test_later_replays_run_one_regular_list(driver, lists):
     async with aioze.open_device(lists=lists) as device:
         x, graph = await device.zeros(4, np.int32), device.graph()
         add = (await device.compile(KERNELS))["add"]
@@ -193,11 +196,11 @@ async def test_a_recorded_fill_repairs_and_a_recorded_read_is_skipped(device, ke
     assert await first(device, y) == await first(device, x) == 4123
 
 
-@pytest.mark.parametrize("recorded", [False, True])
-async def test_a_replay_is_withdrawn_whole(device, kernels, recorded):
+@pytest.mark.parametrize("encoded", [False, True])
+async def test_a_replay_is_withdrawn_whole(device, kernels, encoded):
     x = await device.zeros(4, np.int64, kind="host")
     graph, _ = counting(device, kernels, x)
-    if recorded:
+    if encoded:
         await graph.replay()
     before, gate = x.numpy()[0], Gate(device, x)
     replay = graph.replay()
@@ -260,7 +263,7 @@ async def test_a_replay_is_refused_whole():
 
 
 @pytest.mark.cpu_driver
-async def test_a_failed_recording_is_reported_and_replays_go_on(driver):
+async def test_a_failed_encoding_is_reported_and_replays_go_on(driver):
     reported = []
     async with aioze.open_device(on_error=reported.append) as device:
         x = await device.zeros(4, np.int64)
@@ -330,7 +333,7 @@ async def test_random_graphs_and_queues_equal_a_sequential_model(driver, seed):
         model = np.zeros((5, 32), np.int32)
 
         def command(name):
-            """Its arguments, and what it does to the model."""
+            """Return random arguments for the method, and a function that does it to the model."""
             i, j = rng.sample(range(4 if name == "launch" else 5), 2)
             to, origin = (slice(at, at + 8) for at in rng.sample(range(24), 2))
             dst, value = model[i, to], rng.randrange(1000)
@@ -387,12 +390,12 @@ async def test_one_subgraph_twice_keeps_two_lists(lists):
         assert await first(device, x) == 1212
 
 
-@pytest.mark.parametrize("recorded", [False, True])
-async def test_a_skipped_barrier_still_orders(device, kernels, recorded):
+@pytest.mark.parametrize("encoded", [False, True])
+async def test_a_skipped_barrier_still_orders(device, kernels, encoded):
     graph, go, failing, log = device.graph(), asyncio.Event(), [], []
     waits = [graph.call(go.wait), graph.call(lambda: failing and boom())]
     graph.barrier(waits)
-    for _ in range(2 * recorded):
+    for _ in range(2 * encoded):
         graph.launch(kernels["empty"], 1)
     graph.call(lambda: log.append(go.is_set()))
     go.set()
@@ -452,7 +455,7 @@ async def test_closing_waits_for_a_list_whose_batch_was_refused(driver):
     await closing
 
 
-async def test_an_unloaded_kernel_is_refused_in_a_recorded_list(device, kernels):
+async def test_an_unloaded_kernel_is_refused_in_a_regular_list(device, kernels):
     graph, _ = counting(device, kernels, await device.zeros(4, np.int64))
     await graph.replay()
     kernels.unload()

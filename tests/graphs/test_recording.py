@@ -14,7 +14,7 @@ pytestmark = pytest.mark.asyncio
 
 
 def step(queue, add, x, out):
-    """It knows nothing of graphs."""
+    """Submit some work to a queue, as code that knows nothing of graphs would."""
     first = queue.launch(add, x.size, x, 1)
     queue.launch(add, x.size, x, 10, after=[first, queue.last])
     return queue.memcpy(out, x)
@@ -31,7 +31,7 @@ async def test_commands_do_not_run_until_they_are_replayed(device, kernels):
     for replays in range(1, 5):
         await graph.replay()
         assert (out == 11 * replays).all()
-    assert [run.is_ready for run in graph._program._runs] == [True]
+    assert [run.is_ready for run in graph._snapshot._runs] == [True]
     await step(queue, kernels["add"], x, out)
     assert (out == 55).all() and queue._target is live
 
@@ -228,7 +228,7 @@ async def test_a_wait_holds_up_no_launch_that_merely_lies_beside_one_behind_it(
         device.signal_semaphore(answered, turn, after=[device.wait_semaphore(asked, turn)])
         await asyncio.wait_for(graph.replay(), 15)
     assert (await device.to_host(z if tie == "after" else y)).tolist() == [4] * 4
-    assert [(run.is_ready, len(run.templates)) for run in graph._program._runs] == [(True, 2)]
+    assert [(run.is_ready, len(run.templates)) for run in graph._snapshot._runs] == [(True, 2)]
 
 
 @pytest.mark.once

@@ -45,24 +45,33 @@ class Copy(Command):
 
 
 class EngineCopy(Copy):
-    """A short one between buffers of the device, which a graph may record."""
+    """A short copy between the device's own buffers, which may go into a graph's regular list."""
 
 
 class SmallUpload(Copy):
-    """The host copies the array into the lane's strip as part of the append."""
+    """An upload whose append also copies the array into the lane's strip.
+
+    So it cannot be appended behind a command that has yet to write the array.
+    """
 
     def may_follow(self, earlier: Command) -> bool:
         return not earlier.writes_to(self.reads[0])
 
 
 class Arrival(SmallUpload):
-    """The copy of a `from_host` on an idle device. It goes to a compute lane, so that a kernel can
-    follow it there, and its caller need not wait for it."""
+    """The upload of a `from_host` on an idle device.
+
+    It goes to a compute lane, so that a kernel can follow it there, and its caller need not wait
+    for it.
+    """
 
     runtime: Runtime
 
     def runs_ahead(self) -> bool:
-        """Whether the array has been read, and the copy is moments from its end."""
+        """Return whether the array has been read, and the copy is moments from its end.
+
+        If so, the copy becomes the device's `arrival`.
+        """
         runtime = self.runtime
         if self.number < 0 or not _run_ahead(self.scheduler.native, self.number):
             return False
@@ -72,7 +81,7 @@ class Arrival(SmallUpload):
     def finish(self, error: BaseException | None) -> None:
         if self.runtime.arrival is self:
             self.runtime.arrival = None
-            # Only a loss can fail it now, and the next command tells of that.
+            # Only the device's loss can fail it now, and the next command reports that.
             if error is not None:
                 self._fail(self.scheduler.failures.add_withdrawal(error))
                 error = None
@@ -80,14 +89,19 @@ class Arrival(SmallUpload):
 
 
 class SmallDownload(Copy):
-    """The array gets its data from the lane's strip when the event has fired.
+    """A download whose array gets its data from the lane's strip once the event has fired.
 
-    The array is pageable, so nothing on the device can touch it, and commits keep the lane's order.
+    The array is pageable, so nothing on the device can touch it. The copies out of the strip keep
+    the lane's order.
     """
 
 
 class SmallHostCopy(Command):
-    """The loop makes it at once if it can, and otherwise one of the dispatcher's workers does."""
+    """A copy within the host's memory.
+
+    The loop makes it at once if it waits for nothing, and otherwise one of the dispatcher's workers
+    does.
+    """
 
     def __init__(
         self,
@@ -96,12 +110,13 @@ class SmallHostCopy(Command):
         dst: Region,
         src: int,
         plan: bytes,
-        keep: object,
+        keep_alive: object,
     ) -> None:
         flags = lib.AIOZE_PLANNED if plan else 0
         head = pack_head(lib.AIOZE_DO_HOST_COPY, flags, 0, 0, dst.address, src, dst.nbytes, 0)
-        Command.__init__(self, reads, (dst,), head + plan, keep)
-        self._title, self.is_instant, self._plan, self._src = title, True, plan, src
+        Command.__init__(self, reads, (dst,), head + plan, keep_alive)
+        self._title, self._plan, self._src = title, plan, src
+        self.is_instant = True
 
     @property
     def title(self) -> str:  # type: ignore[override]
@@ -117,6 +132,7 @@ class SmallHostCopy(Command):
 
 
 def _shaped_like(raw: Region, other: Region) -> Region:
+    """View raw bytes with the shape and the dtype of the copy's other side."""
     if raw.nbytes != other.nbytes:
         raise ValueError(f"cannot copy between {raw.nbytes} raw bytes and {other.nbytes} bytes")
     return raw.derive(raw.address, other.shape, None, other.dtype)
@@ -182,55 +198,56 @@ def plan_from_host(runtime: Runtime, buffer: Buffer, array: Any) -> Command:
 def choose(
     runtime: Runtime, dst: Region, src: Region, parts: Parts, owners: tuple[object, object]
 ) -> Command:
-    """Every path of a copy. `owners` keep the two sides alive; a buffer's is None."""
+    """Choose a copy's path, and plan it. `owners` keep the sides alive; a buffer's is None."""
     if not dst.nbytes:
         return Nothing("memcpy")
     if _is_foreign(runtime, dst) or _is_foreign(runtime, src) or dst.overlaps(src):
-        return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+        return plan_any_layout(runtime, "memcpy", (src,), dst, src, parts, owners)
     host_dst, host_src = on_host(runtime, dst), on_host(runtime, src)
     plain = dst.contiguous and src.contiguous and not parts
     if host_dst and host_src:
-        return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+        return plan_any_layout(runtime, "memcpy", (src,), dst, src, parts, owners)
     if not parts and is_own(runtime, dst) and is_own(runtime, src):
         if plain and dst.nbytes <= (BUS_PIECE if host_dst or host_src else layout.MAX_SPAN):
             return _one_append(runtime, dst, src, owners)
         if not plain and dst.nbytes <= SHORT and suits_engine(runtime, dst, src):
             return _short_region(runtime, dst, src, owners)
     elif host_src and dst.contiguous and _is_small(dst, src, plain):
-        return _small(runtime, True, dst, src, parts, owners)
+        return _through_strip(runtime, True, dst, src, parts, owners)
     elif host_dst and src.contiguous and dst.allocation is None and _is_small(dst, src, plain):
-        return _small(runtime, False, dst, src, parts, owners)
+        return _through_strip(runtime, False, dst, src, parts, owners)
     elif plain and (host_dst or host_src) and dst.dtype.itemsize <= SMALL:
-        return _staged(runtime, dst, src, host_src, owners)
-    return planned(runtime, "memcpy", (src,), dst, src, parts, owners)
+        return _through_staging(runtime, dst, src, host_src, owners)
+    return plan_any_layout(runtime, "memcpy", (src,), dst, src, parts, owners)
 
 
-def planned(
+def plan_any_layout(
     runtime: Runtime,
     title: str,
     reads: tuple[Region, ...],
     dst: Region,
     src: Region,
     parts: Parts,
-    keep: object,
+    keep_alive: object,
 ) -> Command:
-    """The paths for any layout, which a fill takes too: on the host, in one device, or over two."""
-    to, origin = mover(runtime, dst), mover(runtime, src)
-    if to is not None and origin is not None and to is not origin:
-        plan = partial(copy_between, to, origin, dst, src, parts)
-        return Transfer(runtime, title, reads, dst, plan, keep, (to, origin))
+    """Plan a copy or a fill of any layout: on the host, within one device, or between two."""
+    dst_device, src_device = mover(runtime, dst), mover(runtime, src)
+    if dst_device is not None and src_device is not None and dst_device is not src_device:
+        plan = partial(copy_between, dst_device, src_device, dst, src, parts)
+        return Transfer(runtime, title, reads, dst, plan, keep_alive, (dst_device, src_device))
     plain = dst.contiguous and src.contiguous and not parts
-    if to is None and origin is None and _is_small(dst, src, plain) and not dst.overlaps(src):
-        layouts = b"" if plain else _plan(dst, dst.steps(), src.steps(), parts)
-        return SmallHostCopy(title, reads, dst, src.address, layouts, keep)
-    host = to or origin or runtime
-    hosts = () if host is runtime else (host,)
-    plan = partial(copy_within, host, dst, src, parts)
-    return Transfer(runtime, title, reads, dst, plan, keep, hosts)
+    is_on_host = dst_device is None and src_device is None
+    if is_on_host and _is_small(dst, src, plain) and not dst.overlaps(src):
+        layout_plan = b"" if plain else _host_plan_for(dst, dst.steps(), src.steps(), parts)
+        return SmallHostCopy(title, reads, dst, src.address, layout_plan, keep_alive)
+    device = dst_device or src_device or runtime
+    other_devices = () if device is runtime else (device,)
+    plan = partial(copy_within, device, dst, src, parts)
+    return Transfer(runtime, title, reads, dst, plan, keep_alive, other_devices)
 
 
 def _is_foreign(runtime: Runtime, region: Region) -> bool:
-    """Whether it is device memory of another device."""
+    """Whether the region is device memory of another device."""
     allocation = region.allocation
     if allocation is None or allocation.owner is runtime.allocator:
         return False
@@ -238,36 +255,38 @@ def _is_foreign(runtime: Runtime, region: Region) -> bool:
 
 
 def _is_small(dst: Region, src: Region, plain: bool) -> bool:
-    """Whether the host's part is short enough for the loop."""
+    """Whether the host's part of the copy is short enough to be done on the loop."""
     return dst.nbytes <= (SMALL if plain else _SMALL_STRIDED) and not (dst.slow or src.slow)
 
 
-def _plan(like: Region, dst: tuple[int, ...], src: tuple[int, ...], parts: Parts) -> bytes:
+def _host_plan_for(like: Region, dst: tuple[int, ...], src: tuple[int, ...], parts: Parts) -> bytes:
     return host_plan(list(zip(like.shape, dst, src, strict=True)), like.dtype.itemsize, parts)
 
 
-def _make(kind: Any, dst: Region, src: Region, program: bytes, owners: object) -> Command:
+def _new_copy(kind: Any, dst: Region, src: Region, program: bytes, owners: object) -> Command:
     command: Command = kind.__new__(kind)
     command._set_up((src,), (dst,), program, owners)
     return command
 
 
-def _kind_for(flags: int, owners: tuple[object, object]) -> type[Copy]:
-    # An array may not stay pinned, so no graph records a copy that names one.
-    is_recordable = flags & FITS_ANY_LANE and not flags & lib.AIOZE_MAY_BLOCK
-    return EngineCopy if is_recordable and owners[0] is None and owners[1] is None else Copy
+def _class_for(flags: int, owners: tuple[object, object]) -> type[Copy]:
+    # An array may not stay pinned, so no graph encodes a copy that names one.
+    is_encodable = flags & FITS_ANY_LANE and not flags & lib.AIOZE_MAY_BLOCK
+    return EngineCopy if is_encodable and owners[0] is None and owners[1] is None else Copy
 
 
 def _one_append(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any, Any]) -> Command:
+    """Plan a contiguous copy within the device's own memory."""
     flags = blocking_flag(dst) | blocking_flag(src) | (FITS_ANY_LANE if dst.nbytes <= SHORT else 0)
     if on_host(runtime, dst) or on_host(runtime, src):
         flags |= _CROSSES_BUS
     route = route_for(runtime, dst, src).address
     program = pack_head(_COPY, flags, 0, route, dst.address, src.address, dst.nbytes, 0)
-    return _make(_kind_for(flags, owners), dst, src, program, owners)
+    return _new_copy(_class_for(flags, owners), dst, src, program, owners)
 
 
 def _short_region(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any, Any]) -> Command:
+    """Plan a short strided copy within the device's own memory."""
     planner, route = Planner([]), route_for(runtime, dst, src)
     planner.engine_copy(runtime, dst, src, route)
     (phase,) = planner.phases
@@ -275,12 +294,13 @@ def _short_region(runtime: Runtime, dst: Region, src: Region, owners: tuple[Any,
     if planner.piece_count == 1:
         flags |= FITS_ANY_LANE if planner.suits_copy_engines else lib.AIOZE_FITS_COMPUTE
     planner.phases[0] = phase._replace(flags=flags)
-    return _make(_kind_for(flags, owners), dst, src, planner.program(), owners)
+    return _new_copy(_class_for(flags, owners), dst, src, planner.program(), owners)
 
 
-def _small(
+def _through_strip(
     runtime: Runtime, up: bool, dst: Region, src: Region, parts: Parts, owners: object
 ) -> Command:
+    """Plan a small upload or download, which passes through a lane's strip."""
     plan = b""
     flags = blocking_flag(dst if up else src)
     # On Intel's chips a copy on a compute lane is a kernel, which is slow over the bus.
@@ -289,7 +309,8 @@ def _small(
     if parts or not (dst.contiguous and src.contiguous):
         packed = packed_strides(dst.shape, dst.dtype.itemsize)
         strides = (packed, src.steps()) if up else (dst.steps(), packed)
-        plan, flags = _plan(dst, strides[0], strides[1], parts), flags | lib.AIOZE_PLANNED
+        plan = _host_plan_for(dst, strides[0], strides[1], parts)
+        flags |= lib.AIOZE_PLANNED
     route = runtime.up_address if up else runtime.down_address
     action = _SMALL_UPLOAD if up else _SMALL_DOWNLOAD
     head = pack_head(action, flags, 0, route, dst.address, src.address, dst.nbytes, 0)
@@ -300,8 +321,10 @@ def _small(
     return command
 
 
-def _staged(runtime: Runtime, dst: Region, src: Region, up: bool, owners: object) -> Command:
-    """What `Planner.staged` does, for one run of bytes, in a fraction of the time."""
+def _through_staging(
+    runtime: Runtime, dst: Region, src: Region, up: bool, owners: object
+) -> Command:
+    """Plan a large contiguous upload or download, as `Planner.staged` would but much faster."""
     engines = runtime.engines
     staging, route = (runtime.uploads, engines.up) if up else (runtime.downloads, engines.down)
     flags = lib.AIOZE_TILED | blocking_flag(dst if up else src)
@@ -309,9 +332,10 @@ def _staged(runtime: Runtime, dst: Region, src: Region, up: bool, owners: object
         flags |= lib.AIOZE_UNCACHED
     if dst.slow or src.slow:
         flags |= lib.AIOZE_SLOW_MEMORY
-    action, chunk = lib.AIOZE_DO_UPLOAD if up else lib.AIOZE_DO_DOWNLOAD, chunk_size(runtime, dst)
+    action = lib.AIOZE_DO_UPLOAD if up else lib.AIOZE_DO_DOWNLOAD
+    chunk = chunk_size(runtime, dst)
     addresses = route.address, dst.address, src.address
     head = pack_head(action, flags, 0, *addresses, chunk, staging.address)
-    command = _make(Copy, dst, src, head + linear_tiling(dst.nbytes), owners)
+    command = _new_copy(Copy, dst, src, head + linear_tiling(dst.nbytes), owners)
     command.resources = (staging,)
     return command

@@ -16,25 +16,26 @@ from ..._order.command import Command
 from ..._ze.images import Format
 from ..barrier import Nothing
 from ..runtime import Runtime
-from .planner import BUS_PIECE, PAST_THE_CACHE, Planner, chunk_size
+from .planner import BUS_PIECE, Planner, chunk_size, writes_past_cache
 from .sides import blocking_flag, home_of, is_own, mover, on_host, route_for
 from .transfer import Transfer
 from .within import copy_within
 
 
 def pixels_of(value: Any) -> Any:
-    """An image's buffer, which is good for the usual checks of a copy. Any other value stays."""
+    """Return an image's pixels as a buffer, for a copy's usual checks. Other values stay."""
     return value._open_pixels() if type(value) is Image else value
 
 
 def _position(format: Format, offset: int) -> tuple[int, int, int]:
+    """Return the x, y and z of the pixel at a byte offset in the packed image."""
     width, height, _ = format.size
     row, x = divmod(offset // format.pixel_size, width)
     return x, row % height, row // height
 
 
 def _box_of(region: Region) -> Any:
-    """The `aioze_image_box` of a slice of an image."""
+    """Return the `aioze_image_box` of a slice of an image."""
     native = native_of(region)
     assert native is not None and region.allocation is not None
     format, start = native.format, region.allocation.block.address
@@ -45,16 +46,25 @@ def _box_of(region: Region) -> Any:
 
 
 def _tiling(box: Any, limit: int) -> Tiling:
-    """Pieces of up to `limit` bytes, each of which is a box and is one run of the packed pixels."""
+    """Cut an image's box into pieces of up to `limit` bytes.
+
+    Each piece is whole planes, whole rows of one plane, or pixels of one row. So it is a box, and
+    is also contiguous in the packed pixels.
+    """
     row = box.region.width * box.pixel_size
-    runs = box.pixel_size, row, row * box.region.height, row * box.region.height * box.region.depth
-    level = max(at for at, run in enumerate(runs[:-1]) if run <= limit)
-    unit, extent = runs[level], runs[level + 1]
-    axes = [(runs[-1] // extent, extent, extent)] * (extent < runs[-1])
+    plane = row * box.region.height
+    whole = plane * box.region.depth
+    if plane <= limit:
+        unit, extent = plane, whole
+    elif row <= limit:
+        unit, extent = row, plane
+    else:
+        unit, extent = box.pixel_size, row
+    axes = [(whole // extent, extent, extent)] if extent < whole else []
     return Tiling(Box(min(limit // unit * unit, extent)), 0, extent, axes)
 
 
-class _Plan:
+class _ImageCopy:
     """Plans a copy to or from an image, and keeps the boxes that its phases point at."""
 
     def __init__(self) -> None:
@@ -68,75 +78,87 @@ class _Plan:
     def copy(
         self, runtime: Runtime, dst: Region, src: Region, parts: Parts, planner: Planner
     ) -> None:
+        """Write the copy's phases: direct, through staging, or through temporary memory."""
         if native_of(dst) is None and native_of(src) is None:
-            home = mover(runtime, dst) or mover(runtime, src) or runtime
-            copy_within(home, dst, src, parts, planner)
+            device = mover(runtime, dst) or mover(runtime, src) or runtime
+            copy_within(device, dst, src, parts, planner)
             return
         image, other = (dst, src) if native_of(dst) else (src, dst)
-        home = home_of(image.allocation)
-        is_near = mover(home, other) in (None, home)
-        if is_near and not parts and self._suits_one_append(home, image, other):
-            self._direct(home, dst, src, image, planner)
-        elif mover(home, other) is None:
-            self._staged(home, image, other, parts, image is dst, planner)
+        device = home_of(image.allocation)
+        is_reachable = mover(device, other) in (None, device)
+        if is_reachable and not parts and self._suits_one_append(device, image, other):
+            self._direct(device, dst, src, image, planner)
+        elif mover(device, other) is None:
+            self._staged(device, image, other, parts, image is dst, planner)
         else:
-            middle = planner.scratch(home, image) if is_near and not parts else None
+            middle = planner.scratch(device, image) if is_reachable and not parts else None
             if middle is None:
                 middle = Region(planner.host_memory(image.nbytes), image.shape, None, image.dtype)
-            self.copy(home, middle, src, parts if src is other else (), planner)
-            self.copy(home, dst, middle, parts if dst is other else (), planner)
+            self.copy(device, middle, src, parts if src is other else (), planner)
+            self.copy(device, dst, middle, parts if dst is other else (), planner)
 
-    def _suits_one_append(self, home: Runtime, image: Region, other: Region) -> bool:
-        mine, theirs = native_of(image), native_of(other)
-        if mine is None or theirs is None:
-            return is_own(home, other) and other.contiguous
+    def _suits_one_append(self, device: Runtime, image: Region, other: Region) -> bool:
+        native, other_native = native_of(image), native_of(other)
+        if native is None or other_native is None:
+            return is_own(device, other) and other.contiguous
         a, b = self._box(image).region, self._box(other).region
         return (
             (a.width, a.height, a.depth) == (b.width, b.height, b.depth)
-            and mine.format.type == theirs.format.type
-            and mine.format.dimensions == theirs.format.dimensions
+            and native.format.type == other_native.format.type
+            and native.format.dimensions == other_native.format.dimensions
             and not image.overlaps(other)
         )
 
     def _direct(
-        self, home: Runtime, dst: Region, src: Region, image: Region, planner: Planner
+        self, device: Runtime, dst: Region, src: Region, image: Region, planner: Planner
     ) -> None:
         flags, limit = blocking_flag(dst) | blocking_flag(src), layout.MAX_SPAN
-        if on_host(home, dst) or on_host(home, src):
+        if on_host(device, dst) or on_host(device, src):
             flags, limit = flags | lib.AIOZE_CROSSES_BUS, BUS_PIECE
         to, origin = dst.address, src.address
         if native_of(dst):
             flags, to = flags | lib.AIOZE_TO_IMAGE, address_of(self._box(dst))
         if native_of(src):
             flags, origin = flags | lib.AIOZE_FROM_IMAGE, address_of(self._box(src))
-        route = _route(home, route_for(home, dst, src))
+        route = _image_route(device, route_for(device, dst, src))
         phase = Phase(lib.AIOZE_DO_COPY, flags, route.address, to, origin, 0)
         planner.phases.append(tiled(phase, _tiling(self._box(image), limit)))
 
     def _staged(
-        self, home: Runtime, image: Region, array: Region, parts: Parts, up: bool, planner: Planner
+        self,
+        device: Runtime,
+        image: Region,
+        array: Region,
+        parts: Parts,
+        up: bool,
+        planner: Planner,
     ) -> None:
         box, itemsize = self._box(image), image.dtype.itemsize
         packed = packed_strides(image.shape, itemsize)
         if up:
-            kind, flags, usual = lib.AIOZE_DO_UPLOAD, lib.AIOZE_TO_IMAGE, home.engines.up
-            staging, sides = home.uploads, (address_of(box), array.address)
-            axes, uncached = (packed, array.steps()), home.context.hardware.discrete
+            kind, flags, usual = lib.AIOZE_DO_UPLOAD, lib.AIOZE_TO_IMAGE, device.engines.up
+            staging, sides = device.uploads, (address_of(box), array.address)
+            strides = packed, array.steps()
         else:
-            kind, flags, usual = lib.AIOZE_DO_DOWNLOAD, lib.AIOZE_FROM_IMAGE, home.engines.down
-            staging, sides = home.downloads, (array.address, address_of(box))
-            axes, uncached = (array.steps(), packed), array.nbytes >= PAST_THE_CACHE
-        plan = host_plan(list(zip(image.shape, *axes, strict=True)), itemsize, parts, uncached)
-        route = _route(home, usual)
+            kind, flags, usual = lib.AIOZE_DO_DOWNLOAD, lib.AIOZE_FROM_IMAGE, device.engines.down
+            staging, sides = device.downloads, (array.address, address_of(box))
+            strides = array.steps(), packed
+        uncached = writes_past_cache(device, array.nbytes, up)
+        plan = host_plan(list(zip(image.shape, *strides, strict=True)), itemsize, parts, uncached)
+        route = _image_route(device, usual)
         flags |= lib.AIOZE_PLANNED | lib.AIOZE_DETOUR * (route is not usual)
         phase = Phase(kind, flags, route.address, *sides, 0, staging.address, plan)
-        planner.phases.append(tiled(phase, _tiling(box, chunk_size(home, image))))
+        planner.phases.append(tiled(phase, _tiling(box, chunk_size(device, image))))
         planner.resources[staging] = None
 
 
-def _route(home: Runtime, usual: Route) -> Route:
-    """On Intel's chips the copy is a kernel of the driver's, free of the copy engines' limits."""
-    return home.engines.compute if home.is_like_intel else usual
+def _image_route(device: Runtime, usual: Route) -> Route:
+    """Return the route of an image's copy.
+
+    On Intel's chips the copy is a kernel of the driver's, which is free of the copy engines'
+    limits.
+    """
+    return device.engines.compute if device.is_like_intel else usual
 
 
 def plan_image_copy(
@@ -144,8 +166,8 @@ def plan_image_copy(
 ) -> Command:
     if not dst.nbytes:
         return Nothing("memcpy")
-    homes = dict.fromkeys(mover(runtime, each) for each in (dst, src))
-    hosts = tuple(each for each in homes if each is not None and each is not runtime)
-    plan = _Plan()
-    write = partial(plan.copy, runtime, dst, src, parts)
-    return Transfer(runtime, "memcpy", (src,), dst, write, (owners, plan), hosts)
+    devices = dict.fromkeys(mover(runtime, each) for each in (dst, src))
+    other_devices = tuple(each for each in devices if each is not None and each is not runtime)
+    image_copy = _ImageCopy()
+    plan = partial(image_copy.copy, runtime, dst, src, parts)
+    return Transfer(runtime, "memcpy", (src,), dst, plan, (owners, image_copy), other_devices)

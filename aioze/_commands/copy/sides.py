@@ -21,10 +21,14 @@ _MAY_BLOCK = lib.AIOZE_MAY_BLOCK
 
 
 def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
-    """The region of a "source" or a "destination", and what must be kept alive for it."""
+    """Check the "source" or the "destination" of a command, and return its region and its owner.
+
+    The owner must be kept alive with the command. It is None where the hold on an allocation is
+    enough.
+    """
     allocator = runtime.allocator
     if isinstance(value, View):
-        view = value
+        view = value  # The quick way for the usual case. Compiled code gives `view` a C type.
         is_own_and_open = view._allocation.owner is allocator and view._lease.claim is not None
         if is_own_and_open and not (view._readonly or allocator.detached):
             return view._region, None
@@ -63,7 +67,7 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
 
 
 def home_of(allocation: Allocation | None) -> Runtime:
-    """The open device that made an allocation."""
+    """Return the open device that made an allocation."""
     assert allocation is not None
     runtime: Runtime = allocation.owner.peer.runtime
     return runtime
@@ -80,7 +84,7 @@ def on_host(runtime: Runtime, region: Region) -> bool:
 
 
 def mover(runtime: Runtime, region: Region) -> Runtime | None:
-    """The device whose engines must do this side of a command, or None if the host can."""
+    """Return the device whose engines must do this side of a command, or None if the host can."""
     allocation = region.allocation
     if allocation is not None and allocation.kind == "device":
         return home_of(allocation)
@@ -95,5 +99,5 @@ def route_for(runtime: Runtime, dst: Region, src: Region) -> Route:
 
 
 def blocking_flag(region: Region) -> int:
-    """The flag for an append that names this memory: moving shared memory blocks the caller."""
+    """Return the flag for an append that names this memory: moving shared memory blocks."""
     return _MAY_BLOCK if region.allocation is not None and region.allocation.migrates else 0

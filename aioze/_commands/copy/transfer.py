@@ -15,11 +15,15 @@ from ..runtime import Runtime
 from .planner import Planner, UnansweredError
 
 _QUICK_TO_UNMAP = 2 << 20
+"""Temporary arrays of more bytes than this take too long to free on the loop."""
 
 
 class Transfer(Command):
-    """A command whose program a `Planner` writes. If the plan needs temporary memory or an answer
-    from the driver, the command waits until it may run, and the loop gets those first."""
+    """A command whose program a `Planner` writes.
+
+    If the plan needs temporary memory or an answer from the driver, the command has no program. It
+    waits until it may run, gets those, and is planned again.
+    """
 
     __slots__ = ("_answers", "_plan", "_runtime", "hosts", "title")
 
@@ -33,12 +37,16 @@ class Transfer(Command):
         keep_alive: object,
         hosts: tuple[Runtime, ...] = (),
     ) -> None:
-        """The `hosts` are the devices that do the work, if the command was given to another. They
-        keep their engines, staging and memory until it is done."""
+        """`hosts` are the devices that do the work, if the command was given to another one.
+
+        They keep their engines, staging and memory until the command is done.
+        """
         super().__init__(reads, (dst,), None, keep_alive)
         self.title, self.hosts, self._runtime = title, hosts, runtime
         self._answers: list[Any] = []
+        """The planner's answers so far: temporary allocations and arrays, or None for no room."""
         self._plan: Callable[[Planner], None] | None = None
+        """The plan, if it has to be made again."""
         try:
             plan(planner := Planner(self._answers))
         except UnansweredError:
@@ -47,18 +55,18 @@ class Transfer(Command):
             self.program, self.resources = planner.program(), tuple(planner.resources)
             self.is_instant = not self.program
 
-    def _lost_host(self) -> Runtime | None:
+    def _lost_device(self) -> Runtime | None:
         return next((each for each in self.hosts if each.scheduler.is_lost), None)
 
     def may_be_published(self) -> bool:
-        return self._lost_host() is None
+        return self._lost_device() is None
 
     def loss(self) -> Error:
-        host = self._lost_host()
-        return super().loss() if host is None else host.scheduler.loss()
+        device = self._lost_device()
+        return super().loss() if device is None else device.scheduler.loss()
 
     def begin(self) -> None:
-        if self.scheduler.is_lost or self._lost_host() is not None:
+        if self.scheduler.is_lost or self._lost_device() is not None:
             self.finish(self.loss())
         elif self._plan is None:
             self.finish(None)
@@ -70,22 +78,22 @@ class Transfer(Command):
             try:
                 plan(planner := Planner(self._answers))
             except UnansweredError as question:
-                question.ask(self._answered if question.is_kept else self._go_on)
+                question.ask(self._answered if question.keeps_answer else self._retry)
                 return
         except Exception as error:  # Memory may be short, or a launch too large for the device.
             self.finish(error.with_traceback(None))
             return
-        if lacking := [each for each in planner.resources if not each.is_ready]:
-            lacking[0].request(self._go_on)
+        if unready := [each for each in planner.resources if not each.is_ready]:
+            unready[0].request(self._retry)
         else:
             self.publish(planner.program(), [])
 
     def _answered(self, answer: Any, error: BaseException | None) -> None:
         if error is None:
             self._answers.append(answer)
-        self._go_on(None, error)
+        self._retry(None, error)
 
-    def _go_on(self, _: None, error: BaseException | None) -> None:
+    def _retry(self, _: None, error: BaseException | None) -> None:
         if self.scheduler.engines.interrupted:
             return  # It is ended along with the other strays.
         if error is None:
@@ -101,16 +109,18 @@ class Transfer(Command):
                 answer.owner.take_back(answer)
         answers, self._answers, self._plan = self._answers, [], None
         if sum(each.nbytes for each in answers if isinstance(each, np.ndarray)) > _QUICK_TO_UNMAP:
-            answer = None  # Unmapping takes too long for the loop, so a thread drops the arrays.
+            answer = None  # The thread must drop the last reference to each array.
             self._runtime.threads.submit(answers.clear, lambda *_: None)
         super().finish(error)
 
     def _keep_sources(self) -> None:
-        """The engine of a lost device may still be reading a peer's memory."""
+        """Keep a peer's memory from being freed, as a lost device may still be reading it."""
         sources = [*(each.allocation for each in self.reads), *self._answers]
-        for host in self.hosts:
-            for source in sources if host.scheduler.is_lost else ():
+        for device in self.hosts:
+            if not device.scheduler.is_lost:
+                continue
+            for source in sources:
                 if not isinstance(source, Allocation) or source.kind != "device":
                     continue
-                if source.owner is not host.allocator:
-                    host.context.borrow(source.owner.context, source.block.address)
+                if source.owner is not device.allocator:
+                    device.context.borrow(source.owner.context, source.block.address)

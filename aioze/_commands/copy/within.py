@@ -10,35 +10,47 @@ from ..runtime import Runtime
 from .planner import Planner
 from .sides import is_own, on_host, route_for
 
-_WIDE_RUN = 256  # With shorter runs, packing on the host beats a region copy over the bus.
+_WIDE_ROW = 256  # With shorter rows, packing on the host beats a region copy over the bus.
 
 
 def _reversals(axes: list[Axis]) -> list[int]:
-    """An engine never walks backwards, so each step along these takes an append of its own."""
+    """Return the lengths of the axes along which the source runs backwards.
+
+    An engine never walks backwards, so each step along these takes an append of its own.
+    """
     return [extent for extent, _, src_stride in merge(axes) if src_stride < 0]
+
+
+def _repeats_elements(axes: list[Axis]) -> bool:
+    """Whether a side has a stride of zero, which no engine takes."""
+    return not all(map(all, axes))
 
 
 def suits_engine(runtime: Runtime, dst: Region, src: Region) -> bool:
     """Whether an engine should make this copy within the device's own memory, in one pass."""
-    axes = align(dst, src)[2]
-    if not all(map(all, axes)) or not beats_host(math.prod(_reversals(axes)), dst.nbytes):
+    _, _, axes = align(dst, src)
+    if _repeats_elements(axes) or not beats_host(math.prod(_reversals(axes)), dst.nbytes):
         return False
-    run, above = split_run(axes, dst.dtype.itemsize)
+    row_bytes, outer_axes = split_run(axes, dst.dtype.itemsize)
     crosses_bus = on_host(runtime, dst) or on_host(runtime, src)
-    return not (crosses_bus and above and run < _WIDE_RUN)
+    return not (crosses_bus and outer_axes and row_bytes < _WIDE_ROW)
 
 
 def stays_on_device(dst: Region, src: Region) -> bool:
-    """Whether engines are the better way between these layouts, in one device's memory."""
-    axes = align(dst, src)[2]
+    """Whether engines beat the host at a copy between these layouts, in one device's memory.
+
+    They take one pass, or the two of `_reverse_twice`.
+    """
+    _, _, axes = align(dst, src)
     *others, longest = sorted([1, *_reversals(axes)])
     inner = math.isqrt(longest)
     in_two_passes = math.prod(others) * sum(divmod(longest, inner)) + inner
     appends = min(math.prod(others) * longest, in_two_passes)
-    return all(map(all, axes)) and beats_host(appends, dst.nbytes)
+    return not _repeats_elements(axes) and beats_host(appends, dst.nbytes)
 
 
 def copy_within(runtime: Runtime, dst: Region, src: Region, parts: Parts, planner: Planner) -> None:
+    """Write the phases of a copy: directly if it can be, and else through temporary memory."""
     host_dst, host_src = on_host(runtime, dst), on_host(runtime, src)
     overlapping = dst.overlaps(src)
     if not overlapping:
@@ -56,7 +68,7 @@ def copy_within(runtime: Runtime, dst: Region, src: Region, parts: Parts, planne
             planner.staged(runtime, dst, src, parts, up=host_src)
             return
     elif not parts and (dst.address, dst.strides) == (src.address, src.strides):
-        return
+        return  # Each element would be copied onto itself.
     dst, src = in_step(dst, src)
     by_engines = not (host_dst or host_src or parts) and stays_on_device(dst, src)
     middle = planner.scratch(runtime, src) if by_engines else None
@@ -74,8 +86,11 @@ def copy_within(runtime: Runtime, dst: Region, src: Region, parts: Parts, planne
 def _reverse_twice(
     runtime: Runtime, dst: Region, src: Region, middle: Region, planner: Planner
 ) -> None:
-    """Reverse an axis of n in about 2√n appends: cut it into rows, and reverse first their order,
-    then the order within them. The regions are in step."""
+    """Reverse an axis of length n in about 2√n appends.
+
+    It is cut into rows. One pass reverses their order, and the other the order within them. `dst`
+    and `src` must come from `in_step`.
+    """
     length, axis = max((n, at) for at, n in enumerate(src.shape) if src.steps()[at] < 0)
     inner = math.isqrt(length)
     rows, left = divmod(length, inner)
