@@ -163,9 +163,8 @@ async def test_a_function_is_called_while_its_dependencies_run(device, library, 
         view += 2
         streams.append(aioze.current_stream())
 
-    await device.enqueue(
-        push_two, x
-    )  # Loading a kernel for the first time may wait for the device.
+    # Loading a kernel for the first time may wait for the device.
+    await device.enqueue(push_two, x)
     held = device.launch(kernels["spin"], 1, flags, np.int64(1 << 24))
     try:
         pushing = device.launch(kernels["push"], 4, x, 1, after=[held])

@@ -1,12 +1,15 @@
-"""A recorded model's replays, on any device: a list with a kernel stands in for the CUDA graph."""
+"""A captured model's replays, on any device: a list with a kernel stands in for the CUDA graph."""
 
 import asyncio
 import random
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import pytest_asyncio
+from commands.test_events import foreign_event
 from support import BoomError, Gate, require, spin_bound, turns, until, wait_until
 
 import aioze
@@ -15,7 +18,7 @@ from aioze._commands.model import IN_FLIGHT, Model
 from aioze._commands.slots import Slot, SlotList, Slots
 from aioze._engine.engines import _appends_lists
 from aioze._interop.signature import Form, ModelSignature
-from aioze._native._binding import lib
+from aioze._native._binding import ffi, lib
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
@@ -44,10 +47,11 @@ async def brake(device, kernels):
 
 
 async def doubler(device, kernels, brake=None):
+    """Return a model that doubles its input. With a brake, each replay waits for its release."""
     runtime, slots = device._runtime, []
     require(_appends_lists(runtime.context.hardware), "immediate lists that run regular ones")
 
-    def recorded(x, y, rows):
+    def slot_list(x, y, rows):
         calls = [(kernels["scale"], rows * WIDTH, x, y, 2.0), *([brake.call] if brake else [])]
 
         def close(native):
@@ -61,7 +65,7 @@ async def doubler(device, kernels, brake=None):
 
     for _ in range(IN_FLIGHT):
         x, y = [await device.empty(*FORM.with_rows(SIZES[-1])) for _ in range(2)]
-        lists = {rows: recorded(x, y, rows) for rows in SIZES}
+        lists = {rows: slot_list(x, y, rows) for rows in SIZES}
         slots.append(Slot(runtime, [x], [y], lists, kernels))
     signature = ModelSignature((FORM,), (FORM,), False, SIZES)
     return Model(runtime, "doubler", signature, Slots(slots, lambda: None, lambda: False))
@@ -120,7 +124,7 @@ async def test_replays_that_wait_hold_up_no_other(device, kernels, brake):
     waiting = [device.apply(model, data * n, after=[held]) for n in range(2 * IN_FLIGHT)]
     if device.info.id.startswith("cuda"):  # Elsewhere the brake may have the only engine.
         assert (await device.apply(model, data) == data * 2).all()
-    assert not model._run.slots[0].users and not any(each.done() for each in waiting)
+    assert not model._run.slots[0].replays and not any(each.done() for each in waiting)
     brake.release()
     for n, result in enumerate(await aioze.gather(*waiting)):
         assert (result == data * n * 2).all()
@@ -139,7 +143,7 @@ async def test_one_behind_a_withdrawn_replay_still_runs(device, kernels, brake):
     for n, operation in enumerate(operations):
         assert operation in withdrawn or (await operation == data * n * 2).all()
     assert (await last == data[:, ::-1] * 2).all()
-    assert not any(slot.users for slot in model._run.slots)
+    assert not any(slot.replays for slot in model._run.slots)
 
 
 async def test_the_loop_does_not_ask_a_stalled_driver_about_the_weights(device, kernels):
@@ -154,6 +158,20 @@ async def test_the_loop_does_not_ask_a_stalled_driver_about_the_weights(device, 
     results = await aioze.gather(*(device.apply(model, each) for each in inputs))
     np.testing.assert_array_equal(results, np.multiply(values, 2))
     assert len(askers) == len(inputs) + 1 and threading.current_thread() not in askers
+
+
+async def test_a_replay_waits_for_the_mark_of_its_weights(device, kernels):
+    model, data = await doubler(device, kernels), batch(1)
+    with foreign_event(device) as (handle, signal):
+        marks = [SimpleNamespace(event=ffi.cast("ze_event_handle_t", handle)), None]
+        model._run = model._run._replace(mark_weights=partial(marks.pop, 0))
+        waiting = device.apply(model, data)
+        try:
+            assert (await device.apply(model, data) == data * 2).all()
+            assert not waiting.done()
+        finally:
+            signal()
+        assert (await waiting == data * 2).all()
 
 
 async def test_a_failed_dependency_skips_it(device, kernels):
