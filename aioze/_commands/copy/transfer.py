@@ -37,7 +37,7 @@ class Transfer(Command):
         keep_alive: object,
         hosts: tuple[Runtime, ...] = (),
     ) -> None:
-        """`hosts` are the devices that do the work, if the command was given to another one.
+        """`hosts` are the devices that do the work, if `runtime` does not do it alone.
 
         They keep their engines, staging and memory until the command is done.
         """
