@@ -66,9 +66,14 @@ test-uncompiled: $(READY)
 test-tiles: $(READY)
 	AIOZE_CPU_SHAPE=tiles AIOZE_LISTS=regular AIOZE_TEST_LOOP=uvloop $(QUICK)
 
+# These are marked `once`, but depend on the compiler.
+ALSO_ON_POCL := tests/programs/test_image_kernels.py \
+	$(addprefix tests/fusion/test_fusion.py::test_,every_kind_of_kernel ufuncs_at_their_edges)
+
 test-pocl: $(READY)
-	if $(HAS_POCL); then AIOZE_CPU_SHAPE=host AIOZE_OPENCL_RUNTIME=libpocl.so.2 \
-		$(PYTEST) -m 'not once and not beyond_pocl'; else $(call lacking,pocl-opencl-icd); fi
+	if $(HAS_POCL); then export AIOZE_CPU_SHAPE=host AIOZE_OPENCL_RUNTIME=libpocl.so.2; \
+		$(PYTEST) -m 'not once and not beyond_pocl' && $(PYTEST) $(ALSO_ON_POCL); \
+	else $(call lacking,pocl-opencl-icd); fi
 
 test-cuda: $(READY)
 	AIOZE_DEVICE=cuda $(PYTEST) -n auto --maxprocesses 4

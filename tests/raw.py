@@ -11,6 +11,7 @@ from aioze._programs import compilers, toolchain
 from aioze._ze.context import Context
 from aioze._ze.hardware import read_devices, start_drivers
 from aioze._ze.library import Api, Library, structure
+from aioze._ze.modules import Input
 
 NULL, FOREVER = ffi.NULL, 2**64 - 1
 NO_WAITS = 0, NULL
@@ -128,10 +129,13 @@ class Raw:
         self.api.call("zeDeviceGetGlobalTimestamps", self.hardware.device, pair, pair + 1)
         return tuple(pair)
 
+    def module(self, spirv, flags=""):
+        return self.context.modules.build([Input(spirv, flags, {})], True, ())
+
     def kernel(self, name, flags=""):
         toolchain.offer_cpu_runtime()
         binary = next(compilers.for_opencl(self.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
-        return self.context.modules.create(binary, True, flags, {}).kernels[name].handle
+        return self.module(binary, flags).kernels[name].handle
 
     def copy(self, cmdlist, dst, src, size=64, signal=NULL, waits=()):
         return self.ze.zeCommandListAppendMemoryCopy(

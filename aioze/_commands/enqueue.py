@@ -102,7 +102,7 @@ def _run_function_early(
     `waiting_stream` tells exports of that wait. The context is the command's own, so nothing has to
     reset the variable.
     """
-    from .._memory.unready import waiting_stream
+    from .._memory.cuda import waiting_stream
 
     waiting_stream.set((hardware, stream.handle))
     return _run_function(hardware, work, stream)

@@ -5,7 +5,8 @@ It can only if both use the same Level Zero context. Any thread may call these f
 
 from .._errors import UnsupportedError
 from .._ze.context import Context
-from .._ze.foreign import ForeignMemory, as_number, locate
+from .._ze.foreign import ForeignMemory, locate
+from .._ze.library import as_number
 from .._ze.sycl import Neighbour, failure_of, neighbours_of
 from .region import Region
 

@@ -2,8 +2,9 @@
  * image_header.py puts this before a source, and _memory/descriptor.py writes `aioze_image`.
  *
  * An image is a pointer to its descriptor, and is `volatile` if the kernel may write it. A sampler
- * is its bits. The pixels follow the descriptor or, with AIOZE_CUDA_ARRAYS, lie in a CUDA array.
- * A "texel" is a pixel as a kernel sees it: the bits of four floats, ints or uints. */
+ * is an integer of CLK_* flags. The pixels follow the descriptor or, with AIOZE_CUDA_ARRAYS, lie in
+ * a CUDA array. A "texel" is a pixel as a kernel sees it: the bits of four floats, ints or uints.
+ */
 
 #undef CLK_NORMALIZED_COORDS_FALSE
 #undef CLK_NORMALIZED_COORDS_TRUE
@@ -29,13 +30,14 @@
 enum { aioze_uint, aioze_sint, aioze_unorm, aioze_snorm, aioze_float };
 enum { aioze_address_bits = 14, aioze_descriptor_size = 256 };
 
+/* The descriptor of an image. The host writes it, and kernels only read it. */
 typedef struct {
     int width, height, depth, channels;
     int type, channel_size, pixel_size;
     uint one;            /* the alpha of a texel that has none */
     int lowest, highest; /* of a channel of integers */
     float scale, step;   /* of a normalized channel: its highest value, and the reciprocal */
-    int is_rgba8, unused; /* The usual format, with four normalized bytes, has a short way. */
+    int is_rgba8, unused; /* The usual format, four normalized bytes, has a fast path for writes. */
     ulong surface, texture;
     ulong filtering[16]; /* textures with the linear filter, by a sampler's lowest four bits */
 } aioze_image;
@@ -45,7 +47,7 @@ typedef struct { aioze_image facts; } aioze_image2d;
 typedef struct { aioze_image facts; } aioze_image3d;
 typedef uint aioze_sampler;
 
-/* No launch can pass these. Their kernels only have to build, for the sake of the others. */
+/* No launch can pass these types. They exist so that the other kernels of a source still build. */
 typedef aioze_image1d aioze_image1d_buffer;
 typedef aioze_image2d aioze_image1d_array;
 typedef aioze_image3d aioze_image2d_array;
@@ -65,7 +67,8 @@ typedef aioze_image3d aioze_image2d_array;
 /* NVIDIA's compiler lacks this scope, which is only for the fence after a write to an image. */
 #define memory_scope_work_item memory_scope_work_group
 
-/* One instruction, for any `n`. Its `operands` are four values, a handle and three coordinates. */
+/* Emits one PTX instruction, in its form for `n` dimensions. `operands` binds %0 to %3 to the four
+ * values, %4 to the handle, and %5 to %7 to the coordinates. */
 #define AIOZE_ASM(qualifier, head, middle, tail, operands)                                         \
     if (n == 1) __asm__ qualifier(head ".1d" middle ",{%5}]" tail operands);                       \
     else if (n == 2) __asm__ qualifier(head ".2d" middle ",{%5,%6}]" tail operands);               \
@@ -112,7 +115,7 @@ AIOZE_FUNCTION void aioze_store(__global aioze_image *image, int n, int4 at, int
 }
 
 /* NVIDIA's OpenCL wants a sampler beside the texture, so the handle is given twice. ptx_images.py
- * takes the second one out. The texture converts the pixel. */
+ * takes the second one out. The hardware converts the pixel, so the result is a texel. */
 #define AIOZE_FOUND                                                                                \
     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(texture), "f"(at.x), "f"(at.y), "f"(at.z)
 
@@ -169,7 +172,8 @@ AIOZE_FUNCTION uint4 aioze_decode(__global aioze_image *image, uint4 bytes) {
     return as_uint4(fmax(convert_float4(whole) * image->step, -1.0f));
 }
 
-/* A texture's cache does not see the kernel's own stores, so a `written` image goes without it. */
+/* Reads the texel at coordinates inside the image. A texture's cache does not see the kernel's own
+ * stores, so an image that the kernel may have `written` is read through its surface. */
 AIOZE_FUNCTION uint4 aioze_texel(__global aioze_image *image, int n, bool written, int4 at) {
 #ifdef AIOZE_CUDA_ARRAYS
     if (!written) return aioze_look_up(image->texture, n, convert_float4(at) + 0.5f);
@@ -183,7 +187,7 @@ AIOZE_FUNCTION uint4 aioze_complete(__global aioze_image *image, uint4 texel) {
     return (uint4)(texel.x, image->channels == 2 ? texel.y : 0, 0, image->one);
 }
 
-/* Each channel's value fits the channel. */
+/* Packs and stores one pixel. Each of the values must already fit the size of a channel. */
 AIOZE_FUNCTION void aioze_put(__global aioze_image *image, int n, int4 at, uint4 channels) {
     if (image->channel_size == 1) channels.x = as_uint(convert_uchar4(channels));
     else if (image->channel_size == 2) channels.xy = as_uint2(convert_ushort4(channels));
@@ -227,7 +231,7 @@ AIOZE_FUNCTION float aioze_in_pixels(float at, int size, aioze_sampler sampler) 
     return at * size;
 }
 
-/* An index inside the image, or -1 for the border. */
+/* Applies the sampler's addressing mode. Returns an index in the image, or -1 for the border. */
 AIOZE_FUNCTION int aioze_settle(int index, int size, aioze_sampler sampler) {
     uint mode = sampler & aioze_address_bits;
     if (mode == CLK_ADDRESS_CLAMP) return (uint)index < (uint)size ? index : -1;
@@ -235,6 +239,7 @@ AIOZE_FUNCTION int aioze_settle(int index, int size, aioze_sampler sampler) {
     return max(min(index, size - 1), 0);
 }
 
+/* Reads the texel at integer coordinates, which may lie outside the image. */
 AIOZE_FUNCTION uint4 aioze_pick(__global aioze_image *image, int n, bool written,
                                 aioze_sampler sampler, int4 at) {
     int4 inside = (int4)(aioze_settle(at.x, image->width, sampler),
@@ -245,7 +250,8 @@ AIOZE_FUNCTION uint4 aioze_pick(__global aioze_image *image, int n, bool written
     return aioze_texel(image, n, written, inside);
 }
 
-/* The same for whole numbers in floats. The image's own texture clamps them to its edge. */
+/* Like aioze_pick, for whole numbers that are held in floats. The image's own texture clamps
+ * coordinates to its edge, so it serves every mode that does no more than that. */
 AIOZE_FUNCTION uint4 aioze_tap(__global aioze_image *image, int n, aioze_sampler sampler,
                                float4 at) {
 #ifdef AIOZE_CUDA_ARRAYS
@@ -275,12 +281,12 @@ AIOZE_FUNCTION float4 aioze_plane(__global aioze_image *image, int n, aioze_samp
     return aioze_blend(low, aioze_row(image, n, sampler, at, weights), weights.y);
 }
 
-/* Only `read_imagef` has a linear filter. */
+/* Reads at float coordinates. `may_blend` is true for floats, which alone have a linear filter. */
 AIOZE_FUNCTION uint4 aioze_sample(__global aioze_image *image, int n, bool may_blend,
                                   aioze_sampler sampler, float4 at) {
     bool blends = may_blend && sampler & CLK_FILTER_LINEAR;
 #if defined AIOZE_CUDA_ARRAYS && defined __FAST_RELAXED_MATH__
-    /* The hardware's weights have only eight bits. */
+    /* The hardware's filter has weights of only eight bits, so it is for relaxed math alone. */
     if (blends) return aioze_look_up(image->filtering[sampler & 15], n, at);
 #endif
     at = (float4)(aioze_in_pixels(at.x, image->width, sampler),
@@ -320,7 +326,8 @@ AIOZE_FUNCTION int aioze_channel_type(__global aioze_image *image) {
 #define AIOZE_RESULT(Color, Texel, texel)                                                          \
     return convert_##Color(as_##Texel(aioze_complete(AIOZE_FACTS(image), texel)))
 
-/* A store needs an image that is declared as written, or hazards would miss it. */
+/* Defines the reads and the write for one number of dimensions and one type of color. The write
+ * takes only an image that is declared as written, or else aioze would miss the hazard. */
 #define AIOZE_ACCESS(n, Ints, Floats, suffix, Color, Texel, put, may_blend)                        \
     AIOZE_BUILT_IN Color aioze_read_image##suffix(__global const aioze_image##n##d *image,         \
                                                   aioze_sampler sampler, Floats at) {              \

@@ -80,12 +80,6 @@ class Modules:
         self._lock = threading.Lock()
         self._modules: set[NativeModule] = set()
 
-    def create(
-        self, binary: bytes, spirv: bool, flags: str, constants: Mapping[int, bytes]
-    ) -> NativeModule:
-        """Build a module of one program."""
-        return self.build([Input(binary, flags, constants)], spirv, ())
-
     def build(self, inputs: Sequence[Input], spirv: bool, variables: Iterable[str]) -> NativeModule:
         """Build a module and all of its kernels, and look up those `variables` that it has."""
         keep_alive: list[Any] = []  # A pointer in a cffi structure does not keep its target alive.

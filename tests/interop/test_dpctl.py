@@ -61,7 +61,7 @@ ON_INTELS_DRIVER = """
     import ctypes
     from aioze._memory.offers import take_offer
     from aioze._memory.sycl import locate_loan
-    from aioze._ze.foreign import as_number
+    from aioze._ze.library import as_number
     {}
 
     # SYCL's newer adapter needs zeContextMakeMemoryResident, which fails in recording mode. The

@@ -138,7 +138,7 @@ def test_local_arguments_take_whole_kibibytes(raw):
     }"""
     toolchain.offer_cpu_runtime()
     binary = next(compilers.for_opencl(raw.hardware)).compile(source, ["-cl-std=CL2.0"])
-    kernel = raw.context.modules.create(binary, True, "", {}).kernels["k"]
+    kernel = raw.module(binary).kernels["k"]
     room, cmdlist = raw.hardware.local_room(kernel.static_local), raw.regular()
     assert (room == 63 << 10) == raw.imitating
 
@@ -266,7 +266,7 @@ def test_two_threads_in_one_module(raw):
     toolchain.offer_cpu_runtime()
     binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
     modules, name = raw.context.modules, ffi.new("char[]", b"empty")
-    module, desc = modules.create(binary, True, "", {}), structure("kernel_desc", pKernelName=name)
+    module, desc = raw.module(binary), structure("kernel_desc", pKernelName=name)
     misuses = []
 
     def collides():
@@ -342,7 +342,7 @@ def test_truncated_spirv_never_reaches_the_runtime(raw):
     binary = next(compilers.for_opencl(raw.hardware)).compile(KERNELS, ["-cl-std=CL2.0"])
     for length in range(3, len(binary) // 2, 97):
         with pytest.raises(aioze.BuildError, match="module is invalid"):
-            raw.context.modules.create(binary[:length], True, "", {})
+            raw.module(binary[:length])
 
 
 @pytest.mark.once
