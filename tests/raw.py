@@ -64,7 +64,7 @@ class Raw:
         )
         arguments = self.handle, self.hardware.device, desc
         handle = self.api.create("zeCommandListCreateImmediate", "command_list", *arguments)
-        self.context.lists._made["CommandList"][handle] = None
+        self.context.lists._handles["CommandList"][handle] = None
         return handle
 
     def regular(self, ordinal=0, flags=0):
@@ -112,8 +112,8 @@ class Raw:
         event = self.api.create(
             "zeEventCreate", "event", pool, structure("event_desc", signal=scope)
         )
-        self.context.lists._made["EventPool"][pool] = None
-        self.context.lists._made["Event"][event] = None
+        self.context.lists._handles["EventPool"][pool] = None
+        self.context.lists._handles["Event"][event] = None
         return event
 
     def times(self, event):

@@ -49,7 +49,7 @@ async def play_the_gpu(device):
     """Signal all of the device's events over and over, since nothing else would in that mode."""
     context = device._lifetime.context
     while True:
-        for event in list(context.lists._made["Event"]):
+        for event in list(context.lists._handles["Event"]):
             context.api.call("zeEventHostSignal", event)
         await asyncio.sleep(0.001)
 

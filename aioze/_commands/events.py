@@ -12,7 +12,7 @@ from .._errors import Error, WithdrawnError
 from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 from .._native._binding import lib
-from .._order.command import Command, DeviceState
+from .._order.command import Command, SchedulerState
 from .._order.operation import Operation
 from .._ze.library import Handle
 
@@ -120,7 +120,7 @@ class EventWatch(Step):
 
     def __init__(
         self,
-        scheduler: DeviceState,
+        scheduler: SchedulerState,
         event: Handle,
         owner: object,
         on_end: Callable[[], None] | None = None,

@@ -11,7 +11,15 @@ from .._engine.resources import SMALL, Route
 from .._memory import layout
 from .._memory.buffer import Buffer
 from .._memory.elements import as_element
-from .._memory.layout import Axis, align, boxes, element_parts, in_box_order, runs, split_run
+from .._memory.layout import (
+    Axis,
+    align,
+    boxes,
+    element_parts,
+    in_box_order,
+    linear_boxes,
+    split_stretch,
+)
 from .._memory.region import BYTE, Region
 from .._native._binding import lib
 from .._order.command import Command
@@ -117,14 +125,14 @@ def _fill_on_engines(
     """
     itemsize = dst.dtype.itemsize
     start, _, axes = align(dst, dst)
-    row_bytes, outer_axes = split_run(axes, itemsize)
+    row_bytes, outer_axes = split_stretch(axes, itemsize)
     filled = row_bytes // itemsize
     axes = [*outer_axes, (filled, itemsize, itemsize)]
 
     def fill(route: Route, axes: list[Axis]) -> None:
         words = route.address, start, 0, 0, len(pattern)
         phase = Phase(lib.AIOZE_DO_FILL, blocking_flag(dst), *words, pattern)
-        planner.phases.append(tiled(phase, runs(axes, itemsize)))
+        planner.phases.append(tiled(phase, linear_boxes(axes, itemsize)))
 
     route = _fill_route(runtime, pattern, start, *(stride for _, stride, _ in outer_axes))
     if route and (row_bytes >= _LONG_ROW or dst.nbytes <= _FEW_ROWS * row_bytes):

@@ -341,7 +341,7 @@ class _FusedSequence(Transfer):
         # A `Transfer` would write its program at once.
         Command.__init__(self, reads, writes, b"", None)
         self.title = "apply"
-        self.hosts = ()
+        self.other_devices = ()
         self._runtime = fusions.runtime
         self._answers = []
         self._plan = None

@@ -224,7 +224,7 @@ class Guard:
             if not (isinstance(value, Buffer) and value.nbytes):
                 continue
             allocation = value._allocation
-            if allocation.pages is None and allocation.block.address in with_margins:
+            if allocation.user_memory is None and allocation.block.address in with_margins:
                 reached = f"reaches[{at - len(args)}] of {binder._kernel}"
                 name = binder._label(at) if at < len(args) else reached
                 names.setdefault(allocation, []).append(name)

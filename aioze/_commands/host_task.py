@@ -17,10 +17,10 @@ from .._loop.poller import Poller
 from .._loop.share import Share
 from .._loop.workers import Workers
 from .._memory.allocation import HostIndex
-from .._memory.borrowing import Borrow, lend_to_caller
 from .._memory.buffer import Buffer
 from .._memory.host import as_bytes, region_of
 from .._memory.region import Region
+from .._memory.task_claims import TaskClaim, use_task_claims
 from .._order.command import RUNNING, WAITING, Command
 from .._order.deadlocks import enter_task
 from .runtime import Runtime
@@ -101,12 +101,12 @@ class _QueuedFunction:
 class HostTask(Command):
     """A function that runs in a thread or as a task, once the commands before it have ended.
 
-    It borrows the buffers among its arguments, so that it can use them even if they are freed
+    It claims the buffers among its arguments, so that it can use them even if they are freed
     meanwhile.
     """
 
     __slots__ = (
-        *("_cancel_coroutine", "_has_borrowed", "_is_cancelled", "_queued"),
+        *("_cancel_coroutine", "_has_claimed", "_is_cancelled", "_queued"),
         *("is_async", "thread_share", "threads"),
     )
 
@@ -127,13 +127,13 @@ class HostTask(Command):
                 owners.append(owner)
                 if region.nbytes:
                     (writes if writable else reads).append(region)
-        borrows: list[Borrow] = []
-        keep_alive = function, args, contextvars.copy_context(), owners, borrows
+        task_claims: list[TaskClaim] = []
+        keep_alive = function, args, contextvars.copy_context(), owners, task_claims
         super().__init__(tuple(reads), tuple(writes), None, keep_alive)
         self.overwrites = False
         self.is_async = is_async(function)
         self._cancel_coroutine: Callable[[], object] | None = None
-        self._is_cancelled = self._has_borrowed = False
+        self._is_cancelled = self._has_claimed = False
         self._queued: _QueuedFunction | None = None
         self.threads = runtime.task_threads
         """The threads that run its device's plain functions."""
@@ -141,18 +141,20 @@ class HostTask(Command):
         """Where it waits for a thread: among all of `threads`, or in a limited share of them."""
 
     def advance(self) -> None:
-        # `advance` is first called at the submission. A task that was only planned borrows nothing.
-        if not self._has_borrowed and not self.done:
-            self._has_borrowed = True
-            _, args, _, _, borrows = self.keep_alive
-            borrows += filter(None, (each._borrow() for each in args if isinstance(each, Buffer)))
+        # `advance` is first called at the submission. A task that was only planned claims nothing.
+        if not self._has_claimed and not self.done:
+            self._has_claimed = True
+            _, args, _, _, task_claims = self.keep_alive
+            task_claims += filter(
+                None, (each._task_claim() for each in args if isinstance(each, Buffer))
+            )
         super().advance()
 
     def begin(self) -> None:
-        function, args, context, _, borrows = self.keep_alive
+        function, args, context, _, task_claims = self.keep_alive
         context.run(enter_task, self)
-        if borrows:
-            context.run(lend_to_caller, borrows)
+        if task_claims:
+            context.run(use_task_claims, task_claims)
         self.scheduler.domain.host_tasks += 1
         if self.is_async:
             self._spawn(_call_async(function, args))

@@ -3,7 +3,7 @@
 from .._order.command import Command
 from .host_task import HostTask
 from .launch import Launch
-from .slots import RecordedApplication
+from .slots import ModelReplay
 
 
 def printable(text: object) -> str:
@@ -17,7 +17,7 @@ def label(command: Command) -> str:
         detail = getattr(function, "__name__", type(function).__name__)
     elif isinstance(command, Launch):
         detail = getattr(command.keep_alive, "name", "")
-    elif isinstance(command, RecordedApplication):
+    elif isinstance(command, ModelReplay):
         detail = command.name
     else:
         nbytes = sum(region.nbytes for region in command.writes or command.reads)

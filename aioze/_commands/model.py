@@ -17,7 +17,7 @@ from .apply import Applicable
 from .copy.sides import side
 from .host_task import HostTask
 from .runtime import Runtime
-from .slots import Operands, RecordedApplication, Slots
+from .slots import ModelReplay, Operands, Slots
 
 if TYPE_CHECKING:
     from .._interop.signature import ModelSignature
@@ -85,7 +85,7 @@ class Model(Applicable):
         )
         operands = Operands(sources, targets, rows, signature.padded(rows))
         owners = source_owners, target_owners
-        command = RecordedApplication(runtime, self._name, slots, operands, owners)
+        command = ModelReplay(runtime, self._name, slots, operands, owners)
         command.reads = tuple([each for each in sources if each.nbytes])
         if outs is None:  # No other command can name the new arrays before this one ends.
             command.writes = ()

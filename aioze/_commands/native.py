@@ -32,10 +32,10 @@ class RegularList:
         engines, lists = self._runtime.engines, self._runtime.context.lists
 
         def write_and_close() -> object:
-            self._native = lists.begin_recording(engines.compute.group.ordinal)
+            self._native = lists.begin_encoding(engines.compute.group.ordinal)
             with engines.borrowing_kernels():
                 value = write(self._native)
-            lists.end_recording(self._native)  # Closing may be slow, and launches need not wait.
+            lists.end_encoding(self._native)  # Closing may be slow, and launches need not wait.
             return value
 
         self._runtime.threads.submit(write_and_close, finished)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._memory.region import View
+from .._memory.region import BufferBase
 from .._order.command import Command
 from .apply import FusedLaunch
 from .runtime import Runtime
@@ -68,7 +68,7 @@ class Repeats:
         """
         regions: tuple[Any, ...] = ()
         for value in values:
-            if isinstance(value, View):
+            if isinstance(value, BufferBase):
                 view = value
                 region, allocation = view._region, view._allocation
                 if allocation.owner is not self._allocator or view._lease.claim is None:

@@ -36,7 +36,7 @@ class SlotList(RegularList):
     def __init__(self, runtime: Runtime, close: Callable[[NativeList], object]) -> None:
         """Make the list, which blocks. `close` puts the work into the empty list and closes it."""
         super().__init__(runtime)
-        self._native = runtime.context.lists.begin_recording(runtime.engines.compute.group.ordinal)
+        self._native = runtime.context.lists.begin_encoding(runtime.engines.compute.group.ordinal)
         close(self._native)
         self.address = address_of(self._native.handle)
 
@@ -54,7 +54,7 @@ class Slot:
     ) -> None:
         """Open the slot's lane, which blocks. `owner` keeps alive whatever else the lists touch."""
         self.inputs, self.results, self.lists, self._owner = inputs, results, lists, owner
-        self.replays: dict[RecordedApplication, None] = {}
+        self.replays: dict[ModelReplay, None] = {}
         """Its published replays, oldest first. Each waits for the end of the one before it."""
         self._spare_routes = runtime.engines.spare_routes
         self.route = runtime.engines.private_route()
@@ -109,7 +109,7 @@ class Operands(NamedTuple):
     padded_rows: int | None
 
 
-class RecordedApplication(Transfer):
+class ModelReplay(Transfer):
     """One replay of a captured model.
 
     It takes a slot when it is published, and gives the slot up when it ends or the dispatcher

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from .._commands.copy.choose import plan_memcpy
 from .._commands.submitter import Submitter
 from .._errors import UnsupportedError
-from .._memory import descriptor
+from .._memory import image_descriptor
 from .._memory.allocation import Lease, allocation_of
 from .._memory.buffer import Buffer, buffer_over
 from .._memory.image import Image, native_of
@@ -88,17 +88,17 @@ async def create(
         )
 
     async def upload_descriptor(lease: Lease, native: NativeImage | None) -> Buffer:
-        head = _buffer_at_offset(lease, 0, (descriptor.SIZE,), BYTE)
-        facts = np.frombuffer(descriptor.describe(format, native), BYTE)
+        head = _buffer_at_offset(lease, 0, (image_descriptor.SIZE,), BYTE)
+        facts = np.frombuffer(image_descriptor.describe(format, native), BYTE)
         await target.submit(plan_memcpy, (head, facts), None, caller)
         return head
 
     leases: list[Lease] = []
     try:
         if not images.limits:
-            leases.append(await allocator.allocate("device", descriptor.SIZE + format.nbytes))
+            leases.append(await allocator.allocate("device", image_descriptor.SIZE + format.nbytes))
             await upload_descriptor(leases[0], None)
-            pixels = _buffer_at_offset(leases[0], descriptor.SIZE, format.shape, element)
+            pixels = _buffer_at_offset(leases[0], image_descriptor.SIZE, format.shape, element)
             return Image(pixels, format)
         # The format stands in for a kind of memory. The allocator only compares kinds, and the
         # context makes an image when it is given a format.
@@ -107,7 +107,7 @@ async def create(
         if not images.are_bindless:
             return Image(pixels, format)
         native = native_of(pixels._region)
-        leases.append(await allocator.allocate("device", descriptor.SIZE))
+        leases.append(await allocator.allocate("device", image_descriptor.SIZE))
         return Image(pixels, format, await upload_descriptor(leases[1], native))
     except BaseException:
         for lease in leases:  # The traceback keeps this frame, and would keep the memory.

@@ -36,7 +36,7 @@ def _claim_if_own_buffer(lifetime: Lifetime, region: Region) -> Claim | None:
         if found is None:
             continue
         inside = region.high <= found.block.address + found.nbytes
-        if found.pages is not None and not (inside and found.pages.in_service):
+        if found.user_memory is not None and not (inside and found.user_memory.in_service):
             continue  # The host's ledger orders a pin with all that overlaps it.
         if other is not lifetime:
             raise ValueError("the array is a buffer of another open device; copy it with memcpy")
@@ -114,7 +114,7 @@ async def _take_loan(runtime: Runtime, offer: Offer) -> Lease:
     loan = Loan(allocator.context, offer)
     block = Block(loan.kind, region.high - region.low, region.low)
     allocation = Allocation(allocator, block, block.size)
-    allocation.pages = loan
+    allocation.user_memory = loan
     # Loans may overlap in any way, so the host's ledger orders them all by address.
     allocation.ledger = scheduler.domain.host
     lease = allocator.loans.add(allocation, offer.keep_alive)

@@ -16,7 +16,7 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
-from .._commands.copy.peers import Peer
+from .._commands.copy.peers import PeerDevice
 from .._commands.copy.transfer import Transfer
 from .._commands.runtime import Runtime
 from .._cores import usable_cores
@@ -31,7 +31,7 @@ from .._loop.exiting import delaying_exit, finalizer
 from .._loop.poller import Poller, Sleepers, wake
 from .._loop.workers import Workers, in_background
 from .._order.command import Command
-from .._programs.loaded import Home
+from .._programs.loaded import DeviceServices
 from .._settings import Settings
 from .._ze.context import Context
 from .._ze.modules import NativeModule
@@ -126,9 +126,9 @@ class Lifetime:
             self.context.close()
             raise
         self.scheduler = self.runtime.scheduler
-        self.runtime.allocator.peer = Peer(self.runtime)
+        self.runtime.allocator.peer = PeerDevice(self.runtime)
         self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
-        self.runtime.home = Home(
+        self.runtime.home = DeviceServices(
             self.context,
             self.runtime.allocator,
             self.builders,
@@ -231,9 +231,9 @@ class Lifetime:
             for each in self.on_same_loop()
             for command in list(each.scheduler.pending)
             if isinstance(command, Transfer)
-            and command.hosts
+            and command.other_devices
             and not command.done
-            and (each is self or self.runtime in command.hosts)
+            and (each is self or self.runtime in command.other_devices)
         ]
 
     def _detach(self) -> set[int]:
@@ -345,7 +345,7 @@ class Lifetime:
             self.state = LifetimeState.RELEASING
             self.scheduler.closing = True
             self.poller.polled.stop(True)
-            involved = {host for visit in self._visits() for host in visit.hosts}
+            involved = {host for visit in self._visits() for host in visit.other_devices}
             for each in self.on_same_loop():
                 if each.runtime in involved:
                     each._wait_until_still()

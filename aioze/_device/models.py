@@ -19,8 +19,8 @@ from .._commands.slots import Slot, SlotList, Slots
 from .._engine.holds import is_stalled
 from .._errors import ClosedError, DeviceLostError, outside_aioze
 from .._interop.calling import Caller, find_signature
-from .._interop.libraries import Library, library_named
-from .._interop.recording import Graphs
+from .._interop.capturing import ModelGraphs
+from .._interop.libraries import ArrayLibrary, library_named
 from .._interop.signature import Form, ModelSignature
 from .._interop.streams import mark_default_stream
 from .._loop.workers import Workers
@@ -79,7 +79,7 @@ async def _buffers_for_largest_batch(
 
 async def _record_slot(
     device: Allocating,
-    library: Library,
+    library: ArrayLibrary,
     function: Callable[..., Any],
     signature: ModelSignature,
     examples: Sequence[NDArray[Any]],
@@ -90,9 +90,9 @@ async def _record_slot(
     inputs = await _buffers_for_largest_batch(device, signature.inputs, signature)
     results = await _buffers_for_largest_batch(device, signature.results, signature)
 
-    def record() -> Graphs:
-        graphs = Graphs(library, function, signature)
-        graphs.record(examples, inputs, results)
+    def record() -> ModelGraphs:
+        graphs = ModelGraphs(library, function, signature)
+        graphs.capture(examples, inputs, results)
         return graphs
 
     graphs = await _in_thread(runtime, runtime.task_threads, record)

@@ -96,9 +96,9 @@ class Building(DeviceBase):
         for module in modules:
             if not isinstance(module, Module):
                 raise TypeError(f"link takes modules, not {type(module).__name__}")
-            if module._home.allocator is not self._runtime.allocator:
+            if module._services.allocator is not self._runtime.allocator:
                 raise ValueError("link was given a module of another device; build it on this one")
-            if module._recipe().facts.opaque:
+            if module._require_blueprint().facts.is_machine_code:
                 raise ValueError(
                     "a native binary that aioze did not save cannot be linked; "
                     "load its SPIR-V or compile its source, with partial=True"
@@ -109,8 +109,8 @@ class Building(DeviceBase):
             raise UnsupportedError(
                 f"{self.info.name} lacks the capability 'linking'; compile the sources as one"
             )
-        blueprints = [module._recipe() for module in modules]
-        return await self._build("from_programs", blueprints, normalize(options))
+        blueprints = [module._require_blueprint() for module in modules]
+        return await self._build("from_blueprints", blueprints, normalize(options))
 
     async def _build(self, builder: str, *arguments: Any) -> Module:
         """Call the function of `_programs/build.py` that `builder` names, in a building thread."""

@@ -16,7 +16,7 @@ from .._ze.hardware import INTEL, Hardware, QueueGroup
 from .._ze.library import text
 from .._ze.lists import Priority
 from .dispatcher import Dispatcher, Report
-from .holds import heed_gate
+from .holds import install_gate
 from .resources import Lane, LaneMaker, Route, address_of, allocated
 from .timing import Clock
 
@@ -61,7 +61,7 @@ class Engines:
         """Whether `from_host` may return before its copy has ended. That needs a compute lane
         whose copies are as good as a copy lane's."""
         if "AIOZE_driver_cuda" in hardware.extensions:
-            heed_gate()
+            install_gate()
         self.lanes: dict[int, Lane] = {}
         handles = context.api.table, hardware.driver, hardware.device, context.handle
         native = allocated(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))

@@ -25,7 +25,7 @@ def _bridge_function(name: str, prototype: str) -> Any:
     return Library(bundled_path("cuda")).function(name, prototype)
 
 
-def heed_gate() -> None:
+def install_gate() -> None:
     """Keep every loop out of the drivers, from now on, while a draining call is under way."""
     lib.aioze_heed_gate(_bridge_function("aiozeCudaGate", "void *(*)(void)")())
 

@@ -156,12 +156,12 @@ def _power_of_two(at_least: float) -> int:
 
 def _fastest_first(shape: Shape, region: Region | None) -> list[int]:
     """The axes by their strides in the region, or else in C order. Broadcast axes come last."""
-    strides = region.steps() if region else (0,) * len(shape)
+    strides = region.full_strides() if region else (0,) * len(shape)
     backwards = range(len(shape))[::-1]
     return sorted(backwards, key=lambda axis: abs(strides[axis]) * (shape[axis] > 1) or math.inf)
 
 
 def _distinct_bytes(region: Region) -> int:
     """The size of a region without the axes along which it is broadcast."""
-    extents = (n for n, stride in zip(region.shape, region.steps(), strict=True) if stride)
+    extents = (n for n, stride in zip(region.shape, region.full_strides(), strict=True) if stride)
     return math.prod(extents) * region.dtype.itemsize

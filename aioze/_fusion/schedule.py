@@ -67,7 +67,10 @@ class _CannotInlineError(Exception):
 
 
 def _broadcast(region: Region, shape: Shape) -> Region:
-    own = [stride if n > 1 else 0 for n, stride in zip(region.shape, region.steps(), strict=True)]
+    own = [
+        stride if n > 1 else 0
+        for n, stride in zip(region.shape, region.full_strides(), strict=True)
+    ]
     new_axes = [0] * (len(shape) - len(own))
     return Region(region.address, shape, (*new_axes, *own), region.dtype)
 
@@ -86,7 +89,7 @@ def _merged_work(shape: Shape, axes: tuple[int, ...], reads: list[_Location]) ->
     """
     if 0 in shape:  # The rows are empty, and one axis of extent zero is enough to say so.
         shape = tuple(int(axis != axes[0]) if axis in axes else n for axis, n in enumerate(shape))
-    strides_by_read = [location.region.steps() for location in reads]
+    strides_by_read = [location.region.full_strides() for location in reads]
     merged: list[_MergedAxis] = []
     for axis, extent in enumerate(shape):
         if extent == 1:
@@ -313,7 +316,7 @@ class Schedule:
             if location is None or not location.region.nbytes:
                 pointers.append(None)
                 continue
-            strides, itemsize = location.region.steps(), location.region.dtype.itemsize
+            strides, itemsize = location.region.full_strides(), location.region.dtype.itemsize
             sizes |= {
                 f"{name}_{at}": strides[axis] // itemsize for at, axis in enumerate(split.axes)
             }

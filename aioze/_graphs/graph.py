@@ -16,7 +16,7 @@ from .._order.operation import After, Operation, Unsubmitted
 from .._order.scheduler import CallSite
 from .calls import Call, SavedCallSite, plan_nothing, plan_wait
 from .dot import to_dot
-from .replay import BLOCK, Segment, Snapshot
+from .replay import SEGMENT_SIZE, Segment, Snapshot
 from .waits import Waits
 
 
@@ -101,7 +101,7 @@ class _Recorder(Submitter):
         if self._barrier is not None:
             call.follows.append(self._barrier)
         self.waits.place(call)
-        if not len(self.calls) % BLOCK:
+        if not len(self.calls) % SEGMENT_SIZE:
             if self.segments:  # Grouping a full segment now spares the first replay that time.
                 self.segments[-1].group(self.runtime)
             self.segments.append(Segment())

@@ -17,7 +17,7 @@ from .._order.scheduler import CallSite
 from .calls import Call, plan_nothing
 from .runs import EncodeRun, ExecuteRun, Run
 
-BLOCK = 512
+SEGMENT_SIZE = 512
 """The most calls in one segment. A graph with more is encoded before its first replay, since
 submitting its calls one by one would hold up the loop."""
 
@@ -114,7 +114,7 @@ class Replay(Command):
 
 
 class Segment:
-    """Up to `BLOCK` neighbouring calls of a graph. A change to one regroups only these."""
+    """Up to `SEGMENT_SIZE` neighbouring calls of a graph. A change to one regroups only these."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []

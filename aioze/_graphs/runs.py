@@ -85,7 +85,7 @@ class Run(Resource):
 
         def write(native: NativeList) -> None:
             for template in self.templates:
-                if result := lib.aioze_record(native.ring, template.program):
+                if result := lib.aioze_encode(native.ring, template.program):
                     call = text(lib.aioze_ring_failed_call(native.ring))
                     raise runtime.context.api.error(call, result)
 

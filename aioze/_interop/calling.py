@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._memory.buffer import Buffer
 from .._memory.small_floats import bits_of, is_small_float
-from .libraries import Library
+from .libraries import ArrayLibrary
 from .signature import Form, ModelSignature
 from .streams import streams_of
 from .sycl import wait_for_sycl
@@ -19,7 +19,7 @@ from .sycl import wait_for_sycl
 Operand: TypeAlias = Buffer | NDArray[Any]
 
 
-def _as_host_array(library: Library, value: Operand) -> NDArray[Any] | None:
+def _as_host_array(library: ArrayLibrary, value: Operand) -> NDArray[Any] | None:
     """Return the value's memory as a NumPy array, or None if only the GPU can reach it."""
     if not isinstance(value, Buffer):
         return value
@@ -32,30 +32,30 @@ def _as_host_array(library: Library, value: Operand) -> NDArray[Any] | None:
     return np.from_dlpack(value)
 
 
-def _forward_view(library: Library, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
+def _forward_view(library: ArrayLibrary, buffer: Buffer) -> tuple[Any, tuple[int, ...]]:
     """Return the library's view of a buffer, and the axes along which that view is reversed.
 
     PyTorch takes no negative strides, so every axis of the view runs forwards.
     """
-    steps = buffer._region.steps()
+    steps = buffer._region.full_strides()
     axes = tuple(axis for axis, step in enumerate(steps) if step < 0)
     if axes:
         buffer = buffer[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
     return library.module.from_dlpack(buffer), axes
 
 
-def _read_buffer(library: Library, buffer: Buffer) -> Any:
+def _read_buffer(library: ArrayLibrary, buffer: Buffer) -> Any:
     """Return a GPU buffer's values as the library's array, perhaps in the buffer's own memory."""
     view, axes = _forward_view(library, buffer)
     return library.module.flip(view, axes) if axes else view
 
 
-def _write_buffer(library: Library, buffer: Buffer, values: Any) -> None:
+def _write_buffer(library: ArrayLibrary, buffer: Buffer, values: Any) -> None:
     view, axes = _forward_view(library, buffer)
     view[...] = library.module.flip(values, axes) if axes else values
 
 
-def results_of(library: Library, returned: Any) -> tuple[list[Any], list[Form]]:
+def results_of(library: ArrayLibrary, returned: Any) -> tuple[list[Any], list[Form]]:
     """Check what a model's function has returned, and return the arrays and their forms."""
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     for each in results or [returned]:
@@ -76,7 +76,7 @@ def sample(example: NDArray[Any], rows: int | None) -> NDArray[Any]:
 
 
 @contextmanager
-def _running(library: Library) -> Iterator[None]:
+def _running(library: ArrayLibrary) -> Iterator[None]:
     """Run the block with gradients off, and on NVIDIA with a stream of aioze's.
 
     However the block is left, the work that it has queued has ended by then.
@@ -101,7 +101,7 @@ def _running(library: Library) -> Iterator[None]:
 
 
 def find_signature(
-    library: Library,
+    library: ArrayLibrary,
     function: Callable[..., Any],
     examples: Sequence[NDArray[Any]],
     batch_sizes: tuple[int, ...],
@@ -128,7 +128,7 @@ class Caller:
     """Runs a model by calling its function. Unlike a CUDA graph, that needs no padded rows."""
 
     def __init__(
-        self, library: Library, function: Callable[..., Any], signature: ModelSignature
+        self, library: ArrayLibrary, function: Callable[..., Any], signature: ModelSignature
     ) -> None:
         self._library, self._function, self._signature = library, function, signature
 

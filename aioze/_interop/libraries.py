@@ -15,7 +15,7 @@ from .._memory.small_floats import NAMES, is_small_float, small_float
 from .cuda_graphs import Capturer, cupy_capturer, torch_capturer
 
 
-class Library:
+class ArrayLibrary:
     """The calls that a model needs of NumPy. Subclasses have those of the other libraries.
 
     They may block, so only worker threads make them.
@@ -67,7 +67,7 @@ class Library:
         raise NotImplementedError
 
 
-class TorchLibrary(Library):
+class TorchLibrary(ArrayLibrary):
     name = "torch"
 
     def __init__(self, gpu: Gpu | None) -> None:
@@ -120,7 +120,7 @@ class TorchLibrary(Library):
         return torch_capturer(self.module)
 
 
-class CuPyLibrary(Library):
+class CuPyLibrary(ArrayLibrary):
     name = "cupy"
 
     def is_array(self, value: object) -> bool:
@@ -140,8 +140,8 @@ class CuPyLibrary(Library):
         return cupy_capturer(self.module)
 
 
-def library_named(name: object, on_nvidia: bool) -> type[Library]:
-    kinds = {kind.name: kind for kind in (TorchLibrary, CuPyLibrary, Library)}
+def library_named(name: object, on_nvidia: bool) -> type[ArrayLibrary]:
+    kinds = {kind.name: kind for kind in (TorchLibrary, CuPyLibrary, ArrayLibrary)}
     if not isinstance(name, str) or name not in kinds:
         shown = repr(name[:40]) if isinstance(name, str) else type(name).__name__
         raise ValueError(f"library is 'torch', 'cupy' or 'numpy', not {shown}")

@@ -8,7 +8,7 @@ A device's own memory
     allocating       checks a request, and serves it at once from the cache
     budget, pool     the memory limit with its reservations; and the cache of blocks
     threads          where the driver's slow allocations and frees run
-    borrowing        keeps a freed buffer usable inside a host task that was given it
+    task_claims      keeps a freed buffer usable inside a host task that was given it
     cycles           frees memory that only the traceback of its own failure keeps alive
 
 What lies in memory
@@ -16,7 +16,7 @@ What lies in memory
     region           shapes, strides and views
     layout           cuts a strided copy into boxes that an engine can move
     host, arrays     the region of a host array; and an array over a buffer
-    elements, small_floats, descriptor, pipe_slots    formats of values, images and pipes
+    elements, small_floats, image_descriptor, pipe_slots    formats of values, images and pipes
 
 Other libraries, in this process
     export           gives a buffer's memory to a library

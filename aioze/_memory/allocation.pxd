@@ -7,7 +7,7 @@ cdef class Allocation:
     cdef readonly bint migrates, host_side
     cdef public Py_ssize_t holds
     cdef public bint dropped
-    cdef public object reservation, reserved, charged, ledger, damage, pages, sharing, whole
+    cdef public object reservation, reserved, charged, ledger, damage, user_memory, sharing, whole
 
 cdef class Claim:
     cdef object __weakref__

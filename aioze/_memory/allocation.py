@@ -85,7 +85,7 @@ class Allocation:
         self.reservation: Reservation | None = None
         self.reserved = 0
         """The part of `charged` that `reservation` paid for, and gets back."""
-        self.pages: Any = None
+        self.user_memory: Any = None
         """For a pin or a loan, the `Import` behind it. None if the device allocated it."""
         self.sharing: Any = None
         """The `Shareable` of memory that other processes can attach, until it is released."""

@@ -20,10 +20,10 @@ from .._loop.workers import in_background
 from .._native._binding import lib
 from .._ze.context import ALIGNMENT, Context, MemoryKind
 from .allocation import AddressIndex, Allocation, Block, Claim, HostIndex, Lease, allocation_of
-from .borrowing import Borrow
 from .budget import Budget, Reservation
 from .cycles import Cycles
 from .pool import Pool, block_size
+from .task_claims import TaskClaim
 from .threads import MemoryThreads
 from .user_memory import Loans, Pins
 
@@ -93,7 +93,7 @@ class Allocator:
         self._handed_out: dict[int, tuple[weakref.ref[Lease], weakref.ref[Claim]]] = {}
         """The first lease and the claim of each allocation that is not empty, by its address."""
         self._extra_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._task_claims: weakref.WeakSet[Borrow] = weakref.WeakSet()
+        self._task_claims: weakref.WeakSet[TaskClaim] = weakref.WeakSet()
         self.pins = Pins(self)
         self.loans = Loans(self)
         self.shareable: weakref.WeakValueDictionary[bytes, Allocation]
@@ -240,7 +240,7 @@ class Allocator:
     def claim_on(self, allocation: Allocation) -> Claim | None:
         """The allocation's claim, or None if the last of its buffers and arrays has let go."""
         address = allocation.block.address
-        if allocation.pages is not None:
+        if allocation.user_memory is not None:
             return self.pins.claims[address]()
         return self._handed_out[address][1]()
 
@@ -249,11 +249,11 @@ class Allocator:
         self._extra_leases.add(lease := Lease(claim))
         return lease
 
-    def claim_for_task(self, lease: Lease) -> Borrow | None:
+    def claim_for_task(self, lease: Lease) -> TaskClaim | None:
         """A host task's claim on a buffer, or None if the buffer is closed."""
         if (claim := lease.claim) is None or self.detached:
             return None
-        task_claim = Borrow(lease, claim, self._task_claim_ended)
+        task_claim = TaskClaim(lease, claim, self._task_claim_ended)
         self._task_claims.add(task_claim)
         return task_claim
 
@@ -469,7 +469,7 @@ class Allocator:
         """Free a block that an array has kept past the closing of its device. This blocks."""
         self.context.wait_closed()
         with delaying_exit():
-            self.context.free_kept(address)
+            self.context.free_spared(address)
 
     def _collect_as_posted(self) -> None:
         """Collect a few allocations in each turn, so that many drops do not hold up the loop."""
@@ -490,7 +490,7 @@ class Allocator:
             allocation.dropped = True
             if self._has_exports and allocation in self._exported:
                 self.peer.outlast_default_stream(allocation)
-            if allocation.pages is None:
+            if allocation.user_memory is None:
                 self.budget.draining += allocation.charged
                 self._draining[allocation] = None
             elif allocation not in self.loans:
@@ -502,7 +502,7 @@ class Allocator:
         """Take back a dropped allocation that no command holds."""
         block = allocation.block
         allocation.damage = allocation.sharing = None
-        if allocation.pages is not None:
+        if allocation.user_memory is not None:
             (self.loans if allocation in self.loans else self.pins).release(allocation)
             return
         del self._draining[allocation]

@@ -15,9 +15,9 @@ from .._errors import ClosedError, outside_aioze
 from .._ze.context import MemoryKind
 from .allocation import Allocation, Block, Claim, Lease, Owner, allocation_of
 from .arrays import ArrayBase, array_over
-from .borrowing import Borrow, callers_claim
 from .handles import SharedHandle, handle_for_memory
-from .region import Index, Region, Shape, View, as_shape, plain_dtype
+from .region import BufferBase, Index, Region, Shape, as_shape, plain_dtype
+from .task_claims import TaskClaim, callers_claim
 
 _CLOSED_LEASE = Lease(None)
 
@@ -30,7 +30,7 @@ def _warn_of_values(fact: str, advice: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=outside_aioze())
 
 
-class Buffer(View):
+class Buffer(BufferBase):
     """An array in device, pinned host or shared memory, or a view of one.
 
     Its attributes, views, `numpy()`, exports and `free()` work from any thread. None of them
@@ -77,7 +77,7 @@ class Buffer(View):
     @property
     def strides(self) -> tuple[int, ...]:
         """The bytes from one element to the next, in each dimension."""
-        return self._region.steps()
+        return self._region.full_strides()
 
     @property
     def device(self) -> Any:
@@ -126,7 +126,7 @@ class Buffer(View):
         """
         return self._lease.claim or callers_claim(self._allocation)
 
-    def _borrow(self) -> Borrow | None:
+    def _task_claim(self) -> TaskClaim | None:
         """A claim for a host task. A module's variable needs none: it lives with its module."""
         allocation, lease = self._allocation, self._lease
         return allocation.owner.claim_for_task(lease) if type(allocation.block) is Block else None
@@ -289,7 +289,7 @@ class Buffer(View):
             return False
         return True if other is self else NotImplemented
 
-    __hash__ = View.__hash__
+    __hash__ = BufferBase.__hash__
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         # Without this, NumPy would wrap the buffer in an array of objects.

@@ -49,7 +49,7 @@ class Cycles:
     def note_spoiled(self, allocation: Allocation) -> None:
         """Remember an allocation that a failure has spoiled, and sweep if that is due."""
         self._spoiled.add(allocation)
-        is_own_device_memory = allocation.kind == "device" and allocation.pages is None
+        is_own_device_memory = allocation.kind == "device" and allocation.user_memory is None
         if is_own_device_memory or allocation in self._young:
             return
         self._old.discard(allocation)

@@ -97,7 +97,10 @@ def check_exportable(region: Region, readonly: bool, versioned: bool) -> None:
     dtype = region.dtype
     if dtype not in _DTYPES.values() and not is_small_float(dtype):
         raise BufferError(f"DLPack has no type for {dtype}; export a view() as another type")
-    if any(n > 1 and s % dtype.itemsize for n, s in zip(region.shape, region.steps(), strict=True)):
+    if any(
+        n > 1 and s % dtype.itemsize
+        for n, s in zip(region.shape, region.full_strides(), strict=True)
+    ):
         raise BufferError(
             f"DLPack needs strides that are whole elements of {dtype}, not {region.strides}; "
             "memcpy the view into a buffer from empty_like() first"
@@ -140,7 +143,7 @@ def adjust_for_sycl(capsule: object, start: int, region: Region) -> object:
     if not region.nbytes:  # An empty array has no base that could keep strides alive.
         tensor.strides = tensor.shape  # Any strides will do, since there is no element to reach.
         return None
-    strides = (c_int64 * tensor.ndim)(*(s // region.dtype.itemsize for s in region.steps()))
+    strides = (c_int64 * tensor.ndim)(*(s // region.dtype.itemsize for s in region.full_strides()))
     tensor.strides = strides
     return strides
 

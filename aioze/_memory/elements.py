@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import outside_aioze
-from .region import View
+from .region import BufferBase
 
 _REGISTERED = 2  # `dtype.isbuiltin` of another library's type, such as bfloat16 or int4
 # NumPy converts a timedelta to microseconds, which wrap soon after this many days.
@@ -67,7 +67,7 @@ def _store_number(element: NDArray[Any], value: Any) -> None:
     """Assign to a numeric element. Refuse a sequence, and a fraction for an integer type."""
     dtype = element.dtype
     if type(value) not in (int, float):
-        has_axes = getattr(value, "ndim", None) and not isinstance(value, View)
+        has_axes = getattr(value, "ndim", None) and not isinstance(value, BufferBase)
         if isinstance(value, list | tuple | range) or has_axes:
             raise ValueError("fill takes one value, not a sequence; memcpy copies many")
         if not hasattr(value, "__float__") and not isinstance(value, complex):

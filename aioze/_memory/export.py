@@ -111,7 +111,7 @@ def to_capsule(
     capsule = dlpack.pack(array.copy() if copy else array, place, versioned, bool(copy))
     if to_sycl:
         # SYCL's libraries look every pointer up, even that of an empty array.
-        start = region.low if region.nbytes else context.some_address
+        start = region.low if region.nbytes else context.placeholder_address
         vars(base)["strides"] = dlpack.adjust_for_sycl(capsule, start, region)
     return capsule
 

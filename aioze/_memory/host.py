@@ -136,10 +136,10 @@ def _among_pins(region: Region, index: HostIndex) -> Region:
     nothing before the driver has made it, or after it is freed.
     """
     pin = index.find(region.low, region.high)
-    if pin is None or pin.pages is None:
+    if pin is None or pin.user_memory is None:
         return region
     start = pin.block.address
-    if pin.pages.in_service and start <= region.low and region.high <= start + pin.nbytes:
+    if pin.user_memory.in_service and start <= region.low and region.high <= start + pin.nbytes:
         return region
     return _as_slow(region)
 

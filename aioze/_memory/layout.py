@@ -121,7 +121,7 @@ def align(dst: Region, src: Region, by_source: bool = False) -> tuple[int, int, 
     """
     lead = _SRC if by_source else _DST
     dst_start, src_start, axes = dst.address, src.address, []
-    for axis in zip(dst.shape, dst.steps(), src.steps(), strict=True):
+    for axis in zip(dst.shape, dst.full_strides(), src.full_strides(), strict=True):
         extent, dst_stride, src_stride = axis
         if extent == 1:
             continue
@@ -144,7 +144,7 @@ def merge(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
-def in_step(dst: Region, src: Region) -> tuple[Region, Region]:
+def in_fewest_axes(dst: Region, src: Region) -> tuple[Region, Region]:
     """The same copy in the fewest axes, which walk the destination from low addresses to high."""
     dst_start, src_start, axes = align(dst, src)
     shape, dst_strides, src_strides = zip(*merge(axes), strict=True) if axes else ((), (), ())
@@ -161,7 +161,7 @@ def host_plan(axes: list[Axis], itemsize: int, parts: Parts, uncached: bool = Fa
     return struct.pack(f"={len(words)}q", *words)
 
 
-def split_run(axes: list[Axis], itemsize: int) -> tuple[int, list[Axis]]:
+def split_stretch(axes: list[Axis], itemsize: int) -> tuple[int, list[Axis]]:
     """The length in bytes of a stretch, and the axes along which the stretches repeat."""
     axes = merge(axes)
     if axes and axes[-1][_DST:] == (itemsize, itemsize):
@@ -185,9 +185,9 @@ def _can_be_pitch(axis: Axis, dst_span: int, src_span: int) -> bool:
     return dst_span <= axis[_DST] <= MAX_SPAN and src_span <= axis[_SRC] <= MAX_SPAN
 
 
-def runs(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Tiling:
+def linear_boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Tiling:
     """Cover the axes with linear boxes of whole elements."""
-    stretch, axes = split_run(axes, itemsize)
+    stretch, axes = split_stretch(axes, itemsize)
     widest = max(1, min(limit, MAX_SPAN) // itemsize) * itemsize
     return Tiling(Box(min(widest, stretch)), _WIDTH, stretch, axes)
 
@@ -210,9 +210,9 @@ def tiles(axes: list[Axis], itemsize: int, limit: int) -> Iterator[tuple[int, in
 def boxes(axes: list[Axis], itemsize: int, limit: int = MAX_SPAN) -> Tiling:
     """Cover the axes with boxes of whole elements, each of at most `limit` bytes."""
     limit = min(limit, MAX_SPAN)
-    stretch, outer = split_run(axes, itemsize)
+    stretch, outer = split_stretch(axes, itemsize)
     if not outer or 2 * stretch > limit or not _can_be_pitch(outer[-1], stretch, stretch):
-        return runs(axes, itemsize, limit)
+        return linear_boxes(axes, itemsize, limit)
     height, dst_pitch, src_pitch = outer.pop()
     rows = min(limit // stretch, _MAX_ROWS, (MAX_SPAN - stretch) // max(dst_pitch, src_pitch) + 1)
     spans = (height - 1) * dst_pitch + stretch, (height - 1) * src_pitch + stretch

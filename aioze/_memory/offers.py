@@ -16,7 +16,7 @@ from .._discovery.drivers import bundled_path
 from .._errors import UnsupportedError
 from .._ze.context import Context, MemoryKind
 from .._ze.hardware import Hardware
-from .._ze.imports import Import, _lock, _made
+from .._ze.imports import Import, _lock, _registered
 from .._ze.library import Handle, Library
 from .._ze.sycl import QueuedWork, failure_of, neighbours_of
 from . import dlpack
@@ -147,7 +147,9 @@ def take_offer(hardware: Hardware, array: object) -> Offer:
     if min(region.shape, default=0) < 0 or (region.nbytes and not region.address):
         raise BufferError(f"the array claims shape {region.shape} at address {region.address:#x}")
     # The elements of a broadcast array share their bytes, so a write would race with itself.
-    broadcast = any(n > 1 and not s for n, s in zip(region.shape, region.steps(), strict=True))
+    broadcast = any(
+        n > 1 and not s for n, s in zip(region.shape, region.full_strides(), strict=True)
+    )
     return offer._replace(readonly=True) if broadcast or _is_immutable(array) else offer
 
 
@@ -199,7 +201,7 @@ class Loan(Import):
         """The kind that buffers over this memory have."""
         if offer.sycl_work is None:
             self.kind = _kind_of(context.hardware, offer)
-        else:  # `Context.lies_far` needs the bounds of the driver's allocation.
+        else:  # `Context.lies_past_4_gib` needs the bounds of the driver's allocation.
             self.kind, _, bounds = locate_loan(context, offer.region)
             self.start, self.end = bounds.start, bounds.stop
 
@@ -211,11 +213,11 @@ class Loan(Import):
     def make(self) -> None:
         with _lock:
             self._tell_cpu_driver("Lend")
-            _made.add(self)
+            _registered.add(self)
 
     def undo(self) -> None:
         with _lock:
-            if self in _made:
+            if self in _registered:
                 self._tell_cpu_driver("TakeBack")
-                _made.remove(self)
+                _registered.remove(self)
         self._owner = None

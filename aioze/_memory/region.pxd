@@ -12,7 +12,7 @@ cdef class Region:
     @cython.locals(whole=Region)
     cpdef Region touched_by_host(self)
 
-cdef class View:
+cdef class BufferBase:
     cdef public Lease _lease
     cdef readonly Allocation _allocation
     cdef readonly Region _region

@@ -41,7 +41,7 @@ def as_shape(shape: Any) -> Shape:
     try:
         if type(shape) is tuple:
             given = shape
-        elif isinstance(shape, _NO_SHAPES) or isinstance(shape, View):  # noqa: SIM101
+        elif isinstance(shape, _NO_SHAPES) or isinstance(shape, BufferBase):  # noqa: SIM101
             raise TypeError
         else:  # A huge `range(n)`, mistaken for `(n,)`, must not be read to its end.
             given = tuple(islice(shape, _MAX_DIMENSIONS + 1)) if np.iterable(shape) else (shape,)
@@ -107,7 +107,7 @@ class Region:
             self.high = self.address + sum(span for span in spans if span > 0) + itemsize
             self.contiguous, self.strides = False, strides
 
-    def steps(self) -> Shape:
+    def full_strides(self) -> Shape:
         """The strides in bytes. Unlike the attribute `strides`, this is never None."""
         return self.strides or packed_strides(self.shape, self.dtype.itemsize)
 
@@ -119,8 +119,8 @@ class Region:
         # Different allocations share bytes only if both are the user's memory: a pageable array may
         # reach into a pin, and loans may overlap.
         return mine is theirs or (
-            (mine is None or mine.pages is not None)
-            and (theirs is None or theirs.pages is not None)
+            (mine is None or mine.user_memory is not None)
+            and (theirs is None or theirs.user_memory is not None)
         )
 
     def derive(
@@ -132,7 +132,7 @@ class Region:
     def as_bytes(self) -> Region:
         """The same memory, with the bytes of each element as one more dimension."""
         shape = (*self.shape, self.dtype.itemsize)
-        return self.derive(self.address, shape, (*self.steps(), 1), BYTE)
+        return self.derive(self.address, shape, (*self.full_strides(), 1), BYTE)
 
     def touched_by_host(self) -> Region:
         """The region that host code must be ordered on when it touches these elements."""
@@ -156,7 +156,7 @@ class Region:
             raise IndexError(f"too many indices for a buffer of shape {self.shape}")
         at = ellipses[0] if ellipses else len(keys)
         keys[at : at + 1] = [slice(None)] * unindexed
-        address, axes = self.address, zip(self.shape, self.steps(), strict=True)
+        address, axes = self.address, zip(self.shape, self.full_strides(), strict=True)
         kept: list[tuple[int, int]] = []
         for key in keys:
             if key is None:
@@ -179,7 +179,7 @@ class Region:
             raise ValueError(
                 f"transpose takes each axis of the shape {self.shape} once, not {axes}"
             )
-        old_strides = self.steps()
+        old_strides = self.full_strides()
         shape, strides = [self.shape[axis] for axis in order], [old_strides[axis] for axis in order]
         return self.derive(self.address, tuple(shape), tuple(strides), self.dtype)
 
@@ -197,7 +197,7 @@ class Region:
         """The strides that give a strided region another shape. It raises if there are none."""
         # Each group is evenly spaced elements: how many, and how far apart.
         groups: list[tuple[int, int]] = []
-        for extent, stride in zip(self.shape, self.steps(), strict=True):
+        for extent, stride in zip(self.shape, self.full_strides(), strict=True):
             if extent > 1 and groups and groups[-1][1] == extent * stride:
                 groups[-1] = groups[-1][0] * extent, stride
             elif extent > 1:
@@ -217,7 +217,7 @@ class Region:
 
     def view(self, dtype: np.dtype[Any]) -> Region:
         old, new = self.dtype.itemsize, dtype.itemsize
-        shape, strides = self.shape, self.steps()
+        shape, strides = self.shape, self.full_strides()
         if new != old:
             if not shape or (self.nbytes and shape[-1] > 1 and strides[-1] != old):
                 raise ValueError(
@@ -233,7 +233,7 @@ class Region:
         return self.derive(self.address, shape + dtype.shape, strides, dtype.base)
 
 
-class View:
+class BufferBase:
     """The fields of a `Buffer`, in a compiled base class where compiled code can read them."""
 
     __slots__ = ("_allocation", "_lease", "_readonly", "_region", "_region_tuple", "_root")

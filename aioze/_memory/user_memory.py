@@ -45,7 +45,7 @@ class _ArrayClaim(Claim):
     def __del__(self) -> None:
         # Take the memory out of service now, and not when the loop hears of the drop. The loop may
         # end the pin between the planning of a command and its submission.
-        self.allocation.pages.in_service = False
+        self.allocation.user_memory.in_service = False
         super().__del__()
 
 
@@ -59,20 +59,20 @@ class _UserMemory:
 
     async def activate(self, allocation: Allocation) -> None:
         """Tell the driver of the memory. From then on commands may hand it its addresses."""
-        await self._allocator.on_thread(allocation.pages.make)
-        allocation.pages.in_service = True
-        self._activated.add(allocation.pages)
+        await self._allocator.on_thread(allocation.user_memory.make)
+        allocation.user_memory.in_service = True
+        self._activated.add(allocation.user_memory)
 
     def _undo(self, allocation: Allocation) -> None:
         """Have a thread undo the import, unless the closing of the context is going to."""
         if not self._allocator.pool.frozen:
-            allocation.pages.unwanted = True
+            allocation.user_memory.unwanted = True
             # If `activate` was cancelled, the allocating thread may still be making the import, and
             # the undoing must come after that.
             threads = self._allocator.threads
-            is_active = allocation.pages in self._activated
+            is_active = allocation.user_memory in self._activated
             submit = threads.submit_after_frees if is_active else threads.submit
-            submit(allocation.pages.undo, self._undone)
+            submit(allocation.user_memory.undo, self._undone)
 
     def _undone(self, _: object, error: BaseException | None) -> None:
         if error is not None:
@@ -100,7 +100,9 @@ class Pins(_UserMemory):
                 "buffer_at() finds that buffer"
             )
         allocation = Allocation(allocator, Block("host", array.nbytes, low), array.nbytes)
-        allocation.pages = Import(allocator.context.api, allocator.context.handle, low, high, array)
+        allocation.user_memory = Import(
+            allocator.context.api, allocator.context.handle, low, high, array
+        )
         claim = _ArrayClaim(allocation, array)
         lease = Lease(claim)
         self._leases[low] = weakref.ref(lease)
@@ -111,7 +113,11 @@ class Pins(_UserMemory):
 
     def freed_neighbours(self, allocation: Allocation) -> list[Allocation]:
         """The freed pins that share a page with this one, and that commands still hold."""
-        return [each for each in self._index.freed_pins if each.pages.overlaps(allocation.pages)]
+        return [
+            each
+            for each in self._index.freed_pins
+            if each.user_memory.overlaps(allocation.user_memory)
+        ]
 
     def drop(self, allocation: Allocation) -> None:
         """Take a pin that the user has freed out of the index. Commands may still hold it."""
@@ -141,19 +147,19 @@ class Loans(_UserMemory):
         self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 
     def __contains__(self, allocation: Allocation) -> bool:
-        return allocation.pages in self._loans
+        return allocation.user_memory in self._loans
 
     def add(self, allocation: Allocation, keep_alive: object) -> Lease:
         lease = Lease(_ArrayClaim(allocation, keep_alive))
         block = allocation.block
-        self._loans[allocation.pages] = block, weakref.ref(lease)
+        self._loans[allocation.user_memory] = block, weakref.ref(lease)
         if block.kind != "device":
             self._index.add_loan(block.address, block.address + block.size)
         return lease
 
     def release(self, allocation: Allocation) -> None:
         """End a freed loan, once no command holds it."""
-        self._end(allocation.pages)
+        self._end(allocation.user_memory)
         self._undo(allocation)
 
     def _end(self, loan: Import) -> None:

@@ -1,7 +1,7 @@
 cimport cython
 
 @cython.final
-cdef class _Segment:
+cdef class _Span:
     cdef readonly object low, high
     cdef object writer
     cdef dict readers
@@ -15,25 +15,25 @@ cdef class _Segment:
 @cython.final
 cdef class Ledger:
     cdef Py_ssize_t _emptied
-    cdef list _lows, _segments
+    cdef list _lows, _spans
     cdef object _wide
 
-    @cython.locals(segment=_Segment, first=Py_ssize_t)
+    @cython.locals(span=_Span, first=Py_ssize_t)
     cdef (Py_ssize_t, Py_ssize_t) _around(self, low, high)
     cdef list _overlapping(self, low, high)
-    @cython.locals(segment=_Segment)
+    @cython.locals(span=_Span)
     cpdef list conflicts(self, low, high, bint writes)
-    @cython.locals(segment=_Segment)
+    @cython.locals(span=_Span)
     cpdef add(self, command, low, high, bint writes, list earlier)
-    @cython.locals(segment=_Segment)
+    @cython.locals(span=_Span)
     cdef bint _is_crowded(self, low, high)
-    @cython.locals(segment=_Segment)
+    @cython.locals(span=_Span)
     cdef _add_wide_read(self, command, low, high, list earlier)
-    cdef _follow_wide_reads(self, command, _Segment segment, list earlier)
-    cdef _replace(self, Py_ssize_t first, Py_ssize_t last, list segments)
-    @cython.locals(segment=_Segment)
+    cdef _follow_wide_reads(self, command, _Span span, list earlier)
+    cdef _replace(self, Py_ssize_t first, Py_ssize_t last, list spans)
+    @cython.locals(span=_Span)
     cdef list _tile(self, low, high)
-    @cython.locals(segment=_Segment)
+    @cython.locals(span=_Span)
     cpdef remove(self, command, low, high)
 
 @cython.final

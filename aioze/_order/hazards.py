@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 Command: TypeAlias = Any
 """A ledger only tells commands apart, and never looks into one."""
 
-_MOST_SEGMENTS = 8
-"""A read that covers more segments than this is kept whole, and is not entered in each."""
+_MOST_SPANS = 8
+"""A read that covers more spans than this is kept whole, and is not entered in each."""
 
 
-class _Segment:
+class _Span:
     """A range of bytes, its latest writer, and the readers since that write."""
 
     def __init__(
@@ -55,7 +55,7 @@ class _Segment:
 
 
 class _WideReads:
-    """The reads that would cover too many segments, indexed so that a write finds them quickly.
+    """The reads that would cover too many spans, indexed so that a write finds them quickly.
 
     A read of under `2**scale` bytes is filed under its scale, and then under the stretch of that
     many bytes in which it begins. So it can overlap only its own stretch and the next.
@@ -91,38 +91,38 @@ class _WideReads:
 
 
 class Ledger:
-    """Which pending commands touch which bytes, as disjoint segments in address order.
+    """Which pending commands touch which bytes, as disjoint spans in address order.
 
-    An empty segment stays until half of the segments are empty. Deleting each from a long list
-    would cost more the longer the backlog, and the next access often fits such a segment exactly.
+    An empty span stays until half of the spans are empty. Deleting each from a long list
+    would cost more the longer the backlog, and the next access often fits such a span exactly.
     """
 
     def __init__(self) -> None:
         self._emptied = 0
         self._lows: list[int] = []
-        self._segments: list[_Segment] = []
+        self._spans: list[_Span] = []
         self._wide: _WideReads | None = None
 
     def _around(self, low: int, high: int) -> tuple[int, int]:
-        """Return the bounds of the slice of segments that overlap the range."""
+        """Return the bounds of the slice of spans that overlap the range."""
         first = bisect_right(self._lows, low)
         if first:
-            segment = self._segments[first - 1]
-            first -= segment.high > low
+            span = self._spans[first - 1]
+            first -= span.high > low
         return first, bisect_left(self._lows, high, first)
 
-    def _overlapping(self, low: int, high: int) -> list[_Segment]:
+    def _overlapping(self, low: int, high: int) -> list[_Span]:
         first, last = self._around(low, high)
-        return self._segments[first:last]
+        return self._spans[first:last]
 
     def conflicts(self, low: int, high: int, writes: bool) -> list[Command]:
         """Return what an access would wait for. Any other conflicting command ends before these."""
         found = []
-        for segment in self._overlapping(low, high):
-            if segment.writer is not None:
-                found.append(segment.writer)
-            if writes and segment.readers:
-                found.extend(segment.readers)
+        for span in self._overlapping(low, high):
+            if span.writer is not None:
+                found.append(span.writer)
+            if writes and span.readers:
+                found.extend(span.readers)
         if writes and self._wide is not None:
             found.extend([reader for reader, _, _ in self._wide.overlapping(low, high)])
         return found
@@ -131,90 +131,90 @@ class Ledger:
         self, command: Command, low: int, high: int, writes: bool, earlier: list[Command]
     ) -> None:
         """Record an access, and append to `earlier` what it must wait for."""
-        segments = self._segments
-        if not segments:
-            segments.append(_Segment(low, high, None, None))
+        spans = self._spans
+        if not spans:
+            spans.append(_Span(low, high, None, None))
             self._lows.append(low)
-        segment = segments[bisect_right(self._lows, low) - 1 if len(segments) > 1 else 0]
-        if len(segments) == 1 and segment.is_empty():
-            self._lows[0] = segment.low = low
-            segment.high = high
-        if segment.low == low and segment.high == high:
+        span = spans[bisect_right(self._lows, low) - 1 if len(spans) > 1 else 0]
+        if len(spans) == 1 and span.is_empty():
+            self._lows[0] = span.low = low
+            span.high = high
+        if span.low == low and span.high == high:
             if writes and self._wide is not None:
-                self._follow_wide_reads(command, segment, earlier)
-            segment.enter(command, writes, earlier)
+                self._follow_wide_reads(command, span, earlier)
+            span.enter(command, writes, earlier)
             return
         if not writes and self._is_crowded(low, high):
             self._add_wide_read(command, low, high, earlier)
             return
-        for segment in self._tile(low, high):
-            segment.enter(command, writes, earlier)
+        for span in self._tile(low, high):
+            span.enter(command, writes, earlier)
         if writes:
             first, last = self._around(low, high)
-            segment = _Segment(low, high, command, None)
-            self._replace(first, last, [segment])
+            span = _Span(low, high, command, None)
+            self._replace(first, last, [span])
             if self._wide is not None:
-                self._follow_wide_reads(command, segment, earlier)
+                self._follow_wide_reads(command, span, earlier)
 
     def _is_crowded(self, low: int, high: int) -> bool:
-        """Whether entering a read would visit many segments, or copy many readers to cut one."""
+        """Whether entering a read would visit many spans, or copy many readers to cut one."""
         first, last = self._around(low, high)
-        if last - first > _MOST_SEGMENTS:
+        if last - first > _MOST_SPANS:
             return True
-        for segment in self._segments[first:last]:
-            if len(segment.readers or ()) > _MOST_SEGMENTS and (
-                segment.low < low or segment.high > high
+        for span in self._spans[first:last]:
+            if len(span.readers or ()) > _MOST_SPANS and (
+                span.low < low or span.high > high
             ):
                 return True
         return False
 
     def _add_wide_read(self, command: Command, low: int, high: int, earlier: list[Command]) -> None:
-        for segment in self._overlapping(low, high):
-            if segment.writer is not None and segment.writer is not command:
-                earlier.append(segment.writer)
+        for span in self._overlapping(low, high):
+            if span.writer is not None and span.writer is not command:
+                earlier.append(span.writer)
         if self._wide is None:
             self._wide = _WideReads()
         self._wide.add(command, low, high)
 
     def _follow_wide_reads(
-        self, command: Command, segment: _Segment, earlier: list[Command]
+        self, command: Command, span: _Span, earlier: list[Command]
     ) -> None:
-        """Make a write of the segment wait for the wide reads that overlap it."""
+        """Make a write of the span wait for the wide reads that overlap it."""
         wide = self._wide
         assert wide is not None
-        if segment.writer is not None and segment.wide_reads_seen == wide.count:
-            return  # The command follows the segment's writer, which waits for all those reads.
-        segment.wide_reads_seen = wide.count
-        for reader, low, high in list(wide.overlapping(segment.low, segment.high)):
+        if span.writer is not None and span.wide_reads_seen == wide.count:
+            return  # The command follows the span's writer, which waits for all those reads.
+        span.wide_reads_seen = wide.count
+        for reader, low, high in list(wide.overlapping(span.low, span.high)):
             if reader is not command:
                 earlier.append(reader)
-            if segment.low <= low and high <= segment.high:
+            if span.low <= low and high <= span.high:
                 wide.discard(reader, low, high)
 
-    def _replace(self, first: int, last: int, segments: list[_Segment]) -> None:
-        self._segments[first:last] = segments
-        self._lows[first:last] = [segment.low for segment in segments]
+    def _replace(self, first: int, last: int, spans: list[_Span]) -> None:
+        self._spans[first:last] = spans
+        self._lows[first:last] = [span.low for span in spans]
 
-    def _tile(self, low: int, high: int) -> list[_Segment]:
-        """Cut and add segments until some cover exactly the range, and return those."""
+    def _tile(self, low: int, high: int) -> list[_Span]:
+        """Cut and add spans until some cover exactly the range, and return those."""
         first, last = self._around(low, high)
-        before: list[_Segment] = []
-        inside: list[_Segment] = []
-        after: list[_Segment] = []
+        before: list[_Span] = []
+        inside: list[_Span] = []
+        after: list[_Span] = []
         at = low
-        for segment in self._segments[first:last]:
-            if segment.low < low:
-                before.append(_Segment(segment.low, low, segment.writer, segment.copy_readers()))
-                segment.low = low
-            if segment.high > high:
-                after.append(_Segment(high, segment.high, segment.writer, segment.copy_readers()))
-                segment.high = high
-            if at < segment.low:
-                inside.append(_Segment(at, segment.low, None, None))
-            inside.append(segment)
-            at = segment.high
+        for span in self._spans[first:last]:
+            if span.low < low:
+                before.append(_Span(span.low, low, span.writer, span.copy_readers()))
+                span.low = low
+            if span.high > high:
+                after.append(_Span(high, span.high, span.writer, span.copy_readers()))
+                span.high = high
+            if at < span.low:
+                inside.append(_Span(at, span.low, None, None))
+            inside.append(span)
+            at = span.high
         if at < high:
-            inside.append(_Segment(at, high, None, None))
+            inside.append(_Span(at, high, None, None))
         self._replace(first, last, before + inside + after)
         return inside
 
@@ -222,18 +222,18 @@ class Ledger:
         """Forget an access of a command that has ended."""
         if self._wide is not None and self._wide.by_scale:
             self._wide.discard(command, low, high)
-        segments = self._segments
-        if len(segments) == 1:
-            segment = segments[0]
-            segment.leave(command)
+        spans = self._spans
+        if len(spans) == 1:
+            span = spans[0]
+            span.leave(command)
             return
-        for segment in self._overlapping(low, high):
-            segment.leave(command)
-            self._emptied += segment.is_empty()
-        if 2 * self._emptied > len(segments):
+        for span in self._overlapping(low, high):
+            span.leave(command)
+            self._emptied += span.is_empty()
+        if 2 * self._emptied > len(spans):
             self._emptied = 0
-            in_use = [segment for segment in segments if not segment.is_empty()]
-            self._replace(0, len(segments), in_use)
+            in_use = [span for span in spans if not span.is_empty()]
+            self._replace(0, len(spans), in_use)
 
 
 class Domain:

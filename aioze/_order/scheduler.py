@@ -186,7 +186,7 @@ class Scheduler(SchedulerState):
             if ledger is None:
                 ledger = allocation.ledger = Ledger()
             allocation.holds += 1
-            if allocation.pages is None:  # A pinned array is in the host's ledger.
+            if allocation.user_memory is None:  # A pinned array is in the host's ledger.
                 ledger.add(command, region.low, region.high, writes, command.earlier)
                 return
         earlier, count = command.earlier, len(command.earlier)

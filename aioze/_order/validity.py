@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._memory.layout import align, split_run
+from .._memory.layout import align, split_stretch
 from .._memory.region import Region
 from .failures import Failure
 
@@ -82,7 +82,7 @@ def _locate(region: Region) -> tuple[Edges, bool, object]:
     """Return a region's edges, whether they are exact, and a key that is equal for equal views."""
     assert region.allocation is not None
     address, _, axes = align(region, region)
-    run, axes = split_run(axes, region.dtype.itemsize)
+    run, axes = split_stretch(axes, region.dtype.itemsize)
     start = address - region.allocation.block.address
     view = start, run, *axes
     span = run

@@ -1,6 +1,6 @@
 cimport cython
 
-from .._memory.region cimport Region, View
+from .._memory.region cimport Region, BufferBase
 
 @cython.final
 cdef class Bound:
@@ -32,4 +32,4 @@ cdef class Binder:
     cpdef Bound bind(self, tuple args)
     cpdef reach(self, Bound bound, tuple buffers)
     cdef _pass_image(self, Py_ssize_t index, value, Bound bound)
-    cdef _point_at(self, Py_ssize_t index, View buffer, _Check check, Bound bound)
+    cdef _point_at(self, Py_ssize_t index, BufferBase buffer, _Check check, Bound bound)

@@ -28,5 +28,5 @@ class Binary:
     exports: frozenset[str] = frozenset()
     offsets: Literal["always", "on request", "never"] = "always"
     """When its kernels honour a global offset. "on request" takes a build of its own."""
-    opaque: bool = False
-    """Whether it is machine code, which can be neither linked nor built again."""
+    is_machine_code: bool = False
+    """Machine code can be neither linked nor built again."""

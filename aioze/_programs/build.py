@@ -203,7 +203,7 @@ def from_binary(
     return (_keep_partial if partial else _create)(context, units)
 
 
-def from_programs(context: Context, blueprints: list[Blueprint], options: list[str]) -> Built:
+def from_blueprints(context: Context, blueprints: list[Blueprint], options: list[str]) -> Built:
     """Link the units of several modules into one module."""
     hardware = context.hardware
     units = _with_flags([unit for blueprint in blueprints for unit in blueprint.units], options)
@@ -266,7 +266,7 @@ def _read(hardware: Hardware, data: bytes) -> Binary:
             raise BuildError("the binary is neither PTX nor a cubin; give source to compile()")
         return ptx.read(data)
     variables = elf.read_variables(data) if data.startswith(elf.MAGIC) else {}
-    binary = Binary(data, prints=True, variables=variables, shares_state=True, opaque=True)
+    binary = Binary(data, prints=True, variables=variables, shares_state=True, is_machine_code=True)
     binary.offsets = "never" if takes_ptx else "always"
     return binary
 
@@ -287,7 +287,7 @@ def _merge(binaries: Sequence[Binary]) -> Binary:
         facts.prints |= binary.prints
         facts.has_globals |= binary.has_globals
         facts.shares_state |= binary.shares_state
-        facts.opaque |= binary.opaque
+        facts.is_machine_code |= binary.is_machine_code
         if facts.offsets != "never":
             facts.offsets = binary.offsets
     return facts

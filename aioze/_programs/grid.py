@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, SupportsIndex, TypeAlias
 
-from .._memory.region import View, as_shape
+from .._memory.region import BufferBase, as_shape
 from .._ze.hardware import Hardware
 
 Triple: TypeAlias = tuple[int, ...]
@@ -31,7 +31,7 @@ def as_triple(value: Any, what: str, fill: int = 1) -> Triple:
     try:
         items = value if hasattr(value, "__len__") else (value,)
         if type(items) is not tuple:
-            if isinstance(items, str | Mapping | Set | View):
+            if isinstance(items, str | Mapping | Set | BufferBase):
                 raise TypeError
             # An array with no dimensions has __len__, and is one number.
             items = (items,) if getattr(items, "ndim", 1) == 0 else items

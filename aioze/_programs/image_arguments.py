@@ -1,8 +1,8 @@
 """Checks a launch's images and samplers, and finds the handle or address to pass for each."""
 
 from .._errors import ClosedError, UnsupportedError
-from .._memory.descriptor import sampler_bits
 from .._memory.image import Image, Passed, Sampler, Texture, native_of
+from .._memory.image_descriptor import sampler_bits
 from .._ze.images import Images
 from .signature import SURFACE, TEXTURE, Kind, Parameter
 

@@ -1,5 +1,5 @@
 /* OpenCL C's images and samplers, for devices whose compiler has none that aioze can use.
- * image_header.py puts this before a source, and _memory/descriptor.py writes `aioze_image`.
+ * image_header.py puts this before a source, and _memory/image_descriptor.py writes `aioze_image`.
  *
  * An image is a pointer to its descriptor, and is `volatile` if the kernel may write it. A sampler
  * is an integer of CLK_* flags. The pixels follow the descriptor or, with AIOZE_CUDA_ARRAYS, lie in

@@ -29,7 +29,7 @@ Waiter: TypeAlias = Callable[[EntryPoint | None, BaseException | None], None]
 """Called on the loop with a variant's entry point, or with the error that making it raised."""
 
 
-class Home(NamedTuple):
+class DeviceServices(NamedTuple):
     """What a module needs of its device."""
 
     context: Context
@@ -78,10 +78,12 @@ class VariableClaim(Claim):
 class Loaded:
     """The driver's side of a whole `Module`. Only the loop touches `entries` and the waiters."""
 
-    def __init__(self, native: NativeModule, blueprint: Blueprint, home: Home) -> None:
-        self.program = blueprint
-        self.home = home
-        self.resident = Resident(native, home.context.modules, home.unload)
+    def __init__(
+        self, native: NativeModule, blueprint: Blueprint, services: DeviceServices
+    ) -> None:
+        self.blueprint = blueprint
+        self.services = services
+        self.resident = Resident(native, services.context.modules, services.unload)
         self.variables = {
             name: self._region_of_global(address, size)
             for name, (address, size) in native.variables.items()
@@ -95,14 +97,14 @@ class Loaded:
     def _region_of_global(self, address: int, size: int) -> Region:
         block = _ModuleBlock("device", size, address)
         block.resident = self.resident
-        allocation = Allocation(self.home.allocator, block, size)
+        allocation = Allocation(self.services.allocator, block, size)
         return Region(address, (size,), None, np.dtype(np.uint8), allocation)
 
     def settings_for(
         self, constants: Mapping[int, object], wide: bool, sets_offset: bool
     ) -> BuildSettings:
         """Return the build that such a launch needs, or raise if the module cannot have it."""
-        blueprint, hardware = self.program, self.home.context.hardware
+        blueprint, hardware = self.blueprint, self.services.context.hardware
         facts = blueprint.facts
         packed = pack_constants(facts, constants, hardware)
         if packed and facts.has_globals:
@@ -111,7 +113,7 @@ class Loaded:
                 "build would have its own globals; give them to device.load()"
             )
         wide = wide and not blueprint.wide
-        if wide and (facts.opaque or facts.has_globals):
+        if wide and (facts.is_machine_code or facts.has_globals):
             raise UnsupportedError(
                 f"a buffer is over the {narrow_limit(hardware)} bytes that this native binary can "
                 f"address; if it was built with {WIDE}, load it with that option"
@@ -138,18 +140,22 @@ class Loaded:
         waiters.append(waiter)
         if len(waiters) == 1:
             work = partial(self._make_variant, variant, first)
-            self.home.builders.submit(work, partial(self._answer_waiters, variant))
+            self.services.builders.submit(work, partial(self._answer_waiters, variant))
 
     def _make_variant(self, variant: Variant, first: EntryPoint) -> EntryPoint:
         from . import build  # It is slow to import, and this is off the loop.
 
-        context, settings = self.home.context, variant.settings
+        context, settings = self.services.context, variant.settings
         with self._build_locks.setdefault(settings, threading.Lock()):
             if settings not in self._builds:
                 module = build.variant(
-                    context, self.program, dict(settings.constants), settings.wide, settings.offsets
+                    context,
+                    self.blueprint,
+                    dict(settings.constants),
+                    settings.wide,
+                    settings.offsets,
                 )
-                self._builds[settings] = Resident(module, context.modules, self.home.unload)
+                self._builds[settings] = Resident(module, context.modules, self.services.unload)
         resident = self._builds[settings]
         native = resident.native.kernels[variant.symbol]
         if variant.indirect or variant.cache or variant.sets_offset:

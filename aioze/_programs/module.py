@@ -19,12 +19,12 @@ from .arguments import Binder, Local, LooseBinder
 from .blueprint import Blueprint
 from .entry import EntryPoint
 from .grid import as_triple
-from .loaded import Home, Loaded, VariableClaim
+from .loaded import DeviceServices, Loaded, VariableClaim
 from .signature import Parameter, Signature
 
 
-def _check_open(home: Home) -> None:
-    if home.allocator.detached:
+def _check_open(services: DeviceServices) -> None:
+    if services.allocator.detached:
         raise ClosedError("the module's device is closed")
 
 
@@ -44,12 +44,12 @@ class Kernel:
     __slots__ = ("__weakref__", "_entry", "_loaded", "_name", "_native", "_required", "_symbol")
 
     def __init__(self, name: str, symbol: str, loaded: Loaded) -> None:
-        facts, allocator = loaded.program.facts, loaded.home.allocator
+        facts, allocator = loaded.blueprint.facts, loaded.services.allocator
         native = loaded.resident.native.kernels[symbol]
         signature = _usable_signature(facts.signatures.get(symbol), native.argument_count)
         kinds = {parameter.kind for parameter in signature.parameters}
         if not kinds.isdisjoint(("sampler", "unknown")):
-            loaded.home.context.images.make_samplers()
+            loaded.services.context.images.make_samplers()
         must_guess = not kinds.isdisjoint(("word", "unknown"))
         binder = (LooseBinder if must_guess else Binder)(
             name,
@@ -134,7 +134,7 @@ class Kernel:
         that the kernel does not take, and `ClosedError` once the module is unloaded.
         """
         entry, loaded = self._open()
-        loaded.home.allocator.poller.check_loop()
+        loaded.services.allocator.poller.check_loop()
         size = as_triple(group, "group")
         entry.grid(size, size)  # This raises if the kernel does not take such a group.
         parameters = entry.binder._parameters
@@ -153,7 +153,7 @@ class Kernel:
         entry, loaded = self._entry, self._loaded
         if entry is None or loaded is None:
             raise self._unloaded()
-        _check_open(loaded.home)
+        _check_open(loaded.services)
         return entry, loaded
 
     def _unloaded(self) -> ClosedError:
@@ -172,11 +172,13 @@ def _plain_name(symbol: str) -> str:
 class Module:
     """A built program. Index it by a kernel's name, or iterate over the names."""
 
-    __slots__ = ("__weakref__", "_blueprint", "_home", "_kernels", "_loaded", "_log")
+    __slots__ = ("__weakref__", "_blueprint", "_kernels", "_loaded", "_log", "_services")
 
-    def __init__(self, native: NativeModule | None, blueprint: Blueprint, home: Home) -> None:
+    def __init__(
+        self, native: NativeModule | None, blueprint: Blueprint, services: DeviceServices
+    ) -> None:
         """Without `native` the module is partial, and only good for linking."""
-        self._home = home
+        self._services = services
         self._blueprint: Blueprint | None = blueprint
         self._loaded: Loaded | None = None
         self._kernels: dict[str, Kernel] = {}
@@ -184,14 +186,14 @@ class Module:
         self._log = "\n".join(filter(None, (log.strip() for log in logs)))
         if native is None:
             return
-        self._loaded = Loaded(native, blueprint, home)
+        self._loaded = Loaded(native, blueprint, services)
         plain_names = [_plain_name(symbol) for symbol in native.kernels]
         for symbol, plain in zip(native.kernels, plain_names, strict=True):
             # Overloads share a plain name, so each of them goes by its symbol.
             name = plain if plain == symbol or plain_names.count(plain) == 1 else symbol
             self._kernels[name] = Kernel(name, symbol, self._loaded)
 
-    def _recipe(self) -> Blueprint:
+    def _require_blueprint(self) -> Blueprint:
         """Return the blueprint, or raise if the module was unloaded."""
         if (blueprint := self._blueprint) is None:
             raise ClosedError("the module was unloaded")
@@ -200,7 +202,7 @@ class Module:
     def _require_loaded(self) -> Loaded:
         """Return the driver's side of the module, or raise if it is unloaded or partial."""
         if (loaded := self._loaded) is None:
-            self._recipe()
+            self._require_blueprint()
             raise ValueError("the module is partial; await device.link() makes a whole one of it")
         return loaded
 
@@ -247,9 +249,9 @@ class Module:
         against `memory_limit`.
         """
         loaded = self._require_loaded()
-        _check_open(self._home)
+        _check_open(self._services)
         if name not in loaded.variables:
-            if name in loaded.program.facts.variables:
+            if name in loaded.blueprint.facts.variables:
                 raise UnsupportedError(f"the driver does not tell where the global {name!r} is")
             raise KeyError(
                 f"no global is named {name!r}; the module has {sorted(loaded.variables)}"
@@ -269,23 +271,23 @@ class Module:
         It raises `ValueError` for a partial module, and `ClosedError` once the module is unloaded
         or its device is closed. Cancelling ends only the wait.
         """
-        loaded, home = self._require_loaded(), self._home
-        home.allocator.poller.check_loop()
-        home.check_usable()
+        loaded, services = self._require_loaded(), self._services
+        services.allocator.poller.check_loop()
+        services.check_usable()
 
         def work() -> bytes:
             from . import saved
 
-            native = home.context.modules.native_binary(loaded.resident.native)
-            return saved.pack(native, loaded.program)
+            native = services.context.modules.native_binary(loaded.resident.native)
+            return saved.pack(native, loaded.blueprint)
 
-        return await home.builders.run(work)
+        return await services.builders.run(work)
 
     @property
     def native_handle(self) -> int:
         """Its `ze_module_handle_t`, valid while it stays loaded."""
         loaded = self._require_loaded()
-        _check_open(self._home)
+        _check_open(self._services)
         return int(ffi.cast("uintptr_t", loaded.resident.native.handle))
 
     def unload(self) -> None:

@@ -39,7 +39,7 @@ def _digest(native: bytes, text: bytes) -> bytes:
 
 
 def pack(native: bytes, blueprint: Blueprint) -> bytes:
-    if blueprint.facts.opaque:
+    if blueprint.facts.is_machine_code:
         return native
     units = [
         [

@@ -135,11 +135,11 @@ class Context:
         return base
 
     @cached_property
-    def some_address(self) -> int:
+    def placeholder_address(self) -> int:
         """The address of a byte of device memory that nothing uses. The first use blocks."""
         return self.allocate("device", 1)
 
-    def lies_far(self, address: int) -> bool:
+    def lies_past_4_gib(self, address: int) -> bool:
         """Whether an address lies 4 GiB or more into its allocation, or into imported memory."""
         if any(address in tail for tail in tuple(self._tails.values())):
             return True
@@ -170,7 +170,7 @@ class Context:
     def wait_closed(self) -> None:
         self._closed.wait()
 
-    def free_kept(self, address: int) -> None:
+    def free_spared(self, address: int) -> None:
         """Free memory that `close` spared, or defer that if it is borrowed.
 
         Freeing the last memory destroys the context.

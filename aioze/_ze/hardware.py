@@ -99,11 +99,6 @@ class Hardware:
     """The driver's own sub-devices."""
 
     @property
-    def compute_queues(self) -> int:
-        """How many lists of the compute group can run kernels side by side, one for each index."""
-        return next((group.engines for group in self.groups if group.computes and group.engines), 0)
-
-    @property
     def has_in_order_lists(self) -> bool:
         """Whether the driver has lists that keep their order by themselves.
 

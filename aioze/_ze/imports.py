@@ -10,7 +10,7 @@ from .library import Api, Handle, structure
 
 # No two imports may overlap, whichever contexts make them, and Intel's driver does not check.
 _lock = threading.RLock()
-_made: set[Import] = set()
+_registered: set[Import] = set()
 
 
 class Import:
@@ -44,7 +44,7 @@ class Import:
         pages = structure("external_memmap_sysmem_ext_desc", pSystemMemory=start, size=size)
         desc = structure("host_mem_alloc_desc", pNext=pages)
         with _lock:
-            for other in list(filter(self.overlaps, _made)):
+            for other in list(filter(self.overlaps, _registered)):
                 if not other.unwanted:
                     raise ValueError(
                         "the array shares a page with one that is pinned already; pin one array "
@@ -54,7 +54,7 @@ class Import:
             self._api.call(
                 "zeMemAllocHost", self._context, desc, size, mmap.PAGESIZE, ffi.new("void **")
             )
-            _made.add(self)
+            _registered.add(self)
 
     def undo(self) -> None:
         """Release the pages and their owner. A second call does nothing.
@@ -62,9 +62,9 @@ class Import:
         If the driver refuses, the owner is kept, so that the pages stay mapped.
         """
         with _lock:
-            if self in _made:
+            if self in _registered:
                 self._api.call("zeMemFree", self._context, ffi.cast("void *", self.start))
-                _made.remove(self)
+                _registered.remove(self)
         self._owner = None
 
 
@@ -73,7 +73,7 @@ def all_imports() -> tuple[Import, ...]:
 
     The loop calls this, so it does not take the lock, which is held while the driver pins.
     """
-    return tuple(_made)
+    return tuple(_registered)
 
 
 def imports_of(context: Handle) -> list[Import]:
@@ -82,4 +82,4 @@ def imports_of(context: Handle) -> list[Import]:
     Handles are compared by identity, because several contexts may share the driver's handle.
     """
     with _lock:
-        return [each for each in _made if each._context is context]
+        return [each for each in _registered if each._context is context]

@@ -56,14 +56,14 @@ class Lists:
         self._context = context
         self._lock = threading.Lock()
         self._rings: list[Handle] = []
-        self._made: dict[str, dict[Handle, None]] = {kind: {} for kind in _KINDS}
+        self._handles: dict[str, dict[Handle, None]] = {kind: {} for kind in _KINDS}
         """For each kind of object, the live handles. The inner dicts serve as ordered sets."""
 
     def _create(self, kind: str, c_name: str, *args: object, variant: str = "") -> Handle:
         """Call `ze<kind>Create<variant>` for a `ze_<c_name>_handle_t`, and remember the handle."""
         handle = self._api.create(f"ze{kind}Create{variant}", c_name, *args)
         with self._lock:
-            self._made[kind][handle] = None
+            self._handles[kind][handle] = None
         return handle
 
     def _create_ring(self, handle: Handle, events: list[Handle]) -> Handle:
@@ -129,7 +129,7 @@ class Lists:
         An allocation of host memory names no device, so the bridge pins it through the GPU of the
         context's lists. Without a list it would start the first GPU, which may be another job's.
         """
-        if "AIOZE_driver_cuda" in self._hardware.extensions and not self._made["CommandList"]:
+        if "AIOZE_driver_cuda" in self._hardware.extensions and not self._handles["CommandList"]:
             self._create_regular(0)
 
     def create_events(self, count: int, timed: bool = False) -> list[Handle]:
@@ -148,7 +148,7 @@ class Lists:
             events.append(self._create("Event", "event", pool, desc))
         return events
 
-    def begin_recording(self, ordinal: int) -> NativeList:
+    def begin_encoding(self, ordinal: int) -> NativeList:
         """Create a regular list to record commands in, which is later executed as a whole."""
         handle = self._create_regular(ordinal)
         return NativeList(handle, self._create_ring(handle, []))
@@ -156,13 +156,13 @@ class Lists:
     def barrier(self, recording: NativeList) -> None:
         self._api.call("zeCommandListAppendBarrier", recording.handle, ffi.NULL, 0, ffi.NULL)
 
-    def end_recording(self, recording: NativeList) -> None:
+    def end_encoding(self, recording: NativeList) -> None:
         self.barrier(recording)
         self._api.call("zeCommandListClose", recording.handle)
 
     def destroy(self, recording: NativeList) -> None:
         with self._lock:
-            del self._made["CommandList"][recording.handle]
+            del self._handles["CommandList"][recording.handle]
         self._api.call("zeCommandListDestroy", recording.handle)
 
     def wait(self) -> Error | None:
@@ -187,6 +187,6 @@ class Lists:
         """Return the functions that destroy all of these objects, in order, for the closing."""
         return [
             partial(self._api.call, f"ze{kind}Destroy", handle)
-            for kind, handles in self._made.items()
+            for kind, handles in self._handles.items()
             for handle in handles
         ]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._commands.copy.choose import plan_to_host
-from .._commands.copy.sides import home_of
+from .._commands.copy.sides import runtime_of
 from .._commands.files import FilePath, plan_write_file
 from .._memory.buffer import Buffer
 from . import _npy, _safetensors
@@ -131,7 +131,7 @@ async def _write_through_thread(
     job: Job, stream: IO[bytes], buffer: Buffer, as_little_endian: bool
 ) -> None:
     """Download a buffer of any layout slab by slab, and let the job's thread write each."""
-    runtime = home_of(buffer._allocation)
+    runtime = runtime_of(buffer._allocation)
     for part in slabs(buffer) if buffer.nbytes else ():
         download = await job.submit(runtime, plan_to_host, part)
         array = await download
@@ -148,7 +148,7 @@ async def _write_flat_file(
     offset = len(header)
     for buffer in buffers:
         if buffer._open_region().contiguous and (buffer.dtype.isnative or not as_little_endian):
-            runtime = home_of(buffer._allocation)
+            runtime = runtime_of(buffer._allocation)
             for part in stretches(buffer) if buffer.nbytes else ():
                 await job.submit(runtime, plan_write_file, file, part, offset)
                 offset += part.nbytes

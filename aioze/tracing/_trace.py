@@ -12,7 +12,7 @@ from .._commands.copy.choose import SmallDownload
 from .._commands.files import FileCopy
 from .._commands.host_task import HostTask
 from .._commands.labels import label, printable
-from .._commands.slots import RecordedApplication
+from .._commands.slots import ModelReplay
 from .._device.device import Device
 from .._order.command import Command
 from .._settings import count
@@ -24,7 +24,7 @@ def _track_off_lanes(command: Command) -> str:
     """Return the track that a command gets unless it turns out to run on a single lane."""
     if isinstance(command, HostTask):
         return "host tasks"
-    if isinstance(command, RecordedApplication):
+    if isinstance(command, ModelReplay):
         return "models"
     if isinstance(command, FileCopy):
         return command.track

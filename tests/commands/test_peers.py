@@ -10,7 +10,7 @@ from support import MIB, TESTS, BoomError, Gate, run_script, until
 from test_copies import noise, random_view
 
 import aioze
-from aioze._commands.copy.peers import Peer
+from aioze._commands.copy.peers import PeerDevice
 
 pytestmark = pytest.mark.asyncio
 
@@ -26,7 +26,7 @@ async def other(driver):
 def path(request, monkeypatch):
     """Devices on the same hardware always reach each other, so "staged" patches in a refusal."""
     if request.param == "staged":
-        monkeypatch.setattr(Peer, "can_read", lambda self, other: False)
+        monkeypatch.setattr(PeerDevice, "can_read", lambda self, other: False)
     return request.param
 
 

@@ -44,7 +44,7 @@ def test_what_every_device_tells():
         assert info.driver_version > (1, 0, 0)
         assert "ZE_experimental_global_offset" in info.extensions
         assert info.compute_units >= 1
-        assert info.compute_engines >= info._hardware.compute_queues >= 1
+        assert info.compute_engines >= info._hardware.groups[0].engines >= 1
         assert 0 < info.max_local_memory < info.max_allocation
         assert info.max_argument_bytes >= 1024
         assert all(size >= 1024 for size in info.cache_sizes)
@@ -81,7 +81,7 @@ def test_each_shape_identifies_itself():
     clock = hardware.ticks_per_second, hardware.timestamp_bits, hardware.kernel_timestamp_bits
     assert clock == ((10**9, 64, 64) if SHAPE == "host" else (19_200_000, 36, 32))
     assert hardware.trusts_immediate_lists == (SHAPE != "legacy")
-    assert hardware.compute_queues == (4 if SHAPE in ("host", "tiles") else 1)
+    assert hardware.groups[0].engines == (4 if SHAPE in ("host", "tiles") else 1)
 
 
 @pytest.mark.once

@@ -12,7 +12,7 @@ import pytest
 from support import BoomError, turns, until
 
 import aioze
-from aioze._graphs.replay import BLOCK
+from aioze._graphs.replay import SEGMENT_SIZE
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.once]
 
@@ -119,12 +119,12 @@ async def test_a_lost_devices_backlog_fails_over_many_turns(device, driver, held
 
 
 async def test_a_large_graph_is_replayed_as_a_few_commands_from_the_start(device, kernels):
-    x, graph, count = await device.zeros(1, np.int32), device.graph(), 4 * BLOCK + 10
+    x, graph, count = await device.zeros(1, np.int32), device.graph(), 4 * SEGMENT_SIZE + 10
     nodes = [graph.launch(kernels["add"], 1, x, 1) for _ in range(count)]
     first, second = graph.replay(), graph.replay()
     assert device.stats().pending <= 12
     await aioze.gather(first, second)
-    nodes[BLOCK].update(kernels["add"], 1, x, 101)
+    nodes[SEGMENT_SIZE].update(kernels["add"], 1, x, 101)
     for _ in range(3):
         await graph.replay()
     assert await device.to_host(x) == 5 * count + 300

@@ -27,7 +27,7 @@ async def queues_used(driver, count):
 
 @pytest.mark.beyond_pocl
 async def test_a_short_kernel_ends_while_a_long_one_runs(device, kernels):
-    if device.info._hardware.compute_queues == 1:
+    if device.info._hardware.groups[0].engines == 1:
         assert device._runtime.engines.compute.indices == range(1)
         return
     flags, x = await device.zeros(3, np.int32, kind="host"), await device.zeros(1, np.int32)

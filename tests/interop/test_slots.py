@@ -58,8 +58,8 @@ async def doubler(device, kernels, brake=None):
             runtime.context.lists.barrier(native)
             for kernel, size, *arguments in calls:
                 launch = plan_launch(runtime, kernel, size, None, tuple(arguments))
-                assert not lib.aioze_record(native.ring, launch.program)
-            runtime.context.lists.end_recording(native)
+                assert not lib.aioze_encode(native.ring, launch.program)
+            runtime.context.lists.end_encoding(native)
 
         return SlotList(runtime, close)
 

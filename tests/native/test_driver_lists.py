@@ -188,7 +188,7 @@ def zeroed(raw):
 
 @pytest.mark.beyond_pocl
 def test_a_held_launch_holds_only_its_own_compute_queue(raw):
-    kernel, count = raw.kernel("add"), raw.hardware.compute_queues
+    kernel, count = raw.kernel("add"), raw.hardware.groups[0].engines
     sums, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]
     with raw.driver.holding("launch"):
         for index in range(count):
@@ -207,7 +207,7 @@ def test_a_held_launch_holds_only_its_own_compute_queue(raw):
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.beyond_pocl
 def test_a_short_launch_ends_beside_a_long_one_of_the_same_kernel(raw, groups):
-    kernel, count = raw.kernel("spin"), raw.hardware.compute_queues
+    kernel, count = raw.kernel("spin"), raw.hardware.groups[0].engines
     flags, events = [zeroed(raw) for _ in range(count)], [raw.event() for _ in range(count)]
     try:
         for index in range(count - 1):

@@ -174,7 +174,7 @@ def test_nothing_is_released_under_a_pending_command(raw):
 
 def test_a_destroyed_handle(raw):
     cmdlist = raw.list()
-    assert not raw.ze.zeCommandListDestroy(raw.context.lists._made["CommandList"].popitem()[0])
+    assert not raw.ze.zeCommandListDestroy(raw.context.lists._handles["CommandList"].popitem()[0])
     raw.refused(raw.ze.zeCommandListReset(cmdlist), "destroyed")
 
 

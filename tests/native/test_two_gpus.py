@@ -127,7 +127,7 @@ def test_wsl_gets_no_managed_memory_and_claims_no_pinning(run, wsl):
             await aioze.gather(device.prefetch(x), device.advise(x, "prefer_device"))
             print(x.kind, flag("managed_allocations").value > 0, device.info.has("pinning"))
             info = device.info
-            print(info._hardware.compute_queues, info.has("compute_slices"))
+            print(info._hardware.groups[0].engines, info.has("compute_slices"))
     """) == ["shared", str(not wsl), str(not wsl), "32", "False"]
 
 

@@ -133,7 +133,7 @@ async def test_eight_queues_beside_a_thread_that_allocates_frees_and_collects(de
 async def test_work_ends_while_a_driver_call_keeps_the_gil(device, kernels, driver):
     # https://github.com/IntelPython/dpnp/pull/2850
     x = await device.empty(1, np.int32, kind="host")
-    events = list(device._runtime.context.lists._made["Event"])  # The compute lane's come first.
+    events = list(device._runtime.context.lists._handles["Event"])  # The compute lane's come first.
     x.numpy()[0] = 0
     gil_keeping_driver = ctypes.PyDLL(device.native_handles.library)
     gil_keeping_driver.zeEventHostSynchronize.argtypes = ctypes.c_void_p, ctypes.c_uint64

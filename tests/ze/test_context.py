@@ -16,7 +16,7 @@ def test_memory_that_is_both_spared_and_borrowed_waits_for_both(driver, borrower
     address = lender.allocate("device", 64)
     borrower.borrow(lender, address)
     assert lender.close(spared={address}) == []
-    releases = [borrower.close, lambda: lender.free_kept(address)]
+    releases = [borrower.close, lambda: lender.free_spared(address)]
     first, second = releases if borrower_is_first else reversed(releases)
     assert not first()
     assert driver.memory(address) is not None

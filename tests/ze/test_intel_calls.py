@@ -82,11 +82,11 @@ SCRIPT = """
     async def watchdog(device):
         context = device._lifetime.context
         event = context.lists.create_events(1)[0]
-        del context.lists._made["Event"][event]  # so that play_the_gpu does not signal it
+        del context.lists._handles["Event"][event]  # so that play_the_gpu does not signal it
         watched = device.watch(int(ffi.cast("uintptr_t", event)))
         while result_of("zeDeviceGetStatus") is None:
             await asyncio.sleep(0.01)
-        context.lists._made["Event"][event] = None
+        context.lists._handles["Event"][event] = None
         await watched
 
     def result_of(name):

@@ -73,9 +73,9 @@ async def test_host_memory_beside_a_device_with_a_lower_limit():
     hardware.max_allocation *= 2  # as if the driver's first device were another
     context = Context(hardware)
     address = context.allocate("host", 5 << 30)
-    print(*(context.lies_far(address + at) for at in (2**32 - 1, 2**32, 5 << 30)))
+    print(*(context.lies_past_4_gib(address + at) for at in (2**32 - 1, 2**32, 5 << 30)))
     context.free(address)
-    print(context.lies_far(address + 2**32))
+    print(context.lies_past_4_gib(address + 2**32))
     """
     printed = run_script(script, TESTS, AIOZE_CPU_SHAPE="legacy")
     assert printed.split() == ["False", "True", "False", "False"]

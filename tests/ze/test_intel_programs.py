@@ -42,7 +42,7 @@ SCRIPT = """
             print("=", linked["k"].max_cooperative_groups(8, aioze.Local(64)) >= 1)
             size = 8 * min(2, s.max_cooperative_groups(8))  # Some chips take only one group.
             await aioze.gather(*[device.launch(s, size, x, cooperative=i == 1) for i in range(3)])
-            wide = build.variant(device._lifetime.context, s._loaded.program, {}, True, False)
+            wide = build.variant(device._lifetime.context, s._loaded.blueprint, {}, True, False)
             print("=", *wide.kernels)
     asyncio.run(main())
 """

@@ -2,7 +2,7 @@ cimport cython
 
 from ..._memory.allocation cimport Allocation
 from ..._memory.host cimport address_of, region_of
-from ..._memory.region cimport Region, View
+from ..._memory.region cimport Region, BufferBase
 from ..._order.command cimport Command
 from ..runtime cimport Runtime
 from .sides cimport blocking_flag, is_own, on_host, route_for, side
@@ -34,7 +34,7 @@ cpdef Command plan_memcpy(Runtime runtime, destination, source)
 @cython.locals(dst=Region, src=Region, command=Command)
 cpdef Command plan_to_host(Runtime runtime, buffer)
 @cython.locals(dst=Region, src=Region, arrival=Arrival)
-cpdef Command plan_from_host(Runtime runtime, View buffer, array)
+cpdef Command plan_from_host(Runtime runtime, BufferBase buffer, array)
 @cython.locals(host_dst=bint, host_src=bint, plain=bint)
 cpdef Command choose(Runtime runtime, Region dst, Region src, tuple parts, tuple owners)
 @cython.locals(allocation=Allocation)

@@ -238,7 +238,9 @@ def plan_any_layout(
     plain = dst.contiguous and src.contiguous and not parts
     is_on_host = dst_device is None and src_device is None
     if is_on_host and _is_small(dst, src, plain) and not dst.overlaps(src):
-        layout_plan = b"" if plain else _host_plan_for(dst, dst.steps(), src.steps(), parts)
+        layout_plan = (
+            b"" if plain else _host_plan_for(dst, dst.full_strides(), src.full_strides(), parts)
+        )
         return SmallHostCopy(title, reads, dst, src.address, layout_plan, keep_alive)
     device = dst_device or src_device or runtime
     other_devices = () if device is runtime else (device,)
@@ -308,7 +310,7 @@ def _through_strip(
         flags |= FITS_ANY_LANE
     if parts or not (dst.contiguous and src.contiguous):
         packed = packed_strides(dst.shape, dst.dtype.itemsize)
-        strides = (packed, src.steps()) if up else (dst.steps(), packed)
+        strides = (packed, src.full_strides()) if up else (dst.full_strides(), packed)
         plan = _host_plan_for(dst, strides[0], strides[1], parts)
         flags |= lib.AIOZE_PLANNED
     route = runtime.up_address if up else runtime.down_address

@@ -17,7 +17,7 @@ from ..._ze.images import Format
 from ..barrier import Nothing
 from ..runtime import Runtime
 from .planner import BUS_PIECE, Planner, chunk_size, writes_past_cache
-from .sides import blocking_flag, home_of, is_own, mover, on_host, route_for
+from .sides import blocking_flag, is_own, mover, on_host, route_for, runtime_of
 from .transfer import Transfer
 from .within import copy_within
 
@@ -84,7 +84,7 @@ class _ImageCopy:
             copy_within(device, dst, src, parts, planner)
             return
         image, other = (dst, src) if native_of(dst) else (src, dst)
-        device = home_of(image.allocation)
+        device = runtime_of(image.allocation)
         is_reachable = mover(device, other) in (None, device)
         if is_reachable and not parts and self._suits_one_append(device, image, other):
             self._direct(device, dst, src, image, planner)
@@ -138,11 +138,11 @@ class _ImageCopy:
         if up:
             kind, flags, usual = lib.AIOZE_DO_UPLOAD, lib.AIOZE_TO_IMAGE, device.engines.up
             staging, sides = device.uploads, (address_of(box), array.address)
-            strides = packed, array.steps()
+            strides = packed, array.full_strides()
         else:
             kind, flags, usual = lib.AIOZE_DO_DOWNLOAD, lib.AIOZE_FROM_IMAGE, device.engines.down
             staging, sides = device.downloads, (array.address, address_of(box))
-            strides = array.steps(), packed
+            strides = array.full_strides(), packed
         uncached = writes_past_cache(device, array.nbytes, up)
         plan = host_plan(list(zip(image.shape, *strides, strict=True)), itemsize, parts, uncached)
         route = _image_route(device, usual)

@@ -11,7 +11,15 @@ from functools import partial
 from ..._engine.phases import Phase, tiled
 from ..._loop.adapter import Finished
 from ..._memory.allocation import Allocation
-from ..._memory.layout import Parts, align, beats_host, in_step, runs, split_run, tiles
+from ..._memory.layout import (
+    Parts,
+    align,
+    beats_host,
+    in_fewest_axes,
+    linear_boxes,
+    split_stretch,
+    tiles,
+)
 from ..._memory.region import Region
 from ..._native._binding import lib
 from ..._ze.library import Handle
@@ -25,7 +33,7 @@ _RELAY_TILE = 32 << 20
 """A copy that passes through the host goes in tiles of this size, through one temporary array."""
 
 
-class Peer:
+class PeerDevice:
     """An open device, as the loop's other devices and its own exported buffers see it.
 
     Its allocator holds it, so that code in `_memory` reaches the device without importing upwards.
@@ -79,7 +87,7 @@ def copy_between(
     to: Runtime, origin: Runtime, dst: Region, src: Region, parts: Parts, planner: Planner
 ) -> None:
     """Write the phases of a copy from the device `origin` to the device `to`."""
-    dst, src = in_step(dst, src)
+    dst, src = in_fewest_axes(dst, src)
     assert src.allocation is not None
     can_pull = not parts and src.allocation.kind == "device" and to.allocator.peer.can_read(origin)
     if can_pull is None:
@@ -91,7 +99,7 @@ def copy_between(
 def _has_few_rows(dst: Region, src: Region) -> bool:
     """Whether the copy has so few contiguous rows that each may take an append of its own."""
     _, _, axes = align(dst, src)
-    row_bytes, _ = split_run(axes, dst.dtype.itemsize)
+    row_bytes, _ = split_stretch(axes, dst.dtype.itemsize)
     return beats_host(dst.nbytes // row_bytes, dst.nbytes)
 
 
@@ -115,7 +123,7 @@ def _pull(to: Runtime, origin: Runtime, dst: Region, src: Region, planner: Plann
     flags = lib.AIOZE_MAY_BLOCK if crosses_cards else blocking_flag(received)
     route, lender = to.engines.across.address, origin.engines.address
     phase = Phase(lib.AIOZE_DO_PULL, flags, route, dst_start, src_start, 0, lender)
-    planner.phases.append(tiled(phase, runs(axes, dst.dtype.itemsize)))
+    planner.phases.append(tiled(phase, linear_boxes(axes, dst.dtype.itemsize)))
     if received is not dst:
         copy_within(to, dst, received, (), planner)
     return True

@@ -57,7 +57,7 @@ def suits_copy_engine(context: Context, box: Box, *starts: int) -> bool:
         box.width <= limits.width
         and max(box.dst_pitch, box.src_pitch) <= limits.pitch
         and box.depth <= limits.depth
-        and not any(map(context.lies_far, starts))
+        and not any(map(context.lies_past_4_gib, starts))
     )
 
 

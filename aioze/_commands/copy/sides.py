@@ -10,7 +10,7 @@ from ..._engine.resources import Route
 from ..._memory.allocation import Allocation
 from ..._memory.buffer import Buffer
 from ..._memory.host import as_array, as_source, region_of
-from ..._memory.region import Region, View
+from ..._memory.region import BufferBase, Region
 from ..._native._binding import lib
 from ..runtime import Runtime
 
@@ -27,7 +27,7 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
     enough.
     """
     allocator = runtime.allocator
-    if isinstance(value, View):
+    if isinstance(value, BufferBase):
         view = value  # The quick way for the usual case. Compiled code gives `view` a C type.
         is_own_and_open = view._allocation.owner is allocator and view._lease.claim is not None
         if is_own_and_open and not (view._readonly or allocator.detached):
@@ -46,7 +46,7 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
                 "copy it to the host on that loop first"
             )
         if value.kind == "device":
-            home_of(region.allocation).scheduler.check_usable()
+            runtime_of(region.allocation).scheduler.check_usable()
             return region, None
         value = value.numpy()
     if role == "destination":
@@ -59,14 +59,14 @@ def side(runtime: Runtime, value: Any, role: str) -> tuple[Region, object]:
             "pass a writable array or a bytearray"
         )
     region = region_of(array, allocator.host_index)
-    if region.allocation is None or region.allocation.pages is not None:
+    if region.allocation is None or region.allocation.user_memory is not None:
         return region, array
     if region.allocation.owner is allocator:
         return region, None
     return region.touched_by_host(), array
 
 
-def home_of(allocation: Allocation | None) -> Runtime:
+def runtime_of(allocation: Allocation | None) -> Runtime:
     """Return the open device that made an allocation."""
     assert allocation is not None
     runtime: Runtime = allocation.owner.peer.runtime
@@ -87,7 +87,7 @@ def mover(runtime: Runtime, region: Region) -> Runtime | None:
     """Return the device whose engines must do this side of a command, or None if the host can."""
     allocation = region.allocation
     if allocation is not None and allocation.kind == "device":
-        return home_of(allocation)
+        return runtime_of(allocation)
     return None if on_host(runtime, region) else runtime
 
 

@@ -25,7 +25,7 @@ class Transfer(Command):
     waits until it may run, gets those, and is planned again.
     """
 
-    __slots__ = ("_answers", "_plan", "_runtime", "hosts", "title")
+    __slots__ = ("_answers", "_plan", "_runtime", "other_devices", "title")
 
     def __init__(
         self,
@@ -35,14 +35,14 @@ class Transfer(Command):
         dst: Region,
         plan: Callable[[Planner], None],
         keep_alive: object,
-        hosts: tuple[Runtime, ...] = (),
+        other_devices: tuple[Runtime, ...] = (),
     ) -> None:
-        """`hosts` are the devices that do the work, if `runtime` does not do it alone.
+        """`other_devices` are the devices that do the work, if `runtime` does not do it alone.
 
         They keep their engines, staging and memory until the command is done.
         """
         super().__init__(reads, (dst,), None, keep_alive)
-        self.title, self.hosts, self._runtime = title, hosts, runtime
+        self.title, self.other_devices, self._runtime = title, other_devices, runtime
         self._answers: list[Any] = []
         """The planner's answers so far: temporary allocations and arrays, or None for no room."""
         self._plan: Callable[[Planner], None] | None = None
@@ -56,7 +56,7 @@ class Transfer(Command):
             self.is_instant = not self.program
 
     def _lost_device(self) -> Runtime | None:
-        return next((each for each in self.hosts if each.scheduler.is_lost), None)
+        return next((each for each in self.other_devices if each.scheduler.is_lost), None)
 
     def may_be_published(self) -> bool:
         return self._lost_device() is None
@@ -116,7 +116,7 @@ class Transfer(Command):
     def _keep_sources(self) -> None:
         """Keep a peer's memory from being freed, as a lost device may still be reading it."""
         sources = [*(each.allocation for each in self.reads), *self._answers]
-        for device in self.hosts:
+        for device in self.other_devices:
             if not device.scheduler.is_lost:
                 continue
             for source in sources:

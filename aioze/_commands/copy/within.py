@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..._memory.layout import Axis, Parts, align, beats_host, in_step, merge, split_run
+from ..._memory.layout import Axis, Parts, align, beats_host, in_fewest_axes, merge, split_stretch
 from ..._memory.region import Region
 from ..runtime import Runtime
 from .planner import Planner
@@ -31,7 +31,7 @@ def suits_engine(runtime: Runtime, dst: Region, src: Region) -> bool:
     _, _, axes = align(dst, src)
     if _repeats_elements(axes) or not beats_host(math.prod(_reversals(axes)), dst.nbytes):
         return False
-    row_bytes, outer_axes = split_run(axes, dst.dtype.itemsize)
+    row_bytes, outer_axes = split_stretch(axes, dst.dtype.itemsize)
     crosses_bus = on_host(runtime, dst) or on_host(runtime, src)
     return not (crosses_bus and outer_axes and row_bytes < _WIDE_ROW)
 
@@ -69,7 +69,7 @@ def copy_within(runtime: Runtime, dst: Region, src: Region, parts: Parts, planne
             return
     elif not parts and (dst.address, dst.strides) == (src.address, src.strides):
         return  # Each element would be copied onto itself.
-    dst, src = in_step(dst, src)
+    dst, src = in_fewest_axes(dst, src)
     by_engines = not (host_dst or host_src or parts) and stays_on_device(dst, src)
     middle = planner.scratch(runtime, src) if by_engines else None
     if middle is not None and not overlapping:
@@ -89,14 +89,14 @@ def _reverse_twice(
     """Reverse an axis of length n in about 2√n appends.
 
     It is cut into rows. One pass reverses their order, and the other the order within them. `dst`
-    and `src` must come from `in_step`.
+    and `src` must come from `in_fewest_axes`.
     """
-    length, axis = max((n, at) for at, n in enumerate(src.shape) if src.steps()[at] < 0)
+    length, axis = max((n, at) for at, n in enumerate(src.shape) if src.full_strides()[at] < 0)
     inner = math.isqrt(length)
     rows, left = divmod(length, inner)
 
     def cut(region: Region) -> Region:
-        shape, strides = list(region.shape), list(region.steps())
+        shape, strides = list(region.shape), list(region.full_strides())
         shape[axis : axis + 1] = rows, inner
         strides.insert(axis, strides[axis] * inner)
         return region.derive(region.address, tuple(shape), tuple(strides), region.dtype)

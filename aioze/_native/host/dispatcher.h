@@ -116,7 +116,7 @@ struct aioze_file {
 enum { AIOZE_FILE_FAULT = 65536 };
 
 /* Appends a program of one piece to a ring that records. Returns the driver's result. */
-uint32_t aioze_record(struct aioze_ring *ring, const char *program);
+uint32_t aioze_encode(struct aioze_ring *ring, const char *program);
 
 /* ---- The dispatcher ---- */
 

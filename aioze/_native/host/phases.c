@@ -130,7 +130,7 @@ ze_result_t append_piece(struct aioze_ring *ring, const struct piece *piece) {
     return append_barrier(ring);
 }
 
-uint32_t aioze_record(struct aioze_ring *ring, const char *program) {
+uint32_t aioze_encode(struct aioze_ring *ring, const char *program) {
     const struct aioze_phase *phase = (const struct aioze_phase *)program;
     return append_piece(ring, &(struct piece){.phase = phase, .box = box_of(phase, 0)});
 }

@@ -10,7 +10,7 @@ from typing import cast
 from .._loop.exiting import finalizer
 from .allocation import Allocation, Claim, Lease
 
-_callers_claims: ContextVar[tuple[weakref.ref[Borrow], ...]] = ContextVar(
+_callers_claims: ContextVar[tuple[weakref.ref[TaskClaim], ...]] = ContextVar(
     "aioze task claims", default=()
 )
 
@@ -24,7 +24,7 @@ class _ArrayKeeper:
         self._array = getattr(claim, "array", None)
 
 
-class Borrow:
+class TaskClaim:
     """One host task's claim on one buffer, which `free()` does not end.
 
     It lasts for as long as the task holds this object, or until the device closes.
@@ -34,7 +34,7 @@ class Borrow:
         """`ended` is called by this object's finalizer, and so on any thread."""
         self.allocation = claim.allocation
         self.claim: Claim | None = (
-            claim if claim.allocation.pages is None else cast(Claim, _ArrayKeeper(claim))
+            claim if claim.allocation.user_memory is None else cast(Claim, _ArrayKeeper(claim))
         )
         self._lease = lease
         self._ended = ended
@@ -42,7 +42,7 @@ class Borrow:
     def outlasts_buffer(self) -> bool:
         """Whether the buffer was freed, so that its memory may come back when the task ends."""
         allocation = self.allocation
-        return self._lease.claim is None and allocation.pages is None and allocation.holds > 0
+        return self._lease.claim is None and allocation.user_memory is None and allocation.holds > 0
 
     @finalizer
     def __del__(self) -> None:
@@ -50,7 +50,7 @@ class Borrow:
         self._ended()
 
 
-def lend_to_caller(task_claims: Iterable[Borrow]) -> None:
+def use_task_claims(task_claims: Iterable[TaskClaim]) -> None:
     """Let code in the current context use these claims.
 
     The context refers to them weakly, so a copy of it that outlives the task keeps nothing alive.

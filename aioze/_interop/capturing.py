@@ -16,7 +16,7 @@ from .._memory.buffer import Buffer
 from .._memory.cuda import Gpu
 from .calling import results_of, sample
 from .cuda_graphs import CudaGraph, capture_lock
-from .libraries import Library
+from .libraries import ArrayLibrary
 from .signature import ModelSignature
 from .streams import Stream
 
@@ -40,14 +40,14 @@ def _destroy(graphs: dict[int | None, CudaGraph], stream: Stream) -> None:
     _spare_streams[stream.gpu].append(stream)
 
 
-class Graphs:
+class ModelGraphs:
     """A model's CUDA graphs, one for each batch size. They share memory, so one runs at a time.
 
     No other graph is captured on their stream, because PyTorch keeps cuBLAS's workspace by stream.
     """
 
     def __init__(
-        self, library: Library, function: Callable[..., Any], signature: ModelSignature
+        self, library: ArrayLibrary, function: Callable[..., Any], signature: ModelSignature
     ) -> None:
         assert library.gpu is not None
         self._library, self._signature = library, signature
@@ -63,7 +63,7 @@ class Graphs:
         if hasattr(self, "_stream"):  # Destroying takes milliseconds, and this may be the loop.
             in_background(partial(_destroy, self.by_size, self._stream))
 
-    def record(
+    def capture(
         self, examples: Sequence[NDArray[Any]], inputs: Sequence[Buffer], results: Sequence[Buffer]
     ) -> None:
         """Capture the function, or raise why that fails. The buffers hold the largest batch."""
