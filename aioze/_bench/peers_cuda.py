@@ -34,7 +34,7 @@ class _CudaLibrary:
         return {"to_thread": ("peer", None)}
 
 
-class CuPyLibrary(_CudaLibrary):
+class CuPyPeer(_CudaLibrary):
     """CuPy as a `JobLibrary`. It is the only peer that also has graphs."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -135,7 +135,7 @@ class _NumbaStream(NamedTuple):
     async_done: Any
 
 
-class NumbaLibrary(_CudaLibrary):
+class NumbaPeer(_CudaLibrary):
     """Numba as a peer. Its kernels are Python functions, and its `work` only counts."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -190,7 +190,7 @@ class NumbaLibrary(_CudaLibrary):
         return {"async_done": ("peer", lambda stream: self._of_stream[id(stream)].async_done())}
 
 
-class PyTorchLibrary(_CudaLibrary):
+class PyTorchPeer(_CudaLibrary):
     """PyTorch as a peer. It runs no kernel of ours, so its own smallest ones stand in."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -232,7 +232,7 @@ class PyTorchLibrary(_CudaLibrary):
         self._torch.from_numpy(array.view(np.int32)).copy_(buffer, non_blocking=True)
 
 
-class CudaCoreLibrary(_CudaLibrary):
+class CudaCorePeer(_CudaLibrary):
     """NVIDIA's cuda.core as a peer."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -285,8 +285,8 @@ class CudaCoreLibrary(_CudaLibrary):
 
 
 LIBRARIES = {
-    "cupy": CuPyLibrary,
-    "numba": NumbaLibrary,
-    "torch": PyTorchLibrary,
-    "cuda.core": CudaCoreLibrary,
+    "cupy": CuPyPeer,
+    "numba": NumbaPeer,
+    "torch": PyTorchPeer,
+    "cuda.core": CudaCorePeer,
 }

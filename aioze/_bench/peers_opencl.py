@@ -54,7 +54,7 @@ class _OpenCLLibrary:
         stream.event.wait()
 
 
-class PyOpenCLLibrary(_OpenCLLibrary):
+class PyOpenCLPeer(_OpenCLLibrary):
     """PyOpenCL as a `JobLibrary`."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -142,7 +142,7 @@ class PyOpenCLLibrary(_OpenCLLibrary):
         }
 
 
-class DpctlLibrary(_OpenCLLibrary):
+class DpctlPeer(_OpenCLLibrary):
     """dpctl as a peer, on SYCL's OpenCL backend."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -185,4 +185,4 @@ class DpctlLibrary(_OpenCLLibrary):
         return {"to_thread": ("peer", None)}
 
 
-LIBRARIES = {"pyopencl": PyOpenCLLibrary, "dpctl": DpctlLibrary}
+LIBRARIES = {"pyopencl": PyOpenCLPeer, "dpctl": DpctlPeer}

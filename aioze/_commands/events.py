@@ -7,14 +7,13 @@ from functools import partial
 
 from .._engine.dispatcher import Report, Step
 from .._engine.phases import pack_head
-from .._engine.resources import address_of
 from .._errors import Error, WithdrawnError
 from .._loop.exiting import finalizer
 from .._loop.poller import Poller
 from .._native._binding import lib
 from .._order.command import Command, SchedulerState
 from .._order.operation import Operation
-from .._ze.library import Handle
+from .._ze.library import Handle, as_number
 
 
 class Outside(Command):
@@ -107,7 +106,7 @@ class Event(Operation[None]):
 
 def watching(event: Handle) -> bytes:
     """Return the program of a step that ends when other code's event has fired."""
-    return pack_head(lib.AIOZE_DO_WATCH, 0, 0, 0, address_of(event), 0, 0, 0)
+    return pack_head(lib.AIOZE_DO_WATCH, 0, 0, 0, as_number(event), 0, 0, 0)
 
 
 def end_of(step: Step) -> int:

@@ -141,14 +141,14 @@ class _FusedModule(Resource):
         """By the `id` of their launch."""
 
     def _make(self) -> None:
-        self._runtime.home.builders.submit(self._compile, self._compiled)
+        self._runtime.services.builders.submit(self._compile, self._compiled)
 
     def _compile(self) -> Module:
         from .._programs import build  # It is slow to import, and this is off the loop.
 
-        home = self._runtime.home
-        built = build.from_source(home.context, self._source, "opencl", self._options, False)
-        return Module(*built, home)
+        services = self._runtime.services
+        built = build.from_source(services.context, self._source, "opencl", self._options, False)
+        return Module(*built, services)
 
     def _compiled(self, module: Module, error: BaseException | None) -> None:
         if isinstance(error, DeviceLostError):

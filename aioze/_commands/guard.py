@@ -120,9 +120,7 @@ class GuardedLaunch(PipeLaunch):
     def begin(self) -> None:
         """Continue as an ordinary launch up to `publish`, now that its predecessors have ended."""
         self._may_run = True
-        self.state = WAITING
-        if self.times is not None:
-            del self.times[1:]  # Keep only the time of submission.
+        self.wait_again()
         self.write_program()
         self.advance()
 

@@ -21,7 +21,7 @@ from .._memory.buffer import Buffer
 from .._memory.host import as_bytes, region_of
 from .._memory.region import Region
 from .._memory.task_claims import TaskClaim, use_task_claims
-from .._order.command import RUNNING, WAITING, Command
+from .._order.command import RUNNING, Command
 from .._order.deadlocks import enter_task
 from .runtime import Runtime
 
@@ -177,9 +177,7 @@ class HostTask(Command):
     def withdraw(self, reason: str) -> bool:
         if not self.done and self._queued is not None and self._queued.recall():
             self.scheduler.domain.host_tasks -= 1
-            self.state = WAITING
-            if self.times is not None:
-                del self.times[1:]  # Keep only the time of submission.
+            self.wait_again()
         return super().withdraw(reason)
 
     def _function_returned(self, value: Any, error: BaseException | None) -> None:

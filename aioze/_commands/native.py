@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from .._engine.phases import pack_head
-from .._engine.resources import Route, address_of
+from .._engine.resources import Route
 from .._loop.adapter import Finished
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import lib
 from .._order.command import Command
+from .._ze.library import as_number
 from .._ze.lists import NativeList, Priority
 from .copy.sides import blocking_flag
 from .host_task import is_async
@@ -43,7 +44,7 @@ class RegularList:
     def program(self, route: Route, flags: int) -> bytes:
         """Return the program that runs the list, once that has been encoded."""
         assert self._native is not None
-        handle = address_of(self._native.handle)
+        handle = as_number(self._native.handle)
         return pack_head(lib.AIOZE_DO_EXECUTE, flags, 0, route.address, handle, 0, 0, 0)
 
     @finalizer
@@ -88,7 +89,7 @@ class NativeCommand(Command):
 
         def write(native: NativeList) -> object:
             lists.barrier(native)
-            return function(address_of(native.handle))
+            return function(as_number(native.handle))
 
         self.keep_alive = RegularList(self._runtime)
         self.keep_alive.encode(write, self._encoded)

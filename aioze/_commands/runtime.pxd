@@ -11,5 +11,5 @@ cdef class Runtime:
     cdef readonly Allocator allocator
     cdef readonly bint is_like_intel
     cdef readonly object compute_address, up_address, down_address
-    cdef public object arrival, home, fusions, guard
+    cdef public object arrival, services, fusions, guard
     cdef readonly object uploads, downloads, pipes

@@ -22,18 +22,13 @@ from .channel import Channel
 
 _DRIVER_THREADS = 8
 _HOST_TASK_THREADS = 256
-_ALL_ADDRESSES = 0, 1 << 64
 
 
 def _stuck_bytes(allocations: Iterable[Allocation]) -> int:
     """Count the bytes that commands hold until the caller's host task has ended."""
     if not enclosing_tasks():
         return 0
-    return sum(
-        each.nbytes
-        for each in allocations
-        if wait_for_caller(each.ledger.conflicts(*_ALL_ADDRESSES, True))
-    )
+    return sum(each.nbytes for each in allocations if wait_for_caller(each.pending_commands()))
 
 
 class Runtime:
@@ -46,6 +41,7 @@ class Runtime:
         self.context, self.settings = context, settings
         self.poller = poller = dispatcher.poller
         self.threads = Workers(poller, "aioze-driver", _DRIVER_THREADS)
+        self.threads.holds_up_device = True
         self.task_threads = Workers(poller, "aioze-host-task", _HOST_TASK_THREADS)
         self.task_threads.delays_exit = False  # A host task may never end.
         self.engines = engines = Engines(context, dispatcher, self.threads, settings)
@@ -71,7 +67,7 @@ class Runtime:
         self.up_address, self.down_address = engines.up.address, engines.down.address
         self.arrival: Command | None = None
         """The copy of a `from_host` that has returned ahead of it, until that copy ends."""
-        self.home: Any = None
+        self.services: Any = None
         """What a module needs of the device. `_device/lifetime.py` sets it."""
         self.fusions: Any = None
         """The device's side of fused functions, once one has been applied."""

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 from .._engine.dispatcher import Report
 from .._engine.phases import Phase
-from .._engine.resources import SMALL, address_of
+from .._engine.resources import SMALL
 from .._errors import Error
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import lib
-from .._order.command import RUNNING, WAITING
+from .._order.command import RUNNING
 from .._order.failures import Failure
+from .._ze.library import as_number
 from .._ze.lists import NativeList
 from .copy.planner import BUS_PIECE, Planner
 from .copy.sides import blocking_flag, is_own
@@ -38,7 +39,7 @@ class SlotList(RegularList):
         super().__init__(runtime)
         self._native = runtime.context.lists.begin_encoding(runtime.engines.compute.group.ordinal)
         close(self._native)
-        self.address = address_of(self._native.handle)
+        self.address = as_number(self._native.handle)
 
 
 class Slot:
@@ -194,10 +195,8 @@ class ModelReplay(Transfer):
             super().begin()
             return
         # Its dependencies have ended, so it can now be published in any slot.
-        self.state = WAITING
+        self.wait_again()
         self.program, self._deferred_program = self._deferred_program, None
-        if self.times is not None:
-            del self.times[1:]  # Keep only the time of submission.
         self.advance()
 
     def publish(self, program: bytes, after: list[int]) -> None:

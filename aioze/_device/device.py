@@ -22,6 +22,7 @@ from .._order import failures
 from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation, wait_for_ends
 from .._settings import ErrorHandler, count
+from .._ze.library import as_number
 from .._ze.lists import Priority
 from .lifetime import Lifetime
 from .pipes import Piping
@@ -187,7 +188,7 @@ class Device(Piping, Building, Sharing):
         self._scheduler.check_usable()
         context = self._lifetime.context
         handles = context.hardware.driver, context.hardware.device, context.handle
-        return NativeHandles(context.api.path, *(int(ffi.cast("uintptr_t", h)) for h in handles))
+        return NativeHandles(context.api.path, *(as_number(h) for h in handles))
 
     async def timestamps(self) -> Timestamps:
         """Read the host's clock and the device's at one moment.
@@ -296,7 +297,7 @@ class Device(Piping, Building, Sharing):
         """
         if self._lifetime.closed:
             return
-        import anyio
+        import anyio  # Opening the device has loaded it.
 
         try:
             self._lifetime.begin_closing(abort=True)

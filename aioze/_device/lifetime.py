@@ -12,8 +12,10 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from enum import IntEnum, auto
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from .._commands.copy.peers import PeerDevice
@@ -45,6 +47,16 @@ _INTERRUPTED = (
 
 _open: set[Lifetime] = set()
 """The devices that have been opened and not yet released, on every loop."""
+
+
+def _load_anyio(library: str) -> None:
+    """Import anyio's code for the loop's library ahead of its first use. This blocks.
+
+    A hasty close needs that code, and importing it then would hold up the loop for 30 ms. The
+    module's name is private to anyio, so a failure here is left for that close to meet.
+    """
+    with suppress(ImportError):
+        import_module(f"anyio._backends._{library}")
 
 
 class _WhenDone:
@@ -119,6 +131,7 @@ class Lifetime:
         """Open the device in its driver. This blocks, so `open` calls it in a thread."""
         self.info: DeviceInfo = select(selector)
         self.poller = poller = dispatcher.poller
+        _load_anyio(poller.loop.library)
         self.context = Context(self.info._hardware)
         try:
             self.runtime = Runtime(self.context, dispatcher, settings)
@@ -128,7 +141,7 @@ class Lifetime:
         self.scheduler = self.runtime.scheduler
         self.runtime.allocator.peer = PeerDevice(self.runtime)
         self.builders = Workers(poller, "aioze-build", max(2, min(8, usable_cores())))
-        self.runtime.home = DeviceServices(
+        self.runtime.services = DeviceServices(
             self.context,
             self.runtime.allocator,
             self.builders,

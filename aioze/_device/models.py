@@ -77,25 +77,25 @@ async def _buffers_for_largest_batch(
     return [await device.empty(*each.with_rows(rows)) for each in forms]
 
 
-async def _record_slot(
+async def _capture_slot(
     device: Allocating,
     library: ArrayLibrary,
     function: Callable[..., Any],
     signature: ModelSignature,
     examples: Sequence[NDArray[Any]],
 ) -> Slot:
-    """Record the function as CUDA graphs, one for each batch size, on buffers of a new slot."""
+    """Capture the function as CUDA graphs, one for each batch size, on buffers of a new slot."""
     runtime, gpu = device._runtime, library.gpu
     assert gpu is not None
     inputs = await _buffers_for_largest_batch(device, signature.inputs, signature)
     results = await _buffers_for_largest_batch(device, signature.results, signature)
 
-    def record() -> ModelGraphs:
+    def capture_graphs() -> ModelGraphs:
         graphs = ModelGraphs(library, function, signature)
         graphs.capture(examples, inputs, results)
         return graphs
 
-    graphs = await _in_thread(runtime, runtime.task_threads, record)
+    graphs = await _in_thread(runtime, runtime.task_threads, capture_graphs)
 
     def as_list(graph: int) -> SlotList:
         return SlotList(runtime, lambda native: gpu.close_as_graph(native.handle, graph))
@@ -135,10 +135,11 @@ async def capture(
     library = await in_thread(partial(library_named(library_name, gpu is not None), gpu))
     signature = await in_thread(partial(find_signature, library, function, arrays, sizes))
     if gpu is not None:
-        record = partial(_record_slot, device, library, function, signature, arrays)
+        capture_slot = partial(_capture_slot, device, library, function, signature, arrays)
         try:
             mark_weights = partial(mark_default_stream, gpu)
-            slots = Slots([await record() for _ in range(IN_FLIGHT)], mark_weights, is_stalled)
+            captured = [await capture_slot() for _ in range(IN_FLIGHT)]
+            slots = Slots(captured, mark_weights, is_stalled)
             return Model(runtime, name, signature, slots)
         except (ClosedError, DeviceLostError):
             raise

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from .._errors import UnsupportedError
 from .._programs.module import Module
 from .._programs.options import normalize
+from .._ze.context import Context
 from .base import DeviceBase
 
 if TYPE_CHECKING:
@@ -50,10 +51,17 @@ class Building(DeviceBase):
             raise TypeError(f"the source is a str or a pathlib.Path, not {type(source).__name__}")
         if language not in ("opencl", "cuda"):
             raise ValueError(f"language is 'opencl' or 'cuda', not {language!r}")
+        origin = source if isinstance(source, str) else Path(source).absolute()
         arguments = language, normalize(options), bool(partial)
-        if isinstance(source, str):
-            return await self._build("from_source", source, *arguments)
-        return await self._build("from_file", Path(source).absolute(), *arguments)
+
+        def work(context: Context) -> Built:
+            from .._programs.build import from_file, from_source
+
+            if isinstance(origin, str):
+                return from_source(context, origin, *arguments)
+            return from_file(context, origin, *arguments)
+
+        return await self._build(work)
 
     async def load(
         self,
@@ -79,7 +87,13 @@ class Building(DeviceBase):
         if not isinstance(binary, bytes | str | os.PathLike):
             raise TypeError(f"the binary is bytes or a path, not {type(binary).__name__}")
         arguments = binary, dict(constants or {}), normalize(options), bool(partial)
-        return await self._build("from_binary", *arguments)
+
+        def work(context: Context) -> Built:
+            from .._programs.build import from_binary
+
+            return from_binary(context, *arguments)
+
+        return await self._build(work)
 
     async def link(self, *modules: Module, options: Iterable[str] = ()) -> Module:
         """Make one new module of several, in which each finds the names that the others define.
@@ -110,21 +124,25 @@ class Building(DeviceBase):
                 f"{self.info.name} lacks the capability 'linking'; compile the sources as one"
             )
         blueprints = [module._require_blueprint() for module in modules]
-        return await self._build("from_blueprints", blueprints, normalize(options))
+        flags = normalize(options)
 
-    async def _build(self, builder: str, *arguments: Any) -> Module:
-        """Call the function of `_programs/build.py` that `builder` names, in a building thread."""
-        lifetime, scheduler = self._lifetime, self._scheduler
+        def work(context: Context) -> Built:
+            from .._programs.build import from_blueprints
+
+            return from_blueprints(context, blueprints, flags)
+
+        return await self._build(work)
+
+    async def _build(self, work: Callable[[Context], Built]) -> Module:
+        """Make a module in a building thread.
+
+        `work` imports `_programs/build.py` itself, since that is too slow to import on the loop.
+        """
+        scheduler, services = self._scheduler, self._runtime.services
         scheduler.poller.check_loop()
         scheduler.check_usable()
-        home = self._runtime.home
-
-        def work() -> Module:
-            from .._programs import build  # It is slow to import, and this is off the loop.
-
-            built: Built = getattr(build, builder)(lifetime.context, *arguments)
-            return Module(*built, home)
-
-        module = await lifetime.builders.run(work)
+        module = await self._lifetime.builders.run(
+            lambda: Module(*work(services.context), services)
+        )
         scheduler.check_usable()
         return module

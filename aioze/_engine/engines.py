@@ -13,11 +13,11 @@ from .._native._binding import ffi, lib
 from .._settings import Settings
 from .._ze.context import Context
 from .._ze.hardware import INTEL, Hardware, QueueGroup
-from .._ze.library import text
+from .._ze.library import as_number, text
 from .._ze.lists import Priority
 from .dispatcher import Dispatcher, Report
 from .holds import install_gate
-from .resources import Lane, LaneMaker, Route, address_of, allocated
+from .resources import Lane, LaneMaker, Route, allocated
 from .timing import Clock
 
 _REASONS_TO_GIVE_UP = {
@@ -66,7 +66,7 @@ class Engines:
         handles = context.api.table, hardware.driver, hardware.device, context.handle
         native = allocated(lib.aioze_device_new(dispatcher.native, *handles, settings.profile))
         self.native = ffi.gc(native, lib.aioze_device_free)
-        self.address = address_of(native)
+        self.address = as_number(native)
         soon = dispatcher.poller.soon
         self.maker = LaneMaker(self.native, context, threads, soon, settings.profile, self.lanes)
         groups = [group for group in hardware.groups if group.engines]
@@ -107,7 +107,7 @@ class Engines:
         return routes + [self.compute] * (3 - len(routes))
 
     def computing(self, priority: Priority, executes: bool = False, batches: bool = False) -> Route:
-        """Return the compute route of a priority. With `executes`, it can run recorded lists."""
+        """Return the compute route of a priority. With `executes`, it can run regular lists."""
         batches |= self._batches or (executes and not _appends_lists(self.context.hardware))
         if (priority, batches) not in self._computing:
             group = self._compute_group

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from .._log import logger
 from .._loop.adapter import Finished
 from .._loop.workers import Workers
-from .._native._binding import ffi, lib
+from .._native._binding import lib
 from .._ze.context import Context
 from .._ze.hardware import QueueGroup
-from .._ze.library import Handle
+from .._ze.library import Handle, as_number
 from .._ze.lists import PRIORITIES, ListKind, Priority
 
 SMALL = 256 << 10
@@ -39,10 +39,6 @@ def allocated(handle: Handle) -> Handle:
     if not handle:
         raise MemoryError
     return handle
-
-
-def address_of(handle: Handle) -> int:
-    return int(ffi.cast("uintptr_t", handle))
 
 
 class Resource:
@@ -111,7 +107,7 @@ class Route(Resource):
         self._native = allocated(
             lib.aioze_route_new(maker.device, group.computes, PRIORITIES[priority], len(indices))
         )
-        self.address = address_of(self._native)
+        self.address = as_number(self._native)
 
     def open_lane(self) -> None:
         """Create one more list with its strip, and give it to the dispatcher. This blocks."""
@@ -167,7 +163,7 @@ class Staging(Resource):
         self._allocate = allocate
         self._soon = maker.soon
         self._native = allocated(lib.aioze_staging_new(maker.device, chunks))
-        self.address = address_of(self._native)
+        self.address = as_number(self._native)
 
     def _make(self) -> None:
         self._allocate(self.nbytes, self._allocated)

@@ -21,6 +21,8 @@ class Wakeup(Protocol):
 class Loop(Protocol):
     """One running event loop, of asyncio or of trio."""
 
+    library: str
+    """The name of the loop's library, as anyio spells it."""
     identity: object
     """The library's own object for this run of the loop."""
     always_yields: bool

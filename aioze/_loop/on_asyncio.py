@@ -14,6 +14,7 @@ from .resuming import Resumer
 class AsyncioLoop:
     """A `Loop` on asyncio's interface."""
 
+    library = "asyncio"
     always_yields = False
     request_turn: Callable[[], Any]
 

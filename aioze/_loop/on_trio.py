@@ -84,6 +84,7 @@ def _defer_ctrl_c() -> None:
 class TrioLoop:
     """A `Loop` on trio. Two system tasks read the eventfd and take the poller's turns."""
 
+    library = "trio"
     always_yields = True
     runnable = ()
     tells_runnable = False

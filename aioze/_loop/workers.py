@@ -18,6 +18,8 @@ from .poller import Poller, Sleepers, wake
 
 T = TypeVar("T")
 
+_this_thread = threading.local()
+
 
 def in_background(function: Callable[[], object]) -> bool:
     """Start a thread without taking a lock, as a finalizer must, and return whether it could.
@@ -31,6 +33,11 @@ def in_background(function: Callable[[], object]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def holds_up_a_device() -> bool:
+    """Whether this is a worker thread whose calls a device's commands may be waiting for."""
+    return getattr(_this_thread, "holds_up_device", False)
 
 
 def _deliver(outcome: list[partial[None]]) -> None:
@@ -52,6 +59,8 @@ class Workers:
         self._limit = limit
         self.delays_exit = True
         """Whether the pool's calls may be inside a driver, so that an exit must wait for them."""
+        self.holds_up_device = False
+        """Whether a device may wait for the pool's calls, so that they must not wait for it."""
         self._lock = threading.Lock()
         self._quiet = threading.Condition(self._lock)
         self._jobs: SimpleQueue[tuple[Callable[[], object], Finished] | None] = SimpleQueue()
@@ -95,6 +104,7 @@ class Workers:
                 self._limit -= 1
 
     def _work(self) -> None:
+        _this_thread.holds_up_device = self.holds_up_device
         while True:
             if (job := self._jobs.get()) is None:
                 with self._lock:

@@ -12,7 +12,7 @@ from .._loop.exiting import finalizer
 from .._native._binding import ffi, lib
 from .._ze.descriptors import Descriptor
 from .._ze.hardware import INTEL, Hardware
-from .._ze.library import Handle, Library
+from .._ze.library import Handle, Library, as_number
 from .allocator import Allocator
 from .handles import SharedHandle
 
@@ -33,7 +33,7 @@ class Counter:
 
     def __init__(self, native: Handle, descriptor: Descriptor | None) -> None:
         self.native = native
-        self.address = int(ffi.cast("uintptr_t", native))
+        self.address = as_number(native)
         self.descriptor = descriptor
         """Only a semaphore of aioze's own kind has a descriptor. One from Vulkan has None."""
         self._pid = os.getpid()

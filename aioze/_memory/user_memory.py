@@ -21,7 +21,7 @@ from .pool import Pool
 from .threads import MemoryThreads
 
 
-class _Allocator(Owner, Protocol):
+class _AllocatorParts(Owner, Protocol):
     """What pins and loans need of their allocator."""
 
     pool: Pool
@@ -52,7 +52,7 @@ class _ArrayClaim(Claim):
 class _UserMemory:
     """What a device's `Pins` and `Loans` have in common: making and undoing their imports."""
 
-    def __init__(self, allocator: _Allocator) -> None:
+    def __init__(self, allocator: _AllocatorParts) -> None:
         self._allocator = allocator
         self._index = allocator.host_index
         self._activated: weakref.WeakSet[Import] = weakref.WeakSet()
@@ -82,7 +82,7 @@ class _UserMemory:
 class Pins(_UserMemory):
     """A device's pinned arrays, by address."""
 
-    def __init__(self, allocator: _Allocator) -> None:
+    def __init__(self, allocator: _AllocatorParts) -> None:
         super().__init__(allocator)
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self.claims: dict[int, weakref.ref[Claim]] = {}
@@ -142,7 +142,7 @@ class Pins(_UserMemory):
 class Loans(_UserMemory):
     """A device's loans. They may overlap, so no host array is ever treated as a view of one."""
 
-    def __init__(self, allocator: _Allocator) -> None:
+    def __init__(self, allocator: _AllocatorParts) -> None:
         super().__init__(allocator)
         self._loans: dict[Import, tuple[Block, weakref.ref[Lease]]] = {}
 

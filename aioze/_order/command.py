@@ -456,6 +456,12 @@ class Command(Step):
         self.abort(self._failure_of(self.scheduler.loss()))
         return True
 
+    def wait_again(self) -> None:
+        """Take back a start that did no work: the command is WAITING, and has no starting time."""
+        self.state = WAITING
+        if self.times is not None:
+            del self.times[1:]
+
     def end_stray(self) -> None:
         """Take the command on from wherever an exception in the bookkeeping left it.
 

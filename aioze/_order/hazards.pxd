@@ -1,7 +1,7 @@
 cimport cython
 
 @cython.final
-cdef class _Span:
+cdef class _Interval:
     cdef readonly object low, high
     cdef object writer
     cdef dict readers
@@ -15,25 +15,25 @@ cdef class _Span:
 @cython.final
 cdef class Ledger:
     cdef Py_ssize_t _emptied
-    cdef list _lows, _spans
+    cdef list _lows, _intervals
     cdef object _wide
 
-    @cython.locals(span=_Span, first=Py_ssize_t)
+    @cython.locals(interval=_Interval, first=Py_ssize_t)
     cdef (Py_ssize_t, Py_ssize_t) _around(self, low, high)
     cdef list _overlapping(self, low, high)
-    @cython.locals(span=_Span)
+    @cython.locals(interval=_Interval)
     cpdef list conflicts(self, low, high, bint writes)
-    @cython.locals(span=_Span)
+    @cython.locals(interval=_Interval)
     cpdef add(self, command, low, high, bint writes, list earlier)
-    @cython.locals(span=_Span)
+    @cython.locals(interval=_Interval)
     cdef bint _is_crowded(self, low, high)
-    @cython.locals(span=_Span)
+    @cython.locals(interval=_Interval)
     cdef _add_wide_read(self, command, low, high, list earlier)
-    cdef _follow_wide_reads(self, command, _Span span, list earlier)
-    cdef _replace(self, Py_ssize_t first, Py_ssize_t last, list spans)
-    @cython.locals(span=_Span)
+    cdef _follow_wide_reads(self, command, _Interval interval, list earlier)
+    cdef _replace(self, Py_ssize_t first, Py_ssize_t last, list intervals)
+    @cython.locals(interval=_Interval)
     cdef list _tile(self, low, high)
-    @cython.locals(span=_Span)
+    @cython.locals(interval=_Interval)
     cpdef remove(self, command, low, high)
 
 @cython.final

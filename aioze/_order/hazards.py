@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 Command: TypeAlias = Any
 """A ledger only tells commands apart, and never looks into one."""
 
-_MOST_SPANS = 8
-"""A read that covers more spans than this is kept whole, and is not entered in each."""
+_MOST_INTERVALS = 8
+"""A read that covers more intervals than this is kept whole, and is not entered in each."""
 
 
-class _Span:
+class _Interval:
     """A range of bytes, its latest writer, and the readers since that write."""
 
     def __init__(
@@ -55,7 +55,7 @@ class _Span:
 
 
 class _WideReads:
-    """The reads that would cover too many spans, indexed so that a write finds them quickly.
+    """The reads that would cover too many intervals, indexed so that a write finds them quickly.
 
     A read of under `2**scale` bytes is filed under its scale, and then under the stretch of that
     many bytes in which it begins. So it can overlap only its own stretch and the next.
@@ -91,38 +91,38 @@ class _WideReads:
 
 
 class Ledger:
-    """Which pending commands touch which bytes, as disjoint spans in address order.
+    """Which pending commands touch which bytes, as disjoint intervals in address order.
 
-    An empty span stays until half of the spans are empty. Deleting each from a long list
-    would cost more the longer the backlog, and the next access often fits such a span exactly.
+    An empty interval stays until half of the intervals are empty. Deleting each from a long list
+    would cost more the longer the backlog, and the next access often fits such an interval exactly.
     """
 
     def __init__(self) -> None:
         self._emptied = 0
         self._lows: list[int] = []
-        self._spans: list[_Span] = []
+        self._intervals: list[_Interval] = []
         self._wide: _WideReads | None = None
 
     def _around(self, low: int, high: int) -> tuple[int, int]:
-        """Return the bounds of the slice of spans that overlap the range."""
+        """Return the bounds of the slice of intervals that overlap the range."""
         first = bisect_right(self._lows, low)
         if first:
-            span = self._spans[first - 1]
-            first -= span.high > low
+            interval = self._intervals[first - 1]
+            first -= interval.high > low
         return first, bisect_left(self._lows, high, first)
 
-    def _overlapping(self, low: int, high: int) -> list[_Span]:
+    def _overlapping(self, low: int, high: int) -> list[_Interval]:
         first, last = self._around(low, high)
-        return self._spans[first:last]
+        return self._intervals[first:last]
 
     def conflicts(self, low: int, high: int, writes: bool) -> list[Command]:
         """Return what an access would wait for. Any other conflicting command ends before these."""
         found = []
-        for span in self._overlapping(low, high):
-            if span.writer is not None:
-                found.append(span.writer)
-            if writes and span.readers:
-                found.extend(span.readers)
+        for interval in self._overlapping(low, high):
+            if interval.writer is not None:
+                found.append(interval.writer)
+            if writes and interval.readers:
+                found.extend(interval.readers)
         if writes and self._wide is not None:
             found.extend([reader for reader, _, _ in self._wide.overlapping(low, high)])
         return found
@@ -131,90 +131,94 @@ class Ledger:
         self, command: Command, low: int, high: int, writes: bool, earlier: list[Command]
     ) -> None:
         """Record an access, and append to `earlier` what it must wait for."""
-        spans = self._spans
-        if not spans:
-            spans.append(_Span(low, high, None, None))
+        intervals = self._intervals
+        if not intervals:
+            intervals.append(_Interval(low, high, None, None))
             self._lows.append(low)
-        span = spans[bisect_right(self._lows, low) - 1 if len(spans) > 1 else 0]
-        if len(spans) == 1 and span.is_empty():
-            self._lows[0] = span.low = low
-            span.high = high
-        if span.low == low and span.high == high:
+        interval = intervals[bisect_right(self._lows, low) - 1 if len(intervals) > 1 else 0]
+        if len(intervals) == 1 and interval.is_empty():
+            self._lows[0] = interval.low = low
+            interval.high = high
+        if interval.low == low and interval.high == high:
             if writes and self._wide is not None:
-                self._follow_wide_reads(command, span, earlier)
-            span.enter(command, writes, earlier)
+                self._follow_wide_reads(command, interval, earlier)
+            interval.enter(command, writes, earlier)
             return
         if not writes and self._is_crowded(low, high):
             self._add_wide_read(command, low, high, earlier)
             return
-        for span in self._tile(low, high):
-            span.enter(command, writes, earlier)
+        for interval in self._tile(low, high):
+            interval.enter(command, writes, earlier)
         if writes:
             first, last = self._around(low, high)
-            span = _Span(low, high, command, None)
-            self._replace(first, last, [span])
+            interval = _Interval(low, high, command, None)
+            self._replace(first, last, [interval])
             if self._wide is not None:
-                self._follow_wide_reads(command, span, earlier)
+                self._follow_wide_reads(command, interval, earlier)
 
     def _is_crowded(self, low: int, high: int) -> bool:
-        """Whether entering a read would visit many spans, or copy many readers to cut one."""
+        """Whether entering a read would visit many intervals, or copy many readers to cut one."""
         first, last = self._around(low, high)
-        if last - first > _MOST_SPANS:
+        if last - first > _MOST_INTERVALS:
             return True
-        for span in self._spans[first:last]:
-            if len(span.readers or ()) > _MOST_SPANS and (
-                span.low < low or span.high > high
+        for interval in self._intervals[first:last]:
+            if len(interval.readers or ()) > _MOST_INTERVALS and (
+                interval.low < low or interval.high > high
             ):
                 return True
         return False
 
     def _add_wide_read(self, command: Command, low: int, high: int, earlier: list[Command]) -> None:
-        for span in self._overlapping(low, high):
-            if span.writer is not None and span.writer is not command:
-                earlier.append(span.writer)
+        for interval in self._overlapping(low, high):
+            if interval.writer is not None and interval.writer is not command:
+                earlier.append(interval.writer)
         if self._wide is None:
             self._wide = _WideReads()
         self._wide.add(command, low, high)
 
     def _follow_wide_reads(
-        self, command: Command, span: _Span, earlier: list[Command]
+        self, command: Command, interval: _Interval, earlier: list[Command]
     ) -> None:
-        """Make a write of the span wait for the wide reads that overlap it."""
+        """Make a write of the interval wait for the wide reads that overlap it."""
         wide = self._wide
         assert wide is not None
-        if span.writer is not None and span.wide_reads_seen == wide.count:
-            return  # The command follows the span's writer, which waits for all those reads.
-        span.wide_reads_seen = wide.count
-        for reader, low, high in list(wide.overlapping(span.low, span.high)):
+        if interval.writer is not None and interval.wide_reads_seen == wide.count:
+            return  # The command follows the interval's writer, which waits for all those reads.
+        interval.wide_reads_seen = wide.count
+        for reader, low, high in list(wide.overlapping(interval.low, interval.high)):
             if reader is not command:
                 earlier.append(reader)
-            if span.low <= low and high <= span.high:
+            if interval.low <= low and high <= interval.high:
                 wide.discard(reader, low, high)
 
-    def _replace(self, first: int, last: int, spans: list[_Span]) -> None:
-        self._spans[first:last] = spans
-        self._lows[first:last] = [span.low for span in spans]
+    def _replace(self, first: int, last: int, intervals: list[_Interval]) -> None:
+        self._intervals[first:last] = intervals
+        self._lows[first:last] = [interval.low for interval in intervals]
 
-    def _tile(self, low: int, high: int) -> list[_Span]:
-        """Cut and add spans until some cover exactly the range, and return those."""
+    def _tile(self, low: int, high: int) -> list[_Interval]:
+        """Cut and add intervals until some cover exactly the range, and return those."""
         first, last = self._around(low, high)
-        before: list[_Span] = []
-        inside: list[_Span] = []
-        after: list[_Span] = []
+        before: list[_Interval] = []
+        inside: list[_Interval] = []
+        after: list[_Interval] = []
         at = low
-        for span in self._spans[first:last]:
-            if span.low < low:
-                before.append(_Span(span.low, low, span.writer, span.copy_readers()))
-                span.low = low
-            if span.high > high:
-                after.append(_Span(high, span.high, span.writer, span.copy_readers()))
-                span.high = high
-            if at < span.low:
-                inside.append(_Span(at, span.low, None, None))
-            inside.append(span)
-            at = span.high
+        for interval in self._intervals[first:last]:
+            if interval.low < low:
+                before.append(
+                    _Interval(interval.low, low, interval.writer, interval.copy_readers())
+                )
+                interval.low = low
+            if interval.high > high:
+                after.append(
+                    _Interval(high, interval.high, interval.writer, interval.copy_readers())
+                )
+                interval.high = high
+            if at < interval.low:
+                inside.append(_Interval(at, interval.low, None, None))
+            inside.append(interval)
+            at = interval.high
         if at < high:
-            inside.append(_Span(at, high, None, None))
+            inside.append(_Interval(at, high, None, None))
         self._replace(first, last, before + inside + after)
         return inside
 
@@ -222,18 +226,18 @@ class Ledger:
         """Forget an access of a command that has ended."""
         if self._wide is not None and self._wide.by_scale:
             self._wide.discard(command, low, high)
-        spans = self._spans
-        if len(spans) == 1:
-            span = spans[0]
-            span.leave(command)
+        intervals = self._intervals
+        if len(intervals) == 1:
+            interval = intervals[0]
+            interval.leave(command)
             return
-        for span in self._overlapping(low, high):
-            span.leave(command)
-            self._emptied += span.is_empty()
-        if 2 * self._emptied > len(spans):
+        for interval in self._overlapping(low, high):
+            interval.leave(command)
+            self._emptied += interval.is_empty()
+        if 2 * self._emptied > len(intervals):
             self._emptied = 0
-            in_use = [span for span in spans if not span.is_empty()]
-            self._replace(0, len(spans), in_use)
+            in_use = [interval for interval in intervals if not interval.is_empty()]
+            self._replace(0, len(intervals), in_use)
 
 
 class Domain:

@@ -9,7 +9,7 @@ from .._discovery.aspects import has
 from .._discovery.drivers import bundled_path
 from .._errors import UnsupportedError
 from .._native._binding import ffi
-from .._ze.library import Library
+from .._ze.library import Library, as_number
 from .arguments import local_bytes
 from .entry import EntryPoint
 from .grid import Triple, unpack_grid
@@ -22,7 +22,7 @@ def _bridge() -> tuple[Any, int]:
     """Return the bridge's query of cluster limits, and the address of its cluster launch."""
     library = Library(bundled_path("cuda"))
     append = library.function("aiozeCudaAppendClusterLaunch", "void *")
-    return library.function("aiozeCudaClusterLimits", _LIMITS), int(ffi.cast("uintptr_t", append))
+    return library.function("aiozeCudaClusterLimits", _LIMITS), as_number(append)
 
 
 def cluster_tail(entry: EntryPoint, grid: bytes, cluster: Triple, args: tuple[Any, ...]) -> bytes:

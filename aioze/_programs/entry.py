@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._errors import UnsupportedError, outside_aioze
-from .._native._binding import ffi
+from .._ze.library import as_number
 from .._ze.modules import Modules, NativeKernel, NativeModule
 from .arguments import Binder
 from .grid import Triple, as_triple, count_groups, pack_grid, pick_group, unpack_grid
@@ -60,7 +60,7 @@ class EntryPoint:
         self.name = name
         self.native = native
         self.handle = native.handle
-        self.address = int(ffi.cast("uintptr_t", native.handle))
+        self.address = as_number(native.handle)
         self.resident = resident
         self.hardware = resident.modules.hardware
         self.binder = binder

@@ -12,8 +12,7 @@ from .._errors import ClosedError, UnsupportedError
 from .._memory.allocation import Lease
 from .._memory.buffer import Buffer
 from .._memory.region import plain_dtype
-from .._native._binding import ffi
-from .._ze.library import Handle
+from .._ze.library import Handle, as_number
 from .._ze.modules import NativeModule
 from .arguments import Binder, Local, LooseBinder
 from .blueprint import Blueprint
@@ -118,7 +117,7 @@ class Kernel:
         aioze may set this handle's arguments at any time, so other code should make a kernel of its
         own from the module's handle.
         """
-        return int(ffi.cast("uintptr_t", self._handle))
+        return as_number(self._handle)
 
     @property
     def _handle(self) -> Handle:
@@ -288,7 +287,7 @@ class Module:
         """Its `ze_module_handle_t`, valid while it stays loaded."""
         loaded = self._require_loaded()
         _check_open(self._services)
-        return int(ffi.cast("uintptr_t", loaded.resident.native.handle))
+        return as_number(loaded.resident.native.handle)
 
     def unload(self) -> None:
         """Refuse further launches. Calling it again does nothing, and it raises nothing.

@@ -149,21 +149,21 @@ class Lists:
         return events
 
     def begin_encoding(self, ordinal: int) -> NativeList:
-        """Create a regular list to record commands in, which is later executed as a whole."""
+        """Create a regular list to encode commands in, which is later executed as a whole."""
         handle = self._create_regular(ordinal)
         return NativeList(handle, self._create_ring(handle, []))
 
-    def barrier(self, recording: NativeList) -> None:
-        self._api.call("zeCommandListAppendBarrier", recording.handle, ffi.NULL, 0, ffi.NULL)
+    def barrier(self, regular: NativeList) -> None:
+        self._api.call("zeCommandListAppendBarrier", regular.handle, ffi.NULL, 0, ffi.NULL)
 
-    def end_encoding(self, recording: NativeList) -> None:
-        self.barrier(recording)
-        self._api.call("zeCommandListClose", recording.handle)
+    def end_encoding(self, regular: NativeList) -> None:
+        self.barrier(regular)
+        self._api.call("zeCommandListClose", regular.handle)
 
-    def destroy(self, recording: NativeList) -> None:
+    def destroy(self, regular: NativeList) -> None:
         with self._lock:
-            del self._handles["CommandList"][recording.handle]
-        self._api.call("zeCommandListDestroy", recording.handle)
+            del self._handles["CommandList"][regular.handle]
+        self._api.call("zeCommandListDestroy", regular.handle)
 
     def wait(self) -> Error | None:
         """Block until every lane's list is empty, or the device is lost.

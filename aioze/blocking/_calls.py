@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, cast
 
 from .._commands.host_task import HostTask
 from .._commands.submitter import Discarded
+from .._loop.workers import holds_up_a_device
 from .._order.deadlocks import enclosing_tasks
 from .._order.operation import Unsubmitted
 from ._thread import loop_thread, on_loop_thread
@@ -150,7 +151,7 @@ def may_wait() -> bool:
     The loop's thread cannot. Nor can a driver thread, where the user's code runs only as a function
     given to `native`: the device launches nothing until that function returns.
     """
-    return not on_loop_thread() and threading.current_thread().name != "aioze-driver"
+    return not on_loop_thread() and not holds_up_a_device()
 
 
 def _carry_out(request: LoopRequest, report: Reporter) -> Any:

@@ -156,10 +156,7 @@ def test_closing_under_ctrl_c_withdraws_and_does_not_wait(inside, monkeypatch):
 @pytest.mark.cpu_driver
 def test_ctrl_c_ends_a_script_during_an_endless_kernel():
     script = """
-import os, signal, threading, time, aioze, anyio, numpy as np
-# Closing imports anyio's backend. On a busy machine that import could outlast the script, and
-# CPython exits with 1, not by SIGINT, if any thread evaluates a string after the interruption.
-anyio.run(anyio.sleep, 0)
+import os, signal, threading, time, aioze, numpy as np
 signal.signal(signal.SIGINT, signal.default_int_handler)
 source = "kernel void spin(global volatile int *x) { x[1] = 1; while (!x[0]); }"
 def interrupt():

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import MIB, BoomError, Gate, boom, run_script, turns, until, wait_until
+from support import MIB, BoomError, Gate, boom, run_python, run_script, turns, until, wait_until
 
 import aioze
 from aioze._loop import workers
@@ -258,3 +258,27 @@ async def test_a_build_that_ends_as_the_last_device_closes_still_returns(monkeyp
     await device.aclose()
     with pytest.raises(aioze.ClosedError):
         await asyncio.wait_for(build, 15)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("run", ["asyncio.run(main())", "trio.run(main)"])
+def test_a_hasty_close_imports_nothing_on_the_loop(run):
+    script = f"""
+import sys, threading, aioze, {run.partition(".")[0]}
+started, go = threading.Event(), threading.Event()
+
+async def main():
+    try:
+        async with aioze.open_device() as device:
+            device.call(lambda: (started.set(), go.wait()))
+            started.wait()
+            before = set(sys.modules)
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        print(sorted(set(sys.modules) - before))
+    finally:
+        go.set()
+{run}
+"""
+    done = run_python("-c", script)
+    assert (done.stdout, done.returncode) == ("[]\n", 0), done.stderr

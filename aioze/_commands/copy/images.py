@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..._engine.phases import Phase, tiled
-from ..._engine.resources import Route, address_of
+from ..._engine.resources import Route
 from ..._memory import layout
 from ..._memory.image import Image, native_of
 from ..._memory.layout import Box, Parts, Tiling, host_plan
@@ -14,6 +14,7 @@ from ..._memory.region import Region, packed_strides
 from ..._native._binding import ffi, lib
 from ..._order.command import Command
 from ..._ze.images import Format
+from ..._ze.library import as_number
 from ..barrier import Nothing
 from ..runtime import Runtime
 from .planner import BUS_PIECE, Planner, chunk_size, writes_past_cache
@@ -117,9 +118,9 @@ class _ImageCopy:
             flags, limit = flags | lib.AIOZE_CROSSES_BUS, BUS_PIECE
         to, origin = dst.address, src.address
         if native_of(dst):
-            flags, to = flags | lib.AIOZE_TO_IMAGE, address_of(self._box(dst))
+            flags, to = flags | lib.AIOZE_TO_IMAGE, as_number(self._box(dst))
         if native_of(src):
-            flags, origin = flags | lib.AIOZE_FROM_IMAGE, address_of(self._box(src))
+            flags, origin = flags | lib.AIOZE_FROM_IMAGE, as_number(self._box(src))
         route = _image_route(device, route_for(device, dst, src))
         phase = Phase(lib.AIOZE_DO_COPY, flags, route.address, to, origin, 0)
         planner.phases.append(tiled(phase, _tiling(self._box(image), limit)))
@@ -137,11 +138,11 @@ class _ImageCopy:
         packed = packed_strides(image.shape, itemsize)
         if up:
             kind, flags, usual = lib.AIOZE_DO_UPLOAD, lib.AIOZE_TO_IMAGE, device.engines.up
-            staging, sides = device.uploads, (address_of(box), array.address)
+            staging, sides = device.uploads, (as_number(box), array.address)
             strides = packed, array.full_strides()
         else:
             kind, flags, usual = lib.AIOZE_DO_DOWNLOAD, lib.AIOZE_FROM_IMAGE, device.engines.down
-            staging, sides = device.downloads, (array.address, address_of(box))
+            staging, sides = device.downloads, (array.address, as_number(box))
             strides = array.full_strides(), packed
         uncached = writes_past_cache(device, array.nbytes, up)
         plan = host_plan(list(zip(image.shape, *strides, strict=True)), itemsize, parts, uncached)

@@ -76,7 +76,7 @@ void drop_batch(struct aioze_ring *ring);
 ze_result_t make_room(struct aioze_ring *ring);
 /* Hands the open batch to the queue. If that fails, its commands no longer count as appended. */
 ze_result_t send_batch(struct aioze_ring *ring);
-/* Runs a recorded list, which is not running now. With a queue, no batch may be open. */
+/* Runs an encoded list, which is not running now. With a queue, no batch may be open. */
 ze_result_t append_list(struct aioze_ring *ring, ze_command_list_handle_t list);
 
 /* launch.c */

@@ -11,7 +11,7 @@ void aioze_ring_use_queue(struct aioze_ring *ring, ze_command_queue_handle_t que
 }
 
 ze_result_t make_room(struct aioze_ring *ring) {
-    for (uint32_t i = 0; i < 2; i++) { /* Running a recorded list takes a second batch's fence. */
+    for (uint32_t i = 0; i < 2; i++) { /* Running an encoded list takes a second batch's fence. */
         struct batch *batch = &ring->batches[(ring->batch + i) % AIOZE_BATCHES];
         if (!batch->running) continue;
         CALL(zeFenceQueryStatus, batch->fence);

@@ -115,7 +115,7 @@ struct aioze_file {
 /* When a call on its file fails, a step's result is this plus errno. Zero means the file's end. */
 enum { AIOZE_FILE_FAULT = 65536 };
 
-/* Appends a program of one piece to a ring that records. Returns the driver's result. */
+/* Appends a program of one piece to a ring that encodes. Returns the driver's result. */
 uint32_t aioze_encode(struct aioze_ring *ring, const char *program);
 
 /* ---- The dispatcher ---- */

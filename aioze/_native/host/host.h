@@ -7,7 +7,7 @@
  * Each append signals the next event of the ring and waits for the one before it. The caller keeps
  * at least four events unused, so an event comes round only after its one waiter has ended.
  *
- * A ring with no events records a regular list, with a barrier before each command. */
+ * A ring with no events encodes a regular list, with a barrier before each command. */
 
 struct aioze_ring;
 

@@ -30,7 +30,7 @@ void aioze_ring_free(struct aioze_ring *ring) { free(ring); }
 const char *aioze_ring_failed_call(const struct aioze_ring *ring) { return ring->call; }
 
 ze_result_t begin_append(struct aioze_ring *ring, struct append_events *out) {
-    if (!ring->size) { /* The ring records a regular list. */
+    if (!ring->size) { /* The ring encodes a regular list. */
         *out = (struct append_events){NULL, 0, NULL};
         CALL(zeCommandListAppendBarrier, ring->list, NULL, 0, NULL);
         return ZE_RESULT_SUCCESS;
