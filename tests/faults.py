@@ -24,7 +24,7 @@ from support import PATIENCE, turns, until
 import aioze
 from aioze._cpu_controls import CpuControls
 from aioze._engine import dispatcher
-from aioze._engine.resources import SMALL
+from aioze._engine.resources import STRIP_COPY_LIMIT
 from aioze._native._binding import ffi, lib
 
 SOURCE = """
@@ -48,7 +48,7 @@ VITAL = {
 """After any failure of these, nothing may tell what the device is doing, and it counts as lost."""
 NEVER = 1 << 31
 RUNS_IN_A_PROCESS = 150
-DATA = np.arange(SMALL // 2, dtype=np.int32)
+DATA = np.arange(STRIP_COPY_LIMIT // 2, dtype=np.int32)
 
 
 async def _equal(operation, wanted):
@@ -143,7 +143,11 @@ def _roots(error):
 
 
 async def _work(parts, errors):
-    options = {"profile": odds_and_ends in parts, "staging_chunk": SMALL, "staging_chunks": 2}
+    options = {
+        "profile": odds_and_ends in parts,
+        "staging_chunk": STRIP_COPY_LIMIT,
+        "staging_chunks": 2,
+    }
     async with aioze.open_device("cpu", on_error=errors.append, **options) as device:
         for part in parts:
             try:

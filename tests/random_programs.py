@@ -21,7 +21,7 @@ from support import PATIENCE, BoomError
 import aioze
 from aioze._cpu_controls import CpuControls
 from aioze._engine import dispatcher
-from aioze._engine.resources import SMALL
+from aioze._engine.resources import STRIP_COPY_LIMIT
 
 SOURCE = """
 kernel void mix(global uint *y, global const uint *x, uint a) {
@@ -419,7 +419,7 @@ async def open_world(chance, **options):
     asyncio.get_running_loop().set_exception_handler(lambda _, context: reports.append(context))
     options = {"profile": chance.random() < 0.2, "staging_chunks": 2, **options}
     options["concurrent_kernels"] = chance.choice((None, None, 2, 1))
-    options |= {"staging_chunk": SMALL, "memory_limit": LIMIT}
+    options |= {"staging_chunk": STRIP_COPY_LIMIT, "memory_limit": LIMIT}
     options["on_error"] = lambda error: reports.append(type(error))  # An error holds arrays.
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.object(dispatcher, "SPARE_CORES", chance.choice((1, 4, 4))))

@@ -13,7 +13,7 @@ class Nothing(Command):
 
     def __init__(self, title: str) -> None:
         super().__init__((), (), b"", None)
-        self.title, self.is_instant = title, True
+        self.title, self.prefers_begin = title, True
 
 
 class Barrier(Nothing):
@@ -24,10 +24,10 @@ class Barrier(Nothing):
     def __init__(self, covers_earlier: bool) -> None:
         """With `covers_earlier` it waits for all of its queue, and without only for `after`."""
         super().__init__("barrier")
-        self.is_barrier = self.holds_order = True
+        self.is_barrier = self.outlasts_predecessors = True
         self.covers_earlier = covers_earlier
 
-    def cover(self, queue: QueueState) -> None:
+    def add_barrier_waits(self, queue: QueueState) -> None:
         if not self.covers_earlier:
             return
         for other in reversed(queue.pending):

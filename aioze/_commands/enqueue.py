@@ -147,7 +147,7 @@ class Enqueue(HostTask):
         super().__init__(function, args, runtime)
         if self.is_async:
             raise TypeError(_NOT_ASYNC)
-        self.is_stamped = False
+        self.events_time_work = False
         self._hardware = runtime.context.hardware
         self._mark: Mark | None = None
         self._stream: Stream | None = None
@@ -156,14 +156,16 @@ class Enqueue(HostTask):
         """The dependencies that had not ended when the function was called."""
         is_own = partial(_is_own_device_memory, runtime)
         if args and self._hardware in _stream_pools and all(map(is_own, args)):
-            self.program, self.is_instant = b"", True
+            self.program, self.prefers_begin = b"", True
 
     def may_be_published(self) -> bool:
         """Make a stream wait for all unfinished dependencies, and return whether one could."""
         scheduler, pool = self.scheduler, _stream_pools[self._hardware]
         if scheduler.one_at_a_time or self.thread_share.is_full() or is_stalled():
             return False
-        followed = [each for each in (*self.earlier, *(self.trusted or ())) if each.number >= 0]
+        followed = [
+            each for each in (*self.earlier, *(self.published_needs or ())) if each.number >= 0
+        ]
         marks = [each._mark for each in followed if isinstance(each, Enqueue) and each._mark]
         events = [self._event_of(each) for each in followed]
         if None in events or (stream := pool.take_to_wait(marks)) is None:

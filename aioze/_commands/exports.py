@@ -49,7 +49,7 @@ def check_settled(scheduler: Scheduler, region: Region, writes: bool, arrived: o
     try:
         touched = [region.touched_by_host()]
         pending = scheduler.conflicts((), touched) if writes else scheduler.conflicts(touched, ())
-        failure = validity.spoiler(region) if region.allocation.damage else None
+        failure = validity.failure_in(region) if region.allocation.damage else None
     except (LookupError, RuntimeError, AttributeError):
         if scheduler.poller.on_loop():
             raise

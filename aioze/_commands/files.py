@@ -15,7 +15,7 @@ import numpy as np
 
 from .._engine.dispatcher import Report
 from .._engine.phases import linear_tiling, pack_head
-from .._engine.resources import SMALL
+from .._engine.resources import STRIP_COPY_LIMIT
 from .._loop.exiting import finalizer
 from .._memory.layout import element_parts
 from .._memory.region import Region
@@ -167,7 +167,8 @@ class FileCopy(Command):
             flags |= blocking_flag(region)
             self.resources = (staging,)
         piece = min(
-            runtime.settings.staging_chunk, max(1, region.nbytes // (_PIECES * SMALL)) * SMALL
+            runtime.settings.staging_chunk,
+            max(1, region.nbytes // (_PIECES * STRIP_COPY_LIMIT)) * STRIP_COPY_LIMIT,
         )
         piece = max(1, piece // itemsize) * itemsize
         head = pack_head(kind, flags | lib.AIOZE_TILED, 0, route, dst, src, piece, staging_address)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._engine.phases import Phase, pack_head, tiled
-from .._engine.resources import SMALL, Route
+from .._engine.resources import STRIP_COPY_LIMIT, Route
 from .._memory import layout
 from .._memory.buffer import Buffer
 from .._memory.elements import as_element
@@ -141,7 +141,7 @@ def _fill_on_engines(
     if route := _fill_route(runtime, pattern, start):
         fill(route, axes[-1:])
     else:
-        filled = max(1, min(row_bytes, SMALL) // itemsize)
+        filled = max(1, min(row_bytes, STRIP_COPY_LIMIT) // itemsize)
         head = dst.derive(start, (filled,), None, dst.dtype)
         copy_within(runtime, head, src.derive(src.address, (filled,), (0,), src.dtype), (), planner)
     _spread_by_doubling(runtime, dst, start, axes, filled, planner)

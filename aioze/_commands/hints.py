@@ -50,7 +50,7 @@ class Hint(Command):
         kind = lib.AIOZE_DO_PREFETCH if advice is None else lib.AIOZE_DO_ADVISE
         words = runtime.engines.up.address, region.low, 0, region.high - region.low, advice or 0
         super().__init__((region,), (), pack_head(kind, blocking_flag(region), 0, *words), None)
-        self.title, self.is_stamped = title, False
+        self.title, self.events_time_work = title, False
 
 
 def _plan_hint(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> Command:

@@ -77,7 +77,7 @@ class NativeCommand(Command):
         writes: tuple[Region, ...],
     ) -> None:
         super().__init__(reads, writes, None, function)
-        self.overwrites = self.is_stamped = False
+        self.overwrites = self.events_time_work = False
         self._runtime = runtime
         self._priority: Priority = "normal"
 

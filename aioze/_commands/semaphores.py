@@ -32,7 +32,7 @@ class _SemaphoreCommand(Command):
             )
         subject = counter.address, self.action, self._value
         super().__init__((), (), pack_head(lib.AIOZE_DO_WATCH, 0, 0, 0, *subject, 0), counter)
-        self.is_stamped = False
+        self.events_time_work = False
 
 
 class Signal(_SemaphoreCommand):
@@ -56,7 +56,7 @@ class Wait(_SemaphoreCommand):
 
     def __init__(self, runtime: Runtime, semaphore: Semaphore, value: SupportsIndex) -> None:
         super().__init__(runtime, semaphore, value)
-        self._outside: QueueState = runtime.scheduler.outside
+        self._outside: QueueState = runtime.scheduler.external_queue
 
     def advance(self) -> None:
         if not self.done:

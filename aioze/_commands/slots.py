@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._engine.dispatcher import Report
 from .._engine.phases import Phase
-from .._engine.resources import SMALL
+from .._engine.resources import STRIP_COPY_LIMIT
 from .._errors import Error
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
@@ -132,7 +132,7 @@ class ModelReplay(Transfer):
         """Its program, while it waits in Python because no slot was idle for an early replay."""
         keep_alive = slots, operands, owners
         super().__init__(runtime, "apply", (), operands.targets[0], self._write_phases, keep_alive)
-        self.is_stamped = False
+        self.events_time_work = False
 
     # The program
 
@@ -167,7 +167,7 @@ class ModelReplay(Transfer):
             return in_slot
         if operand.contiguous and is_own(runtime, operand) and nbytes <= BUS_PIECE:
             kind, flags = lib.AIOZE_DO_COPY, blocking_flag(operand)
-        elif operand.contiguous and nbytes <= SMALL and not operand.slow:
+        elif operand.contiguous and nbytes <= STRIP_COPY_LIMIT and not operand.slow:
             kind = lib.AIOZE_DO_SMALL_UPLOAD if is_input else lib.AIOZE_DO_SMALL_DOWNLOAD
             flags = 0
         else:
@@ -184,7 +184,7 @@ class ModelReplay(Transfer):
             # It is planned again once it may run. `publish` then marks the weights in a thread.
             self._plan = self._write_phases
             return False
-        others = (*self.earlier, *(self.trusted or ()))
+        others = (*self.earlier, *(self.published_needs or ()))
         if any(other.number >= 0 for other in others) and not slots.idle_for_early():
             self._deferred_program = self.program
             return False

@@ -34,7 +34,7 @@ def _is_in_dispatcher(command: Command) -> bool:
 
 
 def _predecessors_in_dispatcher(command: Command) -> list[Command]:
-    return list(filter(_is_in_dispatcher, (*command.earlier, *(command.trusted or ()))))
+    return list(filter(_is_in_dispatcher, (*command.earlier, *(command.published_needs or ()))))
 
 
 class Temporary(Resource):
@@ -110,7 +110,7 @@ class Lender:
         runtime = self.runtime
         if runtime.settings.memory_limit is None or not _predecessors_in_dispatcher(command):
             return False
-        has_wait = any(map(_is_in_dispatcher, runtime.scheduler.outside.pending))
+        has_wait = any(map(_is_in_dispatcher, runtime.scheduler.external_queue.pending))
         return has_wait or any(pipe.is_live and not pipe.closed for pipe in runtime.pipes)
 
     def call_after(self, commands: list[Command], then: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from .. import _environment
 from .._discovery.selectors import Selector
-from .._engine.resources import SMALL
+from .._engine.resources import STRIP_COPY_LIMIT
 from .._settings import Settings, count, error_handler
 from . import exit  # noqa: F401 (it registers an exit function)
 from .device import Device
@@ -98,7 +98,7 @@ def open_device(
         serial=bool(serial),
         guard=_environment.switch("AIOZE_GUARD") if guard is None else bool(guard),
         concurrent_kernels=_kernels_at_once(concurrent_kernels),
-        staging_chunk=count(staging_chunk, "staging_chunk", SMALL, 1 << 30),
+        staging_chunk=count(staging_chunk, "staging_chunk", STRIP_COPY_LIMIT, 1 << 30),
         staging_chunks=count(staging_chunks, "staging_chunks", 1, 1024),
     )
     return _Opening(selector, settings)

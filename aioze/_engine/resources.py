@@ -16,7 +16,7 @@ from .._ze.hardware import QueueGroup
 from .._ze.library import Handle, as_number
 from .._ze.lists import PRIORITIES, ListKind, Priority
 
-SMALL = 256 << 10
+STRIP_COPY_LIMIT = 256 << 10
 """The largest copy that passes through a lane's own strip of pinned memory."""
 
 
@@ -28,8 +28,8 @@ class _LaneSize(NamedTuple):
 
 
 # CUDA blocks an append at about 1,000 commands on a list, and Intel's driver grows without bound.
-_FIRST_LANE = _LaneSize(256, 4 * SMALL)
-_FURTHER_LANE = _LaneSize(64, 2 * SMALL)
+_FIRST_LANE = _LaneSize(256, 4 * STRIP_COPY_LIMIT)
+_FURTHER_LANE = _LaneSize(64, 2 * STRIP_COPY_LIMIT)
 _SPARE_EVENTS = 4
 _lane_numbers = itertools.count()
 

@@ -80,7 +80,7 @@ class Clock:
         return near + ((tick - expected + half) % self._period - half) / rate
 
     def complete(
-        self, times: list[float], report: Report, is_first_start: bool, is_stamped: bool
+        self, times: list[float], report: Report, is_first_start: bool, events_time_work: bool
     ) -> None:
         """Make a whole profile of `times`, from the dispatcher's report of a step.
 
@@ -91,7 +91,7 @@ class Clock:
         if report.lane >= 0:
             self.now()  # This keeps the pairing fresh.
             earliest = min(max(earliest, self._free_since.get(report.lane, 0.0)), latest)
-            started = self.host_time(report.first_tick, earliest) if is_stamped else earliest
+            started = self.host_time(report.first_tick, earliest) if events_time_work else earliest
             ended = self.host_time(report.last_tick, latest)
             # Where drift has moved the span outside what the host saw, move it back whole.
             shift = min(max(0.0, earliest - started), latest - ended)

@@ -53,7 +53,7 @@ class Replay(Command):
     def __init__(self, parts: list[_ReplayPart], operations: list[Operation[Any]]) -> None:
         """Holding the parts' operations keeps their failures from being reported as unseen."""
         super().__init__((), (), b"", (parts, operations))
-        self.is_instant = True
+        self.prefers_begin = True
 
     def _parts(self) -> list[_ReplayPart]:
         parts: list[_ReplayPart] = self.keep_alive[0]
@@ -175,7 +175,7 @@ class Snapshot:
         if scheduler.one_at_a_time:
             return False
         has_list = run.is_ready or (self._encodes_first and run.replays_before_encoding <= 0)
-        return has_list and (not scheduler.domain.checks_first or run.has_valid_inputs())
+        return has_list and (not scheduler.domain.has_cause_to_skip or run.has_valid_inputs())
 
     def replay(self, after: After, frame: CallSite, previous: Command | None) -> Operation[Any]:
         """Submit one replay, which needs `previous` to succeed as it does `after`.
@@ -229,7 +229,7 @@ class Snapshot:
             command = part.command
             own_needs = command.needs or ()
             command.needs = [*(command_of[call] for call in part.needs), *needs, *own_needs]
-            command.holds_order = any(call.plan is plan_nothing for call in part.calls)
+            command.outlasts_predecessors = any(call.plan is plan_nothing for call in part.calls)
             command.earlier.extend(command_of[call] for call in part.follows)
             if isinstance(command, ExecuteRun):
                 command.keep_alive.latest = command

@@ -141,7 +141,7 @@ class ExecuteRun(Command):
         super().__init__(run.reads, run.writes, b"", run)
         self._route = run.runtime.engines.computing("normal", executes=True)
         self.resources = self._route, run
-        self.is_stamped = False
+        self.events_time_work = False
         self._run_id = id(run)  # Unlike `keep_alive`, this stays when the command is withdrawn.
         if run.latest is not None:
             self.earlier.append(run.latest)

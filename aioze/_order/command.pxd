@@ -34,13 +34,13 @@ cdef class Command(Step):
     cdef readonly long long serial
     cdef public tuple reads, writes
     cdef readonly object failure, code, lane
-    cdef readonly list earlier, trusted
+    cdef readonly list earlier, published_needs
     cdef readonly bint done
     cdef public object state, value, keep_alive, clear_of
     cdef public bytes program
     cdef public tuple resources
     cdef public list needs, times
-    cdef public bint is_instant, is_stamped, overwrites, is_barrier, holds_order
+    cdef public bint prefers_begin, events_time_work, overwrites, is_barrier, outlasts_predecessors
     cdef public dict sleepers
     cdef public Py_ssize_t handles
     cdef list dependents

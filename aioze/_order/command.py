@@ -141,15 +141,15 @@ class Command(Step):
         self.keep_alive = keep_alive
         self.resources: tuple[Resource, ...] = ()
         """What must be ready before the program is published."""
-        self.is_instant = False
+        self.prefers_begin = False
         """Whether to call `begin`, and not publish the program, if no predecessor is left."""
-        self.is_stamped = True
+        self.events_time_work = True
         """Whether the step's events time the work itself, and not a barrier after the work."""
         self.overwrites = True
         """Whether the command replaces the bytes that it writes, without reading them."""
         self.is_barrier = False
         """Whether the later commands of its queue wait for it."""
-        self.holds_order = False
+        self.outlasts_predecessors = False
         """Whether the command, even if it is skipped, ends only after all its predecessors."""
         self.done = False
         self.handles = 0
@@ -158,7 +158,7 @@ class Command(Step):
         """The predecessors that must end first, whether or not they succeed."""
         self.needs: list[Command] | None = None
         """The predecessors that must succeed, and that `advance` has not yet looked at."""
-        self.trusted: list[Command] | None = None
+        self.published_needs: list[Command] | None = None
         """The predecessors that must succeed, and that `advance` found in the dispatcher."""
         self._unchecked = -1
         """How many commands at the front of `earlier` may still hold this one up; -1 for all."""
@@ -194,7 +194,7 @@ class Command(Step):
     def take_priority(self, route: Route) -> None:
         """Move any kernel to `route`, which has the priority of the command's queue."""
 
-    def cover(self, queue: QueueState) -> None:
+    def add_barrier_waits(self, queue: QueueState) -> None:
         """Add to `earlier` what a barrier waits for."""
 
     def cancel(self) -> None:
@@ -233,11 +233,13 @@ class Command(Step):
             wake(self.sleepers or {})
             self._end()
         elif after and self._must_see_ends():
-            others = (*self.earlier, *(self.trusted or ()))
+            others = (*self.earlier, *(self.published_needs or ()))
             self._wait_for(next(filter(_is_published, others)))
-        elif (self.queue.halt is not None or scheduler.domain.checks_first) and self._is_skipped():
+        elif (
+            self.queue.halt is not None or scheduler.domain.has_cause_to_skip
+        ) and self._is_skipped():
             return
-        elif self.program is None or (self.is_instant and not after):
+        elif self.program is None or (self.prefers_begin and not after):
             self.state = RUNNING
             if self.times is not None:
                 self.times.append(monotonic())
@@ -265,9 +267,9 @@ class Command(Step):
                 if not has_program or other.number < 0:
                     self._wait_for(other)
                     return True
-                if self.trusted is None:
-                    self.trusted = []
-                self.trusted.append(other)
+                if self.published_needs is None:
+                    self.published_needs = []
+                self.published_needs.append(other)
             needs.pop()
         # By the time that the latest predecessor is out of the way, most of the others are too.
         earlier = self.earlier
@@ -288,12 +290,12 @@ class Command(Step):
         Return None if the dispatcher has returned a predecessor since `_is_held_up` checked it.
         """
         after: list[int] = []
-        if self.trusted is not None:
-            for other in self.trusted:
+        if self.published_needs is not None:
+            for other in self.published_needs:
                 if other.number >= 0 and self.program is not None:
                     after.append(self._edge_from(other))
                 elif other.failure is not None or not other.done:
-                    self.needs, self.trusted = self.trusted, None
+                    self.needs, self.published_needs = self.published_needs, None
                     return None
         for other in self.earlier:
             if other.number >= 0:
@@ -318,7 +320,7 @@ class Command(Step):
         # predecessors end, and the dispatcher may be about to return one of them.
         if self.queue.halt is not None:
             return True
-        if self.scheduler.domain.checks_first:
+        if self.scheduler.domain.has_cause_to_skip:
             for region in (*self.reads, *self.writes):
                 if _failure_in(region) is not None:
                     return True
@@ -404,7 +406,7 @@ class Command(Step):
         if self.times is not None and report.started:
             assert engines.clock is not None
             is_first_start = self.state is PUBLISHED
-            engines.clock.complete(self.times, report, is_first_start, self.is_stamped)
+            engines.clock.complete(self.times, report, is_first_start, self.events_time_work)
             self.lane = engines.lanes.get(report.lane)
         if outcome == lib.AIOZE_SUCCEEDED:
             self.finish(None)
@@ -437,8 +439,8 @@ class Command(Step):
         cause = "".join(traceback.format_exception_only(root)[:1]).strip()
         error = DependencyError(f"{self.title} was skipped after an earlier failure ({cause})")
         error.__cause__ = root
-        if self.holds_order:
-            self.earlier += (*(self.needs or ()), *(self.trusted or ()))
+        if self.outlasts_predecessors:
+            self.earlier += (*(self.needs or ()), *(self.published_needs or ()))
         self.abort(self.scheduler.failures.add(error, self.queue, parents))
 
     def withdraw(self, reason: str) -> bool:
@@ -476,7 +478,7 @@ class Command(Step):
         elif self.state is WAITING:
             self._unchecked = -1
             if self.done:
-                self.program = self.needs = self.trusted = None
+                self.program = self.needs = self.published_needs = None
             self.advance()
         else:
             if not self.done:
@@ -491,7 +493,7 @@ class Command(Step):
         """Fail a command that has not started. It ends once its predecessors have."""
         self.state = WAITING
         self._unchecked = -1
-        self.program = self.needs = self.trusted = None
+        self.program = self.needs = self.published_needs = None
         self._fail(failure)
         self._announce()
         self.earlier = [other for other in self.earlier if self._stands_in_for(other)]
@@ -500,9 +502,9 @@ class Command(Step):
     def _stands_in_for(self, other: Command) -> bool:
         """Whether later commands may be waiting for this one in place of `other`."""
         if (
-            self.holds_order
+            self.outlasts_predecessors
             or self.scheduler.one_at_a_time
-            or other.holds_order
+            or other.outlasts_predecessors
             or (other.queue is self.queue and self.queue.ordered)
         ):
             return True
@@ -512,7 +514,7 @@ class Command(Step):
             for theirs in (*other.reads, *other.writes)
         )
 
-    def place(self) -> str:
+    def call_site(self) -> str:
         """Describe where in the user's code the command was submitted."""
         line = next((n for _, end, n in self.code.co_lines() if self.instruction < end), None)
         return f"{self.code.co_filename}:{line}, in {self.code.co_name}"
@@ -524,7 +526,7 @@ class Command(Step):
         notes = vars(failure.error)
         notes["__notes__"] = [
             *notes.get("__notes__", ()),
-            f"The {self.title} was submitted at {self.place()}",
+            f"The {self.title} was submitted at {self.call_site()}",
         ]
         if not self.handles:
             failure.log.drop(failure)
@@ -553,7 +555,7 @@ class Command(Step):
     def _end(self) -> None:
         """Take the command out of the order, and release the memory that it touched."""
         self.state = ENDED
-        self.program = self.trusted = self.clear_of = None
+        self.program = self.published_needs = self.clear_of = None
         self.resources = ()
         self.earlier.clear()
         scheduler, queue, failure = self.scheduler, self.queue, self.failure
@@ -591,7 +593,7 @@ class Command(Step):
             self.queue.note_failure(failure, self.serial)
         for region in self.writes:
             if region.allocation is not None:
-                self.scheduler.domain.checks_first = True
+                self.scheduler.domain.has_cause_to_skip = True
                 validity.spoil(region, failure)
                 region.allocation.owner.note_spoiled(region.allocation)
 
@@ -602,7 +604,7 @@ def _is_published(command: Command) -> bool:
 
 def _failure_in(region: Region) -> Failure | None:
     is_damaged = region.allocation is not None and region.allocation.damage
-    return validity.spoiler(region) if is_damaged else None
+    return validity.failure_in(region) if is_damaged else None
 
 
 def advance_all(poller: Poller, commands: list[Command]) -> None:

@@ -41,4 +41,4 @@ cdef class Domain:
     cdef readonly Ledger host
     cdef readonly long long serial
     cdef public Py_ssize_t host_tasks
-    cdef public bint checks_first
+    cdef public bint has_cause_to_skip

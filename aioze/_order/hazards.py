@@ -250,6 +250,6 @@ class Domain:
         """The serial number of the latest command."""
         self.host_tasks = 0
         """How many host tasks are running."""
-        self.checks_first = False
+        self.has_cause_to_skip = False
         """Whether commands must check for a reason to be skipped. There can be none until a failure
         has left invalid bytes, or a device closes in haste."""

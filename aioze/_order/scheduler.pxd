@@ -9,7 +9,7 @@ cdef Py_ssize_t _FEW_COMMANDS, _LONG_BACKLOG, _LOOK_EVERY, _MAX_LINGERINGS
 
 cdef class Scheduler(SchedulerState):
     cdef public bint closing
-    cdef readonly QueueState own_queue, outside
+    cdef readonly QueueState own_queue, external_queue
     cdef object _clock
     cdef Py_ssize_t _pending_limit, _rests_left, _lingerings
 

@@ -50,7 +50,7 @@ class Scheduler(SchedulerState):
         self.own_queue = QueueState(ordered=False, drains_failures=False)
         """The queue of the commands that are given to the `Device` itself."""
         self.own_queue.pending = self.pending  # The device's barrier and drain cover every queue.
-        self.outside = QueueState(ordered=False, drains_failures=False)
+        self.external_queue = QueueState(ordered=False, drains_failures=False)
         """The queue of the commands that end outside aioze. No barrier or drain waits for them."""
         self._clock = engines.clock
         self._pending_limit = min(settings.max_pending, sys.maxsize)
@@ -105,7 +105,7 @@ class Scheduler(SchedulerState):
                 if region.allocation is not None and region.allocation.dropped:
                     raise ClosedError("the buffer was freed")
         if command.is_barrier:
-            command.cover(queue)
+            command.add_barrier_waits(queue)
         if queue.last is not None:
             earlier.append(queue.last)
         if (barrier := self.own_queue.last) is not None and queue is not self.own_queue:
@@ -159,7 +159,7 @@ class Scheduler(SchedulerState):
     def adopt(self, command: Command, frame: CallSite) -> None:
         """Take a command that has no predecessors, and that something outside aioze ends."""
         self.admit()
-        self._enrol(command, self.outside, frame)
+        self._enrol(command, self.external_queue, frame)
         self.start(command)
 
     def commands_of(self, after: Iterable[Operation[Any]]) -> list[Command]:
@@ -252,17 +252,17 @@ class Scheduler(SchedulerState):
         """Admit no more commands, because the device is closing."""
         self.closing = True
         self._pending_limit = 0
-        self._give_up_outside(ClosedError("the device was closed before the event was set"))
+        self._give_up_external(ClosedError("the device was closed before the event was set"))
 
-    def _give_up_outside(self, error: Error) -> None:
-        for command in list(self.outside.pending):
+    def _give_up_external(self, error: Error) -> None:
+        for command in list(self.external_queue.pending):
             command.give_up(copy_of(error))
 
     def withdraw_all(self) -> None:
         """Stop all new starts in one act, and then withdraw or cancel each command."""
         if self.withdraws_all:
             return
-        self.withdraws_all = self.domain.checks_first = True
+        self.withdraws_all = self.domain.has_cause_to_skip = True
         self.engines.recall()
         if self.domain.host_tasks:
             for command in self.pending:
@@ -281,5 +281,5 @@ class Scheduler(SchedulerState):
         assert self.engines.lost is not None
         self.is_lost = True
         self._pending_limit = 0
-        self._give_up_outside(self.engines.lost)
+        self._give_up_external(self.engines.lost)
         self.poller.soon(partial(advance_all, self.poller, list(reversed(self.pending))))

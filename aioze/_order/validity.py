@@ -124,7 +124,7 @@ def repair(region: Region) -> None:
             del damage[key]
 
 
-def spoiler(region: Region) -> Failure | None:
+def failure_in(region: Region) -> Failure | None:
     """Return the failure that left some of the region's bytes invalid."""
     assert region.allocation is not None
     damage: dict[object, _Damage] = region.allocation.damage

@@ -59,7 +59,7 @@ class _SpanRecorder:
             name=label(command),
             device=self._device,
             task=printable(command.scheduler.poller.loop.task_name()),
-            place=printable(command.place()),
+            place=printable(command.call_site()),
             waited_for=tuple(sorted(waited_for)),
             track=_track_off_lanes(command),
             submitted=command.times[0],

@@ -112,7 +112,7 @@ async def test_withdrawals_and_failures_signal_nothing(device):
     assert device.signal_semaphore(done, 1, after=[event]).withdraw()
     event.set()
     await device.drain()
-    assert not has_reached(done, 1) and not device._scheduler.outside.pending
+    assert not has_reached(done, 1) and not device._scheduler.external_queue.pending
 
 
 @in_asyncio

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._engine.phases import linear_tiling, pack_head
-from ..._engine.resources import SMALL
+from ..._engine.resources import STRIP_COPY_LIMIT
 from ..._memory import layout
 from ..._memory.buffer import Buffer
 from ..._memory.host import address_of, is_raw, region_of
@@ -116,7 +116,7 @@ class SmallHostCopy(Command):
         head = pack_head(lib.AIOZE_DO_HOST_COPY, flags, 0, 0, dst.address, src, dst.nbytes, 0)
         Command.__init__(self, reads, (dst,), head + plan, keep_alive)
         self._title, self._plan, self._src = title, plan, src
-        self.is_instant = True
+        self.prefers_begin = True
 
     @property
     def title(self) -> str:  # type: ignore[override]
@@ -186,7 +186,11 @@ def plan_from_host(runtime: Runtime, buffer: Buffer, array: Any) -> Command:
     dst, src = buffer._region, region_of(array, runtime.allocator.host_index)
     if src.allocation is not None or src.slow or not src.contiguous or not dst.nbytes:
         return plan_memcpy(runtime, buffer, array)
-    if dst.nbytes > SMALL or runtime.scheduler.unfinished or not runtime.engines.runs_ahead:
+    if (
+        dst.nbytes > STRIP_COPY_LIMIT
+        or runtime.scheduler.unfinished
+        or not runtime.engines.runs_ahead
+    ):
         return choose(runtime, dst, src, (), (None, array))
     words = runtime.compute_address, dst.address, src.address, dst.nbytes, 0
     arrival = Arrival.__new__(Arrival)
@@ -216,7 +220,7 @@ def choose(
         return _through_strip(runtime, True, dst, src, parts, owners)
     elif host_dst and src.contiguous and dst.allocation is None and _is_small(dst, src, plain):
         return _through_strip(runtime, False, dst, src, parts, owners)
-    elif plain and (host_dst or host_src) and dst.dtype.itemsize <= SMALL:
+    elif plain and (host_dst or host_src) and dst.dtype.itemsize <= STRIP_COPY_LIMIT:
         return _through_staging(runtime, dst, src, host_src, owners)
     return plan_any_layout(runtime, "memcpy", (src,), dst, src, parts, owners)
 
@@ -258,7 +262,9 @@ def _is_foreign(runtime: Runtime, region: Region) -> bool:
 
 def _is_small(dst: Region, src: Region, plain: bool) -> bool:
     """Whether the host's part of the copy is short enough to be done on the loop."""
-    return dst.nbytes <= (SMALL if plain else _SMALL_STRIDED) and not (dst.slow or src.slow)
+    return dst.nbytes <= (STRIP_COPY_LIMIT if plain else _SMALL_STRIDED) and not (
+        dst.slow or src.slow
+    )
 
 
 def _host_plan_for(like: Region, dst: tuple[int, ...], src: tuple[int, ...], parts: Parts) -> bytes:

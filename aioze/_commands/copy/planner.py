@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..._engine.phases import Phase, program_of, tiled
-from ..._engine.resources import SMALL, Resource, Route
+from ..._engine.resources import STRIP_COPY_LIMIT, Resource, Route
 from ..._loop.adapter import Finished
 from ..._memory import layout
 from ..._memory.layout import Axis, Box, Parts, Tiling, align, boxes, host_plan, in_box_order, merge
@@ -34,7 +34,7 @@ def chunk_size(runtime: Runtime, region: Region) -> int:
     transfer.
     """
     itemsize: int = region.dtype.itemsize
-    wanted = max(SMALL // 2, region.nbytes // _CHUNKS_PER_COPY)
+    wanted = max(STRIP_COPY_LIMIT // 2, region.nbytes // _CHUNKS_PER_COPY)
     nbytes: int = min(runtime.settings.staging_chunk, wanted)
     return max(1, nbytes // itemsize) * itemsize
 

@@ -53,7 +53,7 @@ class Transfer(Command):
             self._plan = plan
         else:
             self.program, self.resources = planner.program(), tuple(planner.resources)
-            self.is_instant = not self.program
+            self.prefers_begin = not self.program
 
     def _lost_device(self) -> Runtime | None:
         return next((each for each in self.other_devices if each.scheduler.is_lost), None)
