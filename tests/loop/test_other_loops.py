@@ -79,6 +79,6 @@ def test_trio_defers_ctrl_c_in_all_that_a_traced_submission_runs():
 
     protected = {}
     trio.run(main)
-    print(protected["_Observer.submitted"], [name for name in protected if not protected[name]])
+    print(protected["_SpanRecorder.submitted"], [name for name in protected if not protected[name]])
     """
     assert run_script(script) == "True []"

@@ -130,7 +130,7 @@ async def test_what_cannot_be_shared_or_attached(device, monkeypatch):
     with pytest.raises(aioze.ClosedError):
         x.share()
     assert (await device.attach(copy.deepcopy(sound))).shape == (4,)
-    monkeypatch.setattr(external, "_best_type", lambda types: 0)  # as under WSL2
+    monkeypatch.setattr(external, "_descriptor_type", lambda types: 0)  # as under WSL2
     assert not device.info.has("sharing") and not device.info.has("external_memory")
     for call in (
         device.empty(4, "i4", shareable=True),
