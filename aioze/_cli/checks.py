@@ -369,7 +369,7 @@ async def _graphs(s: Subject) -> None:
     graph.fill(y[:100], 77_777)
     graph.launch(advance, y.size, y, 2)
     graph.memcpy(out, y)
-    # A graph uses a recorded list only after some replays, and again only some after an update.
+    # A graph uses an encoded list only after some replays, and again only some after an update.
     for replay in range(8):
         if replay == 4:
             first.update(advance, x.size, x, 9)

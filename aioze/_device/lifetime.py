@@ -52,8 +52,8 @@ _open: set[Lifetime] = set()
 def _load_anyio(library: str) -> None:
     """Import anyio's code for the loop's library ahead of its first use. This blocks.
 
-    A hasty close needs that code, and importing it then would hold up the loop for 30 ms. The
-    module's name is private to anyio, so a failure here is left for that close to meet.
+    A hasty close or a cancelled load needs that code, and importing it then would hold up the loop
+    for 30 ms. The module's name is private to anyio, so a failure here is left for them to meet.
     """
     with suppress(ImportError):
         import_module(f"anyio._backends._{library}")
@@ -358,7 +358,7 @@ class Lifetime:
             self.state = LifetimeState.RELEASING
             self.scheduler.closing = True
             self.poller.polled.stop(True)
-            involved = {host for visit in self._visits() for host in visit.other_devices}
+            involved = {other for visit in self._visits() for other in visit.other_devices}
             for each in self.on_same_loop():
                 if each.runtime in involved:
                     each._wait_until_still()

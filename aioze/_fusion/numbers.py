@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from .nodes import Invocation
 from .refusals import refusal
@@ -47,11 +48,17 @@ class Number:
 
     __bool__ = __index__ = __int__ = __float__ = __hash__ = __array__ = _refuse
     __round__ = __divmod__ = __rdivmod__ = _refuse
-    __iter__ = _refuse  # NumPy tries an axis as a sequence once it has failed as an index.
 
 
 def is_number(value: object) -> bool:
     return isinstance(value, (Number, *PLAIN_NUMBERS))
+
+
+def constant_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    """Return an axis, or several, counted from zero. A `Number` is refused, with advice."""
+    if isinstance(axes, Number):
+        axes._refuse()  # NumPy would catch that refusal, and then try to iterate the number.
+    return normalize_axis_tuple(axes, ndim)
 
 
 def sample_of(value: Any) -> Any:

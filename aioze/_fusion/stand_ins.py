@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from . import scalars
-from .numbers import is_number, number_from, sample_of
+from .numbers import constant_axes, is_number, number_from, sample_of
 from .refusals import refusal
 from .scalars import BOOL, Dtype
 from .tracer import STAND_INS, Traced, as_traced, is_weak, map_expression, supported_dtype
@@ -104,7 +104,7 @@ def _squeeze(a: Traced, axis: Any) -> Traced:
 
 
 def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
-    return tuple(range(a.ndim) if axis is None else sorted(normalize_axis_tuple(axis, a.ndim)))
+    return tuple(range(a.ndim) if axis is None else sorted(constant_axes(axis, a.ndim)))
 
 
 def _drop_axes(a: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
@@ -17,7 +16,7 @@ from .._memory.host import address_of
 from .._memory.region import Region, Shape
 from . import scalars
 from .nodes import ArrayNode, Invocation
-from .numbers import Number, is_number, number_from, sample_of
+from .numbers import Number, constant_axes, is_number, number_from, sample_of
 from .plain import MOST_K
 from .refusals import leftover_refusal, refusal
 from .scalars import BOOL, INT64, Dtype
@@ -328,7 +327,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> Traced:
         given = axes[0] if len(axes) == 1 else axes or None
-        order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        order = range(self.ndim)[::-1] if given is None else constant_axes(given, self.ndim)
         if len(order) != self.ndim:
             raise ValueError(f"transpose takes each of the {self.ndim} axes once, not {given}")
         return self.derive("transpose", self.ndim, tuple(order))
@@ -393,6 +392,9 @@ class Traced(NDArrayOperatorsMixin):
         )
 
     __array__ = __float__ = __int__ = __index__ = __contains__ = _refuse_values
+
+    def __round__(self, digits: object = None) -> NoReturn:
+        raise refusal("Python's round", "use np.round")
 
     def __iter__(self) -> NoReturn:
         raise refusal("iteration over an array", "take its parts by index")

@@ -52,7 +52,7 @@ class Polled:
 class Poller:
     """Runs aioze's callbacks and polls its devices, in turns that the event loop gives it.
 
-    Only `post` and the methods that check the loop may be called from other threads.
+    Other threads may call only `post`, `shared`, `leave` and the methods that check the loop.
     """
 
     def __init__(self, loop: Loop) -> None:

@@ -36,7 +36,7 @@ def in_background(function: Callable[[], object]) -> bool:
 
 
 def holds_up_a_device() -> bool:
-    """Whether this is a worker thread whose calls a device's commands may be waiting for."""
+    """Whether this is one of a device's driver threads, which must not wait for that device."""
     return getattr(_this_thread, "holds_up_device", False)
 
 

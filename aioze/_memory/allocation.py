@@ -71,7 +71,8 @@ class Allocation:
         self.nbytes = nbytes
         """The bytes that were asked for. The block may be larger."""
         self.charged = nbytes
-        """The bytes that the budget counts: none for memory that another process or API made."""
+        """The bytes that the budget counts: none for memory that another process or API made. The
+        budget never looks at a pin or a loan."""
         self.migrates = kind == "shared" and not owner.hardware.concurrent_shared
         """Whether the memory moves as a whole, inside the call or page fault that touches it."""
         self.host_side = kind == "host" or (
@@ -79,7 +80,7 @@ class Allocation:
         )
         """Whether the host can touch the memory as cheaply as its own."""
         self.holds = 0
-        """The number of commands, recorded lists and other libraries' streams that use it."""
+        """The number of commands, lists being encoded and other libraries' streams that use it."""
         self.dropped = False
         """Whether the loop has heard that the user has let go."""
         self.reservation: Reservation | None = None
@@ -97,7 +98,7 @@ class Allocation:
         self.damage: Any = None
 
     def pending_commands(self) -> list[Any]:
-        """The commands that a write to all of the memory would have to wait for."""
+        """The commands that a write to all of the memory would wait for. Not for pins or loans."""
         return [] if self.ledger is None else list(self.ledger.conflicts(0, _ADDRESS_LIMIT, True))
 
 

@@ -1,6 +1,7 @@
 """Fused functions against their specification, which is the same function on NumPy arrays."""
 
 import re
+from collections.abc import Iterable
 
 import ml_dtypes
 import numpy as np
@@ -538,6 +539,11 @@ async def test_too_many_views_are_refused_before_they_are_all_counted(device):
         device.apply(aioze.fuse(smooth), values(50))
 
 
+async def test_a_number_does_not_pass_for_a_sequence(device):
+    scale = aioze.fuse(lambda x, s: x * (2 if isinstance(s, Iterable) else s))
+    assert (await device.apply(scale, np.float32([1, 2]), 3)).tolist() == [3, 6]
+
+
 async def test_a_refusal_says_what_to_write_instead(device):
     with pytest.raises(TypeError, match=r"value of a number.*test_fusion.py, line"):
         device.apply(aioze.fuse(lambda x: x + np.arange(x.shape[0])), values(4))
@@ -590,6 +596,7 @@ def grows_in_place(x):
         (lambda x: x * (x.shape[0] in {3, 4}), "the value of a number"),
         (lambda x: x.sum(x.shape[0] - 4), "the value of a number"),
         (lambda x: x * round(x.size / 3), "the value of a number"),
+        (lambda x: round(x.sum()), "use np.round"),
         (lambda x: np.linalg.norm(x), "np.linalg.norm"),
         (lambda x: x.ravel("F"), "order='F'"),
         (lambda x: x.astype(int, casting="safe"), "astype with casting="),

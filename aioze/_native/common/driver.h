@@ -1,7 +1,7 @@
 /* What the bundled drivers share: handles, argument checks and the objects that need no hardware. A
  * driver supplies the backend_* functions, and the ze* functions that common/ lacks.
  *
- * The macros in capitals check arguments. Each returns an error from the function that uses it. */
+ * REQUIRE and the macros built on it check arguments, and return an error from their caller. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>

@@ -58,7 +58,7 @@ void aioze_floor_free(struct aioze_floor *floor) {
 static int submit(const struct aioze_floor *floor, aioze_floor_step step) {
     const struct aioze_api *ze = floor->ze;
     void *lane = floor->lanes[step.lane], *dst = (void *)step.dst, *src = (void *)step.src;
-    void *kernel = dst ? floor->work : floor->empty, *arguments[] = {&dst, &step.rounds};
+    void *kernel = dst ? floor->work : floor->empty, *arguments[] = {&dst, &step.iterations};
     if (!ze && step.size) return floor->cu.MemcpyAsync(dst, src, step.size, lane);
     if (!ze) return floor->cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, lane, arguments, NULL);
     if (step.size)

@@ -5,12 +5,12 @@
 struct aioze_floor;
 
 /* One command: a copy if `size` is not zero, and otherwise a launch of one work-item. The launch
- * runs the kernel `work` on `dst` for `rounds` or, if there is no `dst`, the kernel `empty`. */
+ * runs the kernel `work` on `dst` for `iterations` or, if there is no `dst`, the kernel `empty`. */
 typedef struct {
     uint32_t lane; /* 0 computes, 1 uploads, 2 downloads */
     uintptr_t dst, src;
     size_t size;
-    int64_t rounds;
+    int64_t iterations;
 } aioze_floor_step;
 
 /* These two create a floor, or return null on failure. The one on CUDA runs in the device's primary

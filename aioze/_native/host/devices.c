@@ -10,7 +10,7 @@ struct failure failure_of(const struct aioze_device *device, ze_result_t result,
     const struct aioze_api *api = device->api;
     const char *text = NULL;
     bool has_text = api->zeDriverGetLastErrorDescription &&
-                !api->zeDriverGetLastErrorDescription(device->driver, &text) && text;
+                    !api->zeDriverGetLastErrorDescription(device->driver, &text) && text;
     return (struct failure){result, call, has_text ? strdup(text) : NULL};
 }
 

@@ -12,7 +12,7 @@
 #define SHALLOW MILLISECOND
 
 enum {
-    PIECES_IN_FLIGHT = 16, /* the most, for one step that is not staged */
+    PIECES_IN_FLIGHT = 16, /* the most, for one step that is on a lane and not staged */
     CROWD = 4,             /* With this many steps under way, tiny kernels share a lane. */
     PARKING_LANES = 3      /* With copies behind kernels on more, CUDA holds up unrelated copies. */
 };
@@ -78,7 +78,7 @@ void line_up(struct step *step, struct lane *behind) {
 
 /* ---- Room on a lane ---- */
 
-/* Where the phase's bytes would begin in the strip, counted from the strip's first use. */
+/* Where the phase's bytes would begin in the strip, counted since the lane was last empty. */
 static uint64_t place_in_strip(const struct lane *lane, const struct aioze_phase *phase) {
     uint64_t rest = lane->strip_size - lane->strip_head % lane->strip_size;
     return lane->strip_head + (phase->width > rest ? rest : 0);
@@ -221,7 +221,7 @@ static bool parks_behind_itself(const struct step *step, const struct lane *lane
 }
 
 static bool may_begin_piece(struct aioze_dispatcher *dispatcher, const struct step *step,
-                      struct lane *lane) {
+                            struct lane *lane) {
     const struct aioze_phase *phase = step->phase;
     if (!lane) return dispatcher->host_pieces < 2 * dispatcher->copy_threads;
     if (is_staged(phase))

@@ -235,10 +235,10 @@ struct aioze_dispatcher {
     bool loop_sleeps;                 /* The loop has handed the polling over. */
     uint64_t loop_polls_until;        /* A step is about to end, so the loop may not sleep. */
     uint64_t polled_at, published_at; /* when the loop last did either */
-    uint32_t run_length;              /* the steps that it has published in quick succession */
+    uint32_t run_length;              /* the count that is_left_to_watcher() keeps */
 
     /* The watcher. */
-    uint64_t progress_at; /* when any piece last began or ended */
+    uint64_t progress_at; /* the latest progress or publishing, or later to prolong a spin */
     uint64_t needed_at;   /* when a step last needed the watcher */
     pthread_t watcher;
     uint64_t watcher_wakes_at; /* zero while the watcher is awake */
@@ -247,7 +247,7 @@ struct aioze_dispatcher {
     bool watcher_appends; /* In a long run, the watcher is awake and has taken over the appends. */
 
     bool wake_watcher, wake_worker, wake_loop; /* The next unlock() wakes these threads. */
-    _Atomic uint32_t changes, jobs_posted;     /* the counters that the watcher and workers spin on */
+    _Atomic uint32_t changes, jobs_posted;     /* what the watcher and the workers spin on */
 
     /* The workers. */
     struct link copies, slow_appends; /* the pieces that wait for a worker */
@@ -276,7 +276,9 @@ static inline bool is_kernel(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_LAUNCH || phase->kind == AIOZE_DO_EXECUTE;
 }
 
-static inline bool may_wait(const struct aioze_phase *phase) { return phase->flags & AIOZE_MAY_WAIT; }
+static inline bool may_wait(const struct aioze_phase *phase) {
+    return phase->flags & AIOZE_MAY_WAIT;
+}
 
 static inline bool is_staged(const struct aioze_phase *phase) {
     return phase->kind == AIOZE_DO_UPLOAD || phase->kind == AIOZE_DO_DOWNLOAD;
@@ -317,7 +319,7 @@ void copy_on_host(const struct piece *piece);
 /* Unlocked. Returns null if memory is short. */
 struct step *new_step(struct aioze_device *device, uint32_t number, const char *program,
                       size_t size, uint32_t edge_count);
-/* Links a new step to its predecessors, and lines it up if it may start. False if memory is short. */
+/* Links a new step to its predecessors, and lines it up if it may start. False without memory. */
 bool enter_step(struct step *step, const uint32_t *after);
 /* Unlocked. */
 void free_step(struct step *step);
@@ -342,7 +344,7 @@ bool involves(const struct step *step, const struct aioze_device *device);
 
 /* ---- placing.c: which piece goes next, and onto which lane ---- */
 
-/* Puts a ready step in the line that its phase needs. `behind` is its predecessors' lane, or null. */
+/* Puts a ready step in the line that its phase needs. `behind` is its predecessors' lane. */
 void line_up(struct step *step, struct lane *behind);
 /* Begins a piece that its lane has room for. Pieces that start on the host go to the workers. */
 struct piece *choose_piece(struct aioze_dispatcher *dispatcher);
