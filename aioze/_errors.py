@@ -1,5 +1,6 @@
 """The exceptions of aioze. Wrong arguments raise Python's own."""
 
+import reprlib
 import sys
 from copy import copy
 from typing import TypeVar
@@ -13,6 +14,16 @@ def outside_aioze() -> int:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("aioze."):
         level, frame = level + 1, frame.f_back
     return level
+
+
+def name_given(value: object) -> str:
+    """Name a value of the wrong type, for the end of a message such as "takes an int, not ..."."""
+    kind = type(value)
+    if kind is str or kind is float:
+        return f"{kind.__name__} {reprlib.repr(value)}"
+    if hasattr(kind, "__await__"):
+        return f"{kind.__name__} (is an `await` missing?)"
+    return kind.__name__
 
 
 def copy_of(error: E) -> E:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
+from ._errors import name_given
+
 T = TypeVar("T")
 ErrorHandler: TypeAlias = Callable[[BaseException], object] | None
 
@@ -30,7 +32,7 @@ def count(value: SupportsIndex, name: str, least: int, most: float = math.inf) -
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} is an int, not {type(value).__name__}") from None
+        raise TypeError(f"{name} is an int, not {name_given(value)}") from None
     if number < least:
         raise ValueError(f"{name} is at least {least}, not {number}")
     if number > most:
@@ -46,7 +48,7 @@ def all_of(kind: type[T], values: Iterable[object], rule: str) -> tuple[T, ...]:
     checked = []
     for value in values:
         if not isinstance(value, kind):
-            raise TypeError(f"{rule}, not {type(value).__name__}")
+            raise TypeError(f"{rule}, not {name_given(value)}")
         checked.append(value)
     return tuple(checked)
 

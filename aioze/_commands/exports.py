@@ -101,13 +101,13 @@ def hold_memory(allocation: Allocation) -> None:
     """Keep an allocation from being reused or freed, as a pending command does."""
     if allocation.ledger is None:
         allocation.ledger = Ledger()
-    allocation.holds += 1
+    allocation.uses += 1
 
 
 def let_go_of_memory(allocation: Allocation) -> None:
     """Undo `hold_memory`, and release the allocation if the user has dropped it meanwhile."""
-    allocation.holds -= 1
-    if allocation.dropped and not allocation.holds:
+    allocation.uses -= 1
+    if allocation.dropped and not allocation.uses:
         allocation.owner.release(allocation)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from .._engine.dispatcher import Report
 from .._engine.phases import linear_tiling, pack_head
 from .._engine.resources import STRIP_COPY_LIMIT
+from .._errors import name_given
 from .._loop.exiting import finalizer
 from .._memory.layout import element_parts
 from .._memory.region import Region
@@ -65,7 +66,7 @@ def _duplicate(file: Any, reads: bool) -> _Duplicate:
     inner = file.buffer if isinstance(file, io.TextIOWrapper) else file
     is_stream = isinstance(inner, io.BufferedIOBase) and not hasattr(inner, "raw")
     if is_stream or not (is_number or hasattr(file, "fileno")):
-        raise TypeError(f"a file is a path or an open file on a disk, not {type(file).__name__}")
+        raise TypeError(f"a file is a path or an open file on a disk, not {name_given(file)}")
     descriptor = count(file if is_number else file.fileno(), "a descriptor", 0, 2**31 - 1)
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if flags & os.O_ACCMODE == (os.O_WRONLY if reads else os.O_RDONLY):

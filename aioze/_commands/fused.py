@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._memory.buffer import Buffer
 from .._order.command import Command
 from .apply import Applicable
 from .host_task import is_async
@@ -26,7 +27,12 @@ class Fused(Applicable):
         self._function = function
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._function(*args, **options)
+        try:
+            return self._function(*args, **options)
+        except (TypeError, AttributeError) as error:
+            if any(isinstance(argument, Buffer) for argument in args):
+                error.add_note("To run it on buffers, write `await device.apply(function, ...)`.")
+            raise
 
     @functools.cached_property
     def _traces(self) -> TraceCache:

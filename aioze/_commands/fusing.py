@@ -16,7 +16,7 @@ from .._fusion.cache import TraceCache, remember
 from .._fusion.numbers import PLAIN_NUMBERS
 from .._fusion.schedule import Schedule, ScheduledLaunch
 from .._memory.buffer import Buffer
-from .._memory.host import as_array
+from .._memory.host import as_source
 from .._memory.layout import element_parts
 from .._memory.region import Region
 from .._native._binding import lib
@@ -45,13 +45,9 @@ def described(value: Any) -> Any:
     """An input as the tracer takes it: a number as it is, or the region of a packed copy."""
     if isinstance(value, PLAIN_NUMBERS):
         return value
-    array = value if isinstance(value, Buffer | Region) else _as_input_array(value)
+    array = value if isinstance(value, Buffer | Region) else as_source(value, "an example")
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     return Region(0, array.shape, None, dtype)
-
-
-def _as_input_array(value: object) -> Any:
-    return as_array(value, "an input that is not a real number")
 
 
 def _padded(nbytes: int) -> int:
@@ -236,8 +232,10 @@ class Fusions:
     ) -> Command:
         """Plan a call that `Repeats` does not know. With a `key`, it would know the next one."""
         arguments, sources, keep_alive = [], [], []
-        for value in inputs:
+        for at, value in enumerate(inputs):
             if not isinstance(value, PLAIN_NUMBERS):
+                if not isinstance(value, Buffer):
+                    value = as_source(value, f"input {at}")
                 region, owner = self._operand(value, "source")
                 sources.append(region)
                 keep_alive.append(owner)
@@ -301,9 +299,7 @@ class Fusions:
 
     def _operand(self, value: Any, role: str) -> tuple[Region, object]:
         """The region of an input or an out, and what must be kept alive for it."""
-        if not isinstance(value, Buffer):
-            value = _as_input_array(value)
-        elif value.kind == "device":
+        if isinstance(value, Buffer) and value.kind == "device":
             value._own_region(self.runtime.allocator, "apply")  # This refuses another device's.
         return side(self.runtime, value, role)
 

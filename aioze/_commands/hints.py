@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from .._engine.phases import pack_head
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, name_given
 from .._memory.buffer import Buffer
 from .._memory.region import Region
 from .._native._binding import lib
@@ -55,7 +55,7 @@ class Hint(Command):
 
 def _plan_hint(runtime: Runtime, title: str, buffer: Buffer, advice: int | None) -> Command:
     if not isinstance(buffer, Buffer):
-        raise TypeError(f"{title} takes a Buffer, not {type(buffer).__name__}")
+        raise TypeError(f"{title} takes a Buffer, not {name_given(buffer)}")
     region = buffer._own_region(runtime.allocator, title)
     if buffer.kind != "shared":
         raise ValueError(f"{title} takes shared memory; {buffer.kind} memory never moves")

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._engine.phases import pack_head, rerouted
 from .._engine.resources import Lane, Route
-from .._errors import DeviceLostError, copy_of
+from .._errors import DeviceLostError, copy_of, name_given
 from .._memory.buffer import Buffer
 from .._native._binding import lib
 from .._order.command import Command
@@ -169,7 +169,7 @@ class PipeLaunch(SpecialLaunch):
 def _kernel_error(kernel: object) -> Exception:
     """Return the error for a value that is not a loaded kernel of the launch's device."""
     if type(kernel) is not Kernel:
-        return TypeError(f"launch takes a Kernel, module['name'], not {type(kernel).__name__}")
+        return TypeError(f"launch takes a Kernel, module['name'], not {name_given(kernel)}")
     if kernel._entry is None:
         return kernel._unloaded()
     return ValueError(

@@ -11,7 +11,7 @@ import numpy as np
 from .._errors import UnsupportedError
 from .._loop.share import Share
 from .._memory.buffer import Buffer
-from .._memory.host import as_array
+from .._memory.host import as_source
 from .._order.command import Command
 from .apply import Applicable
 from .copy.sides import side
@@ -54,7 +54,7 @@ class Model(Applicable):
         if runtime is not self._runtime:
             raise ValueError("apply was given a model of another device; capture it on this one")
         sources = [
-            each if isinstance(each, Buffer) else as_array(each, f"input {at}")
+            each if isinstance(each, Buffer) else as_source(each, f"input {at}")
             for at, each in enumerate(inputs)
         ]
         rows = self._signature.rows_of(sources)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._engine.phases import pack_head
 from .._engine.resources import Route
+from .._errors import name_given
 from .._loop.adapter import Finished
 from .._loop.exiting import finalizer
 from .._memory.buffer import Buffer
@@ -126,7 +127,7 @@ def plan_native(
     writes: list[Region] = []
     for buffer in buffers:
         if not isinstance(buffer, Buffer):
-            raise TypeError(f"native takes buffers after its function, not {type(buffer).__name__}")
+            raise TypeError(f"native takes buffers after its function, not {name_given(buffer)}")
         region = buffer._own_region(runtime.allocator, "native")
         if region.nbytes:
             (reads if buffer._readonly else writes).append(region)

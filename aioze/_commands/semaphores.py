@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import SupportsIndex
 
 from .._engine.phases import pack_head
-from .._errors import ClosedError, Error
+from .._errors import ClosedError, Error, name_given
 from .._memory.semaphores import Counter, Semaphore
 from .._native._binding import lib
 from .._order.command import Command, QueueState
@@ -23,7 +23,7 @@ class _SemaphoreCommand(Command):
 
     def __init__(self, runtime: Runtime, semaphore: Semaphore, value: SupportsIndex) -> None:
         if not isinstance(semaphore, Semaphore):
-            raise TypeError(f"{self.title} takes a Semaphore, not {type(semaphore).__name__}")
+            raise TypeError(f"{self.title} takes a Semaphore, not {name_given(semaphore)}")
         self._value = count(value, "a semaphore's value", 0, _LARGEST_VALUE)
         counter = semaphore._open_counter()
         if semaphore._owner is not runtime.allocator:

@@ -116,6 +116,8 @@ class Device(Piping, Building, Sharing):
 
         It raises `UnsupportedError` for a priority on a device that has none.
         """
+        if isinstance(ordered, str):
+            raise TypeError(f"ordered is a bool, not {ordered!r}; name a priority with priority=")
         return Queue(self, bool(ordered), priority, on_error, bool(discard), max_pending, fallback)
 
     def graph(self) -> Graph:

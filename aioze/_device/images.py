@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from .._commands.copy.choose import plan_memcpy
 from .._commands.submitter import Submitter
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, name_given
 from .._memory import image_descriptor
 from .._memory.allocation import Lease, allocation_of
 from .._memory.buffer import Buffer, buffer_over
@@ -34,7 +34,7 @@ _LONGEST_IN_MEMORY = 1 << 22
 def _checked_format(shape: Any, dtype: np.dtype[Any], normalized: object) -> Format:
     extents = as_shape(shape)
     if not isinstance(normalized, bool | np.bool_):
-        raise TypeError(f"normalized is a bool, not {type(normalized).__name__}")
+        raise TypeError(f"normalized is a bool, not {name_given(normalized)}")
     if not 2 <= len(extents) <= 4 or extents[-1] not in (1, 2, 4):
         advice = "; give RGB a fourth channel" * (extents[-1:] == (3,))
         raise ValueError(

@@ -17,7 +17,7 @@ from .._commands.model import IN_FLIGHT, Model
 from .._commands.runtime import Runtime
 from .._commands.slots import Slot, SlotList, Slots
 from .._engine.holds import is_stalled
-from .._errors import ClosedError, DeviceLostError, outside_aioze
+from .._errors import ClosedError, DeviceLostError, name_given, outside_aioze
 from .._interop.calling import Caller, find_signature
 from .._interop.capturing import ModelGraphs
 from .._interop.libraries import ArrayLibrary, library_named
@@ -26,7 +26,7 @@ from .._interop.streams import mark_default_stream
 from .._loop.workers import Workers
 from .._memory.buffer import Buffer
 from .._memory.cuda import gpu_of
-from .._memory.host import as_array
+from .._memory.host import as_source
 from .._memory.region import plain_dtype
 from .._settings import count
 from .memory import Allocating
@@ -41,7 +41,7 @@ def _checked_sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...]:
     if batch_sizes is None:
         return ()
     if not isinstance(batch_sizes, Iterable) or isinstance(batch_sizes, str | bytes):
-        raise TypeError(f"batch_sizes is a sequence of ints, not {type(batch_sizes).__name__}")
+        raise TypeError(f"batch_sizes is a sequence of ints, not {name_given(batch_sizes)}")
     given = islice(batch_sizes, _MOST_SIZES + 1)
     sizes = [count(each, "a batch size", 1, _LARGEST_BATCH) for each in given]
     if not 0 < len(sizes) <= _MOST_SIZES:
@@ -56,7 +56,7 @@ def _checked_example(example: object, role: str, is_batch: bool) -> NDArray[Any]
     if isinstance(example, Buffer):
         array = np.broadcast_to(np.zeros((), example.dtype), example.shape)
     else:
-        array = as_array(example, role)
+        array = as_source(example, role)
     plain_dtype(array.dtype)
     if is_batch and not array.ndim:
         raise ValueError(f"{role} has no first axis, which batch_sizes needs")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from .. import _environment
 from .._discovery.selectors import Selector
@@ -30,6 +30,16 @@ class _Opening:
 
     def __await__(self) -> Generator[Any, Any, Device]:
         return self._open().__await__()
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self) -> NoReturn:
+            raise TypeError(
+                "write `async with aioze.open_device()`, or `with aioze.blocking.open_device()` "
+                "where there is no event loop"
+            )
+
+        __exit__ = None
 
     async def __aenter__(self) -> Device:
         self._entered.append(await self._open())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from .._errors import UnsupportedError
+from .._errors import BuildError, UnsupportedError, name_given
 from .._programs.module import Module
 from .._programs.options import normalize
 from .._ze.context import Context
@@ -15,6 +15,15 @@ from .base import DeviceBase
 
 if TYPE_CHECKING:
     from .._programs.build import Built
+
+
+def _advice_on(source: str, language: str) -> str | None:
+    """Advice for a source that did not compile, if it looks like a file's name or like CUDA C."""
+    if source.endswith((".cl", ".cu")) and "\n" not in source:
+        return f"A str is the source itself. To compile a file, pass pathlib.Path({source!r})."
+    if language == "opencl" and "__global__" in source:
+        return "The source looks like CUDA C, which takes language='cuda' and an NVIDIA GPU."
+    return None
 
 
 class Building(DeviceBase):
@@ -48,7 +57,7 @@ class Building(DeviceBase):
         messages by two for each macro.
         """
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"the source is a str or a pathlib.Path, not {type(source).__name__}")
+            raise TypeError(f"the source is a str or a pathlib.Path, not {name_given(source)}")
         if language not in ("opencl", "cuda"):
             raise ValueError(f"language is 'opencl' or 'cuda', not {language!r}")
         origin = source if isinstance(source, str) else Path(source).absolute()
@@ -61,7 +70,12 @@ class Building(DeviceBase):
                 return from_source(context, origin, *arguments)
             return from_file(context, origin, *arguments)
 
-        return await self._build(work)
+        try:
+            return await self._build(work)
+        except BuildError as error:
+            if isinstance(origin, str) and (advice := _advice_on(origin, language)):
+                error.add_note(advice)
+            raise
 
     async def load(
         self,
@@ -85,7 +99,7 @@ class Building(DeviceBase):
         if isinstance(binary, bytearray | memoryview):
             binary = bytes(binary)
         if not isinstance(binary, bytes | str | os.PathLike):
-            raise TypeError(f"the binary is bytes or a path, not {type(binary).__name__}")
+            raise TypeError(f"the binary is bytes or a path, not {name_given(binary)}")
         arguments = binary, dict(constants or {}), normalize(options), bool(partial)
 
         def work(context: Context) -> Built:
@@ -109,7 +123,7 @@ class Building(DeviceBase):
             raise TypeError("link takes at least one module")
         for module in modules:
             if not isinstance(module, Module):
-                raise TypeError(f"link takes modules, not {type(module).__name__}")
+                raise TypeError(f"link takes modules, not {name_given(module)}")
             if module._services.allocator is not self._runtime.allocator:
                 raise ValueError("link was given a module of another device; build it on this one")
             if module._require_blueprint().facts.is_machine_code:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from .._commands.commands import Commands
 from .._commands.submitter import Discarding, Plan, Submitter
-from .._errors import Error, OverloadedError, UnsupportedError
+from .._errors import Error, OverloadedError, UnsupportedError, name_given
 from .._graphs.graph import Graph, Node, not_run
 from .._graphs.recording import Diverter, Recording, recording_of
 from .._order import failures
@@ -93,7 +93,7 @@ class Queue(Commands):
         self._target = (Discarding if discard else Submitter)(runtime, queue)
         if fallback is not None:
             if not isinstance(fallback, Queue):
-                raise TypeError(f"fallback is a Queue, not {type(fallback).__name__}")
+                raise TypeError(f"fallback is a Queue, not {name_given(fallback)}")
             if fallback._scheduler.poller is not scheduler.poller:
                 raise RuntimeError(
                     "fallback is a queue of another event loop; use one of this loop"

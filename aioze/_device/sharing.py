@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol, SupportsIndex, TypeVar, cast
 
 from .._commands.runtime import Runtime
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, name_given
 from .._memory import semaphores
 from .._memory.allocation import Lease, allocation_of
 from .._memory.buffer import Buffer, buffer_over
@@ -133,7 +133,7 @@ class Sharing(DeviceBase):
         Cancelling leaves nothing attached.
         """
         if not isinstance(handle, SharedHandle):
-            raise TypeError(f"attach takes the result of share(), not {type(handle).__name__}")
+            raise TypeError(f"attach takes the result of share(), not {name_given(handle)}")
         descriptor = handle._open_descriptor()
         await self._checkpoint()
         attached: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .._errors import name_given
 from .._native._binding import lib
 from .._ze import external
 from .._ze.hardware import INTEL, NVIDIA, Hardware
@@ -72,7 +73,7 @@ ASPECTS: dict[str, Callable[[Hardware], bool]] = {
 
 def has(hardware: Hardware, aspect: str) -> bool:
     if not isinstance(aspect, str):
-        raise TypeError(f"an aspect is a string, not {type(aspect).__name__}")
+        raise TypeError(f"an aspect is a string, not {name_given(aspect)}")
     if aspect not in ASPECTS:
         raise ValueError(f"unknown aspect {aspect!r}; the known ones are {', '.join(ASPECTS)}")
     return ASPECTS[aspect](hardware)

@@ -6,7 +6,7 @@ from itertools import islice
 from numbers import Integral
 from typing import TypeAlias
 
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, name_given
 from .._native._binding import lib
 from .._ze.hardware import NVIDIA, Hardware, QueueGroup
 
@@ -48,7 +48,7 @@ def parts(hardware: Hardware) -> tuple[Hardware, ...]:
 
 def by_domain(hardware: Hardware, name: str, domain: str) -> list[Indices]:
     if not isinstance(domain, str):
-        raise TypeError(f"by must be a string, not {type(domain).__name__}")
+        raise TypeError(f"by must be a string, not {name_given(domain)}")
     if domain not in _DOMAINS:
         raise ValueError(f"by must be one of {', '.join(_DOMAINS)}, not {domain!r}")
     if domain in _CACHE_DOMAINS:
@@ -73,7 +73,7 @@ def equally(hardware: Hardware, name: str, units: int) -> list[Indices]:
 
 def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Indices]:
     if not isinstance(counts, Iterable):
-        raise TypeError(f"counts must be an iterable of integers, not {type(counts).__name__}")
+        raise TypeError(f"counts must be an iterable of integers, not {name_given(counts)}")
     wanted = list(islice(counts, hardware.compute_units + 1))  # More cannot fit.
     for units in wanted:
         _check_count("each of counts", units)
@@ -98,7 +98,7 @@ def by_counts(hardware: Hardware, name: str, counts: Iterable[int]) -> list[Indi
 
 def _check_count(what: str, units: object) -> None:
     if isinstance(units, bool) or not isinstance(units, Integral):
-        raise TypeError(f"{what} must be an integer, not {type(units).__name__}")
+        raise TypeError(f"{what} must be an integer, not {name_given(units)}")
     if int(units) < 1:
         raise ValueError(f"{what} must be at least 1, not {units}")
 

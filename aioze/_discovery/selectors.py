@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import TypeAlias
 
-from .._errors import DeviceNotFoundError
+from .._errors import DeviceNotFoundError, name_given
 from .._log import logger
 from .drivers import FAMILIES, absences, find, find_selectable, has_stand_in
 from .info import DeviceInfo
@@ -71,7 +71,7 @@ def devices(selector: Selector = None) -> list[DeviceInfo]:
     if callable(selector):
         return _by_score(selector)
     raise TypeError(
-        f"a selector is a string, a DeviceInfo, a function or None, not {type(selector).__name__}"
+        f"a selector is a string, a DeviceInfo, a function or None, not {name_given(selector)}"
     )
 
 
@@ -105,5 +105,6 @@ def _explain_absence(selector: Selector) -> str:
     lines = [_line_for(info) for info in find()] + absences()
     return (
         f"no device matches {wanted}. Selectors are 'gpu', 'cpu', 'intel', 'cuda' and ids such as "
-        "'cuda:0'. On this machine:\n  " + "\n  ".join(lines)
+        "'cuda:0', and `aioze doctor` says what to install. On this machine:\n  "
+        + "\n  ".join(lines)
     )

@@ -1,6 +1,6 @@
-"""The defences against draining calls of NVIDIA's driver, which `cuda/holds.c` describes.
+"""The defences against stalling calls of NVIDIA's driver, which `cuda/holds.c` describes.
 
-A draining call, such as a free or the loading of a module, waits for every running kernel of its
+A stalling call, such as a free or the loading of a module, waits for every running kernel of its
 GPU, and meanwhile stops all launches of the process.
 """
 
@@ -26,7 +26,7 @@ def _bridge_function(name: str, prototype: str) -> Any:
 
 
 def install_gate() -> None:
-    """Keep every loop out of the drivers, from now on, while a draining call is under way."""
+    """Keep every loop out of the drivers, from now on, while a stalling call is under way."""
     lib.aioze_heed_gate(_bridge_function("aiozeCudaGate", "void *(*)(void)")())
 
 
@@ -46,9 +46,9 @@ def is_stalled() -> bool:
 
 
 class Hold(Resource):
-    """Keeps draining calls off one GPU, for a kernel that may wait for the host.
+    """Keeps stalling calls off one GPU, for a kernel that may wait for the host.
 
-    While the hold is taken, no draining call begins on the GPU. The hold is ready once the calls
+    While the hold is taken, no stalling call begins on the GPU. The hold is ready once the calls
     that had already begun have ended.
     """
 
@@ -59,7 +59,7 @@ class Hold(Resource):
         add_holds = _bridge_function("aiozeCudaHold", "int (*)(ze_device_handle_t, int)")
         wait = _bridge_function("aiozeCudaAwaitHold", "void (*)(ze_device_handle_t)")
         self._add_holds = partial(add_holds, hardware.device)
-        self._wait_for_draining_calls = partial(wait, hardware.device)
+        self._wait_for_stalling_calls = partial(wait, hardware.device)
         self._threads = threads
         self._soon = soon
         self._taken = threading.Lock()
@@ -68,8 +68,8 @@ class Hold(Resource):
     def take(self) -> None:
         """Take the hold unless it is taken already, and find out whether it is ready."""
         is_new = self._taken.acquire(blocking=False)
-        draining_calls = self._add_holds(1 if is_new else 0)
-        self.is_ready = not draining_calls
+        stalling_calls = self._add_holds(1 if is_new else 0)
+        self.is_ready = not stalling_calls
 
     def release(self) -> None:
         """Release the hold if it is taken. Any thread may call this."""
@@ -82,5 +82,5 @@ class Hold(Resource):
 
     def _make(self) -> None:
         self._threads.submit(
-            self._wait_for_draining_calls, lambda _, error: self._answer(error, self._soon)
+            self._wait_for_stalling_calls, lambda _, error: self._answer(error, self._soon)
         )

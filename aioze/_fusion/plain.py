@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import name_given
+
 MOST_K = 4096
 """The largest `k` in a fused function. A CPU's kernel keeps that many values on its stack."""
 
 
 def _as_count(value: Any, name: str) -> int:
     if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is an int, not {type(value).__name__}")
+        raise TypeError(f"{name} is an int, not {name_given(value)}")
     number = operator.index(value)
     if number < 0:
         raise ValueError(f"{name} cannot be negative: {number}")

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import name_given
 from .._memory.buffer import Buffer
 from .._memory.small_floats import bits_of, is_small_float
 from .libraries import ArrayLibrary
@@ -62,7 +63,7 @@ def results_of(library: ArrayLibrary, returned: Any) -> tuple[list[Any], list[Fo
         if not library.is_array(each):
             raise TypeError(
                 f"the function must return an array of {library.name} or a tuple of them, "
-                f"not {type(each).__name__}"
+                f"not {name_given(each)}"
             )
     forms = [Form(tuple(each.shape), library.dtype_of(each)) for each in results]
     if any(form.dtype.hasobject for form in forms):

@@ -5,7 +5,7 @@ cdef class Allocation:
     cdef object __weakref__
     cdef readonly object owner, block, kind, nbytes
     cdef readonly bint migrates, host_side
-    cdef public Py_ssize_t holds
+    cdef public Py_ssize_t uses
     cdef public bint dropped
     cdef public object reservation, reserved, charged, ledger, damage, user_memory, sharing, whole
 

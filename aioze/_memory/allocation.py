@@ -79,7 +79,7 @@ class Allocation:
             kind == "shared" and not self.migrates and not owner.hardware.discrete
         )
         """Whether the host can touch the memory as cheaply as its own."""
-        self.holds = 0
+        self.uses = 0
         """The number of commands, lists being encoded and other libraries' streams that use it."""
         self.dropped = False
         """Whether the loop has heard that the user has let go."""

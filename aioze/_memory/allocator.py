@@ -495,7 +495,7 @@ class Allocator:
                 self._draining[allocation] = None
             elif allocation not in self.loans:
                 self.pins.drop(allocation)
-            if not allocation.holds:
+            if not allocation.uses:
                 self.release(allocation)
 
     def release(self, allocation: Allocation) -> None:

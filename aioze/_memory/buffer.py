@@ -6,7 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -155,6 +155,14 @@ class Buffer(BufferBase):
         It raises `IndexError` for an index out of bounds, and `TypeError` for an array or a mask.
         """
         return self._derive(self._open_region().index(index))
+
+    if not TYPE_CHECKING:
+
+        def __setitem__(self, index: object, value: object) -> NoReturn:
+            raise TypeError(
+                "a Buffer is written by commands; await device.fill(buffer[index], value), "
+                "or device.memcpy(buffer[index], array)"
+            )
 
     def __len__(self) -> int:
         """The extent of the first dimension. It raises `TypeError` if there is none."""

@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 from .._discovery.drivers import bundled_path
-from .._errors import DriverError, UnsupportedError
+from .._errors import DriverError, UnsupportedError, name_given
 from .._native._binding import ffi, lib
 from .._ze.context import Context, MemoryKind
 from .._ze.hardware import Hardware
@@ -199,7 +199,7 @@ def mark_of(hardware: Hardware, value: Any) -> Mark:
     if stream is None and event is None:
         raise TypeError(
             "watch takes a CUDA stream or event of another library, or for Level Zero the "
-            f"event's handle as an int; not {type(value).__name__}"
+            f"event's handle as an int; not {name_given(value)}"
         )
     if (gpu := gpu_of(hardware)) is None:
         raise UnsupportedError(

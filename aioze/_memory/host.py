@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import outside_aioze
+from .._errors import name_given, outside_aioze
 from .._native._binding import ffi
 from .allocation import HostIndex
 from .region import Region, plain_dtype
@@ -49,7 +49,7 @@ def as_array(value: Any, role: str) -> NDArray[Any]:
     except TypeError:
         raise TypeError(
             f"{role} must be a Buffer, a NumPy array or an object with the buffer protocol, "
-            f"not {type(value).__name__}"
+            f"not {name_given(value)}"
         ) from None
     return np.asarray(view)
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from .._errors import ClosedError, UnsupportedError
+from .._errors import ClosedError, UnsupportedError, name_given
 from .._native._binding import lib
 from .._ze.images import ADDRESS_MODES, FILTERS, Format, NativeImage, Sampling
 from .buffer import Buffer
@@ -45,7 +45,7 @@ class Sampler:
             if not isinstance(value := getattr(self, name), str) or value not in known:
                 raise ValueError(f"{name} is one of {', '.join(known)}; not {value!r}")
         if not isinstance(normalized := self.normalized_coordinates, bool | np.bool_):
-            raise TypeError(f"normalized_coordinates is a bool, not {type(normalized).__name__}")
+            raise TypeError(f"normalized_coordinates is a bool, not {name_given(normalized)}")
         sampling = Sampling(self.filter, self.address, bool(normalized))
         if not sampling.is_defined:
             raise ValueError(f"address={self.address!r} needs normalized_coordinates=True")
@@ -151,7 +151,7 @@ class Image:
         filter on integers that are not normalized.
         """
         if not isinstance(sampler, Sampler):
-            raise TypeError(f"texture takes an aioze.Sampler, not {type(sampler).__name__}")
+            raise TypeError(f"texture takes an aioze.Sampler, not {name_given(sampler)}")
         owner = self._open_pixels()._allocation.owner
         if not owner.context.images.are_bindless:
             raise UnsupportedError(

@@ -99,7 +99,10 @@ def element_parts(dst: np.dtype[Any], src: np.dtype[Any], spare_padding: bool) -
     record's fields needs that, because its padding is the other fields.
     """
     if dst != src and dst.newbyteorder("=") != src.newbyteorder("="):
-        raise TypeError(f"cannot copy {src} to {dst}: memcpy does not cast; use astype() or view()")
+        raise TypeError(
+            f"cannot copy {src} to {dst}: memcpy does not cast; convert with an array's astype() "
+            "or in a fused function, or reinterpret the bytes with view()"
+        )
     parts: list[tuple[int, int, int]] = []
     for offset, length, width in sorted(_leaves(dst, src, 0)):
         if parts:

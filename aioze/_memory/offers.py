@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._discovery.drivers import bundled_path
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, name_given
 from .._ze.context import Context, MemoryKind
 from .._ze.hardware import Hardware
 from .._ze.imports import Import, _lock, _registered
@@ -141,7 +141,7 @@ def take_offer(hardware: Hardware, array: object) -> Offer:
     else:
         raise TypeError(
             "from_dlpack takes an array with __dlpack__ or __cuda_array_interface__, "
-            f"not {type(array).__name__}"
+            f"not {name_given(array)}"
         )
     region = offer.region
     if min(region.shape, default=0) < 0 or (region.nbytes and not region.address):

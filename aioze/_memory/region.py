@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._errors import name_given
 from .allocation import Allocation, Lease
 from .small_floats import NAMES, small_float
 
@@ -241,7 +242,7 @@ class BufferBase:
     def __init__(
         self, lease: Lease, allocation: Allocation, region: Region, readonly: bool, root: bool
     ) -> None:
-        """`free()` ends the lease of a `root` buffer. A view is no root, and closes only itself."""
+        # `free()` ends the lease of a `root` buffer. A view is no root, and closes only itself.
         self._lease = lease
         self._allocation = allocation
         self._region = region
@@ -265,7 +266,7 @@ def _position(key: Any, extent: int) -> int:
         position = operator.index(key)
     except TypeError:
         raise TypeError(
-            f"a buffer takes ints, slices, ... and None as indices, not {type(key).__name__}"
+            f"a buffer takes ints, slices, ... and None as indices, not {name_given(key)}"
         ) from None
     if not -extent <= position < extent:
         raise IndexError(f"index {position} is out of bounds for an axis of size {extent}")

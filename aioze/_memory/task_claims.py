@@ -42,7 +42,7 @@ class TaskClaim:
     def outlasts_buffer(self) -> bool:
         """Whether the buffer was freed, so that its memory may come back when the task ends."""
         allocation = self.allocation
-        return self._lease.claim is None and allocation.user_memory is None and allocation.holds > 0
+        return self._lease.claim is None and allocation.user_memory is None and allocation.uses > 0
 
     @finalizer
     def __del__(self) -> None:

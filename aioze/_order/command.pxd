@@ -31,7 +31,7 @@ cdef class SchedulerState:
 cdef class Command(Step):
     cdef readonly SchedulerState scheduler
     cdef readonly QueueState queue
-    cdef readonly long long serial
+    cdef readonly long long sequence
     cdef public tuple reads, writes
     cdef readonly object failure, code, lane
     cdef readonly list earlier, published_needs
@@ -56,7 +56,7 @@ cdef class Command(Step):
     @cython.locals(other=Command)
     cdef list _published_predecessors(self)
     @cython.locals(other=Command, region=Region)
-    cdef bint _must_see_ends(self)
+    cdef bint _must_wait_in_python(self)
     cdef int _edge_from(self, Command other)
     cdef _wait_for(self, Command other)
     cpdef publish(self, bytes program, list after)

@@ -111,7 +111,7 @@ class Command(Step):
     # The scheduler sets these when it takes the command. The last two are the user's call site.
     scheduler: SchedulerState
     queue: QueueState
-    serial: int
+    sequence: int
     code: CodeType
     instruction: int
 
@@ -166,7 +166,7 @@ class Command(Step):
         """-1 until the dispatcher has returned the command. After that, the length of the chain of
         returned and republished commands that leads up to it."""
         self.clear_of: set[int] | None = None
-        """The serial numbers of the host tasks that the command is known not to wait for."""
+        """The sequence numbers of the host tasks that the command is known not to wait for."""
         self.dependents: list[Command] | None = None
         """The commands to advance when this one is published, is done or ends."""
         self.sleepers: Sleepers | None = None
@@ -232,7 +232,7 @@ class Command(Step):
             # The command was withdrawn or skipped, and has now outlived its predecessors.
             wake(self.sleepers or {})
             self._end()
-        elif after and self._must_see_ends():
+        elif after and self._must_wait_in_python():
             others = (*self.earlier, *(self.published_needs or ()))
             self._wait_for(next(filter(_is_published, others)))
         elif (
@@ -305,7 +305,7 @@ class Command(Step):
                 return None
         return after
 
-    def _must_see_ends(self) -> bool:
+    def _must_wait_in_python(self) -> bool:
         """Whether to wait in Python until the published predecessors end, and not publish now."""
         if self._republished >= 0:
             # The dispatcher has returned this command before. If a whole returned backlog were
@@ -357,7 +357,7 @@ class Command(Step):
         """
         if self.scheduler.withdraws_all:
             return self.withdraw(CLOSING)
-        if parents := self.queue.halted_for(self.serial):
+        if parents := self.queue.halted_for(self.sequence):
             self.skip(parents)
             return True
         for region in self.reads if self.overwrites else (*self.reads, *self.writes):
@@ -583,14 +583,14 @@ class Command(Step):
         ledger = self.scheduler.domain.host if allocation is None else allocation.ledger
         ledger.remove(self, region.low, region.high)
         if allocation is not None:
-            allocation.holds -= 1
-            if allocation.dropped and not allocation.holds:
+            allocation.uses -= 1
+            if allocation.dropped and not allocation.uses:
                 allocation.owner.release(allocation)
 
     def _leave_damage(self, failure: Failure) -> None:
         """Halt an ordered queue, and mark the bytes that the command was to write as invalid."""
         if self.queue.ordered and failure.queue is not None:  # A withdrawal halts no queue.
-            self.queue.note_failure(failure, self.serial)
+            self.queue.note_failure(failure, self.sequence)
         for region in self.writes:
             if region.allocation is not None:
                 self.scheduler.domain.has_cause_to_skip = True

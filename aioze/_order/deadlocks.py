@@ -29,12 +29,14 @@ def _waits_for(commands: list[Command], task: Command) -> bool:
         if command is task:
             return True
         # Nothing in the dispatcher waits for a host task.
-        is_waiting = command.serial > task.serial and command.number < 0 and command.state != ENDED
-        if is_waiting and command not in visited and task.serial not in (command.clear_of or ()):
+        is_waiting = (
+            command.sequence > task.sequence and command.number < 0 and command.state != ENDED
+        )
+        if is_waiting and command not in visited and task.sequence not in (command.clear_of or ()):
             visited.add(command)
             unread += *command.earlier, *(command.needs or ())
     for command in visited:
-        command.clear_of = {task.serial, *(command.clear_of or ())}
+        command.clear_of = {task.sequence, *(command.clear_of or ())}
     return False
 
 

@@ -35,13 +35,13 @@ class QueueFailures:
         self.latest_skip: Failure | None = None
         """The failure of the latest command that `halt` has skipped."""
 
-    def halted_for(self, serial: int) -> tuple[Failure, ...]:
-        """Return the failures that skip the command with this serial number.
+    def halted_for(self, sequence: int) -> tuple[Failure, ...]:
+        """Return the failures that skip the command with this sequence number.
 
         The halt is over for a command that was submitted after the user saw its failure.
         """
         halt, latest = self.halt, self.latest_skip
-        if halt is None or halt.seen_at < serial:
+        if halt is None or halt.seen_at < sequence:
             self.halt = self.latest_skip = None
             return ()
         return (halt,) if latest is None else (halt, latest)
@@ -54,8 +54,8 @@ class QueueFailures:
         if self.halt is not None and self.halt.seen_at != math.inf and not self.pending:
             self.halt = self.latest_skip = None
 
-    def note_failure(self, failure: Failure, serial: int) -> None:
-        if self.halted_for(serial):
+    def note_failure(self, failure: Failure, sequence: int) -> None:
+        if self.halted_for(sequence):
             self.latest_skip = failure
         else:
             self.halt = failure
@@ -95,7 +95,7 @@ class Failure:
         """The failures that this one was skipped for. Seeing it counts as seeing them."""
         self.root: BaseException = parents[0].root if parents else error
         self.seen_at = math.inf
-        """The serial number of the last command before the user saw the failure, or infinity."""
+        """The sequence number of the last command before the user saw the failure, or infinity."""
         self.holders = 1
         """In how many ways the user can still see it: by its operation, and by each child's."""
         self.is_operation_gone = False
@@ -188,7 +188,7 @@ class FailureLog:
         Any thread may see a failure. So each change here is atomic, and the loop copies these dicts
         before it walks them.
         """
-        failure.seen_at = self._domain.serial
+        failure.seen_at = self._domain.sequence
         self._unreported.pop(failure, None)
         self.kept.pop(failure, None)
         if failure.queue is not None:

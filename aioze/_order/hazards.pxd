@@ -39,6 +39,6 @@ cdef class Ledger:
 @cython.final
 cdef class Domain:
     cdef readonly Ledger host
-    cdef readonly long long serial
+    cdef readonly long long sequence
     cdef public Py_ssize_t host_tasks
     cdef public bint has_cause_to_skip

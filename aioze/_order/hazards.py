@@ -246,8 +246,8 @@ class Domain:
     def __init__(self) -> None:
         self.host = Ledger()
         """The ledger of all host arrays, by address."""
-        self.serial = 0
-        """The serial number of the latest command."""
+        self.sequence = 0
+        """The sequence number of the latest command."""
         self.host_tasks = 0
         """How many host tasks are running."""
         self.has_cause_to_skip = False

@@ -125,6 +125,8 @@ class Unsubmitted:
 def not_an_operation(taker: str, value: object) -> TypeError:
     """Return the error for a value that was given to `taker` in place of an operation."""
     why = ": that command was recorded and has not run" if isinstance(value, Unsubmitted) else ""
+    if isinstance(value, list | tuple):
+        why = "; unpack it with *"
     return TypeError(f"{taker} takes operations, not {type(value).__name__}{why}")
 
 

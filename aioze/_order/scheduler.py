@@ -23,7 +23,7 @@ _PATIENCE_NS = 30_000  # It gives up when nothing has happened for this long.
 _FEW_COMMANDS = 4  # With more commands pending, an await suspends at once.
 _RESTS = 8  # This many awaits suspend at once after one that polled in vain.
 _CONTENDED = 1e-3  # A poll that takes more seconds than this was waiting for the GIL.
-_MAX_LINGERINGS = 16  # After this many publishings that lingered, the contention is measured again.
+_MAX_LINGERINGS = 16  # After this many publish calls that waited for news, one call does not.
 
 # With more steps in the dispatcher than `_LONG_BACKLOG`, every so many submissions take its news.
 _LONG_BACKLOG = 256
@@ -132,7 +132,7 @@ class Scheduler(SchedulerState):
         """Number the command, and count it as pending in its queue."""
         command.code, command.instruction = frame.f_code, frame.f_lasti
         command.scheduler, command.queue = self, queue
-        command.serial = self.domain.serial = self.domain.serial + 1
+        command.sequence = self.domain.sequence = self.domain.sequence + 1
         if self._clock is not None:
             command.times = [self._clock.now()]
         if queue is not self.own_queue:
@@ -152,7 +152,7 @@ class Scheduler(SchedulerState):
         finally:
             if not completed:
                 self.poller.loop.interrupted(self.poller.loop)
-        if self.dispatcher.unfinished > _LONG_BACKLOG and not command.serial % _LOOK_EVERY:
+        if self.dispatcher.unfinished > _LONG_BACKLOG and not command.sequence % _LOOK_EVERY:
             # A long run of submissions ends its finished commands as it goes, to keep memory low.
             self.take_news(0)
 
@@ -185,7 +185,7 @@ class Scheduler(SchedulerState):
             ledger = allocation.ledger
             if ledger is None:
                 ledger = allocation.ledger = Ledger()
-            allocation.holds += 1
+            allocation.uses += 1
             if allocation.user_memory is None:  # A pinned array is in the host's ledger.
                 ledger.add(command, region.low, region.high, writes, command.earlier)
                 return
@@ -241,8 +241,8 @@ class Scheduler(SchedulerState):
             pass
         if not command.done:
             self._rests_left = _RESTS
-        # A slow poll spent its time on getting the GIL back. The next publishing then lingers for
-        # its news, so that a round trip gives up the GIL once and not twice.
+        # A slow poll spent its time on getting the GIL back. The next call that publishes a step
+        # then also waits for news ("lingers"), so a round trip gives up the GIL once and not twice.
         contended = command.done and (lingered or perf_counter() - began > _CONTENDED)
         self._lingerings = self._lingerings + 1 if contended else 0
         if self._lingerings % _MAX_LINGERINGS:

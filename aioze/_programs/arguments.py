@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import outside_aioze
+from .._errors import name_given, outside_aioze
 from .._memory.allocator import Allocator
 from .._memory.buffer import Buffer
 from .._memory.image import Image, Texture
@@ -54,7 +54,7 @@ class Local:
         try:
             nbytes = operator.index(self.nbytes)
         except TypeError:
-            raise TypeError(f"Local takes an int, not {type(self.nbytes).__name__}") from None
+            raise TypeError(f"Local takes an int, not {name_given(self.nbytes)}") from None
         if nbytes <= 0:
             raise ValueError(f"local memory has a positive size, not {nbytes}")
         if nbytes is not self.nbytes:  # Sums of NumPy's integers would wrap.
@@ -110,7 +110,7 @@ def _convert_number(parameter: Parameter, value: Any, label: str) -> float:
         return number
     if dtype.kind == "f" or not isinstance(value, int | np.integer):
         wanted = "a real number" if dtype.kind == "f" else "an integer"
-        raise TypeError(f"{label} takes {wanted}, not {type(value).__name__}")
+        raise TypeError(f"{label} takes {wanted}, not {name_given(value)}")
     integer = int(value)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not low <= integer <= (high if len(parameter.dtypes) == 1 else 2 * high + 1):
@@ -135,7 +135,7 @@ def _convert_record(parameter: Parameter, value: Any, label: str) -> bytes:
             raise OverflowError(f"{label}: {value} does not fit complex64") from None
     if not isinstance(value, np.generic | np.ndarray) or value.dtype.hasobject:
         raise TypeError(
-            f"{label} takes a NumPy value of {parameter.size} bytes, not {type(value).__name__}"
+            f"{label} takes a NumPy value of {parameter.size} bytes, not {name_given(value)}"
         )
     # A vector may also come as complex numbers, or as a record with a field for each component.
     element = layouts.components(value.dtype)
@@ -348,13 +348,13 @@ class Binder:
                 return address
             advice = "; upload it with device.from_host()" * isinstance(value, np.ndarray)
             raise TypeError(
-                f"{self._label(index)} takes a Buffer or None, not {type(value).__name__}{advice}"
+                f"{self._label(index)} takes a Buffer or None, not {name_given(value)}{advice}"
             )
         if parameter.kind == "local":
             if isinstance(value, Local):
                 return value.nbytes
             raise TypeError(
-                f"{self._label(index)} takes aioze.Local(nbytes), not {type(value).__name__}"
+                f"{self._label(index)} takes aioze.Local(nbytes), not {name_given(value)}"
             )
         if parameter.kind in ("sampler", "sampler_bits"):
             images = self._allocator.context.images
@@ -450,8 +450,7 @@ class LooseBinder(Binder):
             if isinstance(value, int | np.integer):
                 return parameter._replace(kind="number", dtypes=integers(8))
             raise TypeError(
-                f"{self._label(index)} takes a Buffer, None or an integer, "
-                f"not {type(value).__name__}"
+                f"{self._label(index)} takes a Buffer, None or an integer, not {name_given(value)}"
             )
         if isinstance(value, Local):
             return parameter._replace(kind="local")
@@ -459,5 +458,5 @@ class LooseBinder(Binder):
             return parameter._replace(kind="record", size=value.nbytes)
         raise TypeError(
             f"the binary does not tell the type of {self._label(index)}: "
-            f"pass a NumPy value such as np.int32(1), not {type(value).__name__}"
+            f"pass a NumPy value such as np.int32(1), not {name_given(value)}"
         )

@@ -1,6 +1,6 @@
 """Checks a launch's images and samplers, and finds the handle or address to pass for each."""
 
-from .._errors import ClosedError, UnsupportedError
+from .._errors import ClosedError, UnsupportedError, name_given
 from .._memory.image import Image, Passed, Sampler, Texture, native_of
 from .._memory.image_descriptor import sampler_bits
 from .._ze.images import Images
@@ -38,7 +38,7 @@ def cannot_pass(label: str) -> UnsupportedError:
 def pass_sampler(images: Images, parameter: Parameter, value: object, label: str) -> int:
     """Check a sampler, and return its handle, or its bits for `images.cl`."""
     if not isinstance(value, Sampler):
-        raise TypeError(f"{label} takes an aioze.Sampler, not {type(value).__name__}")
+        raise TypeError(f"{label} takes an aioze.Sampler, not {name_given(value)}")
     if parameter.kind == "sampler_bits":
         return sampler_bits(value._sampling)
     if not images.serves_opencl:
@@ -49,7 +49,7 @@ def pass_sampler(images: Images, parameter: Parameter, value: object, label: str
 def _checked_image(allocator: object, parameter: Parameter, image: object, label: str) -> Image:
     if not isinstance(image, Image):
         advice = "; OpenCL C takes the image and the sampler apart" * isinstance(image, Texture)
-        raise TypeError(f"{label} takes an Image, not {type(image).__name__}{advice}")
+        raise TypeError(f"{label} takes an Image, not {name_given(image)}{advice}")
     try:
         region = image._open_pixels()._region
     except ClosedError as error:

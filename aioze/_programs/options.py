@@ -6,7 +6,7 @@ import shlex
 import warnings
 from collections.abc import Iterable, Sequence
 
-from .._errors import outside_aioze
+from .._errors import name_given, outside_aioze
 
 _TAKES_VALUE = ("-D", "-U", "-I")
 # The flags that act when a driver turns SPIR-V or PTX into machine code.
@@ -35,7 +35,7 @@ def normalize(options: Iterable[str]) -> list[str]:
     for option in options:
         text = os.fspath(option) if isinstance(option, os.PathLike) else option
         if not isinstance(text, str):
-            raise TypeError(f"a compiler option is a string, not {type(option).__name__}")
+            raise TypeError(f"a compiler option is a string, not {name_given(option)}")
         if "\0" in text:
             raise ValueError(f"the compiler option {text!r} contains a NUL character")
         if flags and flags[-1] in _TAKES_VALUE:

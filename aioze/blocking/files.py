@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import files
 from .._commands.files import FilePath
+from .._errors import name_given
 from .._memory.buffer import Buffer
 from ._calls import wait_for
 from ._device import Device
@@ -17,7 +18,7 @@ __all__ = ["load", "save"]
 @documented_as(files.load)
 def load(device: Device, path: FilePath) -> Any:
     if not isinstance(device, Device):
-        raise TypeError(f"load takes a blocking.Device, not {type(device).__name__}")
+        raise TypeError(f"load takes a blocking.Device, not {name_given(device)}")
     return wait_for(partial(files.load, device._inner, path))
 
 

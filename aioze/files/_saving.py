@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from .._commands.copy.choose import plan_to_host
 from .._commands.copy.sides import runtime_of
 from .._commands.files import FilePath, plan_write_file
+from .._errors import name_given
 from .._memory.buffer import Buffer
 from . import _npy, _safetensors
 from ._job import Job, slabs, stretches
@@ -66,11 +67,11 @@ def _checked_buffers(path: str, suffix: str, buffers: object) -> dict[str, Buffe
         buffers = {"": buffers}
     elif suffix == ".npy" or not isinstance(buffers, Mapping):
         wanted = "one Buffer" if suffix == ".npy" else "a dict of buffers"
-        raise TypeError(f"a {suffix} file holds {wanted}, not {type(buffers).__name__}")
+        raise TypeError(f"a {suffix} file holds {wanted}, not {name_given(buffers)}")
     named = dict(buffers)
     for name, buffer in named.items():
         if not isinstance(name, str):
-            raise TypeError(f"a buffer's name is a str, not {type(name).__name__}")
+            raise TypeError(f"a buffer's name is a str, not {name_given(name)}")
         if suffix == ".npz" and "\0" in name:
             raise ValueError(f"a .npz file cannot hold the name {name!r}, which has a NUL in it")
         if not isinstance(buffer, Buffer):

@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
+from .._errors import name_given
 from .._settings import all_of
 from ._asgi import Application, Receive, Scope, Send
 from ._batcher import Batcher
@@ -91,9 +92,9 @@ class Admission:
         on_refusal: Callable[[], object] | None = None,
     ) -> None:
         if not isinstance(batcher, Batcher):
-            raise TypeError(f"batcher is a Batcher, not {type(batcher).__name__}")
+            raise TypeError(f"batcher is a Batcher, not {name_given(batcher)}")
         if isinstance(paths, str) or not isinstance(paths, Iterable):
-            raise TypeError(f"paths is a list, such as ['/search'], not {type(paths).__name__}")
+            raise TypeError(f"paths is a list, such as ['/search'], not {name_given(paths)}")
         self._paths = frozenset(all_of(str, paths, "paths holds strings"))
         if not self._paths:
             raise ValueError("paths needs at least one path, such as ['/search']")
@@ -116,7 +117,7 @@ class Admission:
         `TypeError` if `app` cannot be called.
         """
         if not callable(app):
-            raise TypeError(f"app is an ASGI application, not {type(app).__name__}")
+            raise TypeError(f"app is an ASGI application, not {name_given(app)}")
 
         async def guarded_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http" or scope["path"] not in self._paths:

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 import anyio
 
-from .._errors import ClosedError, OverloadedError
+from .._errors import ClosedError, OverloadedError, name_given
 from .._log import logger
 from .._loop.adapter import Wakeup
 from .._loop.poller import Sleepers, wake
@@ -45,7 +45,7 @@ class _Failed(NamedTuple):
 
 def _seconds(value: object, name: str) -> float:
     if not isinstance(value, Real):
-        raise TypeError(f"{name} is a number of seconds, not {type(value).__name__}")
+        raise TypeError(f"{name} is a number of seconds, not {name_given(value)}")
     if not float(value) >= 0:
         raise ValueError(f"{name} is at least 0, not {value}")
     return float(value)
@@ -193,11 +193,13 @@ class Batcher(Generic[Item, Result]):
     def _deliver(self, batch: list[Wakeup], results: Collection[Any]) -> None:
         if not isinstance(results, Collection) or isinstance(results, Mapping | Set):
             raise TypeError(
-                f"a batcher's function returns a sequence of results, not {type(results).__name__}"
+                f"a batcher's function returns a sequence of results, not {name_given(results)}"
             )
         if len(results) != len(batch):
+            advice = "; for several arrays, return list(zip(*arrays))"
             raise ValueError(
                 f"the batcher's function returned {len(results)} results for {len(batch)} items"
+                + (advice if isinstance(results, tuple) else "; return one for each item")
             )
         delivered = self._results
         for wakeup, result in zip(batch, results, strict=True):

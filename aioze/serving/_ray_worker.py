@@ -11,7 +11,7 @@ from .._device.device import Device
 from .._device.opening import open_device
 from .._discovery.drivers import _sources
 from .._discovery.selectors import devices
-from .._errors import DeviceNotFoundError
+from .._errors import DeviceNotFoundError, name_given
 from ._tasks import checked_awaitable
 
 # The variables in which Ray may list a worker's GPUs, as (the selector's family, the variable, the
@@ -81,7 +81,7 @@ class DeviceActor:
         self._device = await open_device(selector())
         self._function = await checked_awaitable(setup(self._device), "setup")
         if not callable(self._function):
-            raise TypeError(f"setup returns an async function, not {type(self._function).__name__}")
+            raise TypeError(f"setup returns an async function, not {name_given(self._function)}")
         return str(ray.get_runtime_context().get_node_id())
 
     async def call(self, item: object) -> object:

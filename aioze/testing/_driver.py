@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from .. import _environment
 from .._cpu_controls import KINDS, CpuControls, Pending
 from .._discovery.drivers import standing_in
-from .._errors import DriverError
+from .._errors import DriverError, name_given
 from .._native._binding import ffi, lib
 from .._settings import count as checked
 from ._copies import copy_for
@@ -143,7 +143,7 @@ class Driver:
         if command is None:
             self._controls.release()
         elif not isinstance(command, Command):
-            raise TypeError(f"release() takes a Command, not {type(command).__name__}")
+            raise TypeError(f"release() takes a Command, not {name_given(command)}")
         elif found := [each for each in self._controls.pending() if each.id == command.id]:
             self._controls.release(found[0])
 
@@ -159,12 +159,12 @@ class Driver:
         import anyio
 
         if not isinstance(timeout, Real):
-            raise TypeError(f"timeout is a number of seconds, not {type(timeout).__name__}")
+            raise TypeError(f"timeout is a number of seconds, not {name_given(timeout)}")
         count = checked(count, "count", 1)
         deadline = time.monotonic() + float(timeout)
         # The dispatcher may keep kernels back so that an urgent one can pass them. Those would
         # never reach the driver and be held, so that rule is off during the wait.
-        lib.aioze_fill_lists(1)
+        lib.aioze_allow_deep_lists(1)
         try:
             while len(held := [each for each in self.pending() if each.held]) < count:
                 if time.monotonic() >= deadline:
@@ -174,7 +174,7 @@ class Driver:
                     )
                 await anyio.sleep(0.001)
         finally:
-            lib.aioze_fill_lists(-1)
+            lib.aioze_allow_deep_lists(-1)
         return held
 
     def fail(self, what: str, result: str = "UNKNOWN", *, skip: int = 0, times: int = 1) -> None:

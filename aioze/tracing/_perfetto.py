@@ -15,7 +15,7 @@ def events(spans: list[Span]) -> list[dict[str, Any]]:
     origin = min((span.submitted for span in spans), default=0.0)
     result: list[dict[str, Any]] = []
     process_ids: dict[str, int] = {}
-    starts: dict[int, dict[str, Any]] = {}  # Each span's time and thread, by its serial number.
+    starts: dict[int, dict[str, Any]] = {}  # Each span's time and thread, by its sequence number.
 
     def microseconds(moment: float) -> float:
         return round((moment - origin) * 1e6, 3)
@@ -25,14 +25,14 @@ def events(spans: list[Span]) -> list[dict[str, Any]]:
         for key, text in (("process_name", device), ("thread_name", name)):
             result.append({"ph": _METADATA, "name": key, "args": {"name": text}, **thread})
         for span in row:
-            start = starts[span.serial] = {"ts": microseconds(span.started), **thread}
+            start = starts[span.sequence] = {"ts": microseconds(span.started), **thread}
             waited = f"{(span.started - span.submitted) * 1e6:.1f} us"
             facts = {"task": span.task, "source": span.place, "waited": waited}
             if span.error is not None:
                 facts["error"] = span.error
             length = round(microseconds(span.ended) - start["ts"], 3)
             result.append({"ph": _SLICE, "name": span.name, "dur": length, "args": facts, **start})
-    arrows = [(each, span.serial) for span in spans for each in span.waited_for if each in starts]
+    arrows = [(each, span.sequence) for span in spans for each in span.waited_for if each in starts]
     for number, (source, target) in enumerate(arrows):
         flow = {"name": "waits for", "cat": "order", "id": number}
         result.append({"ph": _FLOW_START, **flow, **starts[source]})

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 class Span:
     """One command in a trace. Its times are in seconds, on the host's monotonic clock."""
 
-    serial: int
+    sequence: int
     name: str
     device: str
     task: str
     place: str
     """The line of source that submitted the command."""
     waited_for: tuple[int, ...]
-    """The serial numbers of the commands that it followed."""
+    """The sequence numbers of the commands that it followed."""
     track: str
     """Where it ran: on an engine, or as a kind of work such as "host tasks"."""
     submitted: float

@@ -14,6 +14,7 @@ from .._commands.host_task import HostTask
 from .._commands.labels import label, printable
 from .._commands.slots import ModelReplay
 from .._device.device import Device
+from .._errors import name_given
 from .._order.command import Command
 from .._settings import count
 from . import _perfetto, _svg
@@ -53,9 +54,9 @@ class _SpanRecorder:
             trace.dropped += 1
             return
         assert command.times is not None
-        waited_for = {each.serial for each in (*command.earlier, *(command.needs or ()))}
-        self.unfinished[command.serial] = Span(
-            serial=command.serial,
+        waited_for = {each.sequence for each in (*command.earlier, *(command.needs or ()))}
+        self.unfinished[command.sequence] = Span(
+            sequence=command.sequence,
             name=label(command),
             device=self._device,
             task=printable(command.scheduler.poller.loop.task_name()),
@@ -66,7 +67,7 @@ class _SpanRecorder:
         )
 
     def finished(self, command: Command) -> None:
-        span = self.unfinished.pop(command.serial, None)
+        span = self.unfinished.pop(command.sequence, None)
         if span is None:
             return
         assert command.times is not None
@@ -92,7 +93,7 @@ class Trace:
             raise TypeError("a Trace takes one device or more")
         for device in devices:
             if not isinstance(device, Device):
-                raise TypeError(f"a Trace takes open devices, not {type(device).__name__}")
+                raise TypeError(f"a Trace takes open devices, not {name_given(device)}")
             if not device._runtime.settings.profile:
                 raise ValueError(f"open {device.info.id} with profile=True to trace it")
         self.dropped = 0
@@ -123,7 +124,7 @@ class Trace:
 
     def _spans_in_order(self) -> list[Span]:
         # The loop may be adding to the list while another thread saves it, hence the copy.
-        return sorted(self._spans.copy(), key=operator.attrgetter("serial"))
+        return sorted(self._spans.copy(), key=operator.attrgetter("sequence"))
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON that Perfetto opens. This blocks; any thread may call it.

@@ -58,9 +58,9 @@ async def test_a_write_waits_for_every_read_that_it_overlaps_and_for_no_other(de
     ]
     for at in range(0, 4000, 450):
         write = device.fill(x[at : at + 40], 1)
-        named = {each.serial for each in write._command.earlier}
+        named = {each.sequence for each in write._command.earlier}
         overlapped = [r for r, (a, b) in zip(reads, spans, strict=True) if a < at + 40 and at < b]
-        assert named == {each._command.serial for each in overlapped}
+        assert named == {each._command.sequence for each in overlapped}
     for gate in gates:
         gate.set()
     assert not any(each.any() for each in await aioze.gather(*reads))

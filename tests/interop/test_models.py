@@ -321,3 +321,12 @@ def test_no_library_is_imported_unasked():
     print({"torch", "cupy", "dpctl"} & set(sys.modules))
     """
     assert run_script(script) == "set()"
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+async def test_a_model_takes_tensors_on_the_cpu(device, library):
+    torch = sys.modules[library]
+    model = await device.capture(torch.neg, torch.zeros(3))
+    assert (await device.apply(model, torch.tensor([1.0, 2.0, 3.0]))).tolist() == [-1, -2, -3]

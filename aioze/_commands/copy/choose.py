@@ -14,6 +14,7 @@ import numpy as np
 
 from ..._engine.phases import linear_tiling, pack_head
 from ..._engine.resources import STRIP_COPY_LIMIT
+from ..._errors import name_given
 from ..._memory import layout
 from ..._memory.buffer import Buffer
 from ..._memory.host import address_of, is_raw, region_of
@@ -166,7 +167,7 @@ def plan_memcpy(runtime: Runtime, destination: Any, source: Any) -> Command:
 def plan_to_host(runtime: Runtime, buffer: Buffer | Image) -> Command:
     if not isinstance(buffer, Buffer):
         if type(buffer) is not Image:
-            raise TypeError(f"to_host takes a Buffer or an Image, not {type(buffer).__name__}")
+            raise TypeError(f"to_host takes a Buffer or an Image, not {name_given(buffer)}")
         array = _empty(buffer.shape, buffer.dtype)
         command = plan_memcpy(runtime, array, buffer)
         command.value = array

@@ -55,7 +55,7 @@ ze_result_t use_memory_of(ze_context_handle_t context, struct command *command, 
     if (!is_lent(context, *address, span))
         TRY(find_range(context, command->list->list.place.device, *address, span, &allocation));
     command->uses[command->use_count++] =
-        (struct use){allocation, writes, *address, allocation->serial};
+        (struct use){allocation, writes, *address, allocation->sequence};
     if (allocation->backing) *address = allocation->backing + (*address - allocation->address);
     return ZE_RESULT_SUCCESS;
 }
@@ -131,7 +131,7 @@ static ze_result_t check_still_exists(const struct command *command) {
         const struct use *use = &command->uses[i];
         const struct allocation *now = find_allocation(use->address);
         REQUIRE(use->allocation == &lent_memory ? is_lent(NULL, use->address, 1)
-                                                : now && now->serial == use->serial,
+                                                : now && now->sequence == use->sequence,
                 INVALID_ARGUMENT, "memory was freed after a list recorded it");
     }
     return ZE_RESULT_SUCCESS;

@@ -6,7 +6,7 @@ static pthread_mutex_t fault_mutex = PTHREAD_MUTEX_INITIALIZER;
 /* One plan of aiozeCpuFail's. It is freed when its last failure has happened. */
 static struct fault {
     struct fault *next;
-    uint64_t serial; /* `fault_count` when it was planned, itself included */
+    uint64_t sequence; /* `fault_count` when it was planned, itself included */
     uint32_t result, skip, times, replays;
     char function[];
 } *faults; /* oldest first */
@@ -51,7 +51,7 @@ static ze_result_t apply_faults(const char *function, bool is_replay, uint64_t f
     LOCKED(&fault_mutex);
     for (struct fault **link = &faults, *fault; (fault = *link); link = &fault->next) {
         if (strcmp(function, fault->function)) continue;
-        if (is_replay && (!fault->replays || fault->serial <= faults_before)) continue;
+        if (is_replay && (!fault->replays || fault->sequence <= faults_before)) continue;
         if (fault->skip) {
             fault->skip--;
             continue;

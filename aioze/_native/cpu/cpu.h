@@ -28,7 +28,7 @@ struct allocation {
     char *address; /* as the client knows it; unreadable for a discrete shape's device memory */
     char *backing; /* where the engines read and write it */
     size_t size;
-    uint64_t serial; /* tells it from a later allocation at the same address */
+    uint64_t sequence; /* tells it from a later allocation at the same address */
     enum memory_kind kind;
     ze_context_handle_t context;
     ze_device_handle_t device;
@@ -152,8 +152,8 @@ struct _ze_event_handle_t {
 struct use {
     struct allocation *allocation;
     bool writes;
-    const char *address; /* with `serial`, finds the allocation again if it still exists */
-    uint64_t serial;
+    const char *address; /* with `sequence`, finds the allocation again if it still exists */
+    uint64_t sequence;
 };
 
 /* An appended command. A regular list keeps it, and gives the engine a copy at each execution. */

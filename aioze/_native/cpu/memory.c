@@ -19,7 +19,7 @@ size_t allocation_count;
 /* Modules' globals have a tree of their own. They lie in the OpenCL runtime's heap, so one may be
  * on a page that the client imports, and no two ranges of a tree may overlap. */
 static void *tree, *globals;
-static uint64_t last_serial;
+static uint64_t last_sequence;
 
 /* Ranges that overlap compare equal, so a one-byte key finds the allocation around it. */
 static int compare_ranges(const void *left, const void *right) {
@@ -170,7 +170,7 @@ static bool add_to_tree(struct allocation *allocation) {
     struct allocation **entry = tsearch(allocation, &tree, compare_ranges);
     if (!entry || *entry != allocation) return false;
     allocated_bytes += allocation->size;
-    allocation->serial = ++last_serial;
+    allocation->sequence = ++last_sequence;
     allocation_count++;
     allocation->context->handle.children++;
     return true;
@@ -243,7 +243,7 @@ bool backend_describe(ze_context_handle_t context, const void *address,
     LOCKED(&driver_mutex);
     const struct allocation *found = find_allocation(address);
     if (!found || found->context != context) return false;
-    *out = (struct allocation_facts){found->kind, found->device, found->serial, found->descriptor};
+    *out = (struct allocation_facts){found->kind, found->device, found->sequence, found->descriptor};
     return true;
 }
 
@@ -256,7 +256,7 @@ ze_result_t add_variable(struct allocation **list, const struct module *module, 
     ALLOCATED(variable);
     variable->address = variable->backing = address;
     variable->is_variable = true;
-    variable->serial = ++last_serial;
+    variable->sequence = ++last_sequence;
     if (!tsearch(variable, &globals, compare_ranges)) {
         free(variable);
         return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;

@@ -22,7 +22,7 @@ struct gpu {
     void *base_event;       /* has fired at `base_ticks` on the device's clock; see timestamps.c */
     uint64_t base_ticks;
     void *probe_event, *probe_stream; /* for reading that clock */
-    int holds, draining_calls;        /* see holds.c */
+    int holds, stalling_calls;        /* see holds.c */
 };
 
 /* ---- threads.c ---- */
@@ -66,13 +66,13 @@ ze_result_t start_gpu(ze_device_handle_t device, struct gpu **out);
 
 /* ---- holds.c ---- */
 
-struct gpu *begin_draining_call(struct gpu *gpu);
-void end_draining_call(struct gpu **gpu);
+struct gpu *begin_stalling_call(struct gpu *gpu);
+void end_stalling_call(struct gpu **gpu);
 
-/* Opens a block with a draining call: one that waits for all of the GPU's kernels. It first waits
+/* Opens a block with a stalling call: one that waits for all of the GPU's kernels. It first waits
  * until the GPU has no holds. Such blocks do not nest. */
-#define DRAINING(which)                                                                            \
-    __attribute__((cleanup(end_draining_call))) struct gpu *draining_ = begin_draining_call(which)
+#define STALLING(which)                                                                            \
+    __attribute__((cleanup(end_stalling_call))) struct gpu *stalling_ = begin_stalling_call(which)
 
 /* ---- foreign.c ---- */
 

@@ -133,7 +133,7 @@ ze_result_t zeImageDestroy(ze_image_handle_t image) {
     ENTER(image, IMAGE);
     CHILDLESS(image);
     struct gpu *gpu = image->gpu;
-    DRAINING(gpu);
+    STALLING(gpu);
     ON_GPU(gpu);
     ze_result_t result = image->role == TEXTURE   ? CU(gpu, TexObjectDestroy, image->object)
                          : image->role == SURFACE ? CU(gpu, SurfObjectDestroy, image->object)

@@ -18,7 +18,7 @@ static bool has_stack(size_t bytes) {
 void reserve_stack(struct gpu *gpu, size_t bytes) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     if (has_stack(bytes)) return;
-    DRAINING(gpu);
+    STALLING(gpu);
     LOCKED(&mutex);
     if (!has_stack(bytes)) cu.CtxSetLimit(STACK_SIZE, bytes);
 }

@@ -236,6 +236,6 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     ENTER(context, CONTEXT);
     struct allocation allocation = {.address = address, .size = 1};
     REQUIRE(take_from_tree(&allocation), INVALID_ARGUMENT, "%p is not an allocation", address);
-    DRAINING(allocation.gpu);
+    STALLING(allocation.gpu);
     return release_memory(&allocation);
 }

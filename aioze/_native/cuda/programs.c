@@ -117,7 +117,7 @@ static ze_result_t load_module(ze_module_handle_t module, const ze_module_desc_t
     bool is_cubin = count == 1 && first.size >= 4 && !memcmp(first.data, "\177ELF", 4);
     ze_result_t result = is_cubin ? extend_binary(module, first.data, first.size)
                                   : link_binary(module, desc, count, link);
-    DRAINING(module->gpu);
+    STALLING(module->gpu);
     if (!result) {
         const char *separator =
             memmem(module->binary, module->size, PTX_SEPARATOR, sizeof PTX_SEPARATOR - 1);
@@ -138,7 +138,7 @@ static void destroy_module(ze_module_handle_t module) {
     for (size_t i = 0; i < module->variable_count; i++) remove_variable(module->variables[i]);
     free(module->variables);
     if (module->cuda) {
-        DRAINING(module->gpu);
+        STALLING(module->gpu);
         cu.ModuleUnload(module->cuda);
     }
     free(module->binary);

@@ -160,8 +160,9 @@ int aioze_hand_over(struct aioze_dispatcher *dispatcher);
 int aioze_withdraw(struct aioze_dispatcher *dispatcher, const uint32_t *numbers, uint32_t count);
 /* From now on, every loop leaves its work to its watcher while this gate of gate.h is closed. */
 void aioze_heed_gate(void *gate);
-/* While the sum of all changes is above zero, no dispatcher keeps kernels back from a list. */
-void aioze_fill_lists(int change);
+/* For aioze.testing, which must see held kernels in the driver. While the sum of all changes is
+ * above zero, no dispatcher keeps kernels back from a list. */
+void aioze_allow_deep_lists(int change);
 
 enum aioze_state {
     AIOZE_WAITING,

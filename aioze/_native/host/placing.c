@@ -14,12 +14,12 @@
 enum {
     PIECES_IN_FLIGHT = 16, /* the most, for one step that is on a lane and not staged */
     CROWD = 4,             /* With this many steps under way, tiny kernels share a lane. */
-    PARKING_LANES = 3      /* With copies behind kernels on more, CUDA holds up unrelated copies. */
+    PARKING_LANES = 3      /* With parked copies on more lanes, CUDA holds up unrelated ones. */
 };
 
-static _Atomic int filling_lists; /* Above zero, SHALLOW does not apply. */
+static _Atomic int deep_lists_allowed; /* Above zero, SHALLOW does not apply. */
 
-void aioze_fill_lists(int change) { filling_lists += change; }
+void aioze_allow_deep_lists(int change) { deep_lists_allowed += change; }
 
 /* ---- Lines ---- */
 
@@ -91,7 +91,7 @@ static bool may_run_kernel(const struct lane *lane, const struct aioze_phase *ph
         return false;
     if (phase->flags & AIOZE_EXCLUSIVE && device->beside_first[route->priority]) return false;
     if (lane != route->lanes && device->exclusive[route->priority]) return false;
-    return !device->has_urgent_route || lane->queued_time < SHALLOW || filling_lists > 0 ||
+    return !device->has_urgent_route || lane->queued_time < SHALLOW || deep_lists_allowed > 0 ||
            route->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH;
 }
 
