@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from .._commands.events import Event, Foreign, Outside
 from .._commands.host_task import footprint
 from .._commands.model import Model
 from .._engine.timing import Timestamps, read_clocks
+from .._errors import outside_aioze
 from .._graphs.graph import Graph
 from .._loop.exiting import finalizer
 from .._memory.buffer import DEVICE_OF, Buffer
@@ -23,7 +25,7 @@ from .._order.deadlocks import refuse_deadlock
 from .._order.operation import Operation, wait_for_ends
 from .._settings import ErrorHandler, count
 from .._ze.library import as_number
-from .._ze.lists import Priority
+from .._ze.lists import PRIORITIES, Priority
 from .lifetime import Lifetime
 from .pipes import Piping
 from .programs import Building
@@ -116,8 +118,9 @@ class Device(Piping, Building, Sharing):
 
         It raises `UnsupportedError` for a priority on a device that has none.
         """
-        if isinstance(ordered, str):
-            raise TypeError(f"ordered is a bool, not {ordered!r}; name a priority with priority=")
+        if isinstance(ordered, str) and ordered in PRIORITIES:
+            message = f"{ordered!r} was taken as ordered=True; write priority={ordered!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=outside_aioze())
         return Queue(self, bool(ordered), priority, on_error, bool(discard), max_pending, fallback)
 
     def graph(self) -> Graph:

@@ -29,8 +29,12 @@ async def test_a_missing_await_is_named(device):
 async def test_a_wrong_string_is_shown(device):
     with pytest.raises(TypeError, match="memory_limit is an int, not str '1GB'"):
         aioze.open_device(memory_limit="1GB")
-    with pytest.raises(TypeError, match="not 'high'; name a priority with priority="):
-        device.queue("high")
+
+
+async def test_a_priority_in_the_place_of_ordered_warns_and_still_gives_a_queue(device):
+    with pytest.warns(RuntimeWarning, match="taken as ordered=True; write priority='high'"):
+        queue = device.queue("high")
+    assert repr(queue) == "<aioze.Queue ordered>"
 
 
 async def test_opening_without_async_names_both_remedies():
