@@ -54,6 +54,7 @@ class CpuKernel(FusedKernel):
     MOST_WORK = 1 << 16
     """Each operation has a tile on the thread's stack, and this limit makes them all fit."""
     _is_tile_across = False
+    _has_branched = False
 
     def _count_operations(self, computed_kinds: set[str]) -> int:
         """Count a node once for each view of it, since each has tiles of its own."""
@@ -86,6 +87,20 @@ class CpuKernel(FusedKernel):
 
     def _for_turns(self) -> str:
         return "for (int t = 0; t < turns; t++)"
+
+    def _mapped(self, node: ArrayNode, operands: list[str]) -> str:
+        """Start a new loop before a call that follows a branch, so that it reads from a tile.
+
+        Intel's CPU compiler can crash on a loop in which a call to its math library takes an
+        operand straight from where two branches meet.
+        """
+        dtypes = [each.dtype for each in (node, *node.operands)]
+        if self._has_branched and scalars.may_call(node.detail, dtypes):
+            self._write("}", f"{self._for_turns()} {{")
+            self._has_branched = False
+        value = super()._mapped(node, operands)
+        self._has_branched |= scalars.may_branch(value)
+        return value
 
     def _turn_stride(self, pointer: str) -> str:
         return f"{pointer}_1" if self._is_tile_across else f"{pointer}_0"
@@ -151,8 +166,9 @@ class CpuReduction(CpuKernel, Reduction):
             identity = scalars.identity(node.detail, node.dtype)
             self._write(f"{self._for_turns()} totals[t] = {identity}, lost[t] = 0;")
             with self._block("for (int done = 0; done < count; done++)"), self._each_turn():
+                value = self._value(self.operand)
                 self._write(f"{c_type} total = totals[t];")
-                self._write_accumulation(self._value(self.operand), "lost[t]")
+                self._write_accumulation(value, "lost[t]")
                 self._write("totals[t] = total;")
             self._first_column = "part - begin"  # The store adds `begin`, and `out` has the parts.
             self._write_store("out", node.dtype, "totals[t]")

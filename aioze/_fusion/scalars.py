@@ -8,6 +8,7 @@ in C, so their arithmetic is unsigned. The functions here take and return C expr
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -216,10 +217,25 @@ def ufunc_expression(ufunc: str, dtypes: tuple[Dtype, ...]) -> str | None:
     return table[ufunc].format("{0}", "{1}", T=value_type(first), U=unsigned)
 
 
+def may_branch(expression: str) -> bool:
+    """Whether the expression, or one of `C_FUNCTIONS` that it calls, chooses between values."""
+    called = [code for name, code in C_FUNCTIONS.items() if f"{name}(" in expression]
+    return any("?" in code or "if (" in code for code in (expression, *called))
+
+
+def may_call(expression: str, dtypes: list[Dtype]) -> bool:
+    """Whether a CPU may need its math library for an expression that involves these dtypes.
+
+    That is so for a function, for a division, and for a cast between integers and floats.
+    """
+    casts = any(map(is_float, dtypes)) and any(dtype.kind in "iu" for dtype in dtypes)
+    return casts or bool(re.search(r"\w\(|[/%]", expression))
+
+
 def conversion(source: Dtype, target: Dtype) -> str:
     """The part of `astype` on the operand {0} that `rounded` does not do afterwards."""
     if is_float(source) and target.kind in "iu":
-        # As on x86-64, a narrow integer wraps. A cast to ulong may crash Intel's CPU compiler.
+        # As on x86-64, a narrow integer wraps. C leaves a negative float's ulong undefined.
         return "(long)({0} < 0x1p63f ? {0} : {0} - 0x1p64f)" if target == np.uint64 else "(long){0}"
     if source == np.float64 and target == np.float16:
         return "to_odd({0})"

@@ -306,11 +306,15 @@ bool live = row + seat < rows;"""
         if (access := Access(node, views)) not in self._values:
             if node.kind == "map":
                 operands = [self._value(operand, views) for operand in node.operands]
-                value = scalars.rounded(node.dtype, node.detail.format(*operands))
+                value = self._mapped(node, operands)
             else:
                 value = scalars.from_stored(node.dtype, self._load(access))
             self._values[access] = self._define_per_turn(value_type(node.dtype), value)
         return self._values[access]
+
+    def _mapped(self, node: ArrayNode, operands: list[str]) -> str:
+        """The C for an element-wise node. On a CPU, this may first start a new loop over turns."""
+        return scalars.rounded(node.dtype, node.detail.format(*operands))
 
     def _load(self, access: Access) -> str:
         dtype = access.node.dtype

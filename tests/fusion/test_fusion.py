@@ -149,6 +149,25 @@ async def test_floats_become_integers_after_a_branch(device):
     await check(device, function, np.float32([-7.5, 0, 20.25, 2.0**63, 1.5 * 2.0**63] * 9))
 
 
+@pytest.mark.parametrize(
+    ("branching", "dtype"),
+    [
+        (np.sign, np.float32),
+        (lambda x: x % 2.5, np.float32),
+        (lambda x: x // 2.5, np.float64),
+        (lambda x: np.logaddexp(x, 1), np.float32),
+        (lambda x: x % (x + 1), np.int64),
+    ],
+)
+async def test_math_functions_take_the_result_of_a_branch(either_device, branching, dtype):
+    """As single loops, these crash Intel's CPU compiler: all with AVX-512, and some with AVX2."""
+
+    def function(x):
+        return np.sin(branching(x)), branching(x).astype(np.int32), np.exp(branching(x)).sum(0)
+
+    await check(either_device, function, values((3, 45), dtype))
+
+
 async def test_len_gives_each_call_its_own_length_and_builds_once(device):
     function = aioze.fuse(lambda x: x.reshape(len(x), -1) / len(x))
     for rows in 2, 5, 2:
