@@ -75,7 +75,7 @@ def test_copies(raw):
     raw.refused(download(ffi.new("char[64]"), 0, 0, 0, 2, 2, 1), "")
     raw.refused(within((0, 0, 0, 2, 2, 1), (4, 0, 0, 2, 1, 1)), "differ in size")
     raw.refused(within((0, 0, 0, 2, 2, 1), (1, 1, 0, 2, 2, 1)), "overlap")
-    raw.driver.hold()
+    raw.driver.hold("copy")
     assert within((0, 0, 0, 2, 2, 1), (2, 1, 0, 2, 2, 1)) == lib.ZE_RESULT_SUCCESS
     raw.refused(raw.ze.zeImageDestroy(image), "a pending command uses the image")
     raw.finish()
