@@ -60,10 +60,19 @@ def nodes_under(roots: list[ArrayNode], through: Container[str] | None = None) -
 class Invocation:
     """The arguments of one call of a fused function, and the shapes that follow from them."""
 
-    def __init__(self, arguments: Sequence[Any], shapes: dict[ArrayNode, Shape]) -> None:
+    def __init__(
+        self, trace_key: object, arguments: Sequence[Any], shapes: dict[ArrayNode, Shape]
+    ) -> None:
         """`shapes` holds at least the shapes of the inputs. Others are added as they are found."""
-        self.arguments = arguments
+        self._trace_key = trace_key
+        self._arguments = arguments
         self.shapes = shapes
+
+    def argument(self, trace_key: object, position: int) -> Any:
+        """Return an argument for a stand-in of the trace with that key, or refuse another trace."""
+        if trace_key is not self._trace_key:
+            raise leftover_refusal()
+        return self._arguments[position]
 
     def shape(self, node: ArrayNode) -> Shape:
         """Return a node's shape, or raise what NumPy would if the operands' shapes do not fit."""

@@ -17,6 +17,6 @@ def refusal(what: str, advice: str = _DO_IT_OUTSIDE) -> TypeError:
 
 def leftover_refusal() -> TypeError:
     return refusal(
-        "an array or an extent that is left over from an earlier call",
+        "an array, an extent or a number that is left over from an earlier call",
         "they have no values outside that call, so return what you need and pass it in again",
     )

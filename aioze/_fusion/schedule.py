@@ -135,7 +135,7 @@ class Schedule:
         """The bits of all launches' numbers, in order, in a call with these arguments."""
         if not self._numbers:
             return []
-        invocation = Invocation(arguments, self._shapes)
+        invocation = Invocation(self.kernel_set.trace.key, arguments, self._shapes)
         return [bits_of(evaluated(node.detail, invocation), node.dtype) for node in self._numbers]
 
     def _add_plan(self, plan: list[FusedKernel], input_strides: list[Shape | None]) -> None:

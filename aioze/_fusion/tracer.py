@@ -38,6 +38,8 @@ class FunctionTrace:
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         """Run the function. Each argument is a number, or a `Region` that describes an array."""
+        self.key = object()
+        """Tells this trace's stand-ins for numbers from those of any other trace."""
         self.inputs: list[ArrayNode] = []
         """The arrays among the arguments, and then the constants."""
         self._constants: list[NDArray[Any]] = []
@@ -45,7 +47,7 @@ class FunctionTrace:
         self.lengths: dict[ArrayNode, int] = {}
         """What `len` returned. That has to be a plain int, so the trace holds only for these."""
         # These three exist only while the function runs.
-        self._sample = Invocation(arguments, {})
+        self._sample = Invocation(self.key, arguments, {})
         self._depths: dict[ArrayNode, int] = {}
         """For every node so far, the longest chain of operations that ends in it."""
         self._constants_by_content: dict[object, Traced] = {}
@@ -71,7 +73,7 @@ class FunctionTrace:
 
     def invocation(self, arguments: Sequence[Any]) -> Invocation:
         shapes = (region.shape for region in self.input_regions(arguments))
-        return Invocation(arguments, dict(zip(self.inputs, shapes, strict=True)))
+        return Invocation(self.key, arguments, dict(zip(self.inputs, shapes, strict=True)))
 
     def holds_for(self, arguments: Sequence[Any]) -> bool:
         """Whether `len` would return with these arguments what it did when it was traced."""
@@ -82,7 +84,8 @@ class FunctionTrace:
 
     def _stand_in(self, position: int, argument: Any) -> Any:
         if is_number(argument):
-            return Number(lambda invocation: invocation.arguments[position], argument)
+            key = self.key
+            return Number(lambda invocation: invocation.argument(key, position), argument)
         return self._add_input(argument)
 
     def _add_input(self, array: Region | NDArray[Any]) -> Traced:

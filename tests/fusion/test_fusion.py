@@ -638,16 +638,21 @@ async def test_what_fusion_cannot_do_is_named_with_its_line(device, function, na
 
 async def test_what_is_left_over_from_an_earlier_call_is_refused(device):
     kept = []
-    aioze.fuse(lambda x: kept.extend((x, x.size)) or x).source(values(4))
-    array, size = kept
+    aioze.fuse(lambda x, *numbers: kept.extend((x, x.size, *numbers)) or x).source(
+        values(4), 2.0, 2
+    )
+    array, size, scale, rows = kept
     for function in (
-        lambda x: x + array,
-        lambda x: array,
-        lambda x: x * len(array),
-        lambda x: x * size,
+        lambda x, _: x + array,
+        lambda x, _: array,
+        lambda x, _: x * len(array),
+        lambda x, _: x * size,
+        lambda x, _: x * scale,
+        lambda x, offset: x + (offset + scale),
+        lambda x, _: x.reshape(rows, -1),
     ):
         with pytest.raises(TypeError, match="left over from an earlier call"):
-            device.apply(aioze.fuse(function), values(4))
+            device.apply(aioze.fuse(function), values(4), 3.0)
 
 
 async def test_wrong_functions_and_results_are_named(device):
